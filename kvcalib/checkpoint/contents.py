@@ -1,0 +1,160 @@
+"""A checkpoint as a value: its JSON documents, its shards' headers and its KV scales."""
+
+import json
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..errors import CheckpointError, UnsupportedError
+from . import filenames
+from .decoder import Decoder, describe_decoder
+from .files import Files, locate
+from .names import ScaleName, parse_scale_name
+from .shards import Tensor, read_header, read_values
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StoredScale(ScaleName):
+    """A scale tensor, and the shard that holds it."""
+
+    file: str
+    tensor: Tensor
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        return self.tensor.values
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What is on disk or, after an edit, what would be: engines judge both alike.
+
+    `shards` has every readable top-level safetensors file, whether or not the index lists it.
+    `other_files` names the remaining top-level files. `files` reads the source's bytes.
+    """
+
+    name: str
+    files: Files
+    documents: Mapping[str, Json]
+    shards: Mapping[str, tuple[Tensor, ...]]
+    other_files: tuple[str, ...]
+
+    @property
+    def config(self) -> Json:
+        return self.documents[filenames.CONFIG]
+
+    @property
+    def side_config(self) -> Json | None:
+        """ModelOpt's hf_quant_config.json."""
+        return self.documents.get(filenames.SIDE_CONFIG)
+
+    @cached_property
+    def listed(self) -> tuple[str, ...]:
+        """The shards that make up the model: those in the index or, without one, all."""
+        index = self.documents.get(filenames.INDEX)
+        return tuple(sorted(set(index["weight_map"].values()) if index else self.shards))
+
+    @cached_property
+    def scales(self) -> tuple[StoredScale, ...]:
+        """Every KV scale in every shard, listed or not."""
+        return tuple(
+            StoredScale(**vars(name), file=file, tensor=tensor)
+            for file, tensors in self.shards.items()
+            for tensor in tensors
+            if (name := parse_scale_name(tensor.name))
+        )
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """Every tensor of the listed shards that is not a KV scale."""
+        scales = {scale.tensor.name for scale in self.scales}
+        tensors = (tensor for file in self.listed for tensor in self.shards[file])
+        return {tensor.name: tensor for tensor in tensors if tensor.name not in scales}
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        dtypes = {name: tensor.dtype for name, tensor in self.weights.items()}
+        return describe_decoder(self.name, self.config, dtypes)
+
+
+def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:
+    """Read configs, headers and scale tensors. No weight is read or downloaded."""
+    try:
+        return _read(locate(model, revision))
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot read {error.filename or model}: {error.strerror}.",
+            "Check that the checkpoint is complete and readable.",
+        ) from error
+
+
+def read_document(files: Files, file: str) -> Json:
+    data = (files.fetch([file]) / file).read_bytes()
+    try:
+        document = json.loads(data.decode())  # as strict as the engines, which refuse a BOM
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{files.name}/{file} is not valid JSON: {error}.", "Repair it, as UTF-8 without a BOM."
+        ) from error
+    if not isinstance(document, dict):
+        raise CheckpointError(f"{files.name}/{file} is not a JSON object.", "Repair the file.")
+    return document
+
+
+def _read(files: Files) -> Checkpoint:
+    listing = files.listing()
+    if filenames.CONFIG not in listing:
+        raise CheckpointError(
+            f"{files.name} has no config.json.", "Give a checkpoint in Hugging Face format."
+        )
+    documents = {
+        file: read_document(files, file) for file in filenames.DOCUMENTS if file in listing
+    }
+    present = [f for f in listing if f.endswith(".safetensors") and not is_mistral_native(f)]
+    index = documents.get(filenames.INDEX)
+    listed = present if index is None else _indexed_shards(files.name, index)
+    if not listed:
+        raise UnsupportedError(
+            f"{files.name} has no model*.safetensors weights. Pickled weights (.bin, .pt) are "
+            "never opened, since they can run code.",
+            "Convert the model to safetensors, for example with transformers' save_pretrained.",
+        )
+    with ThreadPoolExecutor(8) as pool:  # on the hub, each read is a round trip
+        shards = dict(zip(listed, pool.map(lambda f: _read_shard(files, f), listed), strict=True))
+    for file in set(present) - set(listed):
+        with suppress(CheckpointError):  # no engine opens a shard that the index omits
+            shards[file] = _read_shard(files, file)
+    others = tuple(file for file in listing if file not in documents and file not in shards)
+    return Checkpoint(files.name, files, documents, dict(sorted(shards.items())), others)
+
+
+def is_mistral_native(file: str) -> bool:
+    return file in filenames.MISTRAL_NATIVE or file.startswith("consolidated")
+
+
+def _read_shard(files: Files, file: str) -> tuple[Tensor, ...]:
+    return tuple(
+        replace(tensor, values=read_values(files, tensor))
+        if parse_scale_name(tensor.name)
+        else tensor
+        for tensor in read_header(files, file)
+    )
+
+
+def _indexed_shards(name: str, index: Json) -> list[str]:
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{name}/{filenames.INDEX} has no weight_map.", "Repair the index.")
+    for file in weight_map.values():
+        if not isinstance(file, str) or "/" in file or "\0" in file or file in ("", ".", ".."):
+            raise CheckpointError(
+                f"{name}/{filenames.INDEX} names {file!r}, which is not a file of that folder.",
+                "Keep every shard beside the index, and list it by its bare name.",
+            )
+    return sorted(set(weight_map.values()))

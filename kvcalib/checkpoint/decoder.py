@@ -1,0 +1,132 @@
+"""The shape of a checkpoint's text decoder, from its config and tensor names alone."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import CheckpointError, UnsupportedError
+
+_ATTENTION = re.compile(
+    r"(?P<module>(?:.*\.)?(?P<layer>\d+)\.(?:self_attn|self_attention|attn|attention|mixer))\."
+    r"(?:q_proj|qkv_proj|c_attn|query_key_value|Wqkv|kv_a_proj_with_mqa)\."
+)
+_OTHER_TOWER = re.compile(r"vision|visual|audio|encoder|projector|resampler")
+_DRAFT = re.compile(r"(^|\.)(mtp|nextn)")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """`attention` maps each layer that has a KV cache to its attention module's name on disk.
+
+    `donors` maps a layer that reads another layer's cache to that layer. `draft` lists the
+    attention modules of speculative (MTP) layers, which are not part of the main model.
+    """
+
+    architecture: str
+    model_type: str
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    context: int | None
+    dtype: str
+    is_mla: bool
+    attention: Mapping[int, str]
+    donors: Mapping[int, int]
+    draft: tuple[str, ...]
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str, str]) -> Decoder:
+    """`tensors` maps each weight's name to its safetensors dtype."""
+    text = text_config(config)
+
+    def count(*keys: str) -> int | None:
+        key = next((key for key in keys if text.get(key) is not None), None)
+        if key is not None and (type(text[key]) is not int or text[key] < 0):
+            raise CheckpointError(
+                f"{name}/config.json: {key} is {text[key]!r}, not a count.", "Correct the config."
+            )
+        return text[key] if key else None
+
+    modules = _attention_modules(tensors)
+    num_layers = count("num_hidden_layers", "n_layer", "n_layers")
+    num_layers = num_layers or max(modules.values(), default=-1) + 1
+    draft = [m for m, layer in modules.items() if _DRAFT.search(m) or layer >= num_layers]
+    attention = {layer: module for module, layer in modules.items() if module not in draft}
+    if not attention or config.get("is_encoder_decoder"):
+        raise UnsupportedError(
+            f"{name} has no decoder attention layers that kvcalib recognises.",
+            "Give a decoder-only language model in Hugging Face format.",
+        )
+    # Multimodal configs may leave their text model's sizes to the defaults of its class.
+    if text is not config and not {"num_attention_heads", "vocab_size"} <= text.keys():
+        text = {**_class_defaults(text), **text}
+    num_heads = count("num_attention_heads", "n_head", "n_heads")
+    hidden_size = count("hidden_size", "n_embd", "d_model")
+    if not num_heads or not hidden_size:
+        raise CheckpointError(
+            f"{name}/config.json gives no head count or hidden size.", "Correct the config."
+        )
+    architectures = config.get("architectures")
+    return Decoder(
+        architecture=str(architectures[0]) if architectures and type(architectures) is list else "",
+        model_type=str(config.get("model_type", "")),
+        num_layers=num_layers,
+        num_heads=num_heads,
+        num_kv_heads=count("num_key_value_heads") or num_heads,
+        head_dim=count("head_dim") or hidden_size // num_heads,
+        vocab_size=count("vocab_size") or 0,
+        context=count("max_position_embeddings", "n_positions"),
+        dtype=_dtype(config, tensors),
+        is_mla=bool(count("kv_lora_rank")),
+        attention=dict(sorted(attention.items())),
+        donors=_donors(text.get("layer_types"), count("num_kv_shared_layers") or 0),
+        draft=tuple(draft),
+    )
+
+
+def _class_defaults(text: Mapping[str, Any]) -> dict[str, int]:
+    """The defaults that published configs rely on (transformers 5.17's configuration classes)."""
+    return {
+        "gemma3_text": {
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "vocab_size": 262_208,
+            "max_position_embeddings": 131_072,
+        },
+        "llama": {"num_attention_heads": 32, "hidden_size": 4096, "vocab_size": 32_000},
+    }.get(str(text.get("model_type")), {})
+
+
+def _attention_modules(names: Iterable[str]) -> dict[str, int]:
+    matches = (_ATTENTION.match(name) for name in names if ".experts." not in name)
+    return {m["module"]: int(m["layer"]) for m in matches if m and not _OTHER_TOWER.search(m[0])}
+
+
+def _dtype(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:
+    floats = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+    declared = (
+        block.get(key)
+        for block in (config, text_config(config))
+        for key in ("dtype", "torch_dtype")
+    )
+    stored = (floats[dtype] for dtype in tensors.values() if dtype in floats)
+    return next((str(d) for d in declared if d in floats.values()), next(stored, "float32"))
+
+
+def _donors(layer_types: Any, shared: int) -> dict[int, int]:
+    """Each of the last `shared` layers reads the last earlier layer of its own type."""
+    if not shared or not isinstance(layer_types, list):
+        return {}
+    first = len(layer_types) - shared
+    last = {str(kind): layer for layer, kind in enumerate(layer_types[:first])}
+    tail = enumerate(layer_types[first:], first)
+    return {layer: last[str(kind)] for layer, kind in tail if str(kind) in last}

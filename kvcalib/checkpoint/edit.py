@@ -1,0 +1,89 @@
+"""Edits to a checkpoint, in memory. Engines judge the result before anything is written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..errors import CheckpointError
+from . import filenames
+from .contents import Checkpoint, Json, is_mistral_native
+from .shards import Tensor
+
+_OTHER_WEIGHTS = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".h5",
+    ".msgpack",
+    ".gguf",
+    ".onnx",
+)
+
+
+def with_scale_tensors(checkpoint: Checkpoint, scales: Sequence[Tensor]) -> Checkpoint:
+    """Drop every old scale, wherever it is, and put `scales` in one added, indexed shard."""
+    old = {scale.tensor.name for scale in checkpoint.scales}
+    kept = {
+        file: tuple(tensor for tensor in tensors if tensor.name not in old)
+        for file, tensors in checkpoint.shards.items()
+    }
+    listed = {file: kept[file] for file in checkpoint.listed if kept[file]}
+    unlisted = {f: checkpoint.shards[f] for f in kept if f not in checkpoint.listed and kept[f]}
+    if filenames.LONE_SHARD in listed:
+        # transformers would open this file and ignore the index beside it.
+        listed[_free_name("model-00001-of-00001", kept)] = listed.pop(filenames.LONE_SHARD)
+    if scales:
+        taken = {**listed, **unlisted}
+        listed[_free_name(filenames.SCALE_SHARD.removesuffix(".safetensors"), taken)] = tuple(
+            scales
+        )
+    stale = filenames.SGLANG_SCALES.values()
+    documents = {file: json for file, json in checkpoint.documents.items() if file not in stale}
+    documents[filenames.INDEX] = _index(checkpoint, listed)
+    return replace(checkpoint, documents=documents, shards=listed | unlisted)
+
+
+def with_documents(checkpoint: Checkpoint, documents: Mapping[str, Json | None]) -> Checkpoint:
+    """Add or replace JSON documents; None removes one."""
+    merged = {**checkpoint.documents, **documents}
+    return replace(
+        checkpoint, documents={f: json for f, json in merged.items() if json is not None}
+    )
+
+
+def without_other_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Leave out weights that the index does not list: an engine might prefer them to ours."""
+
+    def is_weights(file: str) -> bool:
+        return is_mistral_native(file) or file.removesuffix(".index.json").endswith(_OTHER_WEIGHTS)
+
+    return replace(
+        checkpoint,
+        shards={file: checkpoint.shards[file] for file in checkpoint.listed},
+        other_files=tuple(file for file in checkpoint.other_files if not is_weights(file)),
+    )
+
+
+def _free_name(stem: str, taken: Mapping[str, object]) -> str:
+    while f"{stem}.safetensors" in taken:
+        stem += "-new"
+    return f"{stem}.safetensors"
+
+
+def _index(checkpoint: Checkpoint, shards: Mapping[str, tuple[Tensor, ...]]) -> Json:
+    weight_map: dict[str, str] = {}
+    for file, tensors in shards.items():
+        for tensor in tensors:
+            if weight_map.setdefault(tensor.name, file) != file:
+                raise CheckpointError(
+                    f"{checkpoint.name} holds {tensor.name} twice, once in {tensor.origin}.",
+                    "Move backups and stale shards out of the folder.",
+                )
+    old = checkpoint.documents.get(filenames.INDEX, {})
+    metadata = old["metadata"] if isinstance(old.get("metadata"), dict) else {}
+    size = sum(tensor.end - tensor.start for tensors in shards.values() for tensor in tensors)
+    return old | {
+        "metadata": metadata | {"total_size": size},
+        "weight_map": dict(sorted(weight_map.items())),
+    }

@@ -1,0 +1,25 @@
+"""`quant_method: fp8`: AutoFP8's format, and the block-wise one of DeepSeek and Qwen."""
+
+from .. import filenames, names
+from ..contents import Checkpoint
+from ..edit import with_documents
+from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
+
+
+def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
+    block = quantization_config(checkpoint.config) or {}
+    scheme = block.get("kv_cache_scheme")
+    declared = scheme == "static" or is_fp8_scheme(scheme)
+    return {filenames.CONFIG: declared or block.get("kv_cache_quant_algo") == "FP8"}
+
+
+def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
+    # SGLang's key. vLLM has none for this format, and needs --kv-cache-dtype fp8.
+    block = (quantization_config(checkpoint.config) or {}) | {"kv_cache_quant_algo": "FP8"}
+    config = with_quantization_config(checkpoint.config, block)
+    return with_documents(checkpoint, {filenames.CONFIG: config})
+
+
+FORMAT = Format(
+    "fp8", (names.ON_MODULE, names.ON_CHILD, names.ON_PROJECTION), _declarations, _declare
+)

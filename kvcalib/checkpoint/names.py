@@ -1,0 +1,43 @@
+"""How KV scales are spelled under an attention module, in every format."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["q", "k", "v"]
+KINDS: tuple[Kind, ...] = ("q", "k", "v")
+
+# Suffixes that kvcalib can write, by the place where they put the scale.
+Spelling = dict[Kind, str]
+ON_MODULE: Spelling = {"q": "q_scale", "k": "k_scale", "v": "v_scale"}
+ON_PROJECTION: Spelling = {"q": "q_scale", "k": "k_proj.k_scale", "v": "v_proj.v_scale"}
+ON_CHILD: Spelling = {"q": "attn.q_scale", "k": "attn.k_scale", "v": "attn.v_scale"}
+AS_OUTPUT: Spelling = {kind: f"{kind}_proj.output_scale" for kind in KINDS}
+
+# `module` is the layer's attention module, such as model.layers.3.self_attn.
+_LAYER = r"(?P<module>(?:.*?\.)??(?P<layer>\d+)\.\w+)"
+_SCALE = re.compile(
+    _LAYER + r"\.(?P<suffix>(?:\w+\.)*(?P<a>q|k|v|kv|prob)_(?:output_)?scale"
+    r"|(?P<b>[qkv])_proj\.output_scale"
+    r"|(?P<c>[qkv])(?:_cache)?\.scale"
+    r"|(?:\w+\.)*(?P<d>[qkv])_(?P<zero>zero_point))"
+)
+
+
+@dataclass(frozen=True)
+class ScaleName:
+    """`role` is q, k, v, kv (one tensor for both), prob, or zero_point."""
+
+    module: str
+    layer: int
+    suffix: str
+    role: str
+
+
+def parse_scale_name(name: str) -> ScaleName | None:
+    """Recognise a tensor that belongs to the cache's quantisation rather than to the weights."""
+    match = _SCALE.fullmatch(name) if name.endswith(("scale", "zero_point")) else None
+    if match is None:
+        return None
+    role = match["zero"] or match["a"] or match["b"] or match["c"]
+    return ScaleName(match["module"], int(match["layer"]), match["suffix"], role)

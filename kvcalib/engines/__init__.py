@@ -1,0 +1,45 @@
+"""Models of what pinned engine versions do with a checkpoint. They never touch the disk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..checkpoint.contents import Checkpoint
+from ..errors import OptionError
+from ..report.findings import Finding
+from . import sglang, trtllm, vllm
+from .audit import audit_checkpoint, audit_prediction
+from .prediction import Engine, Launch, Prediction
+
+ENGINES = {engine.name: engine for engine in (vllm.ENGINE, sglang.ENGINE, trtllm.ENGINE)}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    predictions: dict[str, Prediction]
+    findings: tuple[Finding, ...]
+
+
+def parse_engines(specs: Sequence[str]) -> list[tuple[Engine, str | None]]:
+    """Read `NAME[==VERSION]` arguments."""
+    versions: dict[str, str | None] = {}
+    for spec in specs:
+        name, pinned, version = (part.strip() for part in spec.lower().partition("=="))
+        if name not in ENGINES or (pinned and not version):
+            raise OptionError(
+                f"Unknown engine {spec!r}.", f"Use {', '.join(ENGINES)}, or NAME==VERSION."
+            )
+        if versions.setdefault(name, version or None) != (version or None):
+            raise OptionError(f"{name} is named with two versions.", "Check one version a run.")
+    return [(ENGINES[name], version) for name, version in versions.items()]
+
+
+def judge(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
+    """Predict each engine's launch, and list everything wrong with it."""
+    predictions = {
+        engine.name: engine.predict(checkpoint, replace(launch, version=version))
+        for engine, version in parse_engines(engines)
+    }
+    findings = list(audit_checkpoint(checkpoint))
+    for prediction in predictions.values():
+        findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
+    return Judgement(predictions, tuple(findings))

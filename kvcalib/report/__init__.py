@@ -1,0 +1,1 @@
+"""What a job hands back: findings, measurements and their JSON form."""

@@ -1,0 +1,107 @@
+"""The typed results of `calibrate`, `verify` and `apply`, and their JSON form."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ..engines.prediction import Prediction
+from .findings import Finding, passes
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TensorQuality:
+    """One layer's Q, K or V. Shares are of its non-zero values."""
+
+    amax: float
+    clipped: float
+    underflowed: float
+
+
+@dataclass(frozen=True)
+class LayerQuality:
+    """Errors are relative L2 norms of the attention output.
+
+    `attention_error` is what fp8 costs: exact attention on the rounded inputs against the
+    unrounded. `prefill_error` and `decode_error` are the attention path's own: its output against
+    exact attention on the same rounded inputs. `q` is None where the engine keeps Q in 16 bits.
+    """
+
+    layer: int
+    q: TensorQuality | None
+    k: TensorQuality
+    v: TensorQuality
+    attention_error: float
+    prefill_error: float
+    decode_error: float
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Each KL is the mean KL(unquantised || fp8) per token, in nats."""
+
+    tokens: int
+    rows: int
+    longest_position: int
+    kl: float
+    kl_decode: float
+    kl_unscaled: float
+    top1_agreement: float
+    kernel: Literal["triton", "reference"]
+    layers: tuple[LayerQuality, ...]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`quality` is that of the first engine in `qualities`, or None if nothing was measured."""
+
+    findings: tuple[Finding, ...]
+    engines: dict[str, Prediction] = field(default_factory=dict)
+    qualities: dict[str, Quality] = field(default_factory=dict)
+    output: Path | None = None
+    strict: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return passes(self.findings, strict=self.strict)
+
+    @property
+    def quality(self) -> Quality | None:
+        return next(iter(self.qualities.values()), None)
+
+    def to_json(self) -> dict[str, Any]:
+        """Strict JSON: a number that is not finite becomes "nan", "inf" or "-inf"."""
+        document = {
+            "schema_version": SCHEMA_VERSION,
+            "ok": self.ok,
+            "findings": [asdict(finding) for finding in self.findings],
+            "engines": {name: self._engine_json(name) for name in self.engines},
+            "quality": self.quality and asdict(self.quality),
+            "output": self.output and str(self.output),
+        }
+        return {key: _strict(value) for key, value in document.items()}
+
+    def _engine_json(self, name: str) -> dict[str, Any]:
+        prediction, quality = self.engines[name], self.qualities.get(name)
+        return {
+            "version": prediction.version,
+            "loads": prediction.loads,
+            "kv_cache_dtype": prediction.kv_cache_dtype.value,
+            "serve_command": prediction.serve_command,
+            "backend": prediction.backend,
+            "basis": prediction.basis,
+            "layers": [asdict(layer) for layer in prediction.layers],
+            "quality": quality and asdict(quality),
+        }
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
