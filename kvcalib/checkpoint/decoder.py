@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CheckpointError, UnsupportedError
+from .names import ScaleName
 
 _ATTENTION = re.compile(
     r"(?P<module>(?:.*\.)?(?P<layer>\d+)\.(?:self_attn|self_attention|attn|attention|mixer))\."
@@ -21,6 +22,7 @@ class Decoder:
 
     `donors` maps a layer that reads another layer's cache to that layer. `draft` lists the
     attention modules of speculative (MTP) layers, which are not part of the main model.
+    Without `uniform_heads`, some layers have another count of KV heads than `num_kv_heads`.
     """
 
     architecture: str
@@ -36,6 +38,16 @@ class Decoder:
     attention: Mapping[int, str]
     donors: Mapping[int, int]
     draft: tuple[str, ...]
+    uniform_heads: bool = True
+
+    def is_draft(self, scale: ScaleName) -> bool:
+        return bool(_DRAFT.search(scale.module)) or scale.layer >= self.num_layers
+
+    def owns(self, scale: ScaleName) -> bool:
+        """Whether a scale is meant for one of `attention`, even if its prefix is another."""
+        module = self.attention.get(scale.layer, "")
+        same_leaf = module.rpartition(".")[2] == scale.module.rpartition(".")[2]
+        return same_leaf and not self.is_draft(scale) and not _OTHER_TOWER.search(scale.module)
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -89,7 +101,17 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         attention=dict(sorted(attention.items())),
         donors=_donors(text.get("layer_types"), count("num_kv_shared_layers") or 0),
         draft=tuple(draft),
+        uniform_heads=_has_uniform_heads(text),
     )
+
+
+def _has_uniform_heads(text: Mapping[str, Any]) -> bool:
+    """Gemma 4 may give its full-attention layers a count of their own, in either of two ways."""
+    overrides = text.get("per_layer_config")
+    layers = overrides.values() if isinstance(overrides, dict) else ()
+    counts = [layer.get("num_key_value_heads") for layer in layers if isinstance(layer, dict)]
+    counts.append(text.get("num_global_key_value_heads"))
+    return all(count in (None, text.get("num_key_value_heads")) for count in counts)
 
 
 def _class_defaults(text: Mapping[str, Any]) -> dict[str, int]:

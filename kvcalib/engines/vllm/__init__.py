@@ -1,0 +1,100 @@
+"""What vLLM 0.35.0 does with a checkpoint on an H100. Cited files are in the `vllm` package."""
+
+from dataclasses import replace
+
+from ...checkpoint.contents import Checkpoint
+from ...dtypes import CacheDtype
+from ...report.findings import Finding
+from ...scales import LayerScales
+from ..prediction import Engine, Launch, Prediction
+from . import backends, parameters
+from .architectures import Architecture, architecture_of
+from .caveats import caveats, intake_of, shadowing_files
+from .launch import auto_model_dtype, cache_dtype, check_launch, serve_command
+from .quantization import Quantization, read_quantization
+from .refusal import NAME, LoadFailure
+from .routing import route_scales
+from .versions import MODELLED, check_version, is_modelled
+from .weights import check_buildable, check_weights
+
+_SERVED = (backends.FLASH_ATTN, backends.TRITON_ATTN, backends.FLASHMLA)
+
+
+def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
+    """Follow vLLM's start-up: config, cache dtype, backend, weights, post-processing."""
+    check_launch(launch)
+    architecture = architecture_of(checkpoint.decoder)
+    version = launch.version or MODELLED
+    findings = list(check_version(version))
+    quantization, backend, layers = Quantization(), None, None
+    model_dtype = auto_dtype = auto_model_dtype(checkpoint.decoder)
+    flags = launch
+    cache = cache_dtype(launch.kv_cache_dtype or "fp8", False, model_dtype)
+    try:
+        quantization = read_quantization(checkpoint)
+        findings += caveats(checkpoint, quantization, architecture)
+        findings += check_weights(checkpoint, quantization, architecture)
+        if launch.kv_cache_dtype is not None:
+            cache = cache_dtype(launch.kv_cache_dtype, quantization.auto_is_fp8, model_dtype)
+        elif not quantization.auto_is_fp8:
+            flags = replace(launch, kv_cache_dtype="fp8")
+        check_buildable(checkpoint, quantization, launch.tp)
+        asked = backends.parse_backend(launch.backend)
+        backend = backends.select_backend(checkpoint, asked, cache, quantization.per_head)
+        if launch.kv_cache_dtype is None and backend is backends.FLASH_ATTN:
+            model_dtype = CacheDtype.BFLOAT16  # see first_request_fault
+        layers = _load(checkpoint, quantization, architecture, model_dtype, cache, launch.tp)
+    except LoadFailure as failure:
+        findings.append(failure.finding)
+    if backend and (fault := backends.first_request_fault(backend, cache, model_dtype)):
+        message = f"vLLM loads, then fails when attention first runs: {backend.name} {fault[0]}."
+        findings.append(Finding("backend-unsupported", "error", message, fault[1], NAME))
+    in_prefill = bool(backend and backend.fp8_query_in_prefill and cache.is_fp8)
+    in_decode = bool(backend and backend.fp8_query_in_decode and cache.is_fp8)
+    confirmed = architecture.modelled and is_modelled(version) and backend in (None, *_SERVED)
+    dtype_flag = None if model_dtype is auto_dtype else model_dtype
+    return Prediction(
+        engine=NAME,
+        version=version,
+        loads=layers is not None,
+        kv_cache_dtype=cache,
+        serve_command=serve_command(checkpoint.name, flags, dtype_flag),
+        layers=layers or (),
+        backend=backend.name if backend else "none",
+        basis="run" if confirmed else "source",
+        intake=intake_of(quantization, architecture),
+        reads_q_scale=in_prefill or in_decode,
+        fp8_query_in_prefill=in_prefill,
+        fp8_query_in_decode=in_decode,
+        findings=tuple(findings),
+    )
+
+
+def _load(
+    checkpoint: Checkpoint,
+    quantization: Quantization,
+    architecture: Architecture,
+    model_dtype: CacheDtype,
+    cache: CacheDtype,
+    tp: int,
+) -> tuple[LayerScales, ...]:
+    decoder = checkpoint.decoder
+    if cache is CacheDtype.FP8_E5M2 and quantization.refuses_e5m2(decoder):
+        raise LoadFailure(
+            "it refuses an e5m2 cache for a checkpoint of this format", "Use --kv-cache-dtype fp8."
+        )
+    shadowed = shadowing_files(checkpoint)
+    routed = {} if shadowed else route_scales(checkpoint, quantization, architecture)
+
+    def settle(layer: int) -> LayerScales:
+        tensors = routed.get(layer, [])
+        if quantization.per_head:
+            return parameters.per_head_scales(layer, tensors, quantization, decoder, tp)
+        if quantization.slots == "float32":
+            return parameters.per_tensor_scales(layer, tensors)
+        return parameters.model_dtype_scales(layer, tensors, model_dtype, cache)
+
+    return tuple(settle(layer) for layer in decoder.attention)
+
+
+ENGINE = Engine(NAME, predict)

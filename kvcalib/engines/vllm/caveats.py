@@ -1,0 +1,74 @@
+"""What vLLM does silently to a checkpoint that it loads."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from ...checkpoint.contents import Checkpoint
+from ...report.findings import Finding
+from ..audit import RECALIBRATE
+from ..prediction import Intake
+from .architectures import Architecture
+from .quantization import Quantization
+from .refusal import NAME
+
+_LIVE = "Check the running engine with `kvcalib verify --server`."
+
+
+def shadowing_files(checkpoint: Checkpoint) -> list[str]:
+    """model_loader/default_loader.py: `auto` picks Mistral's format if any such file exists."""
+    return [f for f in checkpoint.other_files if fnmatchcase(f, "consolidated*.safetensors")]
+
+
+def intake_of(quantization: Quantization, architecture: Architecture) -> Intake:
+    if quantization.rules_scales_out:
+        return "ruled-out"
+    return "ignored" if architecture.loader == "deaf" else "tensors"
+
+
+def caveats(
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
+) -> Iterator[Finding]:
+    decoder = checkpoint.decoder
+    if not architecture.modelled:
+        message = (
+            f"vLLM's loader for {decoder.architecture or 'a config without architectures'} is not "
+            f"modelled; the prediction takes it to be like "
+            f"{'the one for DeepSeek' if decoder.is_mla else 'the common one'}."
+        )
+        yield Finding("unmodelled-architecture", "warning", message, _LIVE, NAME)
+    elif quantization.per_head and not decoder.uniform_heads:
+        message = "Per-head scales are not modelled where layers differ in their KV head count."
+        yield Finding("unmodelled-architecture", "warning", message, _LIVE, NAME)
+    if files := shadowing_files(checkpoint):
+        message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
+        fix = (
+            "Write a new folder with `kvcalib apply -o`, which leaves that file out, or serve "
+            "with --load-format hf --config-format hf."
+        )
+        yield Finding("shadowed-weights", "error", message, fix, NAME)
+    if quantization.other_cache:
+        message = f"The config declares a {quantization.other_cache} cache: no scale is for fp8."
+        yield Finding("other-cache-format", "error", message, RECALIBRATE, NAME)
+    intake = intake_of(quantization, architecture)
+    if intake == "ruled-out":
+        message = f"With {quantization.method} weights vLLM takes no KV scales, and runs at 1.0."
+        fix = (
+            "Use unquantised, compressed-tensors (W4A16 too), fp8, ModelOpt or Quark weights; or "
+            "serve AWQ and GPTQ with SGLang, which reads scales from a file (--engine sglang)."
+        )
+        yield Finding("scales-ruled-out", "error", message, fix, NAME)
+    elif intake == "ignored":
+        message = "vLLM's own DeepSeek class drops KV scales under every name, and runs at 1.0."
+        fix = (
+            "The measured check shows whether 1.0 is safe. With compressed-tensors or ModelOpt, "
+            "--model-impl transformers loads the scales."
+        )
+        yield Finding("scales-ignored", "warning", message, fix, NAME)
+    elif quantization.method == "quark":
+        message = (
+            "An entry of Quark's `exclude` matches this attention module, so it has no scales."
+        )
+        fix = "Narrow that entry of `exclude` to the projections, such as `re:.*self_attn.*_proj`."
+        for layer, module in decoder.attention.items():
+            if not quantization.has_slots(module):
+                yield Finding("attention-excluded", "error", message, fix, NAME, layer)

@@ -1,0 +1,55 @@
+"""A launch's flags: checking them, resolving them to dtypes, and spelling the command."""
+
+import shlex
+
+from ...checkpoint.decoder import Decoder
+from ...dtypes import CacheDtype
+from ...errors import OptionError
+from ..prediction import Launch
+from .backends import parse_backend
+
+# config/cache.py: CacheDType. None defers to the checkpoint.
+_CACHE_FLAGS = {
+    "auto": None,
+    "fp8": CacheDtype.FP8_E4M3,
+    "fp8_e4m3": CacheDtype.FP8_E4M3,
+    "fp8_e5m2": CacheDtype.FP8_E5M2,
+    "bfloat16": CacheDtype.BFLOAT16,
+    "float16": CacheDtype.FLOAT16,
+}
+
+
+def check_launch(launch: Launch) -> None:
+    if launch.kv_cache_dtype is not None and launch.kv_cache_dtype not in _CACHE_FLAGS:
+        raise OptionError(
+            f"--kv-cache-dtype {launch.kv_cache_dtype} is not a vLLM cache that kvcalib can judge; "
+            "the per-token, 4-bit and sparse-MLA formats do not use static fp8 scales.",
+            f"Use {', '.join(_CACHE_FLAGS)}.",
+        )
+    if launch.tp < 1:
+        raise OptionError(f"--tp is {launch.tp}.", "Give a number of ranks, 1 or more.")
+    parse_backend(launch.backend)
+
+
+def auto_model_dtype(decoder: Decoder) -> CacheDtype:
+    """config/model.py: _resolve_auto_dtype. A float32 checkpoint is served in bfloat16."""
+    unstable = decoder.model_type in ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+    keeps_float16 = decoder.dtype == "float16" and not unstable
+    return CacheDtype.FLOAT16 if keeps_float16 else CacheDtype.BFLOAT16
+
+
+def cache_dtype(flag: str, auto_is_fp8: bool, model_dtype: CacheDtype) -> CacheDtype:
+    """An explicit flag beats the checkpoint (utils/torch_utils.py)."""
+    return _CACHE_FLAGS[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
+
+
+def serve_command(model: str, launch: Launch, dtype: CacheDtype | None = None) -> str:
+    backend = parse_backend(launch.backend)
+    flags = {
+        "--kv-cache-dtype": launch.kv_cache_dtype,
+        "--dtype": dtype,
+        "--attention-backend": backend and backend.name,
+        "--tensor-parallel-size": launch.tp if launch.tp > 1 else None,
+    }
+    words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    return shlex.join(["vllm", "serve", f"./{model}" if model.startswith("-") else model, *words])

@@ -1,0 +1,94 @@
+"""The scales that an attention layer ends up with, given the tensors routed to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ...checkpoint.contents import StoredScale
+from ...checkpoint.decoder import Decoder
+from ...dtypes import CacheDtype
+from ...scales import LayerScales
+from ..audit import RECALIBRATE
+from .quantization import Quantization
+from .refusal import LoadFailure
+
+Routed = Sequence[tuple[str, StoredScale]]
+_NUMBERS: dict[CacheDtype, Any] = {
+    CacheDtype.BFLOAT16: ml_dtypes.bfloat16,
+    CacheDtype.FLOAT16: np.float16,
+    CacheDtype.FLOAT32: np.float32,
+}
+
+
+def model_dtype_scales(
+    layer: int, routed: Routed, model_dtype: CacheDtype, cache: CacheDtype
+) -> LayerScales:
+    """layers/quantization/kv_cache.py. Parameters start at -1, in the model's dtype."""
+    held = {parameter: _single(scale, model_dtype) for parameter, scale in routed}
+    q, k, v = (held.get(f"{kind}_scale", -1.0) for kind in "qkv")
+    if not cache.is_fp8 or (k < 0 and v < 0):
+        k = v = 1.0
+    elif not k > 0:
+        reason = "k_scale is missing or not positive, which trips an assertion"
+        raise LoadFailure(reason, RECALIBRATE, layer)
+    elif not v > 0:
+        v = k
+    # The log says that a missing q_scale takes k_scale, but that value is then overwritten.
+    return LayerScales(layer, (k,), (v,), (q if q > 0 else 1.0,))
+
+
+def per_tensor_scales(layer: int, routed: Routed) -> LayerScales:
+    """compressed_tensors.py: CompressedTensorsKVCacheMethod. It checks only Q's sign."""
+    held = {parameter: _single(scale, CacheDtype.FLOAT32) for parameter, scale in routed}
+    q, k, v = (held.get(f"{kind}_scale", 1.0) for kind in "qkv")
+    return LayerScales(layer, (k,), (v,), (q if q > 0 else 1.0,))
+
+
+def per_head_scales(
+    layer: int, routed: Routed, quantization: Quantization, decoder: Decoder, tp: int
+) -> LayerScales:
+    """compressed_tensors.py: _tp_aware_loader. Ranks that share a KV head count once."""
+    width = max(decoder.num_kv_heads // tp, 1)
+    starts = range(0, decoder.num_kv_heads, width)
+    held = {f"{kind}_scale": [(1.0,) * width for _ in starts] for kind in "qkv"}
+    for parameter, scale in routed:
+        if parameter not in held:
+            continue
+        if not quantization.knows_head_counts:
+            raise LoadFailure("per-head scales need a config_groups key, even an empty one")
+        values = _rounded(scale.values, CacheDtype.FLOAT32)
+        if parameter == "q_scale":
+            values = _group_maxima(scale, values, decoder.num_heads // decoder.num_kv_heads)
+        slices = [values[start : start + width] for start in starts]
+        if any(len(part) not in (1, width) for part in slices):
+            raise _wrong_length(scale, f"too few for {decoder.num_kv_heads} KV heads at TP {tp}")
+        held[parameter] = [part * (width // len(part)) for part in slices]
+    held["q_scale"] = [
+        part if all(value > 0 for value in part) else (1.0,) * width for part in held["q_scale"]
+    ]
+    return LayerScales(layer, **{name: sum(parts, ()) for name, parts in held.items()})
+
+
+def _group_maxima(scale: StoredScale, values: tuple[float, ...], group: int) -> tuple[float, ...]:
+    if not values or len(values) % group:
+        raise _wrong_length(scale, f"which do not divide into groups of {group} query heads")
+    return tuple(np.reshape(values, (-1, group)).max(axis=1).tolist())
+
+
+def _single(scale: StoredScale, dtype: CacheDtype) -> float:
+    if len(scale.values) != 1:
+        raise _wrong_length(scale, "where the config calls for one")
+    return _rounded(scale.values, dtype)[0]
+
+
+def _rounded(values: tuple[float, ...], dtype: CacheDtype) -> tuple[float, ...]:
+    with np.errstate(all="ignore"):
+        narrowed = np.array(values, np.float32).astype(_NUMBERS[dtype])
+    return tuple(narrowed.astype(np.float64).tolist())
+
+
+def _wrong_length(scale: StoredScale, why: str) -> LoadFailure:
+    reason = f"{scale.suffix} has {len(scale.values)} value(s), {why}"
+    return LoadFailure(reason, RECALIBRATE, scale.layer)

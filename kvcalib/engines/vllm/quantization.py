@@ -1,0 +1,249 @@
+"""How vLLM reads a checkpoint's quantisation config.
+
+Bare file names below are in model_executor/layers/quantization/.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from ...checkpoint.contents import Checkpoint, Json
+from ...checkpoint.decoder import Decoder
+from ...checkpoint.formats.base import is_fp8_scheme
+from .refusal import LoadFailure
+
+_CORRECT = "Correct the quantisation config, or export the checkpoint again."
+
+# __init__.py: QuantizationMethods, less the four families that give attention scale parameters.
+_WITHOUT_SCALES = frozenset(
+    """awq auto_awq awq_marlin gptq auto_gptq gptq_marlin moe_wna16 mxfp4 gpt_oss_mxfp4 torchao
+    inc auto-round experts_int8 humming""".split()  # noqa: SIM905
+)
+# modelopt.py: QUANT_ALGOS
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+_MODELOPT_NAMED = (*_MODELOPT_FP8, "NVFP4", "INT8_PB_WO", "MIXED_PRECISION")
+_MODELOPT_ALGOS = (*_MODELOPT_NAMED, "W4A16_NVFP4", "MXFP8")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """`method` is None where vLLM builds the model without a quantisation config.
+
+    `slots` is the kind of scale parameter that attention layers get: `float32` ones from
+    compressed_tensors.py, `model-dtype` ones from kv_cache.py, or none. `auto_is_fp8` is what
+    `--kv-cache-dtype auto` gives. `other_cache` names a declared cache format that is not fp8.
+    `fp8_weights` says that every linear layer outside `excluded` is built as fp8.
+    """
+
+    method: str | None = None
+    slots: Literal["float32", "model-dtype"] | None = None
+    auto_is_fp8: bool = False
+    other_cache: str | None = None
+    per_head: bool = False
+    knows_head_counts: bool = True
+    fp8_weights: bool = False
+    excluded: tuple[str, ...] = ()
+
+    @property
+    def rules_scales_out(self) -> bool:
+        return self.method in _WITHOUT_SCALES
+
+    def has_slots(self, module: str) -> bool:
+        """quark/quark.py: an `exclude` entry that matches the inner attention module spares it."""
+        if self.method != "quark":
+            return self.slots is not None
+        return not any(matches(entry, f"{module}.attn") for entry in self.excluded)
+
+    def refuses_e5m2(self, decoder: Decoder) -> bool:
+        """layers/attention/attention.py: _init_kv_cache_quant."""
+        if self.slots == "float32":
+            return self.auto_is_fp8
+        return any(self.has_slots(module) for module in decoder.attention.values())
+
+
+def matches(entry: str, name: str) -> bool:
+    """utils/config_utils.py: is_equal_or_regex_match."""
+    return bool(re.match(entry[3:], name)) if entry.startswith("re:") else entry == name
+
+
+def read_quantization(checkpoint: Checkpoint) -> Quantization:
+    block, on_top = _find_block(checkpoint)
+    method = _method(block) if block is not None else ""
+    if block is None or not method:
+        return Quantization()
+    if method == "compressed-tensors":
+        return _compressed_tensors(block, checkpoint.decoder.is_mla)
+    if method == "fp8":
+        return _fp8(block)
+    if method == "quark":
+        return _quark(block)
+    if method.startswith("modelopt"):
+        found = _modelopt(block, checkpoint.side_config)
+        # utils/torch_utils.py: resolve_kv_cache_dtype_string looks at the top level alone.
+        return found if on_top else replace(found, auto_is_fp8=False)
+    if method in _WITHOUT_SCALES:
+        return Quantization(method)
+    raise LoadFailure(
+        f"it has no built-in loader for quant_method {method!r} that kvcalib knows of",
+        "Use unquantised weights, or ones in compressed-tensors, fp8, ModelOpt or Quark format.",
+    )
+
+
+def _find_block(checkpoint: Checkpoint) -> tuple[Json | None, bool]:
+    """transformers_utils/config.py: get_config; model_loader/weight_utils.py: get_quant_config."""
+    config = checkpoint.config
+    text = config.get("text_config")
+    places = (
+        config.get("quantization_config"),
+        checkpoint.side_config,
+        text.get("quantization_config") if isinstance(text, dict) else None,
+        config.get("compression_config"),
+    )
+    for rank, block in enumerate(places):
+        if block is not None:
+            return _object(block, "the quantisation config"), rank < 2
+    return None, False
+
+
+def _method(block: Json) -> str:
+    """transformers_utils/model_arch_config_convertor.py: _normalize_quantization_config."""
+    producer = _object(block.get("producer", {}), "producer").get("name")
+    nested = _object(block.get("quantization", {}), "quantization")
+    algo = nested.get("quant_algo")
+    if algo is not None and (producer == "modelopt" or "modelopt_quant_config" in nested):
+        if str(algo).upper() not in _MODELOPT_NAMED:
+            raise LoadFailure(f"it does not know ModelOpt's quant_algo {algo!r}", _CORRECT)
+        return "modelopt"
+    method = block.get("quant_method", "")
+    if not isinstance(method, str):
+        raise LoadFailure(f"quant_method is {method!r}, not a name", _CORRECT)
+    return method.lower().replace("compressed_tensors", "compressed-tensors")
+
+
+def _compressed_tensors(block: Json, is_mla: bool) -> Quantization:
+    """compressed_tensors/compressed_tensors.py: from_config, validate_kv_cache_scheme."""
+    for name, group in _object(block.get("config_groups", {}), "config_groups").items():
+        targets = _names(_object(group, f"group {name}").get("targets"), f"{name}.targets")
+        if targets and not (len(targets) == 1 and targets[0].endswith("Attention")):
+            _object(group.get("weights"), f"{name}.weights")
+    _names(block.get("ignore", []), "ignore")
+    if _object(block.get("sparsity_config") or {}, "sparsity_config").get("targets"):
+        raise LoadFailure("it no longer loads sparse weights", "Use a dense checkpoint.")
+    scheme = block.get("kv_cache_scheme")
+    if scheme is None:
+        return Quantization("compressed-tensors", "float32")
+    if not is_fp8_scheme(scheme):
+        raise LoadFailure("kv_cache_scheme is not an 8-bit float", "Run `kvcalib calibrate`.")
+    if scheme.get("strategy") not in ("tensor", "attn_head"):
+        raise LoadFailure("kv_cache_scheme.strategy must be spelled out as tensor or attn_head")
+    if not scheme.get("symmetric"):
+        raise LoadFailure("kv_cache_scheme must spell out `symmetric: true`")
+    return Quantization(
+        "compressed-tensors",
+        "float32",
+        auto_is_fp8=not is_mla,  # attention/mla_attention.py does not look at the scheme
+        per_head=scheme["strategy"] == "attn_head",
+        knows_head_counts="config_groups" in block,
+    )
+
+
+def _fp8(block: Json) -> Quantization:
+    """fp8.py: Fp8Config. It reads no KV key, so `auto` never gives fp8."""
+    activations = block.get("activation_scheme")
+    if activations not in ("static", "dynamic"):
+        raise LoadFailure(f"activation_scheme is {activations!r}, not static or dynamic", _CORRECT)
+    size = block.get("weight_block_size")
+    if size is not None and (type(size) is not list or len(size) != 2 or activations == "static"):
+        raise LoadFailure("block-wise fp8 needs two block sizes and dynamic activations", _CORRECT)
+    ignored = block.get("ignored_layers") or block.get("modules_to_not_convert") or []
+    excluded = _names(ignored, "ignored_layers")
+    return Quantization("fp8", "model-dtype", fp8_weights=True, excluded=excluded)
+
+
+def _quark(block: Json) -> Quantization:
+    """quark/quark.py: from_config, validate_kv_cache_config. `auto` never gives fp8."""
+    export = _object(block.get("export"), "export")
+    if group := _names(export.get("kv_cache_group"), "export.kv_cache_group"):
+        layers = _object(block.get("layer_quant_config"), "layer_quant_config")
+        outputs = [
+            _object(entry, f"layer_quant_config.{name}").get("output_tensors")
+            for name, entry in layers.items()
+            if any(fnmatchcase(name, pattern) for pattern in group)
+        ]
+        if not outputs or any(output != outputs[0] for output in outputs):
+            raise LoadFailure("kv_cache_group needs equal entries in layer_quant_config", _CORRECT)
+        output = _object(outputs[0], "the cache's output_tensors")
+        if (output.get("dtype"), output.get("qscheme")) != ("fp8_e4m3", "per_tensor"):
+            raise LoadFailure("Quark's cache must be fp8_e4m3 and per_tensor", _CORRECT)
+    return Quantization("quark", "model-dtype", excluded=_names(block.get("exclude"), "exclude"))
+
+
+def _modelopt(block: Json, side: Json | None) -> Quantization:
+    """modelopt.py: from_config, get_quant_method."""
+    declared = _modelopt_cache(block)
+    algo = str(block.get("quantization", block).get("quant_algo") or "").upper()
+    if algo == "MIXED_PRECISION" and "quantized_layers" not in block:
+        # model_loader/weight_utils.py: get_quant_config turns to the side file.
+        if side is None or _object(side.get("producer", {}), "producer").get("name") != "modelopt":
+            raise LoadFailure("mixed precision needs ModelOpt's hf_quant_config.json", _CORRECT)
+        block = side
+    if "quantization" in block:
+        settings = _object(block["quantization"], "quantization")
+        cache = settings.get("kv_cache_quant_algo")
+        excluded = settings.get("exclude_modules", [])
+        required = {"group_size", "kv_cache_quant_algo", "exclude_modules"}
+        if "NVFP4" in algo and (absent := sorted(required - settings.keys())):
+            raise LoadFailure(f"NVFP4 needs {' and '.join(absent)} to be given", _CORRECT)
+    else:
+        settings = block
+        cache = "FP8" if is_fp8_scheme(block.get("kv_cache_scheme")) else None
+        excluded = block.get("ignore", block.get("exclude_modules", []))
+    if not algo:
+        raise LoadFailure("it has no KV-only form of ModelOpt's config, which lacks a quant_algo")
+    if algo not in _MODELOPT_ALGOS:
+        raise LoadFailure(f"it does not know ModelOpt's quant_algo {algo!r}", _CORRECT)
+    if not isinstance(cache, str | None):
+        raise LoadFailure(f"kv_cache_quant_algo is {cache!r}, not a name")
+    mixed = algo == "MIXED_PRECISION"
+    if mixed and not settings.get("quantized_layers"):
+        raise LoadFailure("mixed precision needs quantized_layers", _CORRECT)
+    return Quantization(
+        "modelopt",
+        None if mixed and not cache else "model-dtype",
+        auto_is_fp8=declared == "fp8",
+        other_cache=None if declared in (None, "fp8", "dynamic") else declared,
+        fp8_weights=algo in _MODELOPT_FP8,
+        excluded=_names(excluded, "the list of excluded modules"),
+    )
+
+
+def _modelopt_cache(block: Json) -> str | None:
+    """utils/torch_utils.py: get_kv_cache_quant_algo_string."""
+    holders = (block.get("quantization", block), block)
+    keys = ("kv_cache_scheme", "kv_cache_quant_algo")
+    value = next((holder[key] for key in keys for holder in holders if holder.get(key)), None)
+    if is_fp8_scheme(value):
+        assert isinstance(value, dict)
+        return "fp8" if value.get("dynamic") is False else "dynamic"
+    if isinstance(value, dict):
+        return f"{value.get('num_bits')}-bit {value.get('type')}"
+    return value.lower() if isinstance(value, str) and value.lower() != "none" else None
+
+
+def _object(value: Any, what: str) -> Json:
+    if not isinstance(value, Mapping):
+        raise LoadFailure(f"{what} must be a JSON object", _CORRECT)
+    return dict(value)
+
+
+def _names(value: Any, what: str) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        raise LoadFailure(f"{what} must be a list of names", _CORRECT)
+    for name in value:
+        try:
+            matches(name, "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise LoadFailure(f"{what} holds a broken pattern, {name!r}", _CORRECT) from error
+    return tuple(value)

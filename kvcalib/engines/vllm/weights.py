@@ -1,0 +1,89 @@
+"""Weights that vLLM would misread. A quantisation config turns off its own check for absent ones
+(model_loader/default_loader.py: load_weights), so it serves them without a word."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from ...checkpoint.contents import Checkpoint
+from ...report.findings import Finding
+from .architectures import Architecture
+from .quantization import Quantization
+from .refusal import NAME, LoadFailure
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn", "c_proj")
+_AGAIN = "Export the checkpoint again."
+
+
+def check_buildable(checkpoint: Checkpoint, quantization: Quantization, tp: int) -> None:
+    """config/model.py: verify_with_parallel_config; layers/attention/attention.py: __init__."""
+    heads, kv_heads = checkpoint.decoder.num_heads, checkpoint.decoder.num_kv_heads
+    if heads % kv_heads:
+        raise LoadFailure(f"{heads} query heads cannot share {kv_heads} KV heads", _AGAIN)
+    if heads % tp or (kv_heads % tp and tp % kv_heads):
+        reason = f"{heads} query heads and {kv_heads} KV heads do not split over {tp} ranks"
+        raise LoadFailure(reason, "Choose a --tp that divides the head counts.")
+    modules = (module for _, module in _projections(checkpoint))
+    if quantization.method is None and any(_has_scale(checkpoint, m) for m in modules):
+        raise LoadFailure("the weights are quantised, but it recognises no quantisation config")
+
+
+def check_weights(
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
+) -> Iterator[Finding]:
+    decoder = checkpoint.decoder
+    if not architecture.hybrid and len(decoder.attention) < decoder.num_layers:
+        message = (
+            f"The config has {decoder.num_layers} layers, and the listed shards hold attention "
+            f"weights for {len(decoder.attention)}."
+        )
+        yield Finding("weights-mismatch", "error", message, "Restore the missing shard.", NAME)
+    if not quantization.fp8_weights:
+        return
+    faulty = {
+        layer
+        for layer, module in _projections(checkpoint)
+        if not _is_scaled_fp8(checkpoint, module) and not _is_excluded(module, quantization)
+    }
+    message = (
+        f"quant_method {quantization.method} declares fp8 weights, but this layer's are not fp8 "
+        "with a weight scale: vLLM casts them and serves garbage."
+    )
+    fix = "For unquantised weights, remove the quantisation config, then run `kvcalib apply`."
+    for layer in sorted(faulty):
+        yield Finding("weights-mismatch", "error", message, fix, NAME, layer)
+
+
+def _projections(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:
+    for layer, attention in checkpoint.decoder.attention.items():
+        for name in _PROJECTIONS:
+            if f"{attention}.{name}.weight" in checkpoint.weights:
+                yield layer, f"{attention}.{name}"
+
+
+def _has_scale(checkpoint: Checkpoint, module: str) -> bool:
+    return any(f"{module}.weight_scale{end}" in checkpoint.weights for end in ("", "_inv"))
+
+
+def _is_scaled_fp8(checkpoint: Checkpoint, module: str) -> bool:
+    stored = checkpoint.weights[f"{module}.weight"].dtype
+    return stored.startswith("F8") and _has_scale(checkpoint, module)
+
+
+def _is_excluded(module: str, quantization: Quantization) -> bool:
+    """fp8.py matches whole names; modelopt.py also parts of names, and wildcards."""
+    names = (module, re.sub(r"\.[qkv]_proj$", ".qkv_proj", module))
+    if quantization.method == "fp8":
+        return not {_stemless(name) for name in names}.isdisjoint(
+            _stemless(entry) for entry in quantization.excluded if entry.endswith(("proj", "attn"))
+        )
+    return any(
+        entry in name or fnmatchcase(name, entry)
+        for name in names
+        for entry in quantization.excluded
+    )
+
+
+def _stemless(name: str) -> str:
+    """vLLM rewrites the prefixes of weights and of ignored layers alike."""
+    return re.sub(r"^(model\.|language_model\.|transformer\.)+", "", name)
