@@ -38,6 +38,7 @@ class Decoder:
     attention: Mapping[int, str]
     donors: Mapping[int, int]
     draft: tuple[str, ...]
+    hidden_size: int = 0
     uniform_heads: bool = True
 
     def is_draft(self, scale: ScaleName) -> bool:
@@ -101,6 +102,7 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         attention=dict(sorted(attention.items())),
         donors=_donors(text.get("layer_types"), count("num_kv_shared_layers") or 0),
         draft=tuple(draft),
+        hidden_size=hidden_size,
         uniform_heads=_has_uniform_heads(text),
     )
 

@@ -21,6 +21,8 @@ class Judgement:
 
 def parse_engines(specs: Sequence[str]) -> list[tuple[Engine, str | None]]:
     """Read `NAME[==VERSION]` arguments."""
+    if not specs:
+        raise OptionError("No engine is named.", f"Use {', '.join(ENGINES)}.")
     versions: dict[str, str | None] = {}
     for spec in specs:
         name, pinned, version = (part.strip() for part in spec.lower().partition("=="))
@@ -31,6 +33,13 @@ def parse_engines(specs: Sequence[str]) -> list[tuple[Engine, str | None]]:
         if versions.setdefault(name, version or None) != (version or None):
             raise OptionError(f"{name} is named with two versions.", "Check one version a run.")
     return [(ENGINES[name], version) for name, version in versions.items()]
+
+
+def engine_specs(engine: str | Sequence[str]) -> list[str]:
+    """One `NAME[==VERSION]` or several, checked."""
+    specs = [engine] if isinstance(engine, str) else list(engine)
+    parse_engines(specs)
+    return specs
 
 
 def judge(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:

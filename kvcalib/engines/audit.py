@@ -1,89 +1,210 @@
 """Checks that hold for every engine: the scales as stored, then stored against really used."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 from ..checkpoint import filenames
 from ..checkpoint.contents import Checkpoint, StoredScale
-from ..checkpoint.formats import format_of, quant_method
+from ..checkpoint.decoder import Decoder
+from ..checkpoint.formats import format_of, other_cache_format, quant_method
 from ..checkpoint.names import Kind
+from ..dtypes import CacheDtype
 from ..report.findings import Finding
 from ..scales import LayerScales
 from .prediction import Prediction
 
 RECALIBRATE = "Run `kvcalib calibrate` on this checkpoint."
 REPAIR = "Run `kvcalib apply` with this checkpoint as both SOURCE and MODEL."
-_ROUNDING = 2.0**-8  # some loaders round scales to bfloat16
+
+Intended = dict[tuple[int, Kind], list[StoredScale]]
+_KINDS_OF_ROLE: dict[str, tuple[Kind, ...]] = {
+    "q": ("q",),
+    "k": ("k",),
+    "v": ("v",),
+    "kv": ("k", "v"),
+}
+# Some loaders hold scales in the model's dtype: bfloat16's precision, float16's least step.
+_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-8, 2.0**-25
 
 
-def stored_scales(checkpoint: Checkpoint, layer: int, kind: Kind) -> list[StoredScale]:
-    """The tensors, under any name and in any shard, that are meant as this layer's scale."""
-    module = checkpoint.decoder.attention[layer]
-    roles = (kind,) if kind == "q" else (kind, "kv")
-    return [scale for scale in checkpoint.scales if scale.module == module and scale.role in roles]
+def intended_scales(checkpoint: Checkpoint) -> Intended:
+    """The tensors, under any name, that are meant as each layer's q, k and v scale.
+
+    A tensor in a shard that the index omits counts only where no listed one does.
+    """
+    listed: Intended = defaultdict(list)
+    unlisted: Intended = defaultdict(list)
+    for scale in checkpoint.scales:
+        if checkpoint.decoder.owns(scale):
+            found = listed if scale.file in checkpoint.listed else unlisted
+            for kind in _KINDS_OF_ROLE.get(scale.role, ()):
+                found[scale.layer, kind].append(scale)
+    return dict(sorted((unlisted | listed).items()))
+
+
+def cached_kinds(decoder: Decoder) -> tuple[Kind, ...]:
+    """MLA caches one latent vector, under k_scale."""
+    return ("k",) if decoder.is_mla else ("k", "v")
+
+
+def by_kv_head(scale: StoredScale, decoder: Decoder) -> tuple[float, ...]:
+    """Q is stored per query head, and used as the maximum over each KV head's group."""
+    values, group = scale.values, max(decoder.num_heads // decoder.num_kv_heads, 1)
+    if scale.role != "q" or len(values) != decoder.num_heads:
+        return values
+    return tuple(max(values[start : start + group]) for start in range(0, len(values), group))
 
 
 def audit_checkpoint(checkpoint: Checkpoint) -> Iterator[Finding]:
-    scales = [scale for scale in checkpoint.scales if scale.role in ("q", "k", "v", "kv")]
-    for scale in scales:
+    intended = intended_scales(checkpoint)
+    yield from audit_values(checkpoint, intended)
+    yield from _audit_placeholders(intended)
+    yield from _audit_files(checkpoint, intended)
+    yield from _audit_drafts(checkpoint)
+
+
+def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding]:
+    """Faults of the numbers themselves, which no renaming repairs."""
+    decoder = checkpoint.decoder
+    if other := other_cache_format(checkpoint):
+        message = f"The config declares a cache of another format ({other}): no scale is for fp8."
+        yield Finding("other-cache-format", "error", message, RECALIBRATE)
+    for scale in dict.fromkeys(scale for scales in intended.values() for scale in scales):
         if bad := [value for value in scale.values if not 0 < value < math.inf]:
             message = f"{scale.suffix} is {bad[0]:g}; a scale must be finite and positive."
             yield Finding("invalid-scale", "error", message, RECALIBRATE, layer=scale.layer)
-    if scales and all(value == 1 for scale in scales for value in scale.values):
-        message = "Every scale is exactly 1.0: these are placeholders, not a calibration."
-        yield Finding("placeholder-scales", "warning", message, RECALIBRATE)
-    for file in sorted({scale.file for scale in scales} - set(checkpoint.listed)):
-        message = f"{file} holds scales, but {filenames.INDEX} omits it: engines skip it silently."
-        yield Finding("unlisted-shard", "error", message, REPAIR)
-    if scales and quant_method(checkpoint) is None:
+        heads = decoder.num_heads if scale.role == "q" else decoder.num_kv_heads
+        if len(scale.values) not in (1, heads) and (decoder.uniform_heads or not scale.values):
+            per = "query" if scale.role == "q" else "KV"
+            message = (
+                f"{scale.suffix} has {len(scale.values)} values; it needs one, or {heads} "
+                f"(one per {per} head)."
+            )
+            yield Finding("scale-shape", "error", message, RECALIBRATE, layer=scale.layer)
+    for (layer, kind), scales in intended.items():
+        if not all(_same(one.values, other.values) for one, other in combinations(scales, 2)):
+            places = " and ".join(f"{scale.suffix} in {scale.file}" for scale in scales)
+            message = f"{places} disagree on {kind}_scale; the one loaded last wins."
+            fix = "Remove the stale tensor, or run `kvcalib calibrate`."
+            yield Finding("conflicting-scales", "error", message, fix, layer=layer)
+
+
+def _audit_placeholders(intended: Intended) -> Iterator[Finding]:
+    values: dict[int, set[float]] = defaultdict(set)
+    for (layer, kind), scales in intended.items():
+        if kind != "q":
+            values[layer].update(value for scale in scales for value in scale.values)
+    message = "The K and V scales are exactly 1.0: placeholders, not a calibration."
+    for layer in (layer for layer in values if values[layer] == {1.0}):
+        yield Finding("placeholder-scales", "warning", message, RECALIBRATE, layer=layer)
+
+
+def _audit_files(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding]:
+    needed = {scale.file for scales in intended.values() for scale in scales}
+    names = {scale.tensor.name for scale in checkpoint.scales}
+    for file in sorted({scale.file for scale in checkpoint.scales} - set(checkpoint.listed)):
+        # An unlisted copy of a weight shard, whose scales all have listed twins, is a backup.
+        if file in needed or all(tensor.name in names for tensor in checkpoint.shards[file]):
+            message = f"{file} holds scales, but {filenames.INDEX} omits it: engines skip it."
+            yield Finding("unlisted-shard", "error", message, REPAIR)
+    if intended and quant_method(checkpoint) is None:
         message = "There are scale tensors, but no quantization_config to give them a place."
         yield Finding("undeclared-scales", "error", message, REPAIR)
-    declarations = own.declarations(checkpoint) if (own := format_of(checkpoint)) else {}
+    declarations = _declarations(checkpoint)
     if len(set(declarations.values())) > 1:
         yes, no = sorted(declarations, key=lambda file: not declarations[file])
         message = f"{yes} declares an fp8 cache and {no} does not; engines differ on which wins."
         yield Finding("config-conflict", "error", message, REPAIR)
 
 
+def _audit_drafts(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for module in checkpoint.decoder.draft:
+        scales = [scale for scale in checkpoint.scales if scale.module == module]
+        usable = [s.role for s in scales if all(0 < value < math.inf for value in s.values)]
+        state = (
+            "has scales of its own, which are not checked"
+            if {"k", "kv"} & set(usable)
+            else "has no usable scales, so speculative decoding runs it at 1.0"
+        )
+        fix = "A draft's scales change how often it is accepted, not the model's answers."
+        yield Finding("draft-layer", "info", f"The draft (MTP) layer {module} {state}.", fix)
+
+
 def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator[Finding]:
-    engine = prediction.engine
-    if not prediction.loads:
-        return
-    if not prediction.kv_cache_dtype.is_fp8:
-        message = f"This launch leaves the cache in {prediction.kv_cache_dtype}, not fp8."
+    engine, cache = prediction.engine, prediction.kv_cache_dtype
+    if prediction.loads and not cache.is_fp8:
+        message = f"This launch leaves the cache in {cache}, not fp8."
         fix = "Drop --kv-cache-dtype from this check, and serve with the command that it prints."
         yield Finding("cache-unquantised", "error", message, fix, engine)
-    elif prediction.intake == "tensors":
-        if any(scale.role in ("k", "v", "kv") for scale in checkpoint.scales):
-            for used in prediction.layers:
-                yield from _audit_layer(checkpoint, used, prediction)
-        else:
-            message = "The checkpoint has no KV scales: the fp8 cache runs at 1.0 in every layer."
-            yield Finding("uncalibrated", "error", message, RECALIBRATE, engine)
+        return
+    if prediction.loads and cache is CacheDtype.FP8_E5M2:
+        message = "An e5m2 cache keeps two mantissa bits, so it rounds twice as coarsely as e4m3."
+        yield Finding("e5m2-cache", "warning", message, "Use an e4m3 cache, with scales.", engine)
+    if prediction.intake != "tensors":
+        return
+    intended = intended_scales(checkpoint)
+    if any(kind != "q" for _, kind in intended):
+        yield from _audit_layers(checkpoint.decoder, intended, prediction)
+    elif prediction.loads:
+        message = "The checkpoint has no KV scales: the fp8 cache runs at 1.0 in every layer."
+        yield Finding("uncalibrated", "error", message, RECALIBRATE, engine)
 
 
-def _audit_layer(
-    checkpoint: Checkpoint, used: LayerScales, prediction: Prediction
+def _audit_layers(
+    decoder: Decoder, intended: Intended, prediction: Prediction
 ) -> Iterator[Finding]:
-    engine, layer = prediction.engine, used.layer
-    kinds: tuple[Kind, ...] = ("k",) if checkpoint.decoder.is_mla else ("k", "v")
-    for kind in kinds:
-        stored = stored_scales(checkpoint, layer, kind)
-        values = used.of(kind)
-        outcome = "uses 1.0" if set(values) == {1.0} else "uses another value in its place"
-        if not stored:
-            outcome = "uses k_scale for V" if values == used.k_scale != (1.0,) else outcome
-            message = f"{kind}_scale is missing, so {engine} {outcome}."
-            yield Finding("missing-scale", "error", message, RECALIBRATE, engine, layer)
-        elif not any(_same(scale.values, values) for scale in stored):
-            message = f"{engine} does not load {stored[0].suffix}, and {outcome}."
-            yield Finding("scale-dropped", "error", message, REPAIR, engine, layer)
+    engine = prediction.engine
+    in_use = {used.layer: used for used in prediction.layers}
+    for layer in decoder.attention:
+        used = in_use.get(layer)
+        for kind in cached_kinds(decoder):
+            if (layer, kind) not in intended and layer not in decoder.donors:
+                outcome = f", so {engine} {_outcome(used, kind)}" if used else ""
+                message = f"{kind}_scale is missing{outcome}."
+                yield Finding("missing-scale", "error", message, RECALIBRATE, engine, layer)
+        if used is None:
+            continue
+        queries: tuple[Kind, ...] = ("q",) if prediction.reads_q_scale else ()
+        for kind in cached_kinds(decoder) + queries:
+            stored = intended.get((layer, kind), [])
+            if stored and not any(_same(by_kv_head(s, decoder), used.of(kind)) for s in stored):
+                message = f"{engine} does not use {stored[0].suffix} as stored: it "
+                message += f"{_outcome(used, kind)}."
+                yield Finding("scale-dropped", "error", message, REPAIR, engine, layer)
+        donor = in_use.get(decoder.donors.get(layer, layer), used)
+        if donor is not used and (used.k_scale, used.v_scale) != (donor.k_scale, donor.v_scale):
+            message = (
+                f"This layer reads the cache of layer {donor.layer}, but with K or V scales "
+                "other than those it was written with."
+            )
+            yield Finding("shared-cache-mismatch", "error", message, REPAIR, engine, layer)
+        if queries and (layer, "q") not in intended:
+            message = f"There is no q_scale, so {engine} rounds Q to fp8 at 1.0, whatever it logs."
+            fix = "That is safe while |Q| stays within 448, which the measured check tests."
+            yield Finding("missing-q-scale", "info", message, fix, engine, layer)
 
 
-def _same(stored: tuple[float, ...], used: tuple[float, ...]) -> bool:
-    if not all(0 < value < math.inf for value in stored):
-        return True  # already reported as invalid
-    pairs = zip(stored * len(used) if len(stored) == 1 else stored, used, strict=False)
-    return len(stored) in (1, len(used)) and all(
-        math.isclose(a, b, rel_tol=_ROUNDING) for a, b in pairs
+def _outcome(used: LayerScales, kind: Kind) -> str:
+    if set(used.of(kind)) == {1.0}:
+        return "uses 1.0"
+    if kind == "v" and used.v_scale == used.k_scale:
+        return "uses k_scale for V"
+    return "uses another value"
+
+
+def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
+    own = format_of(checkpoint)
+    return own.declarations(checkpoint) if own else {}
+
+
+def _same(one: Sequence[float], other: Sequence[float]) -> bool:
+    """One value stands for all heads. Values of `one` that are invalid are reported as such."""
+    if not one or not all(0 < value < math.inf for value in one):
+        return True
+    one = list(one) * len(other) if len(one) == 1 else one
+    return len(one) == len(other) and all(
+        math.isclose(a, b, rel_tol=_RELATIVE_ROUNDING, abs_tol=min(_ABSOLUTE_ROUNDING, a / 8))
+        for a, b in zip(one, other, strict=True)
     )

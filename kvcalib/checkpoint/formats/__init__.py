@@ -2,9 +2,16 @@
 
 from ..contents import Checkpoint
 from . import compressed_tensors, fp8, modelopt, quark
-from .base import Format, quantization_config
+from .base import Format, is_fp8_scheme, quantization_config
 
-__all__ = ["Format", "format_of", "quant_method", "quantization_config"]
+__all__ = [
+    "Format",
+    "format_of",
+    "format_to_write",
+    "other_cache_format",
+    "quant_method",
+    "quantization_config",
+]
 
 _FORMATS = {
     module.FORMAT.name: module.FORMAT for module in (compressed_tensors, fp8, modelopt, quark)
@@ -17,7 +24,9 @@ def quant_method(checkpoint: Checkpoint) -> str | None:
     if block is None:
         return None if checkpoint.side_config is None else "modelopt"
     method = str(block.get("quant_method") or "").lower()
-    if method.startswith("modelopt") or (not method and "quant_algo" in block):
+    if method.startswith("modelopt") or (
+        not method and {"quant_algo", "quantization"} & set(block)
+    ):
         return "modelopt"
     return method.replace("compressed_tensors", "compressed-tensors") or "unknown"
 
@@ -25,3 +34,30 @@ def quant_method(checkpoint: Checkpoint) -> str | None:
 def format_of(checkpoint: Checkpoint) -> Format | None:
     """The checkpoint's own format; None if it is unquantised or has no place for KV scales."""
     return _FORMATS.get(quant_method(checkpoint) or "")
+
+
+def format_to_write(checkpoint: Checkpoint) -> tuple[Checkpoint, Format | None]:
+    """Quantised weights keep their format. Others get KV-only compressed-tensors, in place of
+    ModelOpt's KV-only config if they have that."""
+    if quant_method(checkpoint) == "modelopt" and modelopt.is_kv_only(checkpoint):
+        checkpoint = modelopt.without_config(checkpoint)
+    own = format_of(checkpoint) if quant_method(checkpoint) else compressed_tensors.FORMAT
+    return checkpoint, own
+
+
+def other_cache_format(checkpoint: Checkpoint) -> str | None:
+    """A declared cache format that is not e4m3, such as NVFP4 or int8. Its scales do not carry."""
+    block = quantization_config(checkpoint.config) or {}
+    holders = (block, block.get("quantization"), modelopt.side_block(checkpoint))
+    declared = quark.cache_dtypes(block) + [
+        holder.get(key)
+        for holder in holders
+        if isinstance(holder, dict)
+        for key in ("kv_cache_scheme", "kv_cache_quant_algo")
+    ]
+    for value in filter(None, declared):
+        if isinstance(value, dict) and not is_fp8_scheme(value):
+            return f"{value.get('num_bits')}-bit {value.get('type')}"
+        if isinstance(value, str) and value.lower() not in ("fp8", "fp8_e4m3", "static", "none"):
+            return value
+    return None

@@ -21,12 +21,14 @@ class Format:
 
     `declarations` says, for each file that could, whether it declares an fp8 cache.
     `declare(checkpoint, per_head)` adds that declaration and keeps every other key.
+    `transformers_spelling` is the spelling without which transformers misloads the model, if any.
     """
 
     name: str
     spellings: tuple[Spelling, ...]
     declarations: Callable[[Checkpoint], dict[str, bool]]
     declare: Callable[[Checkpoint, bool], Checkpoint]
+    transformers_spelling: Callable[[Checkpoint], Spelling | None] = lambda _: None
 
 
 def quantization_config(config: Mapping[str, Any]) -> Json | None:

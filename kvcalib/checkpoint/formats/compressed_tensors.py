@@ -13,6 +13,20 @@ _KV_ONLY: Json = {
     "ignore": [],
 }
 
+# transformers 5.27 takes the first group as the scheme of a model's experts, and fails if there is
+# none. This one matches no module.
+_NO_MODULE: Json = {
+    "targets": ["re:^$"],
+    "weights": {
+        "type": "float",
+        "num_bits": 8,
+        "strategy": "tensor",
+        "symmetric": True,
+        "dynamic": False,
+    },
+}
+_PROJECTIONS = (".k_proj.", ".v_proj.", ".qkv_proj.", ".kv_b_proj.")
+
 
 def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
     block = quantization_config(checkpoint.config) or {}
@@ -29,8 +43,37 @@ def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
         "dynamic": False,
     }
     block = (quantization_config(checkpoint.config) or _KV_ONLY) | {"kv_cache_scheme": scheme}
+    groups = block.get("config_groups") or {}
+    if isinstance(groups, dict):
+        groups = {name: group for name, group in groups.items() if not _is_for_old_scales(group)}
+        if not groups and any(".experts." in name for name in checkpoint.weights):
+            groups = {"no_weights": _NO_MODULE}
+    block["config_groups"] = groups
+    if block.get("ignore", []) is None:  # vLLM iterates over it
+        block["ignore"] = []
     config = with_quantization_config(checkpoint.config, block)
     return with_documents(checkpoint, {filenames.CONFIG: config})
+
+
+def _is_for_old_scales(group: object) -> bool:
+    """A group that quantises no weight, only attention's inputs or the outputs of K and V."""
+    if not isinstance(group, dict) or group.get("weights") is not None:
+        return False
+    targets = group.get("targets")
+    ends: tuple[str, ...] = ("Attention", "self_attn", "self_attn$")
+    if not group.get("input_activations"):
+        ends += ("k_proj", "v_proj", "k_proj$", "v_proj$")
+    return isinstance(targets, list) and all(str(target).endswith(ends) for target in targets)
+
+
+def _transformers_spelling(checkpoint: Checkpoint) -> names.Spelling | None:
+    """compressed_tensors 0.21 (lifecycle/initialize.py: is_cached_attention_module) gives scales
+    to attention modules that have one of these projections, and leaves absent ones uninitialised.
+    """
+    modules = checkpoint.decoder.attention.values()
+    prefixes = tuple(module + projection for module in modules for projection in _PROJECTIONS)
+    candidates = (name for name in checkpoint.weights if ".experts." not in name)
+    return names.ON_MODULE if any(name.startswith(prefixes) for name in candidates) else None
 
 
 FORMAT = Format(
@@ -38,4 +81,5 @@ FORMAT = Format(
     (names.ON_MODULE, names.ON_CHILD, names.ON_PROJECTION),
     _declarations,
     _declare,
+    _transformers_spelling,
 )

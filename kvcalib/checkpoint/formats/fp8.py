@@ -16,6 +16,8 @@ def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
 def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
     # SGLang's key. vLLM has none for this format, and needs --kv-cache-dtype fp8.
     block = (quantization_config(checkpoint.config) or {}) | {"kv_cache_quant_algo": "FP8"}
+    if block.get("kv_cache_scheme") and not is_fp8_scheme(block["kv_cache_scheme"]):
+        block["kv_cache_scheme"] = "static"
     config = with_quantization_config(checkpoint.config, block)
     return with_documents(checkpoint, {filenames.CONFIG: config})
 

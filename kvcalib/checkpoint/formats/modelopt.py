@@ -7,31 +7,67 @@ from .base import Format, is_fp8_scheme, quantization_config, with_quantization_
 
 
 def side_block(checkpoint: Checkpoint) -> Json | None:
-    block = (checkpoint.side_config or {}).get("quantization")
+    return _nested(checkpoint.side_config or {})
+
+
+def is_kv_only(checkpoint: Checkpoint) -> bool:
+    """An export that quantises no weight. Neither vLLM nor SGLang loads its config."""
+    block = quantization_config(checkpoint.config) or {}
+    blocks = (block, _nested(block) or {}, side_block(checkpoint) or {})
+    return not any(settings.get("quant_algo") for settings in blocks)
+
+
+def without_config(checkpoint: Checkpoint) -> Checkpoint:
+    config = with_quantization_config(checkpoint.config, None)
+    return with_documents(checkpoint, {filenames.CONFIG: config, filenames.SIDE_CONFIG: None})
+
+
+def _nested(document: Json) -> Json | None:
+    block = document.get("quantization")
     return block if isinstance(block, dict) else None
 
 
 def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
-    found = {}
-    if (block := quantization_config(checkpoint.config)) is not None:
-        scheme = block.get("kv_cache_scheme")
-        named = "FP8" in (scheme, block.get("kv_cache_quant_algo"))
-        found[filenames.CONFIG] = named or is_fp8_scheme(scheme)
-    if (side := side_block(checkpoint)) is not None:
-        found[filenames.SIDE_CONFIG] = side.get("kv_cache_quant_algo") == "FP8"
-    return found
+    documents = {
+        filenames.CONFIG: quantization_config(checkpoint.config),
+        filenames.SIDE_CONFIG: checkpoint.side_config,
+    }
+    return {file: _declares(block) for file, block in documents.items() if block is not None}
+
+
+def _declares(document: Json) -> bool:
+    block = _nested(document) or document
+    scheme, algo = block.get("kv_cache_scheme"), block.get("kv_cache_quant_algo")
+    return is_fp8_scheme(scheme) or "FP8" in (str(scheme).upper(), str(algo).upper())
 
 
 def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
     documents = {}
     if (block := quantization_config(checkpoint.config)) is not None:
-        scheme = {"dynamic": False, "num_bits": 8, "type": "float"}
-        block = block | {"kv_cache_scheme": scheme}
-        documents[filenames.CONFIG] = with_quantization_config(checkpoint.config, block)
-    if (side := side_block(checkpoint)) is not None:
-        side = side | {"kv_cache_quant_algo": "FP8"}
-        documents[filenames.SIDE_CONFIG] = (checkpoint.side_config or {}) | {"quantization": side}
+        documents[filenames.CONFIG] = with_quantization_config(checkpoint.config, _declared(block))
+    if checkpoint.side_config is not None:
+        documents[filenames.SIDE_CONFIG] = _declared(checkpoint.side_config)
     return with_documents(checkpoint, documents)
+
+
+def _declared(document: Json) -> Json:
+    """Without `producer` in the nested form, or `quant_method` in the flat one, vLLM takes the
+    weights for unquantised. They are added where absent."""
+    if (nested := _nested(document)) is not None:
+        nested = _without_layer_map(nested) | {"kv_cache_quant_algo": "FP8"}
+        nested.pop("kv_cache_scheme", None)
+        return {"producer": {"name": "modelopt"}} | document | {"quantization": nested}
+    flat = _without_layer_map(document) | {
+        "quant_method": document.get("quant_method") or "modelopt",
+        "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"},
+    }
+    return flat | {"kv_cache_quant_algo": "FP8"} if "kv_cache_quant_algo" in flat else flat
+
+
+def _without_layer_map(block: Json) -> Json:
+    """The per-layer map describes the old scales; the new ones cover every layer alike."""
+    stale = ("kv_cache_quantized_layers", "kv_cache_schema_version")
+    return {key: value for key, value in block.items() if key not in stale}
 
 
 FORMAT = Format(

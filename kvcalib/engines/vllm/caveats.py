@@ -5,7 +5,6 @@ from fnmatch import fnmatchcase
 
 from ...checkpoint.contents import Checkpoint
 from ...report.findings import Finding
-from ..audit import RECALIBRATE
 from ..prediction import Intake
 from .architectures import Architecture
 from .quantization import Quantization
@@ -46,9 +45,6 @@ def caveats(
             "with --load-format hf --config-format hf."
         )
         yield Finding("shadowed-weights", "error", message, fix, NAME)
-    if quantization.other_cache:
-        message = f"The config declares a {quantization.other_cache} cache: no scale is for fp8."
-        yield Finding("other-cache-format", "error", message, RECALIBRATE, NAME)
     intake = intake_of(quantization, architecture)
     if intake == "ruled-out":
         message = f"With {quantization.method} weights vLLM takes no KV scales, and runs at 1.0."

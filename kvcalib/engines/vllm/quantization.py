@@ -33,14 +33,13 @@ class Quantization:
 
     `slots` is the kind of scale parameter that attention layers get: `float32` ones from
     compressed_tensors.py, `model-dtype` ones from kv_cache.py, or none. `auto_is_fp8` is what
-    `--kv-cache-dtype auto` gives. `other_cache` names a declared cache format that is not fp8.
-    `fp8_weights` says that every linear layer outside `excluded` is built as fp8.
+    `--kv-cache-dtype auto` gives. `fp8_weights` says that every linear layer outside `excluded`
+    is built as fp8.
     """
 
     method: str | None = None
     slots: Literal["float32", "model-dtype"] | None = None
     auto_is_fp8: bool = False
-    other_cache: str | None = None
     per_head: bool = False
     knows_head_counts: bool = True
     fp8_weights: bool = False
@@ -182,7 +181,7 @@ def _quark(block: Json) -> Quantization:
 
 def _modelopt(block: Json, side: Json | None) -> Quantization:
     """modelopt.py: from_config, get_quant_method."""
-    declared = _modelopt_cache(block)
+    auto_is_fp8 = _modelopt_picks_fp8(block)
     algo = str(block.get("quantization", block).get("quant_algo") or "").upper()
     if algo == "MIXED_PRECISION" and "quantized_layers" not in block:
         # model_loader/weight_utils.py: get_quant_config turns to the side file.
@@ -212,24 +211,20 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
     return Quantization(
         "modelopt",
         None if mixed and not cache else "model-dtype",
-        auto_is_fp8=declared == "fp8",
-        other_cache=None if declared in (None, "fp8", "dynamic") else declared,
+        auto_is_fp8=auto_is_fp8,
         fp8_weights=algo in _MODELOPT_FP8,
         excluded=_names(excluded, "the list of excluded modules"),
     )
 
 
-def _modelopt_cache(block: Json) -> str | None:
+def _modelopt_picks_fp8(block: Json) -> bool:
     """utils/torch_utils.py: get_kv_cache_quant_algo_string."""
     holders = (block.get("quantization", block), block)
     keys = ("kv_cache_scheme", "kv_cache_quant_algo")
     value = next((holder[key] for key in keys for holder in holders if holder.get(key)), None)
-    if is_fp8_scheme(value):
-        assert isinstance(value, dict)
-        return "fp8" if value.get("dynamic") is False else "dynamic"
     if isinstance(value, dict):
-        return f"{value.get('num_bits')}-bit {value.get('type')}"
-    return value.lower() if isinstance(value, str) and value.lower() != "none" else None
+        return is_fp8_scheme(value) and value.get("dynamic") is False
+    return isinstance(value, str) and value.lower() == "fp8"
 
 
 def _object(value: Any, what: str) -> Json:
