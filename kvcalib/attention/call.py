@@ -1,0 +1,150 @@
+"""The arguments of an attention call, checked before anything is launched.
+
+The checks read shapes, dtypes and strides only, so they never wait for the GPU.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .fp8 import FP8_DTYPES, QUERY_DTYPE
+
+MAX_HEAD_DIM = 256
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that turns Q and K into attention weights, beyond causality."""
+
+    softmax_scale: float
+    window: int | None = None
+    chunk: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    @staticmethod
+    def of(
+        q: Tensor,
+        softmax_scale: float | None,
+        window: int | None,
+        chunk: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> "Variant":
+        scale = q.shape[-1] ** -0.5 if softmax_scale is None else float(softmax_scale)
+        return Variant(scale, window, chunk, softcap, sinks)
+
+    def __post_init__(self) -> None:
+        for name in ("softmax_scale", "window", "chunk", "softcap"):
+            value = getattr(self, name)
+            _require(value is None or value > 0, f"{name} must be positive, not {value}")
+
+    def first_visible(self, positions: Tensor) -> Tensor:
+        """The first key that a query at each position sees."""
+        first = torch.zeros_like(positions)
+        if self.window is not None:
+            first = torch.maximum(first, positions - self.window + 1)
+        if self.chunk is not None:
+            first = torch.maximum(first, positions - positions % self.chunk)
+        return first
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of `paged_attention`."""
+
+    q: Tensor
+    cache: Tensor
+    block_table: Tensor
+    cu_seqlens_q: Tensor
+    seq_lens: Tensor
+    max_query_len: int
+    max_seq_len: int
+    q_scale: Tensor | None
+    k_scale: Tensor
+    v_scale: Tensor
+    variant: Variant
+
+    def __post_init__(self) -> None:
+        q, cache, table, sinks = self.q, self.cache, self.block_table, self.variant.sinks
+        _check_cache(cache, q_scale=self.q_scale, k_scale=self.k_scale, v_scale=self.v_scale)
+        _check_heads("q", q, cache, (*_FLOATS, QUERY_DTYPE))
+        _require(
+            q.shape[1] > 0 and q.shape[1] % cache.shape[1] == 0,
+            f"{q.shape[1]} query heads do not divide among {cache.shape[1]} KV heads",
+        )
+        _require(q.dtype != QUERY_DTYPE or self.q_scale is not None, "an fp8 q needs its q_scale")
+        _require(table.ndim == 2, "block_table must be [batch, blocks]")
+        _check_indices("block_table", table, table.shape, cache)
+        _check_indices("cu_seqlens_q", self.cu_seqlens_q, (len(table) + 1,), cache)
+        _check_indices("seq_lens", self.seq_lens, (len(table),), cache)
+        _require(
+            0 <= self.max_query_len <= self.max_seq_len <= table.shape[1] * cache.shape[2],
+            "need max_query_len <= max_seq_len <= the tokens that a row of block_table holds",
+        )
+        _require(len(q) <= len(table) * self.max_query_len, "q exceeds batch * max_query_len tokens")
+        if sinks is not None:
+            _check_dtype("sinks", sinks, _FLOATS, cache)
+            _require(
+                sinks.shape == q.shape[1:2] and sinks.is_contiguous(),
+                "sinks must be a contiguous [heads]",
+            )
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.q.dtype == QUERY_DTYPE else self.q.dtype
+
+
+def check_write(
+    k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, k_scale: Tensor, v_scale: Tensor
+) -> None:
+    _check_cache(cache, k_scale=k_scale, v_scale=v_scale)
+    _check_heads("k", k, cache, _FLOATS)
+    _check_heads("v", v, cache, _FLOATS)
+    _require(
+        k.shape == v.shape and k.shape[1] == cache.shape[1],
+        f"k and v must both be [tokens, {cache.shape[1]}, head_dim], as the cache's heads are",
+    )
+    _check_indices("slots", slots, (len(k),), cache)
+
+
+def _check_cache(cache: Tensor, **scales: Tensor | None) -> None:
+    _check_dtype("cache", cache, tuple(FP8_DTYPES.values()), cache)
+    _require(
+        cache.ndim == 4 and cache.stride(-1) == 1 and cache.numel() > 0,
+        "cache must be [blocks, kv_heads, block_size, 2 * head_dim] with its last axis contiguous",
+    )
+    _require(cache.shape[3] <= 2 * MAX_HEAD_DIM, f"head sizes above {MAX_HEAD_DIM} are unsupported")
+    for name, scale in scales.items():
+        if scale is not None:
+            _check_dtype(name, scale, (torch.float32,), cache)
+            _require(scale.shape in ((1,), cache.shape[1:2]), f"{name} must be [1] or [kv_heads]")
+
+
+def _check_heads(name: str, x: Tensor, cache: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    _check_dtype(name, x, dtypes, cache)
+    _require(
+        x.ndim == 3 and 2 * x.shape[2] == cache.shape[3] and x.stride(-1) == 1,
+        f"{name} must be [tokens, heads, {cache.shape[3] // 2}] with its last axis contiguous",
+    )
+
+
+def _check_indices(name: str, x: Tensor, shape: tuple[int, ...], cache: Tensor) -> None:
+    _check_dtype(name, x, (torch.int32, torch.int64), cache)
+    _require(x.shape == shape, f"{name} must have shape {list(shape)}, not {list(x.shape)}")
+    _require(x.shape[-1] <= 1 or x.stride(-1) == 1, f"the last axis of {name} must be contiguous")
+
+
+def _check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], cache: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in dtypes:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {found}")
+    if x.device != cache.device:
+        raise ValueError(f"{name} is on {x.device}, and the cache on {cache.device}")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)

@@ -1,0 +1,120 @@
+"""What the kernels share: scales, query rounding, visibility and page addressing."""
+
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..call import Call
+
+# Any run-time argument of a kernel. Triton would take `int` to mean 32 bits, too few for a
+# stride, and `float` to mean never None.
+Value: TypeAlias = tl.tensor
+
+LOG2E = tl.constexpr(1.4426950408889634)
+# Stands for "no key yet". Unlike -inf, it can be subtracted from itself.
+NO_SCORE = tl.constexpr(-1.0e30)
+_NO_LIMIT = 1 << 30
+
+
+def padded(head_dim: int) -> int:
+    """A tile's width: a power of two, and at least the 32 that an fp8 product needs."""
+    return max(32, 1 << (head_dim - 1).bit_length())
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def scale_stride(scale: Tensor | None) -> int:
+    """Zero for a per-tensor scale, so that every head reads the same value."""
+    return 0 if scale is None or len(scale) == 1 else scale.stride(0)
+
+
+def variant_arguments(call: Call) -> dict[str, Any]:
+    """The arguments that prefill and decode take alike."""
+    variant, (_, kv_heads, _, width) = call.variant, call.cache.shape
+    return {
+        "q_ptr": call.q,
+        "q_token_stride": call.q.stride(0),
+        "q_head_stride": call.q.stride(1),
+        "q_scale_ptr": call.q_scale,
+        "k_scale_ptr": call.k_scale,
+        "v_scale_ptr": call.v_scale,
+        "q_scale_stride": scale_stride(call.q_scale),
+        "k_scale_stride": scale_stride(call.k_scale),
+        "v_scale_stride": scale_stride(call.v_scale),
+        "sinks_ptr": variant.sinks,
+        "softmax_scale": variant.softmax_scale,
+        "softcap": variant.softcap and float(variant.softcap),
+        "window": min(variant.window or _NO_LIMIT, _NO_LIMIT),
+        "chunk": min(variant.chunk or _NO_LIMIT, _NO_LIMIT),
+        "KV_HEADS": kv_heads,
+        "GROUP": call.q.shape[1] // kv_heads,
+        "HEAD_DIM": width // 2,
+        "BLOCK_D": padded(width // 2),
+    }
+
+
+# Arguments whose value or alignment must not trigger another compilation.
+UNSPECIALISED = [
+    "window", "chunk", "q_scale_stride", "k_scale_stride", "v_scale_stride", "table_stride",
+    "q_scale_ptr", "k_scale_ptr", "v_scale_ptr", "table_ptr", "cu_seqlens_ptr", "seq_lens_ptr",
+    "tiles", "splits", "tokens", "num_slots",
+]  # fmt: skip
+
+
+@triton.jit
+def first_visible(position: Value, window: Value, chunk: Value) -> Value:
+    return tl.maximum(position - window + 1, position - position % chunk)
+
+
+@triton.jit
+def to_fp8(x: Value, DTYPE: tl.constexpr) -> Value:
+    limit: tl.constexpr = 448.0 if DTYPE == tl.float8e4nv else 57344.0
+    return tl.clamp(x, -limit, limit, propagate_nan=tl.PropagateNan.ALL).to(DTYPE)
+
+
+@triton.jit
+def round_query(q: Value, scale_ptr: Value, offset: Value) -> tuple[Value, Value]:
+    """Q as the matrix units get it, and the factor that restores its true size."""
+    if scale_ptr is None:
+        scale = 1.0
+    else:
+        scale = tl.load(scale_ptr + offset)
+        if q.dtype != tl.float8e4nv:
+            q = to_fp8(q.to(tl.float32) * tl.div_rn(1.0, scale), tl.float8e4nv)
+    return q, scale
+
+
+@triton.jit
+def cap_scores(raw: Value, scale: Value, softcap: Value) -> tuple[Value, Value]:
+    """Scores, and the positive factor that takes them to base-2 logits.
+
+    Kept apart, the factor costs nothing: it joins the subtraction of the maximum as one FMA.
+    """
+    if softcap is None:
+        factor = scale * LOG2E
+    else:
+        raw = 1.0 - 2.0 / (tl.exp2(raw * (2.0 * LOG2E * scale / softcap)) + 1.0)  # tanh
+        factor = softcap * LOG2E
+    return raw, factor
+
+
+@triton.jit
+def tile_offsets(
+    table_ptr: Value, tile: Value, live: Value, block_stride: Value, slot_stride: Value,
+    PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> Value:  # fmt: skip
+    """Where each key of a tile starts in one head's cache, which may exceed 2**31 bytes."""
+    n = tl.arange(0, BLOCK_N)
+    if PAGE % BLOCK_N == 0:
+        block = tl.load(table_ptr + tile // (PAGE // BLOCK_N)).to(tl.int64)
+        offsets = block * block_stride + tile % (PAGE // BLOCK_N) * BLOCK_N * slot_stride
+        offsets += n * slot_stride
+    else:
+        positions = (tile * BLOCK_N + n).to(tl.uint32)
+        blocks = tl.load(table_ptr + positions // PAGE, live, 0).to(tl.int64)
+        offsets = blocks * block_stride + (positions % PAGE).to(tl.int32) * slot_stride
+    return offsets

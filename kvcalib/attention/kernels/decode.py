@@ -1,0 +1,181 @@
+"""Decode: one query a sequence, its keys split among programs, then a merge.
+
+Decode waits on memory, not on arithmetic, so it reads the pages where they lie and multiplies in
+16 bits, which hold every fp8 value exactly and accumulate in true float32.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..call import Call
+from .common import (
+    LOG2E,
+    NO_SCORE,
+    UNSPECIALISED,
+    Value,
+    cap_scores,
+    ceil_div,
+    first_visible,
+    round_query,
+    tile_offsets,
+    variant_arguments,
+)
+
+MAX_SPLITS = 128
+HEADS_PER_PROGRAM = 16
+
+
+@dataclass(frozen=True)
+class Tiling:
+    keys: int
+    warps: int
+    stages: int
+    programs_per_sm: int
+    pairs: bool = True
+
+
+# By padded head size.
+TILINGS = {
+    32: Tiling(128, 4, 3, 4),
+    64: Tiling(128, 4, 3, 4),
+    128: Tiling(64, 4, 3, 4),
+    256: Tiling(64, 4, 3, 2),
+}
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def launch(call: Call, out: Tensor) -> None:
+    shared = variant_arguments(call)
+    tiling, (tokens, heads, head_dim) = TILINGS[shared["BLOCK_D"]], out.shape
+    per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
+    programs = len(call.seq_lens) * per_sequence
+    keys = min(call.max_seq_len, shared["window"], shared["chunk"])
+    room = _multiprocessors(out.device) * tiling.programs_per_sm
+    splits = max(1, min(room // programs, ceil_div(keys, 2 * tiling.keys), MAX_SPLITS))
+    parts = out.new_empty(tokens * heads * splits * (head_dim + 1), dtype=torch.float32)
+    _decode[(programs, splits)](
+        cache_ptr=call.cache, table_ptr=call.block_table, cu_seqlens_ptr=call.cu_seqlens_q,
+        seq_lens_ptr=call.seq_lens, out_ptr=out, parts_ptr=parts,
+        table_stride=call.block_table.stride(0), block_stride=call.cache.stride(0),
+        head_stride=call.cache.stride(1), slot_stride=call.cache.stride(2), tokens=tokens,
+        **shared, PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
+        PAIRS=tiling.pairs, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(tokens * heads, ceil_div(head_dim, 32))](
+            parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32
+        )
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _decode(
+    q_ptr: Value, cache_ptr: Value, table_ptr: Value, out_ptr: Value,
+    parts_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
+    q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
+    q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
+    q_token_stride: Value, q_head_stride: Value, table_stride: Value,
+    block_stride: Value, head_stride: Value, slot_stride: Value, tokens: Value,
+    softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PAIRS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One split of one KV head, for up to BLOCK_M of its query heads."""
+    head_blocks: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
+    member = tl.program_id(0) % head_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+    kv_head = tl.program_id(0) // head_blocks % KV_HEADS
+    sequence = (tl.program_id(0) // (head_blocks * KV_HEADS)).to(tl.int64)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    token = tl.load(cu_seqlens_ptr + sequence).to(tl.int64)
+    length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
+    if tl.load(cu_seqlens_ptr + sequence + 1) == token:
+        return
+    head, d = kv_head * GROUP + member, tl.arange(0, BLOCK_D)[None, :]
+    real = (member < GROUP)[:, None] & (d < HEAD_DIM)
+    q_ptr += token * q_token_stride + head.to(tl.int64)[:, None] * q_head_stride + d
+    q, q_scale = round_query(tl.load(q_ptr, real, 0.0), q_scale_ptr, kv_head * q_scale_stride)
+    if q.dtype.is_fp8():
+        q = q.to(tl.float16)
+    scale = softmax_scale * q_scale * tl.load(k_scale_ptr + kv_head * k_scale_stride)
+
+    first = first_visible(length - 1, window, chunk)
+    share = tl.cdiv(tl.cdiv(length, BLOCK_N) - first // BLOCK_N, splits)
+    start = first // BLOCK_N + split * share
+    cache_ptr += kv_head.to(tl.int64) * head_stride
+    table_ptr += sequence * table_stride
+    acc, total = tl.zeros([BLOCK_M, BLOCK_D], tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    top = total + NO_SCORE
+    even = tl.zeros([BLOCK_M, BLOCK_D // 2], tl.float32)
+    odd = even
+    for tile in range(start, tl.minimum(start + share, tl.cdiv(length, BLOCK_N))):
+        positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        live = (positions >= first) & (positions < length)
+        offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
+        entry, mask = cache_ptr + offsets[:, None] + d, live[:, None] & (d < HEAD_DIM)
+        k = tl.load(entry, mask, 0.0)
+        if PAIRS:
+            pair = tl.arange(0, BLOCK_D // 2)[None, :]
+            v_ptr = (cache_ptr + HEAD_DIM + offsets[:, None]).to(tl.pointer_type(tl.uint16))
+            v = tl.load(v_ptr + pair, live[:, None] & (pair < HEAD_DIM // 2), 0)
+        else:
+            v = tl.load(entry + HEAD_DIM, mask, 0.0)
+        scores, factor = cap_scores(tl.dot(q, k.to(q.dtype).T), scale, softcap)
+        logits = tl.where(live[None, :], scores * factor, -float("inf"))
+        peak = tl.maximum(top, tl.max(logits, 1))
+        carry = tl.exp2(top - peak)
+        top = peak
+        # In units of 2**-14, float16 keeps weights down to 2**-38 of the largest.
+        p = tl.exp2(logits - (top - 14.0)[:, None])
+        total = total * carry + tl.sum(p, 1)
+        if PAIRS:
+            low = v.to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
+            high = (v >> 8).to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
+            even = tl.dot(p.to(q.dtype), low, even * carry[:, None])
+            odd = tl.dot(p.to(q.dtype), high, odd * carry[:, None])
+        else:
+            acc = tl.dot(p.to(q.dtype), v.to(q.dtype), acc * carry[:, None])
+    if PAIRS:
+        acc = tl.interleave(even, odd)
+
+    if sinks_ptr is not None:
+        sink = tl.load(sinks_ptr + head, (member < GROUP) & (split == 0), -float("inf"))
+        sink = sink.to(tl.float32) * LOG2E
+        peak = tl.maximum(top, sink)
+        acc *= tl.exp2(top - peak)[:, None]
+        total = total * tl.exp2(top - peak) + tl.exp2(sink - (peak - 14.0))
+        top = peak
+    v_scale = tl.load(v_scale_ptr + kv_head * v_scale_stride)
+    out = acc * tl.where(total == 0, 0.0, v_scale / total)[:, None]  # a split may have no keys
+    row = token * (KV_HEADS * GROUP) + head
+    if splits == 1:
+        tl.store(out_ptr + row[:, None] * HEAD_DIM + d, out.to(out_ptr.dtype.element_ty), real)
+    else:
+        # `parts` holds every split's output, then every split's log-sum-exp.
+        part = row * splits + split
+        tl.store(parts_ptr + part[:, None] * HEAD_DIM + d, out, real)
+        sums_ptr = parts_ptr + tokens * splits * (KV_HEADS * GROUP * HEAD_DIM)
+        tl.store(sums_ptr + part, top + tl.log2(total), member < GROUP)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _merge(
+    parts_ptr: Value, out_ptr: Value, splits: Value,
+    HEAD_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    row, d = tl.program_id(0), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    part, used = row * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < splits
+    sums_ptr = parts_ptr + tl.num_programs(0) * splits * HEAD_DIM
+    sums = tl.load(sums_ptr + part, used, -float("inf"))
+    mask = used[:, None] & (d < HEAD_DIM)[None, :]
+    parts = tl.load(parts_ptr + part[:, None] * HEAD_DIM + d[None, :], mask, 0.0)
+    weights = tl.exp2(sums - tl.max(sums, 0))
+    out = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out_ptr + row * HEAD_DIM + d, out.to(out_ptr.dtype.element_ty), d < HEAD_DIM)

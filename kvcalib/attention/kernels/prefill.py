@@ -1,0 +1,219 @@
+"""Prefill: gather the pages into tiles once, then run flash attention on fp8 tensor cores.
+
+The fp8 matrix units need V with the keys contiguous, and the cache holds it the other way. Each
+tile is read by many query blocks, so transposing it once into scratch beats doing so in the loop.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..call import Call
+from .common import (
+    LOG2E,
+    NO_SCORE,
+    UNSPECIALISED,
+    Value,
+    cap_scores,
+    ceil_div,
+    first_visible,
+    round_query,
+    tile_offsets,
+    variant_arguments,
+)
+
+# A ragged batch is padded to its longest sequence, so large ones go a few sequences at a time.
+SCRATCH_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+# By padded head size.
+TILINGS = {
+    32: Tiling(64, 128, 4, 3),
+    64: Tiling(64, 128, 4, 3),
+    128: Tiling(128, 128, 8, 3),
+    256: Tiling(128, 64, 8, 2),
+}
+
+
+def launch(call: Call, out: Tensor) -> None:
+    shared = variant_arguments(call)
+    cache, kv_heads, block_d = call.cache, shared["KV_HEADS"], shared["BLOCK_D"]
+    tiling = TILINGS[block_d]
+    tiles = ceil_div(call.max_seq_len, tiling.keys)
+    blocks = ceil_div(call.max_query_len * shared["GROUP"], tiling.rows)
+    # A 16-bit Q meets 16-bit tiles, which hold every fp8 value exactly.
+    dtype = call.q.dtype if call.q_scale is None else cache.dtype
+    elements = kv_heads * tiles * tiling.keys * block_d
+    step = min(len(call.seq_lens), max(1, SCRATCH_BYTES // (2 * elements * dtype.itemsize)), 65535)
+    k_tiles = torch.empty(step * elements // block_d, block_d, dtype=dtype, device=cache.device)
+    v_tiles = torch.empty_like(k_tiles).view(-1, tiling.keys)
+    for start in range(0, len(call.seq_lens), step):
+        table, lengths = call.block_table[start : start + step], call.seq_lens[start : start + step]
+        starts = call.cu_seqlens_q[start:]
+        _gather[(tiles * kv_heads, len(lengths))](
+            cache, table, starts, lengths, k_tiles, v_tiles, table.stride(0), *cache.stride()[:3],
+            tiles, shared["window"], shared["chunk"], KV_HEADS=kv_heads,
+            HEAD_DIM=shared["HEAD_DIM"], PAGE=cache.shape[2], BLOCK_N=tiling.keys, BLOCK_D=block_d,
+        )  # fmt: skip
+        _prefill[(blocks * kv_heads, len(lengths))](
+            k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_d]),
+            v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_d, tiling.keys]),
+            out_ptr=out, cu_seqlens_ptr=starts, seq_lens_ptr=lengths, tiles=tiles, **shared,
+            LOCAL=bool(call.variant.window or call.variant.chunk),
+            BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
+            num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+        )  # fmt: skip
+
+
+@triton.jit
+def _interleave_keys(x: Value) -> Value:
+    """Reorder each 16 keys (columns) from the way a product leaves them to the way the next takes.
+
+    A thread gets columns 2t, 2t+1, 8+2t and 9+2t of Q·K, and must give four neighbours to P·V.
+    With P and V reordered alike the sum is the same, and no value has to change threads.
+    """
+    rows: tl.constexpr = x.shape[0]
+    keys: tl.constexpr = x.shape[1]
+    return x.reshape(rows, keys // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, keys)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _gather(
+    cache_ptr: Value, table_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value,
+    k_ptr: Value, v_ptr: Value, table_stride: Value,
+    block_stride: Value, head_stride: Value, slot_stride: Value, tiles: Value, window: Value, chunk: Value,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copy one tile: K as [keys, d] and V as [d, keys]. Unused slots, maybe NaN, become zero."""
+    tile, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    sequence = tl.program_id(1).to(tl.int64)
+    length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
+    queries = tl.load(cu_seqlens_ptr + sequence + 1) - tl.load(cu_seqlens_ptr + sequence)
+    first = first_visible(length - queries.to(tl.int32), window, chunk)
+    if (tile * BLOCK_N < length) & (tile >= first // BLOCK_N):
+        n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
+        positions = tile * BLOCK_N + n
+        live = (positions >= first) & (positions < length)
+        table_ptr += sequence * table_stride
+        offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
+        entry = cache_ptr + head.to(tl.int64) * head_stride + offsets[:, None] + d[None, :]
+        mask = live[:, None] & (d < HEAD_DIM)[None, :]
+        k = tl.load(entry, mask, 0.0).to(k_ptr.dtype.element_ty)
+        v = tl.load(entry + HEAD_DIM, mask, 0.0).to(v_ptr.dtype.element_ty).T
+        if v.dtype.is_fp8():
+            v = _interleave_keys(v)
+        base = ((sequence * KV_HEADS + head) * tiles + tile) * (BLOCK_N * BLOCK_D)
+        tl.store(k_ptr + base + n[:, None] * BLOCK_D + d[None, :], k)
+        tl.store(v_ptr + base + d[:, None] * BLOCK_N + n[None, :], v)
+
+
+@triton.jit
+def _attend_tiles(
+    acc: Value, total: Value, base: Value, top: Value, q: Value,
+    k_tiles: Value, v_tiles: Value, origin: Value, start: Value, end: Value,
+    positions: Value, firsts: Value, scale: Value, softcap: Value,
+    MASKED: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple[Value, Value, Value, Value]:  # fmt: skip
+    """Online softmax. `acc` and `total` are in units of 2**(base - 8); `top` is the best logit."""
+    for tile in range(start, end):
+        k = k_tiles.load([(origin + tile) * BLOCK_N, 0])
+        scores, factor = cap_scores(tl.dot(q, k.T), scale, softcap)
+        if MASKED:
+            keys = tile * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+            visible = keys <= positions[:, None]
+            if firsts is not None:
+                visible &= keys >= firsts[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
+        # P is rounded relative to its own tile's peak, not the row's. Beside an attention sink,
+        # whole tiles of small weights would otherwise underflow fp8.
+        peak = tl.max(scores, 1) * factor
+        top = tl.maximum(top, peak)
+        rebased = tl.maximum(peak, top - 40.0)
+        carry = tl.exp2(base - rebased)
+        base = rebased
+        p = tl.exp2(scores * factor - (base - 8.0)[:, None])
+        rounded = p.to(q.dtype)
+        # On the diagonal a few keys may take all the weight, so their rounding must cancel in
+        # the normaliser. Further back it averages out, and the conversion is not worth its time.
+        total = total * carry + tl.sum(rounded.to(tl.float32) if MASKED else p, 1)
+        if q.dtype.is_fp8():
+            rounded = _interleave_keys(rounded)
+        v = v_tiles.load([(origin + tile) * q.shape[1], 0])
+        # Two levels: Hopper's fp8 units accumulate in less than float32, and drift if left to
+        # carry the sum from tile to tile.
+        acc = tl.fma(acc, carry[:, None], tl.dot(rounded, v.T))
+    return acc, total, base, top
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _prefill(
+    q_ptr: Value, k_tiles: Value, v_tiles: Value, out_ptr: Value,
+    cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
+    q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
+    q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
+    q_token_stride: Value, q_head_stride: Value, tiles: Value,
+    softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, LOCAL: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """One block of rows. The query heads that share a KV head are packed into the same block."""
+    kv_head, sequence = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    first_token = tl.load(cu_seqlens_ptr + sequence)
+    queries = (tl.load(cu_seqlens_ptr + sequence + 1) - first_token).to(tl.int32)
+    # The longest rows start first, so that the short ones fill the end of the launch.
+    block = tl.cdiv(queries * GROUP, BLOCK_M) - 1 - tl.program_id(0) // KV_HEADS
+    if block < 0:
+        return
+    cached = tl.load(seq_lens_ptr + sequence).to(tl.int32) - queries
+    rows, d = block * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    token = (first_token + rows // GROUP).to(tl.int64)[:, None]
+    head = kv_head * GROUP + rows % GROUP
+    real = (rows < queries * GROUP)[:, None] & (d < HEAD_DIM)
+    q_ptr += token * q_token_stride + head.to(tl.int64)[:, None] * q_head_stride + d
+    q, q_scale = round_query(tl.load(q_ptr, real, 0.0), q_scale_ptr, kv_head * q_scale_stride)
+    scale = softmax_scale * q_scale * tl.load(k_scale_ptr + kv_head * k_scale_stride)
+
+    lowest = cached + block * BLOCK_M // GROUP
+    highest = cached + tl.minimum((block * BLOCK_M + BLOCK_M - 1) // GROUP, queries - 1)
+    positions = tl.minimum(cached + rows // GROUP, highest)
+    origin = (sequence * KV_HEADS + kv_head) * tiles
+    acc, total = tl.zeros([BLOCK_M, BLOCK_D], tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    base, top = total + NO_SCORE, total + NO_SCORE
+    # Only the tiles at the window's edge and on the diagonal need a mask.
+    inner, diagonal = 0, lowest // BLOCK_N
+    firsts = first_visible(positions, window, chunk) if LOCAL else None
+    if LOCAL:
+        inner = tl.minimum(tl.cdiv(first_visible(highest, window, chunk), BLOCK_N), diagonal)
+        acc, total, base, top = _attend_tiles(
+            acc, total, base, top, q, k_tiles, v_tiles, origin,
+            first_visible(lowest, window, chunk) // BLOCK_N, inner,
+            positions, firsts, scale, softcap, True, BLOCK_N,
+        )  # fmt: skip
+    acc, total, base, top = _attend_tiles(
+        acc, total, base, top, q, k_tiles, v_tiles, origin, inner, diagonal,
+        positions, firsts, scale, softcap, False, BLOCK_N,
+    )  # fmt: skip
+    acc, total, base, top = _attend_tiles(
+        acc, total, base, top, q, k_tiles, v_tiles, origin, diagonal, highest // BLOCK_N + 1,
+        positions, firsts, scale, softcap, True, BLOCK_N,
+    )  # fmt: skip
+
+    if sinks_ptr is not None:
+        total += tl.exp2(tl.load(sinks_ptr + head).to(tl.float32) * LOG2E - (base - 8.0))
+    out = acc * (tl.load(v_scale_ptr + kv_head * v_scale_stride) / total)[:, None]
+    out_ptr += (token * (KV_HEADS * GROUP) + head[:, None]) * HEAD_DIM + d
+    tl.store(out_ptr, out.to(out_ptr.dtype.element_ty), real)
