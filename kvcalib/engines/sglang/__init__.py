@@ -1,35 +1,102 @@
-"""SGLang 1.0.1. Upstream paths in this package are relative to sglang/srt/."""
+"""What SGLang 1.0.1 does with a checkpoint on an H100. Cited files are under sglang/srt/."""
 
-import shlex
+from collections.abc import Sequence
 
-from ...checkpoint.contents import Checkpoint
-from ...dtypes import CacheDtype
-from ...report.findings import Finding
+from ...checkpoint import filenames
+from ...checkpoint.contents import Checkpoint, Json
+from ...errors import OptionError
 from ...scales import LayerScales
 from ..prediction import Engine, Launch, Prediction
+from . import backends, caveats
+from .launch import cache_dtype, cache_flag, serve_command, splits_over
+from .loaders import LOADERS, SUFFIXES, UNMODELLED
+from .quantization import Quantization, read_quantization
+from .refusal import NAME, LoadFailure
+from .scale_file import read_scale_file, scale_files
+from .tensors import load_tensors
 
-VERSION = "1.0.1"
+# What the differential test covers, besides every architecture in LOADERS.
+_METHODS_RUN = {None, "compressed-tensors", "fp8", "quark", "awq", "gptq"}
+_METHODS_RUN |= {"modelopt_fp8", "modelopt_fp4", "modelopt_mixed"}
 
 
 def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
-    message = f"SGLang's loader for {checkpoint.decoder.architecture} is not modelled."
-    finding = Finding("unmodelled-architecture", "warning", message, "Use --server.", "sglang")
-    command = ["sglang", "serve", "--model-path", checkpoint.name, "--kv-cache-dtype", "fp8_e4m3"]
+    """Follow SGLang's start-up: config, model, tensors, scale file, cache dtype, backend."""
+    if launch.tp < 1:
+        raise OptionError(f"--tp is {launch.tp}.", "Give a number of ranks, 1 or more.")
+    flag, asked = cache_flag(launch), backends.parse_backend(launch.backend)
+    decoder, version = checkpoint.decoder, launch.version or caveats.VERSION
+    loader = LOADERS.get(decoder.architecture, UNMODELLED)
+    file = filenames.SGLANG_SCALES.get(launch.tp)
+    findings = list(caveats.unmodelled(decoder.architecture, version))
+    quantization, failure = _read(checkpoint)
+    intake = caveats.intake_of(loader, quantization, file in checkpoint.documents)
+    auto_is_fp8 = quantization.auto_is_fp8 and loader.follows_config
+    if flag is None and (intake == "side-file" or not auto_is_fp8):
+        flag = "fp8_e4m3"
+    cache = cache_dtype(flag, auto_is_fp8, decoder)
+    backend = backends.select_backend(decoder, asked, cache)
+    layers: tuple[LayerScales, ...] = ()
+    try:
+        if failure:
+            raise failure
+        if not splits_over(decoder, launch.tp):
+            heads = f"{decoder.num_heads} query heads and {decoder.num_kv_heads} KV heads"
+            raise LoadFailure(
+                f"{heads} do not split over {launch.tp} ranks", "Choose another --tp."
+            )
+        backends.check_backend(decoder, backend, cache)
+        layers = load_tensors(checkpoint, loader, quantization.slots and bool(loader.takes))
+    except LoadFailure as error:
+        findings.append(error.finding)
+    else:
+        findings += caveats.misread_weights(checkpoint, quantization)
+        findings += caveats.lost_scales(decoder.architecture, intake, quantization, backend)
+        if not backend.applies_scales:
+            layers = tuple(LayerScales(used.layer) for used in layers)
+        elif intake == "side-file":
+            layers, faults = read_scale_file(checkpoint, launch.tp, flag)
+            findings += faults
+        findings += backends.misreadings(decoder, backend, cache, layers)
+    confirmed = (
+        caveats.is_modelled(version)
+        and decoder.architecture in LOADERS
+        and quantization.method in _METHODS_RUN
+        and all(scale.suffix in SUFFIXES for scale in checkpoint.scales)
+        and asked is None
+        and not decoder.is_mla
+    )
+    passed = file if intake == "side-file" and file in checkpoint.documents else None
     return Prediction(
-        engine="sglang",
-        version=launch.version or VERSION,
-        loads=True,
-        kv_cache_dtype=CacheDtype.FP8_E4M3,
-        serve_command=shlex.join(command),
-        layers=tuple(LayerScales(layer) for layer in checkpoint.decoder.attention),
-        backend="fa3",
-        basis="source",
-        intake="ignored",
+        engine=NAME,
+        version=version,
+        loads=bool(layers),
+        kv_cache_dtype=cache,
+        serve_command=serve_command(checkpoint, flag, asked, launch.tp, passed),
+        layers=layers,
+        backend=backend.name,
+        basis="run" if confirmed else "source",
+        intake=intake if backend.applies_scales else "ignored",
         reads_q_scale=False,
-        fp8_query_in_prefill=True,
-        fp8_query_in_decode=True,
-        findings=(finding,),
+        fp8_query_in_prefill=backend.fp8_query_in_prefill and cache.is_fp8,
+        fp8_query_in_decode=backend.fp8_query_in_decode and cache.is_fp8,
+        findings=tuple(findings),
     )
 
 
-ENGINE = Engine("sglang", predict)
+def side_files(checkpoint: Checkpoint, scales: Sequence[LayerScales]) -> dict[str, Json]:
+    """The --quantization-param-path files, where SGLang has no other route."""
+    loader = LOADERS.get(checkpoint.decoder.architecture, UNMODELLED)
+    if caveats.intake_of(loader, _read(checkpoint)[0], has_file=False) != "side-file":
+        return {}
+    return scale_files(checkpoint.decoder, scales)
+
+
+def _read(checkpoint: Checkpoint) -> tuple[Quantization, LoadFailure | None]:
+    try:
+        return read_quantization(checkpoint), None
+    except LoadFailure as failure:
+        return Quantization(), failure
+
+
+ENGINE = Engine(NAME, predict, side_files)

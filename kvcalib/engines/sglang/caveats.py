@@ -1,0 +1,81 @@
+"""How scales could reach SGLang for a model, and what there is to say when they cannot."""
+
+from collections.abc import Iterator
+
+from ...checkpoint.contents import Checkpoint
+from ...report.findings import Finding
+from ..audit import REPAIR
+from ..prediction import Intake
+from .backends import Backend
+from .loaders import LOADERS, Loader
+from .quantization import Quantization
+from .refusal import NAME
+
+VERSION = "1.0.1"
+_LIVE = "Check the running engine with `kvcalib verify --server`."
+_MEASURE = "The measured check runs at 1.0, and says whether that is safe for this model."
+
+
+def intake_of(loader: Loader, quantization: Quantization, has_file: bool) -> Intake:
+    """The file cannot be added to a layer that has parameters: torch rejects a float for one."""
+    if loader.takes and quantization.slots:
+        return "tensors"
+    if loader.reads_file and (has_file or quantization.weights_only or not loader.takes):
+        return "side-file"
+    if not loader.takes:
+        return "ignored"
+    return "ruled-out" if quantization.weights_only else "tensors"
+
+
+def is_modelled(version: str) -> bool:
+    return version.removeprefix("v").partition("+")[0] == VERSION
+
+
+def unmodelled(architecture: str, version: str) -> Iterator[Finding]:
+    if not is_modelled(version):
+        message = f"SGLang {version} is not modelled; this prediction is that of {VERSION}."
+        yield Finding("unmodelled-version", "warning", message, _LIVE, NAME)
+    if architecture not in LOADERS:
+        message = (
+            f"SGLang's loader for {architecture or 'this model'} is not modelled. It may load the "
+            "scales, drop them or crash on them; this prediction assumes 1.0."
+        )
+        yield Finding("unmodelled-architecture", "warning", message, _LIVE, NAME)
+
+
+def lost_scales(
+    architecture: str, intake: Intake, quantization: Quantization, backend: Backend
+) -> Iterator[Finding]:
+    """`intake` is the loader's, before the backend has its say."""
+    if not backend.applies_scales:
+        message = f"SGLang's {backend.name} backend ignores this model's scales, and runs at 1.0."
+        yield Finding("scales-ignored", "warning", message, _MEASURE, NAME)
+    elif intake == "ignored" and architecture in LOADERS:
+        message = f"SGLang builds {architecture} without KV scales: any checkpoint runs at 1.0."
+        yield Finding("scales-ignored", "warning", message, _MEASURE, NAME)
+    elif intake == "ruled-out":
+        message = (
+            f"SGLang takes no KV scales for {architecture} with {quantization.method} weights."
+        )
+        fix = "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark weights."
+        yield Finding("scales-ruled-out", "error", message, fix, NAME)
+    elif intake == "tensors" and quantization.refused_scheme:
+        message = (
+            "SGLang disregards this kv_cache_scheme and every scale with it: it takes only an "
+            "object for 8-bit float, static, symmetric, with one scale per tensor."
+        )
+        fix = f"{REPAIR} For per-head scales, calibrate with `--granularity tensor`."
+        yield Finding("scheme-ignored", "error", message, fix, NAME)
+
+
+def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Iterator[Finding]:
+    """model_loader/loader.py: load_weights_only casts what it finds, and misses nothing absent."""
+    stored = any(tensor.dtype.startswith("F8") for tensor in checkpoint.weights.values())
+    if quantization.method in ("fp8", "modelopt_fp8") and not stored:
+        message = f"SGLang reads the weights as {quantization.method}, but none is stored in fp8."
+    elif quantization.method is None and stored:
+        message = "There are fp8 tensors, but SGLang recognises no config that gives their scales."
+    else:
+        return
+    fix = "Restore the config that the weights were exported with."
+    yield Finding("weights-mismatch", "error", message, fix, NAME)

@@ -1,0 +1,67 @@
+"""SGLang's flags: the cache dtype that they resolve to, and the command that spells them."""
+
+import shlex
+
+from ...checkpoint.contents import Checkpoint
+from ...checkpoint.decoder import Decoder
+from ...dtypes import CacheDtype
+from ...errors import OptionError
+from ..prediction import Launch
+
+# arg_groups/choices.py: BUILT_IN_KV_CACHE_DTYPES, less the integer and block-scaled formats.
+_CACHE_FLAGS = {
+    "auto": None,
+    "fp8_e4m3": CacheDtype.FP8_E4M3,
+    "fp8_e5m2": CacheDtype.FP8_E5M2,
+    "bf16": CacheDtype.BFLOAT16,
+    "bfloat16": CacheDtype.BFLOAT16,
+}
+
+
+def cache_flag(launch: Launch) -> str | None:
+    """The user's --kv-cache-dtype as SGLang spells it: it rejects a bare `fp8`."""
+    flag = "fp8_e4m3" if launch.kv_cache_dtype == "fp8" else launch.kv_cache_dtype
+    if flag is not None and flag not in _CACHE_FLAGS:
+        raise OptionError(
+            f"--kv-cache-dtype {flag} is not an SGLang cache that kvcalib can judge.",
+            f"Use fp8, {', '.join(_CACHE_FLAGS)}.",
+        )
+    return flag
+
+
+def cache_dtype(flag: str | None, auto_is_fp8: bool, decoder: Decoder) -> CacheDtype:
+    """mem_cache/kv_cache_dtype.py; configs/model_config.py: _get_and_verify_dtype."""
+    if explicit := _CACHE_FLAGS[flag or "auto"]:
+        return explicit
+    if auto_is_fp8:
+        return CacheDtype.FP8_E4M3
+    if decoder.dtype != "float32":
+        return CacheDtype(decoder.dtype)
+    return CacheDtype.BFLOAT16 if decoder.model_type.startswith("gemma") else CacheDtype.FLOAT16
+
+
+def splits_over(decoder: Decoder, tp: int) -> bool:
+    """Each attention class divides the query heads, and divides or replicates the KV heads."""
+    kv_heads = decoder.num_kv_heads
+    return decoder.num_heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
+
+
+def serve_command(
+    checkpoint: Checkpoint, flag: str | None, backend: str | None, tp: int, file: str | None
+) -> str:
+    name = f"./{checkpoint.name}" if checkpoint.name.startswith("-") else checkpoint.name
+    flags = {
+        "--model-path": name,
+        "--kv-cache-dtype": flag,
+        "--attention-backend": backend,
+        "--tp-size": str(tp) if tp > 1 else None,
+    }
+    words = [word for key, value in flags.items() if value for word in (key, value)]
+    command = shlex.join(["sglang", "serve", *words])
+    if file is None:
+        return command
+    if checkpoint.files.revision is None:
+        path = shlex.quote(f"{name.rstrip('/')}/{file}")
+    else:  # SGLang opens the file as a local path, even for a hub model
+        path = f'"$({shlex.join(["hf", "download", name, file])})"'
+    return f"{command} --quantization-param-path {path}"

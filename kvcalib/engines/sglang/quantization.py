@@ -1,0 +1,177 @@
+"""Which quantisation class SGLang picks for a config, and what that class gives attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...checkpoint import filenames
+from ...checkpoint.contents import Checkpoint, Json
+from ...checkpoint.formats import is_fp8_scheme, quantization_config
+from .refusal import LoadFailure
+
+_CORRECT = "Correct the quantisation config, or export the checkpoint again."
+# layers/quantization/__init__.py: the other methods on CUDA that give attention no scales.
+_WEIGHTS_ONLY = (
+    "auto-round",
+    "awq_marlin",
+    "bitsandbytes",
+    "blockwise_int8",
+    "gptq_marlin",
+    "moe_wna16",
+    "mxfp4",
+    "w4afp8",
+    "w8a8_fp8",
+    "w8a8_int8",
+)
+_MARLIN_GROUPS = (-1, 32, 64, 128)  # layers/quantization/marlin_utils.py
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """`slots`: attention gets k_scale and v_scale parameters. `weights_only`: no config of this
+    method would give it any. `refused_scheme`: a cache scheme is declared, and disregarded."""
+
+    method: str | None = None
+    slots: bool = False
+    auto_is_fp8: bool = False
+    weights_only: bool = False
+    refused_scheme: bool = False
+
+
+def read_quantization(checkpoint: Checkpoint) -> Quantization:
+    """configs/model_config.py: _parse_quant_hf_config, _verify_quantization."""
+    if (top := checkpoint.config.get("quantization_config")) is not None:
+        _object(top, "quantization_config")
+    block, side = quantization_config(checkpoint.config), checkpoint.side_config
+    if block is None:
+        method = _modelopt_method(side or {})
+        return _modelopt(method, side) if side and method else Quantization()
+    if block.get("quant_method", "modelopt") == "modelopt" and (method := _modelopt_method(block)):
+        block = block | {"quant_method": method, "quant_algo": _unwrapped(block)["quant_algo"]}
+    if not isinstance(block.get("quant_algo", ""), str) or block.get("quant_method") == "modelopt":
+        raise LoadFailure(f"it has no ModelOpt loader for quant_algo {block.get('quant_algo')}")
+    method = str(block.get("quant_method", "")).lower()
+    if method == "compressed-tensors":
+        return _compressed_tensors(block)
+    if method == "fp8":
+        return _fp8(block)
+    if method == "quark":
+        return _quark(block)
+    if method in ("awq", "gptq"):
+        return _integer_weights(method, block, checkpoint.decoder.dtype)
+    if method in ("modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "mxfp8"):
+        # model_loader/weight_utils.py: _get_quant_config. Only this case looks at both files.
+        declared = {"kv_cache_quant_algo", "kv_cache_scheme"} & block.keys()
+        incomplete = method == "modelopt_mixed" and not (declared and "quantized_layers" in block)
+        return _modelopt(method, side if side and incomplete else block)
+    if method in _WEIGHTS_ONLY:
+        return Quantization(method, weights_only=True)
+    raise LoadFailure(f"quant_method {method!r} is not one that it is known to load", _CORRECT)
+
+
+def _compressed_tensors(block: Json) -> Quantization:
+    """layers/quantization/compressed_tensors/compressed_tensors.py."""
+    for name, group in _object(block.get("config_groups", {}), "config_groups").items():
+        targets = _object(group, f"config_groups.{name}").get("targets")
+        if not isinstance(targets, list) or (
+            targets and not isinstance(group.get("weights"), dict)
+        ):
+            fix = "Calibrate with one scale per tensor; SGLang takes no attention group."
+            raise LoadFailure(f"config_groups.{name} needs both targets and weights", fix)
+    if block.get("kv_cache_scheme") is None:
+        return Quantization("compressed-tensors")
+    scheme = _object(block["kv_cache_scheme"], "kv_cache_scheme")
+    static = scheme.get("symmetric", True) and not scheme.get("dynamic")
+    accepted = bool(static) and is_fp8_scheme(scheme) and scheme.get("strategy") == "tensor"
+    return Quantization("compressed-tensors", accepted, accepted, refused_scheme=not accepted)
+
+
+def _fp8(block: Json) -> Quantization:
+    """layers/quantization/fp8.py: Fp8Config, which does not read kv_cache_scheme."""
+    schemes = ("dynamic",) if block.get("weight_block_size") is not None else ("static", "dynamic")
+    if block.get("activation_scheme") not in schemes:
+        raise LoadFailure(f"activation_scheme must be {' or '.join(schemes)}", _CORRECT)
+    return Quantization("fp8", True, _is_fp8(block.get("kv_cache_quant_algo")))
+
+
+def _quark(block: Json) -> Quantization:
+    """layers/quantization/quark/quark.py: from_config, QuarkKVCacheMethod."""
+    group = _object(block.get("export"), "export").get("kv_cache_group")
+    if not isinstance(group, list):
+        raise LoadFailure("export.kv_cache_group must be a list", _CORRECT)
+    if group:
+        layers = _object(block.get("layer_quant_config"), "layer_quant_config")
+        first, *rest = (_object(layers.get(str(n)), f"layer_quant_config[{n!r}]") for n in group)
+        cache = _object(first.get("output_tensors"), "the cache's output_tensors")
+        if any(other != first for other in rest):
+            raise LoadFailure("the entries of kv_cache_group are quantised differently", _CORRECT)
+        if (cache.get("dtype"), cache.get("qscheme")) != ("fp8_e4m3", "per_tensor"):
+            raise LoadFailure("a Quark cache must be fp8_e4m3 and per_tensor", _CORRECT)
+    return Quantization("quark", slots=True)
+
+
+def _integer_weights(method: str, block: Json, dtype: str) -> Quantization:
+    """layers/quantization/awq/awq.py and gptq/gptq.py: is_*_marlin_compatible."""
+    marlin = block.get("bits") in (4, 8) and block.get("group_size") in _MARLIN_GROUPS
+    if method == "gptq" and not (marlin and block.get("sym") and block.get("desc_act") is not None):
+        reason = "on CUDA it runs only symmetric 4- and 8-bit GPTQ with group_size and desc_act set"
+        raise LoadFailure(reason, _CORRECT)
+    if method == "awq" and dtype == "bfloat16" and not (marlin and block.get("zero_point")):
+        raise LoadFailure("its AWQ kernel for this config takes float16 only", _CORRECT)
+    return Quantization(method, weights_only=True)
+
+
+def _modelopt_method(document: Json) -> str | None:
+    """configs/model_config.py: _parse_modelopt_quant_config."""
+    settings = _unwrapped(document)
+    algo = settings.get("quant_algo") or ""
+    if not isinstance(algo, str):
+        raise LoadFailure("quant_algo must be a string", _CORRECT)
+    if algo == "MIXED_PRECISION":
+        layers = _object(settings.get("quantized_layers") or {}, "quantized_layers").values()
+        algos = {str(layer.get("quant_algo")).upper() for layer in layers if type(layer) is dict}
+        return "modelopt_mixed" if algos & {"NVFP4", "W4A16_NVFP4"} else "w4afp8"
+    return "modelopt_fp4" if "FP4" in algo else {"FP8": "modelopt_fp8", "MXFP8": "mxfp8"}.get(algo)
+
+
+def _modelopt(method: str, document: Json) -> Quantization:
+    """layers/quantization/modelopt_quant.py: each class's from_config, and _get_quant_method."""
+    if method == "w4afp8":
+        return Quantization(method, weights_only=True)
+    settings, scheme = document, document.get("kv_cache_scheme")
+    if document.get("quant_algo") is None:
+        where = f"without a quant_algo, `quantization` (as in {filenames.SIDE_CONFIG})"
+        settings, scheme = _object(document.get("quantization"), where), None
+    accepted = {
+        "modelopt_fp8": ("FP8",),
+        "modelopt_fp4": ("FP8", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4"),
+        "modelopt_mixed": ("MIXED_PRECISION",),
+        "mxfp8": ("MXFP8",),
+    }[method]
+    if (algo := settings.get("quant_algo")) not in accepted:
+        raise LoadFailure(f"it has no ModelOpt loader for quant_algo {algo}", _CORRECT)
+    cache = settings.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        other = None if method == "modelopt_fp8" else "auto"
+        cache = "FP8" if is_fp8_scheme(scheme) else other
+    elif isinstance(scheme, str) and method == "modelopt_fp4":
+        cache = scheme.strip().upper().replace("FLOAT", "FP")
+    slots = bool(cache) or method in ("modelopt_fp4", "mxfp8")
+    # A side file's MXFP8 is read as a request to quantise on the fly, whatever else it says.
+    auto_is_fp8 = _is_fp8(cache) and (method != "mxfp8" or settings is document)
+    return Quantization(method, slots, auto_is_fp8, refused_scheme=bool(scheme) and not slots)
+
+
+def _unwrapped(document: Json) -> Json:
+    settings = document.get("quantization", document)
+    return settings if isinstance(settings, dict) else {}
+
+
+def _is_fp8(algo: object) -> bool:
+    """mem_cache/kv_cache_dtype.py: configure_kv_cache_dtype."""
+    return isinstance(algo, str) and algo.upper() == "FP8"
+
+
+def _object(value: Any, what: str) -> Json:
+    if not isinstance(value, dict):
+        raise LoadFailure(f"{what} must be a JSON object", _CORRECT)
+    return value
