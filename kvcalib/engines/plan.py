@@ -17,14 +17,6 @@ from ..scales import LayerScales
 from . import judge, parse_engines
 from .prediction import Launch
 
-_ENGINE_ONLY = Finding(
-    "transformers-incompatible",
-    "warning",
-    "The chosen engines need scale names that transformers does not load: with "
-    "compressed-tensors, it would give garbage for this checkpoint.",
-    "Serve this checkpoint with those engines only, and keep the source for transformers.",
-)
-
 
 @dataclass(frozen=True)
 class _Layout:
@@ -32,7 +24,7 @@ class _Layout:
 
     spellings: tuple[Spelling, ...]
     query: str | None
-    suits_transformers: bool
+    transformers_fault: str | None
 
 
 def place_scales(
@@ -54,7 +46,7 @@ def place_scales(
         errors = [finding for finding in judgement.findings if finding.severity == "error"]
         intakes = {prediction.intake for prediction in judgement.predictions.values()}
         if not errors and (layout or "side-file" in intakes):
-            return candidate, [_ENGINE_ONLY] if layout and not layout.suits_transformers else []
+            return candidate, _caveats(layout)
         if errors and (layout or not objections):
             objections.append(errors)
     raise _refusal(checkpoint, engines, objections)
@@ -103,14 +95,13 @@ def _candidates(
 
 def _layouts(checkpoint: Checkpoint, own: Format, with_query: bool) -> list[_Layout]:
     """By merit: loads in transformers; has q_scale; has no alias; the format's own name."""
-    needed = own.transformers_spelling(checkpoint)
     layouts = [
-        _Layout(spellings, query, needed is None or needed in spellings)
+        _Layout(spellings, query, own.transformers_fault(checkpoint, spellings))
         for count in (1, 2)
         for spellings in combinations(own.spellings, count)
         for query in (*dict.fromkeys(s["q"] for s in spellings if with_query), None)
     ]
-    return sorted(layouts, key=lambda layout: (not layout.suits_transformers, not layout.query))
+    return sorted(layouts, key=lambda layout: (bool(layout.transformers_fault), not layout.query))
 
 
 def _tensors(
@@ -140,6 +131,14 @@ def _draft_tensors(checkpoint: Checkpoint) -> list[Tensor]:
         if 0 < scale.values[0] < math.inf
     }
     return [new_scale(name, values) for name, values in kept.items()]
+
+
+def _caveats(layout: _Layout | None) -> list[Finding]:
+    if layout is None or layout.transformers_fault is None:
+        return []
+    message = f"transformers gives garbage for this output: {layout.transformers_fault}."
+    fix = "Serve the output with the chosen engines, and keep the source for transformers."
+    return [Finding("transformers-incompatible", "warning", message, fix)]
 
 
 def _refusal(

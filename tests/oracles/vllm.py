@@ -17,6 +17,12 @@ def loader_command():
     return [python, str(shared("vllm/vllm_load.py"))]
 
 
+def builds_multimodal():
+    """vLLM's multimodal classes import torchvision, which the loader does not otherwise need."""
+    probe = [loader_command()[0], "-c", "import torchvision"]
+    return subprocess.run(probe, capture_output=True, check=False).returncode == 0
+
+
 def vllm_load(folders, kv_cache_dtype="auto", tp=1, dtype="auto"):
     """One report a folder: `loaded`, `error`, `kv_cache_dtype`, `layers` by module name, and with
     several ranks `layers_by_rank`. Start-up is slow, so pass many folders at once."""

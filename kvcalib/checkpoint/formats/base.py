@@ -1,6 +1,6 @@
 """What every format provides, and where a config keeps its quantisation block."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -21,14 +21,14 @@ class Format:
 
     `declarations` says, for each file that could, whether it declares an fp8 cache.
     `declare(checkpoint, per_head)` adds that declaration and keeps every other key.
-    `transformers_spelling` is the spelling without which transformers misloads the model, if any.
+    `transformers_fault` says why transformers would misload the result of given spellings, if so.
     """
 
     name: str
     spellings: tuple[Spelling, ...]
     declarations: Callable[[Checkpoint], dict[str, bool]]
     declare: Callable[[Checkpoint, bool], Checkpoint]
-    transformers_spelling: Callable[[Checkpoint], Spelling | None] = lambda _: None
+    transformers_fault: Callable[[Checkpoint, Sequence[Spelling]], str | None] = lambda *_: None
 
 
 def quantization_config(config: Mapping[str, Any]) -> Json | None:

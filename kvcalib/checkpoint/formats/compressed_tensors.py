@@ -1,7 +1,10 @@
 """compressed-tensors: llm-compressor's format, and the only one with a KV-only form."""
 
+from collections.abc import Sequence
+
 from .. import filenames, names
 from ..contents import Checkpoint, Json
+from ..decoder import text_config
 from ..edit import with_documents
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
@@ -25,7 +28,8 @@ _NO_MODULE: Json = {
         "dynamic": False,
     },
 }
-_PROJECTIONS = (".k_proj.", ".v_proj.", ".qkv_proj.", ".kv_b_proj.")
+_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
+_WEIGHT_NAMES = ("weight", "weight_packed")
 
 
 def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
@@ -46,6 +50,10 @@ def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
     groups = block.get("config_groups") or {}
     if isinstance(groups, dict):
         groups = {name: group for name, group in groups.items() if not _is_for_old_scales(group)}
+        if not groups and _varies_head_dim(checkpoint.config):
+            # compressed_tensors 0.21 raises on Gemma 4's head sizes. This key makes transformers
+            # load the plain weights without it; engines do not read the key.
+            block["dequantize"] = True
         if not groups and any(".experts." in name for name in checkpoint.weights):
             groups = {"no_weights": _NO_MODULE}
     block["config_groups"] = groups
@@ -66,14 +74,23 @@ def _is_for_old_scales(group: object) -> bool:
     return isinstance(targets, list) and all(str(target).endswith(ends) for target in targets)
 
 
-def _transformers_spelling(checkpoint: Checkpoint) -> names.Spelling | None:
-    """compressed_tensors 0.21 (lifecycle/initialize.py: is_cached_attention_module) gives scales
-    to attention modules that have one of these projections, and leaves absent ones uninitialised.
-    """
+def _varies_head_dim(config: Json) -> bool:
+    text = text_config(config)
+    return bool(text.get("per_layer_config") or text.get("global_head_dim"))
+
+
+def _transformers_fault(checkpoint: Checkpoint, spellings: Sequence[names.Spelling]) -> str | None:
+    weights = checkpoint.weights
     modules = checkpoint.decoder.attention.values()
-    prefixes = tuple(module + projection for module in modules for projection in _PROJECTIONS)
-    candidates = (name for name in checkpoint.weights if ".experts." not in name)
-    return names.ON_MODULE if any(name.startswith(prefixes) for name in candidates) else None
+    # transformers 5.27, quantizers/base.py: MODULES_TO_PATCH_FOR_QUANTIZATION.
+    layers = (module.rpartition(".")[0] for module in modules)
+    if any(f"{layer}.feed_forward.experts.gate_up_proj" in weights for layer in layers):
+        return "under any compressed-tensors config, it leaves Llama 4's fused experts unloaded"
+    # compressed_tensors 0.21, quantization/lifecycle/initialize.py: is_cached_attention_module.
+    keys = (f"{m}.{p}.{w}" for m in modules for p in _PROJECTIONS for w in _WEIGHT_NAMES)
+    if names.ON_MODULE not in spellings and any(key in weights for key in keys):
+        return "it needs scale names that a chosen engine refuses, and leaves them uninitialised"
+    return None
 
 
 FORMAT = Format(
@@ -81,5 +98,5 @@ FORMAT = Format(
     (names.ON_MODULE, names.ON_CHILD, names.ON_PROJECTION),
     _declarations,
     _declare,
-    _transformers_spelling,
+    _transformers_fault,
 )

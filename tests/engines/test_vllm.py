@@ -1,0 +1,375 @@
+"""Verdicts on checkpoints for vLLM. That predictions are right is the differential test's job."""
+
+import json
+import math
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvcalib import engines
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.dtypes import CacheDtype
+from kvcalib.engines import judge
+from kvcalib.engines.prediction import Launch
+from kvcalib.errors import KvcalibError, OptionError
+from kvcalib.report.findings import passes
+from tests.engines.vllm_cases import Case, build
+from tests.support import checkpoints as ck
+from tests.support.models import edit_json, edit_tensors
+from tests.support.shared import shared
+
+LAST = "model.layers.1.self_attn"
+
+
+def verdict(folder, engine="vllm", **flags):
+    judgement = judge(open_checkpoint(folder), [engine], Launch(**flags))
+    return judgement.predictions["vllm"], judgement.findings
+
+
+def faults(findings):
+    return {(f.code, f.layer) for f in findings if f.severity != "info"}
+
+
+def codes(findings):
+    return {code for code, _ in faults(findings)}
+
+
+def message(findings, code):
+    return next(finding.message for finding in findings if finding.code == code)
+
+
+@pytest.fixture
+def make(tmp_path):
+    def made(family="llama", form="ct", name="module", fault="none", **config):
+        folder = tmp_path / f"checkpoint{len(list(tmp_path.iterdir()))}"
+        build(Case(family, form, name, fault), folder)
+        edit_json(folder / "config.json", lambda document: document.update(config))
+        return folder
+
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "flagged"),
+    [
+        ("base", {"uncalibrated"}, True),
+        ("llmc-fp8-weights", {"uncalibrated"}, True),
+        ("llmc-w4a16-weights", {"uncalibrated"}, True),
+        ("llmc-kv-tensor", set(), False),
+        ("llmc-kv-head", set(), False),
+        ("llmc-qkv-head", set(), False),
+        ("modelopt-fp8-kv", set(), False),
+        ("modelopt-kv-only", {"load-failure"}, False),
+    ],
+)
+def test_the_peers_checkpoints(name, expected, flagged):
+    prediction, findings = verdict(shared(f"checkpoints/{name}"))
+    assert codes(findings) == expected
+    assert ("--kv-cache-dtype fp8" in prediction.serve_command) == flagged
+
+
+@pytest.mark.parametrize("family", sorted(set(ck.FAMILIES) - {"deepseek_v3"}))
+def test_a_sound_checkpoint_has_no_findings(make, family):
+    prediction, findings = verdict(make(family, name="child" if family == "gpt2" else "module"))
+    assert findings == ()
+    assert [layer.layer for layer in prediction.layers] == list(ck.FAMILIES[family].layers)
+
+
+@pytest.mark.parametrize("name", ["module", "projection", "child", "fused", "cache"])
+def test_every_usual_name_is_read(make, name):
+    prediction, findings = verdict(make(name=name))
+    assert not faults(findings)
+    assert prediction.layers[0].v_scale == pytest.approx([0.0117])
+
+
+def test_one_kv_scale_serves_both_in_fp8_but_leaves_v_at_one_in_compressed_tensors(make):
+    prediction, findings = verdict(make(form="fp8", name="legacy"))
+    assert not faults(findings)
+    assert prediction.layers[0].v_scale == pytest.approx([0.0213], rel=2**-8)
+    prediction, findings = verdict(make(name="legacy"))
+    assert faults(findings) == {("scale-dropped", 0), ("scale-dropped", 1)}
+    assert prediction.layers[0].v_scale == (1.0,)
+
+
+def test_missing_scales_name_the_layer_and_the_outcome(make, tmp_path):
+    scales = ck.sound_scales()
+    del scales["model.layers.0.self_attn.k_scale"], scales[f"{LAST}.v_scale"]
+    _, findings = verdict(ck.make_checkpoint(tmp_path / "ct", scales=scales))
+    assert [(f.layer, f.message) for f in findings] == [
+        (0, "k_scale is missing, so vllm uses 1.0."),
+        (1, "v_scale is missing, so vllm uses 1.0."),
+    ]
+    _, findings = verdict(ck.make_checkpoint(tmp_path / "fp8", form="fp8", scales=scales))
+    assert faults(findings) == {("load-failure", 0), ("missing-scale", 0), ("missing-scale", 1)}
+    _, findings = verdict(make(form="fp8", fault="no-v"))
+    assert "uses k_scale for V" in message(findings, "missing-scale")
+
+
+@pytest.mark.parametrize("form", ["ct", "modelopt"])
+@pytest.mark.parametrize("kind", "qkv")
+@pytest.mark.parametrize("bad", ["zero", "negative", "nan", "inf"])
+def test_invalid_values_are_errors(make, form, kind, bad):
+    _, findings = verdict(make(form=form, fault=f"{kind}={bad}"))
+    assert ("invalid-scale", 1) in faults(findings)
+    assert not passes(findings)
+
+
+def test_placeholders_are_a_warning(tmp_path):
+    scales = {name: [1.0] for name in ck.sound_scales()}
+    _, findings = verdict(ck.make_checkpoint(tmp_path / "ones", scales=scales))
+    assert codes(findings) == {"placeholder-scales"}
+    assert passes(findings) and not passes(findings, strict=True)
+
+
+def test_only_the_text_decoder_and_full_attention_layers_count(make):
+    prediction, findings = verdict(make("qwen3_next", fault="on-linear-attention"))
+    assert not prediction.loads and "linear_attn" in message(findings, "load-failure")
+    folder = make("gemma3_mm", fault="no-scales")
+    wrong_prefix = ck.sound_scales("llama")
+    ck.add_shard(folder, "more.safetensors", wrong_prefix)
+    assert codes(verdict(folder)[1]) == {"load-failure"}
+
+
+def test_a_draft_layer_is_reported_by_itself(make):
+    folder = make("qwen3_next")
+    ck.add_shard(folder, "mtp.safetensors", {"mtp.layers.0.self_attn.q_proj.weight": [[0.0]]})
+    prediction, findings = verdict(folder)
+    assert [layer.layer for layer in prediction.layers] == [3]
+    assert [(f.code, f.severity, f.layer) for f in findings] == [("draft-layer", "info", None)]
+    assert "mtp.layers.0.self_attn has no usable scales" in findings[0].message
+
+
+def test_a_missing_q_scale_is_one_and_only_information(make):
+    prediction, findings = verdict(make(form="fp8", fault="no-q"))
+    assert prediction.layers[1].q_scale == (1.0,)
+    assert [(f.code, f.severity, f.layer) for f in findings] == [("missing-q-scale", "info", 1)]
+
+
+@pytest.mark.parametrize("tp", [1, 2, 4])
+def test_per_head_scales_are_the_same_over_any_ranks(make, tp):
+    prediction, findings = verdict(make(form="ct-head"), tp=tp)
+    assert not findings
+    assert prediction.layers[0].k_scale == pytest.approx([0.0213, 0.0284])
+    assert prediction.layers[0].q_scale == pytest.approx([0.0371 * 4 / 3, 0.0371 * 2])
+    for fault in ("long", "q-by-kv-head"):
+        assert "scale-shape" in codes(verdict(make(form="ct-head", fault=fault), tp=tp)[1])
+    assert verdict(make(form="ct-head", fault="one-kv"), tp=tp)[0].loads == (tp == 1)
+
+
+def test_ranks_must_divide_the_heads(make):
+    prediction, findings = verdict(make(), tp=3)
+    assert not prediction.loads and "3 ranks" in message(findings, "load-failure")
+
+
+def test_every_spelling_of_e4m3_gives_one_prediction(make):
+    folder = make(form="modelopt")
+    predictions = [verdict(folder, kv_cache_dtype=flag)[0] for flag in ("auto", "fp8", "fp8_e4m3")]
+    assert {(p.kv_cache_dtype, p.layers, p.backend) for p in predictions} == {
+        (CacheDtype.FP8_E4M3, predictions[0].layers, "FLASH_ATTN")
+    }
+
+
+@pytest.mark.parametrize("version", ["0.7.1", "0.7.2", "v0.7.2", "0.7.2+cu124", "0.7.2.post1"])
+def test_releases_that_cannot_read_fp8_fail(make, version):
+    assert codes(verdict(make(), f"vllm=={version}")[1]) == {"known-engine-fault"}
+
+
+def test_the_serve_command(tmp_path):
+    folder = ck.make_checkpoint(tmp_path / "it's a $model", form="fp8")
+    prediction, _ = verdict(folder, backend="triton_attn", tp=2)
+    assert shlex.split(prediction.serve_command) == [
+        *("vllm", "serve", str(folder), "--kv-cache-dtype", "fp8"),
+        *("--attention-backend", "TRITON_ATTN", "--tensor-parallel-size", "2"),
+    ]
+
+
+def test_float16_needs_bfloat16_on_flash_attention(make):
+    folder = make(dtype="float16")
+    prediction, findings = verdict(folder)
+    assert prediction.serve_command.endswith(" --dtype bfloat16") and not findings
+    assert codes(verdict(folder, kv_cache_dtype="fp8")[1]) == {"backend-unsupported"}
+    assert not verdict(folder, kv_cache_dtype="fp8", backend="TRITON_ATTN")[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "flags", "backend", "query"),
+    [
+        ("llama", "ct", {}, "FLASH_ATTN", (True, True)),
+        ("llama", "ct", {"backend": "FLASHINFER"}, "FLASHINFER", (True, False)),
+        ("llama", "none", {"kv_cache_dtype": "fp8_e5m2"}, "FLASHINFER", (True, False)),
+        ("llama", "ct", {"kv_cache_dtype": "bfloat16"}, "FLASH_ATTN", (False, False)),
+        ("deepseek_v3", "ct", {}, "FLASHMLA", (False, True)),
+        ("llama", "ct", {"backend": "FLEX_ATTENTION"}, "none", (False, False)),
+        ("llama", "ct", {"backend": "FLASHMLA"}, "none", (False, False)),
+        ("llama", "ct-head", {"backend": "TRITON_ATTN"}, "none", (False, False)),
+        ("gemma3_mm", "ct-head", {}, "none", (False, False)),
+        ("deepseek_v3", "ct", {"backend": "FLASH_ATTN_MLA"}, "none", (False, False)),
+    ],
+)
+def test_backends(make, family, form, flags, backend, query):
+    prediction, findings = verdict(make(family, form, head_dim=64), **flags)
+    assert prediction.backend == backend
+    assert (prediction.fp8_query_in_prefill, prediction.fp8_query_in_decode) == query
+    assert ("backend-unsupported" in codes(findings)) == (backend == "none")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"kv_cache_dtype": "fp8_per_token_head"},
+        {"kv_cache_dtype": "nvfp4"},
+        {"kv_cache_dtype": "FP8"},
+        {"kv_cache_dtype": ""},
+        {"backend": "fa3"},
+        {"tp": 0},
+    ],
+)
+def test_unknown_flags_are_refused(make, flags):
+    with pytest.raises(OptionError):
+        verdict(make(), **flags)
+
+
+def test_no_engine_is_not_a_pass(make):
+    with pytest.raises(OptionError):
+        judge(open_checkpoint(make()), [], Launch())
+
+
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*"]}
+_NVFP4 |= {"kv_cache_scheme": {"type": "float", "num_bits": 4, "dynamic": False}}
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+# code: (severity, arguments of `make`, arguments of `verdict`)
+TRIGGERS = {
+    "attention-excluded": ("error", {"form": "quark-excluded"}, {}),
+    "backend-unsupported": ("error", {"form": "ct-schemeless"}, {"kv_cache_dtype": "fp8_e5m2"}),
+    "cache-unquantised": ("error", {"form": "fp8"}, {"kv_cache_dtype": "auto"}),
+    "config-conflict": ("error", {"form": "modelopt-conflict"}, {}),
+    "conflicting-scales": ("error", {"fault": "duplicate-first"}, {}),
+    "draft-layer": ("info", {"num_hidden_layers": 1}, {}),
+    "e5m2-cache": ("warning", {"form": "ct-schemeless"}, {"kv_cache_dtype": "fp8_e5m2"}),
+    "invalid-scale": ("error", {"fault": "k=nan"}, {}),
+    "known-engine-fault": ("error", {}, {"engine": "vllm==0.7.2"}),
+    "load-failure": ("error", {"family": "gpt2"}, {}),
+    "missing-q-scale": ("info", {"fault": "no-q"}, {}),
+    "missing-scale": ("error", {"fault": "no-kv"}, {}),
+    "other-cache-format": ("error", {"quantization_config": _NVFP4}, {}),
+    "placeholder-scales": ("warning", {"fault": "kv=one"}, {}),
+    "scale-dropped": ("error", {"form": "mixed-flat-key"}, {}),
+    "scale-shape": ("error", {"form": "ct-head", "fault": "long"}, {}),
+    "scales-ignored": ("warning", {"family": "deepseek_v3"}, {}),
+    "scales-ruled-out": ("error", {"form": "awq"}, {}),
+    "shadowed-weights": ("error", {"fault": "consolidated"}, {}),
+    "shared-cache-mismatch": ("error", {"family": "gemma3n", "fault": "own-scales"}, {}),
+    "uncalibrated": ("error", {"fault": "no-scales"}, {}),
+    "undeclared-scales": ("error", {"form": "none"}, {}),
+    "unlisted-shard": ("error", {"fault": "unlisted"}, {}),
+    "unmodelled-architecture": ("warning", {"architectures": ["NewForCausalLM"]}, {}),
+    "unmodelled-version": ("warning", {}, {"engine": "vllm==0.7.20"}),
+    "weights-mismatch": ("error", {"quantization_config": _FP8}, {}),
+}
+
+
+@pytest.mark.parametrize("code", TRIGGERS)
+def test_each_code_has_a_checkpoint(make, code):
+    severity, checkpoint, launch = TRIGGERS[code]
+    _, findings = verdict(make(**checkpoint), **launch)
+    assert {f.severity for f in findings if f.code == code} == {severity}
+    assert all(finding.fix for finding in findings)
+
+
+def test_no_code_lacks_a_trigger():
+    root = Path(engines.__file__).parent
+    source = "".join(file.read_text() for file in (root / "audit.py", *root.glob("vllm/*.py")))
+    assert set(re.findall(r'(?:Finding\(\s*|code(?:: str)? ?= ?)"([\w-]+)"', source)) == set(
+        TRIGGERS
+    )
+
+
+def test_a_fault_in_every_layer_has_one_message(make):
+    _, findings = verdict(make(form="mixed-flat-key", name="legacy"))
+    assert findings and len({(f.code, f.message) for f in findings}) * 2 <= len(findings) + 1
+
+
+def test_a_lost_layer_of_weights_fails(make):
+    assert "weights-mismatch" in codes(verdict(make(num_hidden_layers=3))[1])
+
+
+def test_quantised_weights_without_a_config_do_not_load(make):
+    folder = make(form="modelopt-unnamed", fault="no-scales")
+    ck.add_shard(folder, "more.safetensors", {f"{LAST}.q_proj.weight_scale": [0.5]})
+    assert not verdict(folder)[0].loads
+
+
+def test_a_backup_outside_the_index_is_harmless(make):
+    folder = make()
+    ck.save_scales(folder / "backup.safetensors", {f"{LAST}.k_scale": [9.0], "weight": [0.0]})
+    assert not verdict(folder)[1]
+    edit_tensors(folder / "backup.safetensors", lambda tensors: tensors.pop("weight"))
+    assert codes(verdict(folder)[1]) == {"unlisted-shard"}
+
+
+def _paths(node, path=()):
+    yield path
+    for key, child in node.items() if isinstance(node, dict) else ():
+        yield from _paths(child, (*path, key))
+
+
+@pytest.mark.parametrize("form", ["ct-head", "fp8", "modelopt", "mixed-side", "quark", "awq"])
+def test_malformed_values_never_raise_anything_else(make, form):
+    folder = make(form=form)
+    for file in folder.glob("*config.json"):
+        if file.name not in ("config.json", "hf_quant_config.json"):
+            continue
+        original = file.read_text()
+        document = json.loads(original)
+        extra = [("text_config",), ("layer_types",), ("quantization_config", "quantization")]
+        paths = [*list(_paths(document))[1:], *(extra if file.name == "config.json" else ())]
+        for *parents, key in paths:
+            for junk in (None, 0, -3, 10**12, math.nan, "re:(", ["re:("], [[]], {}, {"a": [1]}):
+                holder = broken = json.loads(original)
+                for parent in parents:
+                    holder = holder[parent]
+                holder[key] = junk
+                ck.write_json(file, broken)
+                try:
+                    prediction, findings = verdict(folder)
+                except KvcalibError:
+                    continue
+                assert prediction.loads or not passes(findings)
+        file.write_text(original)
+
+
+@pytest.mark.parametrize(("layers", "experts"), [(80, 0), (60, 256)])
+def test_a_large_checkpoint_takes_under_a_second_without_torch(tmp_path, layers, experts):
+    names = [f"self_attn.{x}_proj.weight" for x in "qkvo"]
+    names += [
+        f"mlp.experts.{e}.{x}_proj.weight" for e in range(experts) for x in ("up", "down", "gate")
+    ]
+    config = json.loads((ck.base_model("llama") / "config.json").read_text())
+    config |= {"num_hidden_layers": layers, "quantization_config": ck.KV_ONLY}
+    ck.write_json(tmp_path / "config.json", config)
+    header, half = {}, torch.tensor([0.5]).numpy().tobytes()
+    for layer in range(layers):
+        for name in (*names, *(f"self_attn.{x}_scale" for x in "qkv")):
+            offsets = [4 * len(header), 4 * len(header) + 4]
+            entry = {"dtype": "F32", "shape": [1], "data_offsets": offsets}
+            header[f"model.layers.{layer}.{name}"] = entry
+    text = json.dumps(header).encode()
+    data = len(text).to_bytes(8, "little") + text + half * len(header)
+    (tmp_path / "model.safetensors").write_bytes(data)
+    script = """if True:
+        import sys, time
+        from kvcalib.checkpoint.contents import open_checkpoint
+        from kvcalib.engines import Launch, judge
+        start = time.process_time()
+        assert not judge(open_checkpoint(sys.argv[1]), ["vllm"], Launch()).findings
+        assert not {"torch", "transformers"} & set(sys.modules)
+        print(time.process_time() - start)
+    """
+    seconds = float(subprocess.check_output([sys.executable, "-c", script, tmp_path]))
+    print(f"{len(header)} tensors in {seconds:.3f} s")
+    assert seconds < 1
