@@ -8,8 +8,8 @@ from ...errors import OptionError
 from ...scales import LayerScales
 from ..prediction import Engine, Launch, Prediction
 from . import backends, caveats
-from .launch import cache_dtype, cache_flag, serve_command, splits_over
-from .loaders import LOADERS, SUFFIXES, UNMODELLED
+from .launch import cache_dtype, cache_flag, check_ranks, serve_command
+from .loaders import LOADERS, SUFFIXES, UNMODELLED, Loader
 from .quantization import Quantization, read_quantization
 from .refusal import NAME, LoadFailure
 from .scale_file import read_scale_file, scale_files
@@ -29,7 +29,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     loader = LOADERS.get(decoder.architecture, UNMODELLED)
     file = filenames.SGLANG_SCALES.get(launch.tp)
     findings = list(caveats.unmodelled(decoder.architecture, version))
-    quantization, failure = _read(checkpoint)
+    quantization, failure = _read(checkpoint, loader)
     intake = caveats.intake_of(loader, quantization, file in checkpoint.documents)
     auto_is_fp8 = quantization.auto_is_fp8 and loader.follows_config
     if flag is None and (intake == "side-file" or not auto_is_fp8):
@@ -40,11 +40,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     try:
         if failure:
             raise failure
-        if not splits_over(decoder, launch.tp):
-            heads = f"{decoder.num_heads} query heads and {decoder.num_kv_heads} KV heads"
-            raise LoadFailure(
-                f"{heads} do not split over {launch.tp} ranks", "Choose another --tp."
-            )
+        check_ranks(checkpoint, quantization.method, launch.tp)
         backends.check_backend(decoder, backend, cache)
         layers = load_tensors(checkpoint, loader, quantization.slots and bool(loader.takes))
     except LoadFailure as error:
@@ -87,14 +83,14 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
 def side_files(checkpoint: Checkpoint, scales: Sequence[LayerScales]) -> dict[str, Json]:
     """The --quantization-param-path files, where SGLang has no other route."""
     loader = LOADERS.get(checkpoint.decoder.architecture, UNMODELLED)
-    if caveats.intake_of(loader, _read(checkpoint)[0], has_file=False) != "side-file":
+    if caveats.intake_of(loader, _read(checkpoint, loader)[0], has_file=False) != "side-file":
         return {}
     return scale_files(checkpoint.decoder, scales)
 
 
-def _read(checkpoint: Checkpoint) -> tuple[Quantization, LoadFailure | None]:
+def _read(checkpoint: Checkpoint, loader: Loader) -> tuple[Quantization, LoadFailure | None]:
     try:
-        return read_quantization(checkpoint), None
+        return read_quantization(checkpoint, loader.reads_nested_config), None
     except LoadFailure as failure:
         return Quantization(), failure
 

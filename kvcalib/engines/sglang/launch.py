@@ -7,6 +7,7 @@ from ...checkpoint.decoder import Decoder
 from ...dtypes import CacheDtype
 from ...errors import OptionError
 from ..prediction import Launch
+from .refusal import LoadFailure
 
 # arg_groups/choices.py: BUILT_IN_KV_CACHE_DTYPES, less the integer and block-scaled formats.
 _CACHE_FLAGS = {
@@ -44,6 +45,17 @@ def splits_over(decoder: Decoder, tp: int) -> bool:
     """Each attention class divides the query heads, and divides or replicates the KV heads."""
     kv_heads = decoder.num_kv_heads
     return decoder.num_heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
+
+
+def check_ranks(checkpoint: Checkpoint, method: str | None, tp: int) -> None:
+    decoder, fix = checkpoint.decoder, "Choose another --tp."
+    if not splits_over(decoder, tp):
+        heads = f"{decoder.num_heads} query heads and {decoder.num_kv_heads} KV heads"
+        raise LoadFailure(f"{heads} do not split over {tp} ranks", fix)
+    # layers/quantization/marlin_utils.py. GPTQ has no other kernel to fall back on.
+    if method == "gptq" and (width := decoder.num_heads * decoder.head_dim // tp) % 128:
+        reason = f"its GPTQ kernel needs a multiple of 128 inputs, and a rank's o_proj has {width}"
+        raise LoadFailure(reason, fix)
 
 
 def serve_command(

@@ -49,6 +49,7 @@ class Loader:
     `takes` is empty where attention is built without the quantisation config. `forgives_one`: an
     unexpected scale is fatal only if it is not 1.0. `reads_file`: the class has
     `load_kv_cache_scales`. `follows_config`: it keeps the `quant_config` that `auto` consults.
+    `reads_nested_config`: a quantization_config under `text_config` counts.
     """
 
     takes: Name = NONE
@@ -57,6 +58,7 @@ class Loader:
     forgives_one: bool = False
     reads_file: bool = False
     follows_config: bool = True
+    reads_nested_config: bool = True
 
 
 def _crashing(takes: Name, fatal: Name, unslotted: Name = NONE) -> Loader:
@@ -74,7 +76,7 @@ _LLAMA = Loader(_REMAPPED, reads_file=True)
 _QWEN2 = Loader(Name.CHILD, reads_file=True)
 _STRICT = _crashing(Name.CHILD, ALL)
 _GEMMA3 = _crashing(_REMAPPED, _UNPLACED, Name.OUTPUT)
-_QWEN3_5 = Loader(Name.MODULE | Name.PROJECTION | Name.CHILD)
+_QWEN3_5 = Loader(Name.MODULE | Name.PROJECTION | Name.CHILD, reads_nested_config=False)
 _DEEPSEEK = Loader(Name.PROJECTION | Name.MQA)
 
 # By `architectures[0]`; each comment names the file in models/.

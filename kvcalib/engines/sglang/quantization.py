@@ -37,11 +37,12 @@ class Quantization:
     refused_scheme: bool = False
 
 
-def read_quantization(checkpoint: Checkpoint) -> Quantization:
+def read_quantization(checkpoint: Checkpoint, nested: bool) -> Quantization:
     """configs/model_config.py: _parse_quant_hf_config, _verify_quantization."""
     if (top := checkpoint.config.get("quantization_config")) is not None:
         _object(top, "quantization_config")
-    block, side = quantization_config(checkpoint.config), checkpoint.side_config
+    config = checkpoint.config if nested else checkpoint.config | {"text_config": None}
+    block, side = quantization_config(config), checkpoint.side_config
     if block is None:
         method = _modelopt_method(side or {})
         return _modelopt(method, side) if side and method else Quantization()

@@ -1,0 +1,126 @@
+"""The SGLang model against SGLang's own loader, launched with the command that kvcalib prints.
+
+KVCALIB_SGLANG_PYTHON names the interpreter that tests/oracles/sglang/setup.sh builds. A seeded
+part runs by default, and everything with KVCALIB_DIFFERENTIAL=all.
+"""
+
+import json
+import os
+import random
+import shlex
+import subprocess
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.engines import judge
+from kvcalib.engines.prediction import Launch
+from kvcalib.engines.sglang.loaders import LOADERS
+from tests.oracles.sglang import cases
+from tests.oracles.sglang.cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
+from tests.support.shared import SHARED
+
+PYTHON = os.environ.get("KVCALIB_SGLANG_PYTHON")
+FLAGS = (None, "auto", "fp8", "fp8_e5m2", "bfloat16")
+FAULTS = (*cases.VALUE_FAULTS, *cases.FILE_FAULTS)
+COMMON = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3")
+
+pytestmark = pytest.mark.skipif(not PYTHON, reason="KVCALIB_SGLANG_PYTHON is not set")
+
+
+def every_case():
+    yield from (Case(*axes) for axes in product(MODELS, ("ct", "plain"), NAMES))
+    yield from (Case(m, f, "child", dtype="auto") for m, f in product(MODELS, ("ct", "ct-nested")))
+    yield from (Case(model, names="module+child", tp=2) for model in MODELS)
+    yield from (Case(format=f, dtype=flag) for f, flag in product(FORMATS, (None, "auto")))
+    yield from (Case(model, names="child", fault="draft") for model in ("qwen3_next", "qwen3_5"))
+    for model, names in (("llama", "module"), ("qwen2", "child"), ("qwen3_next", "module")):
+        yield from (Case(model, "ct", names, fault) for fault in FAULTS)
+    for side, tp in product((None, *SIDE_FAULTS), (1, 2, 4)):
+        yield Case("qwen3", side=side, tp=tp)
+    for model, weights in product((*COMMON, "phi3", "glm4"), ("plain", "awq", "gptq")):
+        if model != "phi3" or weights == "plain":
+            yield Case(model, weights, "none", side="sound")
+    yield from (Case("qwen3", side="sound", dtype=flag) for flag in FLAGS)
+    yield from (
+        Case(model, "ct-nested") for model in MODELS if "vision_config" in MODELS[model].config
+    )
+    yield from (Case(format=f, names="none", tp=tp) for f in ("awq", "gptq") for tp in (2, 4))
+    yield from (Case(tp=tp) for tp in (3, 4, 8))
+    pick = random.Random(0).choice
+    for _ in range(200):
+        names = f"{pick(list(NAMES)[1:7])}+{pick(['none', 'none', *NAMES])}"
+        fault = pick([None] * len(FAULTS) + list(FAULTS))
+        case = Case(pick(COMMON), pick(list(FORMATS)), names, fault)
+        yield replace(case, side=pick([None, "sound"]), dtype=pick(FLAGS), tp=pick([1, 1, 2, 4]))
+
+
+def chosen_cases():
+    # The default MLA backend disregards the scales that the loader, and so the oracle, holds.
+    unique = dict.fromkeys(
+        replace(case, backend="triton") if case.model.startswith("deepseek") else case
+        for case in every_case()
+    )
+    peers = [path.name for path in sorted(SHARED.glob("checkpoints/*/"))]
+    if os.environ.get("KVCALIB_DIFFERENTIAL") == "all":
+        return [*unique, *peers]
+    return [*random.Random(0).sample(list(unique), 160), *peers]
+
+
+CASES = chosen_cases()
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """For each case: the checkpoint, kvcalib's judgement, and the real loader's answer."""
+    root = tmp_path_factory.mktemp("sglang")
+    judged, jobs = [], []
+    for number, case in enumerate(CASES):
+        built = isinstance(case, Case)
+        folder = cases.build(case, root / str(number)) if built else SHARED / "checkpoints" / case
+        checkpoint = open_checkpoint(folder)
+        judgement = judge(checkpoint, ["sglang"], case.launch if built else Launch())
+        judged.append((checkpoint, judgement))
+        jobs.append(json.dumps(shlex.split(judgement.predictions["sglang"].serve_command)[2:]))
+    script = Path(cases.__file__).with_name("load.py")
+    run = subprocess.run(
+        [PYTHON, script], input="\n".join(jobs), text=True, capture_output=True, timeout=1200
+    )
+    assert run.returncode == 0, run.stderr[-3000:]
+    answers = map(json.loads, run.stdout.splitlines())
+    return {case: (*pair, real) for case, pair, real in zip(CASES, judged, answers, strict=True)}
+
+
+def by_head(ranks, layer, kind, heads):
+    """Each KV head's scale. Of several ranks that hold one head, the smallest."""
+    values = [rank[str(layer)][kind] for rank in ranks]
+    slots = [value for value in values for _ in range(heads)]
+    return [min(slots[head * len(ranks) : (head + 1) * len(ranks)]) for head in range(heads)]
+
+
+def test_every_modelled_architecture_has_cases():
+    assert {model.architecture for model in MODELS.values()} == set(LOADERS)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_prediction_equals_the_real_loader(outcomes, case):
+    checkpoint, judgement, real = outcomes[case]
+    predicted, heads = judgement.predictions["sglang"], checkpoint.decoder.num_kv_heads
+    assert predicted.loads == real["loads"], real["error"] or predicted.findings
+    if not real["loads"]:
+        # A refusal counts only if it is SGLang's own, and no accident of running without a GPU.
+        assert not any(word in real["error"] for word in ("CUDA", "No module", "_Anything"))
+        assert any(finding.severity == "error" for finding in judgement.findings)
+        return
+    assert predicted.kv_cache_dtype == real["kv_cache_dtype"]
+    assert [used.layer for used in predicted.layers] == sorted(map(int, real["scales"][0]))
+    lost = False
+    for used, (index, kind) in product(predicted.layers, enumerate("kv")):
+        actual = by_head(real["scales"], used.layer, index, heads)
+        assert list(used.of(kind)) * (heads // len(used.of(kind))) == pytest.approx(actual)
+        lost |= 1.0 in actual  # no sound scale of any case is 1.0
+    if lost or not real["kv_cache_dtype"].startswith("fp8"):
+        assert any(finding.severity != "info" for finding in judgement.findings)

@@ -1,0 +1,96 @@
+"""Run SGLang 1.0.1's own loader on a CPU, and print the KV scales that it ends up with.
+
+    DIR/bin/python load.py < JOBS
+
+Each line of JOBS is a JSON list: the arguments of one `sglang serve`. Each line printed is a JSON
+object: `loads`, `error`, `kv_cache_dtype`, and for every rank `scales`, [K, V] by layer.
+
+SGLang's own code parses the arguments and configs, builds the model, reads the shards, renames and
+loads every tensor, post-processes the scales, reads --quantization-param-path and picks the cache
+dtype. `stand_ins.py` lists what is replaced. No attention backend is built and nothing is served.
+"""
+
+import argparse
+import json
+import logging
+import os
+import re
+import sys
+import traceback
+import warnings
+
+import stand_ins
+
+
+def load_rank(arguments, rank):
+    import torch
+    from sglang.srt import runtime_context
+    from sglang.srt.configs.device_config import DeviceConfig
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.layers.radix_attention import RadixAttention
+    from sglang.srt.mem_cache.kv_cache_dtype import configure_kv_cache_dtype
+    from sglang.srt.model_executor.model_runner_components import load_model_utils
+    from sglang.srt.model_loader import get_model
+    from sglang.srt.server_args import ServerArgs
+
+    runtime_context.reset_context()
+    server_args = ServerArgs.from_cli_args(argparse.Namespace(**vars(arguments)))
+    runtime_context.publish(server_args, role="scheduler", ranks=runtime_context.SpawnRanks(rank))
+    with stand_ins.lone_rank(rank, arguments.tp_size):
+        config = ModelConfig.from_server_args(server_args)
+        model = get_model(
+            model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu")
+        )
+        flag = runtime_context.get_model().kv_cache_dtype
+        load_model_utils.load_kv_cache_scales(model=model, kv_cache_dtype=flag, device="cpu")
+    _, dtype = configure_kv_cache_dtype(
+        server_args_kv_cache_dtype=flag,
+        quant_config=getattr(model, "quant_config", None),
+        model_dtype=config.dtype,
+        is_draft_worker=False,
+        is_dflash=False,
+        speculative_draft_attention_backend=None,
+    )
+    names = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+    scales = {
+        # Not `layer_id`, which in a layer that shares a cache is its source's.
+        re.findall(r"\.(\d+)\.", name)[-1]: [
+            1.0 if s is None else float(s) for s in (module.k_scale, module.v_scale)
+        ]
+        for name, module in model.named_modules()
+        # An MLA layer has a second module, for prefill; the cache is written through attn_mqa.
+        if isinstance(module, RadixAttention) and not name.endswith("attn_mha")
+    }
+    return names.get(dtype, str(dtype).removeprefix("torch.")), scales
+
+
+def run(parser, job):
+    arguments = parser.parse_args([*job, "--device", "cpu", "--disable-radix-cache"])
+    try:
+        ranks = [load_rank(arguments, rank) for rank in range(arguments.tp_size)]
+    except Exception as error:
+        traceback.print_exc()
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
+        return {"loads": False, "error": f"{type(error).__name__}: {error} [{place}]"}
+    dtypes, scales = zip(*ranks, strict=True)
+    return {"loads": True, "error": None, "kv_cache_dtype": dtypes[0], "scales": scales}
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # keep the libraries' own printing out of the answers
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    stand_ins.install()
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    for line in sys.stdin:
+        print(json.dumps(run(parser, json.loads(line))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
