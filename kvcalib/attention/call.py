@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .fp8 import FP8_DTYPES, QUERY_DTYPE
 
-MAX_HEAD_DIM = 256
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -66,11 +65,13 @@ class Call:
     k_scale: Tensor
     v_scale: Tensor
     variant: Variant
+    latent_dim: int | None = None
 
     def __post_init__(self) -> None:
         q, cache, table, sinks = self.q, self.cache, self.block_table, self.variant.sinks
         _check_cache(cache, q_scale=self.q_scale, k_scale=self.k_scale, v_scale=self.v_scale)
-        _check_heads("q", q, cache, (*_FLOATS, QUERY_DTYPE))
+        _check_heads("q", q, cache, (*_FLOATS, QUERY_DTYPE), self.latent_dim is not None)
+        _require(0 < self.value_dim <= q.shape[2], "latent_dim must be within a cache entry")
         _require(
             q.shape[1] > 0 and q.shape[1] % cache.shape[1] == 0,
             f"{q.shape[1]} query heads do not divide among {cache.shape[1]} KV heads",
@@ -84,7 +85,9 @@ class Call:
             0 <= self.max_query_len <= self.max_seq_len <= table.shape[1] * cache.shape[2],
             "need max_query_len <= max_seq_len <= the tokens that a row of block_table holds",
         )
-        _require(len(q) <= len(table) * self.max_query_len, "q exceeds batch * max_query_len tokens")
+        _require(
+            len(q) <= len(table) * self.max_query_len, "q exceeds batch * max_query_len tokens"
+        )
         if sinks is not None:
             _check_dtype("sinks", sinks, _FLOATS, cache)
             _require(
@@ -93,21 +96,30 @@ class Call:
             )
 
     @property
-    def out_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.q.dtype == QUERY_DTYPE else self.q.dtype
+    def value_dim(self) -> int:
+        return self.q.shape[2] if self.latent_dim is None else self.latent_dim
+
+    def new_output(self) -> Tensor:
+        dtype = torch.bfloat16 if self.q.dtype == QUERY_DTYPE else self.q.dtype
+        return self.q.new_empty((*self.q.shape[:2], self.value_dim), dtype=dtype)
 
 
 def check_write(
-    k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, k_scale: Tensor, v_scale: Tensor
-) -> None:
+    k: Tensor, v: Tensor | None, cache: Tensor, slots: Tensor, k_scale: Tensor, v_scale: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns an entry's two halves and the second's scale, so that a latent is written alike."""
     _check_cache(cache, k_scale=k_scale, v_scale=v_scale)
-    _check_heads("k", k, cache, _FLOATS)
-    _check_heads("v", v, cache, _FLOATS)
+    if v is None:
+        _check_heads("k", k, cache, _FLOATS, latent=True)
+        (k, v), v_scale = k.chunk(2, -1), k_scale
+    _check_heads("k", k, cache, _FLOATS, latent=False)
+    _check_heads("v", v, cache, _FLOATS, latent=False)
     _require(
         k.shape == v.shape and k.shape[1] == cache.shape[1],
         f"k and v must both be [tokens, {cache.shape[1]}, head_dim], as the cache's heads are",
     )
-    _check_indices("slots", slots, (len(k),), cache)
+    _check_indices("slots", slots, k.shape[:1], cache)
+    return k, v, v_scale
 
 
 def _check_cache(cache: Tensor, **scales: Tensor | None) -> None:
@@ -116,18 +128,20 @@ def _check_cache(cache: Tensor, **scales: Tensor | None) -> None:
         cache.ndim == 4 and cache.stride(-1) == 1 and cache.numel() > 0,
         "cache must be [blocks, kv_heads, block_size, 2 * head_dim] with its last axis contiguous",
     )
-    _require(cache.shape[3] <= 2 * MAX_HEAD_DIM, f"head sizes above {MAX_HEAD_DIM} are unsupported")
     for name, scale in scales.items():
         if scale is not None:
             _check_dtype(name, scale, (torch.float32,), cache)
             _require(scale.shape in ((1,), cache.shape[1:2]), f"{name} must be [1] or [kv_heads]")
 
 
-def _check_heads(name: str, x: Tensor, cache: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+def _check_heads(
+    name: str, x: Tensor, cache: Tensor, dtypes: tuple[torch.dtype, ...], latent: bool
+) -> None:
     _check_dtype(name, x, dtypes, cache)
+    width = cache.shape[3] / (1 if latent else 2)
     _require(
-        x.ndim == 3 and 2 * x.shape[2] == cache.shape[3] and x.stride(-1) == 1,
-        f"{name} must be [tokens, heads, {cache.shape[3] // 2}] with its last axis contiguous",
+        x.ndim == 3 and x.shape[2] == width and x.stride(-1) == 1,
+        f"{name} must be [tokens, heads, {width:g}] with its last axis contiguous",
     )
 
 

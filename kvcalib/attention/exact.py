@@ -13,12 +13,15 @@ def exact_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant:
     queries, heads, _ = q.shape
     kv_heads = k.shape[1]
     keys, values = k.float().permute(1, 2, 0), v.float().transpose(0, 1)
+    # Positions given on the host spare a GPU two waits for each step of the loop.
+    lowest, highest = variant.first_visible(positions).tolist(), positions.tolist()
+    positions = positions.to(q.device, non_blocking=True)
     firsts = variant.first_visible(positions)
     out = q.new_empty(queries, heads, v.shape[2], dtype=torch.float32)
     step = max(1, _SCORES_AT_ONCE.get(q.device.type, 1 << 20) // (heads * len(k)))
     for start in range(0, queries, step):
         rows = slice(start, start + step)
-        low, high = int(firsts[rows].min()), int(positions[rows].max()) + 1
+        low, high = min(lowest[rows]), max(highest[rows]) + 1
         at = torch.arange(low, high, device=q.device)
         hidden = (at > positions[rows, None]) | (at < firsts[rows, None])
         grouped = q[rows].float().transpose(0, 1).reshape(kv_heads, -1, q.shape[2])

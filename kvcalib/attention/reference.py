@@ -9,9 +9,9 @@ from .exact import exact_attention
 
 
 def write_cache(
-    k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, *, k_scale: Tensor, v_scale: Tensor
+    k: Tensor, v: Tensor | None, cache: Tensor, slots: Tensor, *, k_scale: Tensor, v_scale: Tensor
 ) -> None:
-    check_write(k, v, cache, slots, k_scale, v_scale)
+    k, v, v_scale = check_write(k, v, cache, slots, k_scale, v_scale)
     block_size, real = cache.shape[2], slots >= 0
     halves = [fp8.quantise(x[real], s, cache.dtype) for x, s in ((k, k_scale), (v, v_scale))]
     entries = torch.cat([half.view(torch.uint8) for half in halves], -1)
@@ -35,11 +35,12 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     chunk: int | None = None,
+    latent_dim: int | None = None,
 ) -> Tensor:
     variant = Variant.of(q, softmax_scale, window, chunk, softcap, sinks)
     call = Call(
         q, cache, block_table, cu_seqlens_q, seq_lens, max_query_len, max_seq_len,
-        q_scale, k_scale, v_scale, variant,
+        q_scale, k_scale, v_scale, variant, latent_dim,
     )  # fmt: skip
     return attend(call)
 
@@ -49,7 +50,7 @@ def attend(call: Call) -> Tensor:
     if call.q_scale is not None:
         stored = q if q.dtype == fp8.QUERY_DTYPE else fp8.quantise_query(q, call.q_scale)
         q = fp8.dequantise(stored, call.q_scale)
-    out = torch.empty_like(q, dtype=call.out_dtype, memory_format=torch.contiguous_format)
+    out = call.new_output()
     if not len(q):
         return out
     sequences, positions = _locate_queries(call)
@@ -83,5 +84,6 @@ def _read(call: Call, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]
     at = torch.arange(first, int(positions.max()) + 1, device=cache.device)
     entries = cache.view(torch.uint8)[table[at // block_size], :, at % block_size]
     entries = torch.nn.functional.pad(entries, (0, 0, 0, 0, first, 0))
-    k, v = entries.view(cache.dtype).chunk(2, -1)
+    stored, latent_dim = entries.view(cache.dtype), call.latent_dim
+    k, v = (stored, stored[..., :latent_dim]) if latent_dim else stored.chunk(2, -1)
     return fp8.dequantise(k, call.k_scale), fp8.dequantise(v, call.v_scale)

@@ -1,10 +1,12 @@
 """The typed results of `calibrate`, `verify` and `apply`, and their JSON form."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ..checkpoint.names import KINDS
 from ..engines.prediction import Prediction
 from .findings import Finding, passes
 
@@ -39,6 +41,17 @@ class LayerQuality:
 
 
 @dataclass(frozen=True)
+class PositionQuality:
+    """The tokens at positions `start` to `end`, the latter excluded."""
+
+    start: int
+    end: int
+    tokens: int
+    kl: float
+    kl_decode: float
+
+
+@dataclass(frozen=True)
 class Quality:
     """Each KL is the mean KL(unquantised || fp8) per token, in nats."""
 
@@ -51,6 +64,23 @@ class Quality:
     top1_agreement: float
     kernel: Literal["triton", "reference"]
     layers: tuple[LayerQuality, ...]
+    positions: tuple[PositionQuality, ...]
+
+
+@dataclass(frozen=True)
+class ServerGap:
+    """Mean absolute log-probability differences from the unquantised model, in nats.
+
+    `gap` is the server's and `own_gap` that of our fp8 path, on the tokens that the server
+    generated after one kind of prompt.
+    """
+
+    prompts: str
+    longest_prompt: int
+    tokens: int
+    gap: float
+    own_gap: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -60,6 +90,7 @@ class Result:
     findings: tuple[Finding, ...]
     engines: dict[str, Prediction] = field(default_factory=dict)
     qualities: dict[str, Quality] = field(default_factory=dict)
+    server: tuple[ServerGap, ...] | None = None
     output: Path | None = None
     strict: bool = False
 
@@ -71,6 +102,14 @@ class Result:
     def quality(self) -> Quality | None:
         return next(iter(self.qualities.values()), None)
 
+    @property
+    def measurable(self) -> dict[str, Prediction]:
+        """The launches that give an fp8 cache with scales that can be computed with."""
+        return {name: p for name, p in self.engines.items() if _is_measurable(p)}
+
+    def adding(self, findings: Iterable[Finding]) -> "Result":
+        return replace(self, findings=(*self.findings, *findings))
+
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: a number that is not finite becomes "nan", "inf" or "-inf"."""
         document = {
@@ -79,6 +118,7 @@ class Result:
             "findings": [asdict(finding) for finding in self.findings],
             "engines": {name: self._engine_json(name) for name in self.engines},
             "quality": self.quality and asdict(self.quality),
+            "server": self.server and [asdict(gap) for gap in self.server],
             "output": self.output and str(self.output),
         }
         return {key: _strict(value) for key, value in document.items()}
@@ -95,6 +135,12 @@ class Result:
             "layers": [asdict(layer) for layer in prediction.layers],
             "quality": quality and asdict(quality),
         }
+
+
+def _is_measurable(prediction: Prediction) -> bool:
+    values = (value for layer in prediction.layers for kind in KINDS for value in layer.of(kind))
+    usable = all(0 < value < math.inf for value in values)
+    return prediction.loads and prediction.kv_cache_dtype.is_fp8 and usable
 
 
 def _strict(value: Any) -> Any:

@@ -176,3 +176,17 @@ def test_wrong_arguments_raise(device, name, spoil):
     problem = make_problem(device, [8, 20]).write()
     with pytest.raises((TypeError, ValueError)):
         problem.attend(**{name: spoil(problem.arguments().get(name))})
+
+
+@pytest.mark.parametrize(("latent", "rope", "heads"), [(512, 64, 32), (48, 16, 3)])
+@pytest.mark.parametrize("queries", [[1, 1], [40, 3]], ids=["decode", "prefill"])
+def test_latent_cache_matches_pytorch(device, latent, rope, heads, queries):
+    width = latent + rope
+    problem = make_problem(device, [40, 700], queries, heads=heads, kv_heads=1, head_dim=width // 2)
+    entries, scale = torch.cat([problem.v, problem.k], -1), problem.scales["k_scale"]
+    problem.q = torch.cat([problem.q, problem.q.flip(1)], -1)
+    write_cache(entries, None, problem.cache, problem.slots, k_scale=scale, v_scale=scale)
+    out = problem.attend(latent_dim=latent, v_scale=scale)
+    problem.k = problem.v = entries
+    expected = pytorch_attention(problem, v_scale=scale)[..., :latent]
+    assert relative_error(out, expected) < TOLERANCE[device]

@@ -44,7 +44,9 @@ def test_padding_slots_and_other_slots_are_left_alone(device):
     problem = make_problem(device, [20])
     problem.slots[5:] = -1
     written = problem.write().cache.view(torch.uint8) != 0x7F
-    assert written.any(-1).any(1).flatten().nonzero().flatten().tolist() == problem.slots[:5].tolist()
+    assert (
+        written.any(-1).any(1).flatten().nonzero().flatten().tolist() == problem.slots[:5].tolist()
+    )
 
 
 @pytest.mark.gpu

@@ -1,7 +1,9 @@
 """What the kernels share: scales, query rounding, visibility and page addressing."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,18 +25,23 @@ def padded(head_dim: int) -> int:
     return max(32, 1 << (head_dim - 1).bit_length())
 
 
+@cache
+def hardware(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
 def scale_stride(scale: Tensor | None) -> int:
     """Zero for a per-tensor scale, so that every head reads the same value."""
-    return 0 if scale is None or len(scale) == 1 else scale.stride(0)
+    return 0 if scale is None or scale.numel() == 1 else scale.stride(0)
 
 
 def variant_arguments(call: Call) -> dict[str, Any]:
     """The arguments that prefill and decode take alike."""
-    variant, (_, kv_heads, _, width) = call.variant, call.cache.shape
+    variant, kv_heads = call.variant, call.cache.shape[1]
     return {
         "q_ptr": call.q,
         "q_token_stride": call.q.stride(0),
@@ -52,8 +59,8 @@ def variant_arguments(call: Call) -> dict[str, Any]:
         "chunk": min(variant.chunk or _NO_LIMIT, _NO_LIMIT),
         "KV_HEADS": kv_heads,
         "GROUP": call.q.shape[1] // kv_heads,
-        "HEAD_DIM": width // 2,
-        "BLOCK_D": padded(width // 2),
+        "HEAD_DIM": call.value_dim,
+        "BLOCK_D": padded(call.value_dim),
     }
 
 
@@ -72,7 +79,7 @@ def first_visible(position: Value, window: Value, chunk: Value) -> Value:
 
 @triton.jit
 def to_fp8(x: Value, DTYPE: tl.constexpr) -> Value:
-    limit: tl.constexpr = 448.0 if DTYPE == tl.float8e4nv else 57344.0
+    limit: tl.constexpr = 448.0 if tl.float8e4nv == DTYPE else 57344.0
     return tl.clamp(x, -limit, limit, propagate_nan=tl.PropagateNan.ALL).to(DTYPE)
 
 

@@ -5,12 +5,12 @@ Decode waits on memory, not on arithmetic, so it reads the pages where they lie 
 """
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..call import Call
 from .common import (
@@ -21,6 +21,8 @@ from .common import (
     cap_scores,
     ceil_div,
     first_visible,
+    hardware,
+    padded,
     round_query,
     tile_offsets,
     variant_arguments,
@@ -36,44 +38,54 @@ class Tiling:
     warps: int
     stages: int
     programs_per_sm: int
-    pairs: bool = True
 
 
-# By padded head size.
+# By padded head size, as measured on an H100; 512 is MLA's latent.
 TILINGS = {
-    32: Tiling(128, 4, 3, 4),
-    64: Tiling(128, 4, 3, 4),
-    128: Tiling(64, 4, 3, 4),
-    256: Tiling(64, 4, 3, 2),
+    32: Tiling(128, 4, 5, 4),
+    64: Tiling(64, 4, 5, 4),
+    128: Tiling(64, 4, 5, 2),
+    256: Tiling(32, 4, 5, 2),
+    512: Tiling(32, 4, 3, 2),
 }
-
-
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+PDL = True
+EVICT = ""
 
 
 def launch(call: Call, out: Tensor) -> None:
-    shared = variant_arguments(call)
+    shared, gpu = variant_arguments(call), hardware(out.device)
     tiling, (tokens, heads, head_dim) = TILINGS[shared["BLOCK_D"]], out.shape
+    rope_dim = call.q.shape[2] - head_dim
     per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
-    programs = len(call.seq_lens) * per_sequence
+    programs = call.seq_lens.numel() * per_sequence
     keys = min(call.max_seq_len, shared["window"], shared["chunk"])
-    room = _multiprocessors(out.device) * tiling.programs_per_sm
+    room = gpu.multi_processor_count * tiling.programs_per_sm
     splits = max(1, min(room // programs, ceil_div(keys, 2 * tiling.keys), MAX_SPLITS))
     parts = out.new_empty(tokens * heads * splits * (head_dim + 1), dtype=torch.float32)
+    # From Hopper on, the merge can be launched while the splits still run.
+    overlap = gpu.major >= 9 and PDL
     _decode[(programs, splits)](
         cache_ptr=call.cache, table_ptr=call.block_table, cu_seqlens_ptr=call.cu_seqlens_q,
         seq_lens_ptr=call.seq_lens, out_ptr=out, parts_ptr=parts,
         table_stride=call.block_table.stride(0), block_stride=call.cache.stride(0),
         head_stride=call.cache.stride(1), slot_stride=call.cache.stride(2), tokens=tokens,
         **shared, PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
-        PAIRS=tiling.pairs, num_warps=tiling.warps, num_stages=tiling.stages,
+        V_START=0 if call.latent_dim else head_dim, ROPE_DIM=rope_dim, BLOCK_R=padded(rope_dim),
+        OVERLAP=overlap, EVICT=EVICT, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:
         _merge[(tokens * heads, ceil_div(head_dim, 32))](
-            parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32
-        )
+            parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32,
+            OVERLAP=overlap, launch_pdl=overlap,
+        )  # fmt: skip
+
+
+@triton.jit
+def _load_query(q_ptr: Value, mask: Value, scale_ptr: Value, offset: Value) -> tuple[Value, Value]:
+    q, scale = round_query(tl.load(q_ptr, mask, 0.0), scale_ptr, offset)
+    if q.dtype.is_fp8():
+        q = q.to(tl.float16)
+    return q, scale
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -86,9 +98,15 @@ def _decode(
     block_stride: Value, head_stride: Value, slot_stride: Value, tokens: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PAIRS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, EVICT: tl.constexpr,
+    V_START: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One split of one KV head, for up to BLOCK_M of its query heads."""
+    """One split of one KV head, for up to BLOCK_M of its query heads.
+
+    For MLA, HEAD_DIM is the latent, which is both K and V, and ROPE_DIM the rest of K.
+    """
+    if OVERLAP:
+        gdc_launch_dependents()
     head_blocks: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
     member = tl.program_id(0) % head_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
     kv_head = tl.program_id(0) // head_blocks % KV_HEADS
@@ -100,10 +118,13 @@ def _decode(
         return
     head, d = kv_head * GROUP + member, tl.arange(0, BLOCK_D)[None, :]
     real = (member < GROUP)[:, None] & (d < HEAD_DIM)
-    q_ptr += token * q_token_stride + head.to(tl.int64)[:, None] * q_head_stride + d
-    q, q_scale = round_query(tl.load(q_ptr, real, 0.0), q_scale_ptr, kv_head * q_scale_stride)
-    if q.dtype.is_fp8():
-        q = q.to(tl.float16)
+    q_ptr += token * q_token_stride + head.to(tl.int64)[:, None] * q_head_stride
+    q, q_scale = _load_query(q_ptr + d, real, q_scale_ptr, kv_head * q_scale_stride)
+    if ROPE_DIM > 0:
+        r = HEAD_DIM + tl.arange(0, BLOCK_R)[None, :]
+        in_rope = r < HEAD_DIM + ROPE_DIM
+        real_rope = (member < GROUP)[:, None] & in_rope
+        q_rope, _ = _load_query(q_ptr + r, real_rope, q_scale_ptr, kv_head * q_scale_stride)
     scale = softmax_scale * q_scale * tl.load(k_scale_ptr + kv_head * k_scale_stride)
 
     first = first_visible(length - 1, window, chunk)
@@ -111,23 +132,26 @@ def _decode(
     start = first // BLOCK_N + split * share
     cache_ptr += kv_head.to(tl.int64) * head_stride
     table_ptr += sequence * table_stride
-    acc, total = tl.zeros([BLOCK_M, BLOCK_D], tl.float32), tl.zeros([BLOCK_M], tl.float32)
-    top = total + NO_SCORE
-    even = tl.zeros([BLOCK_M, BLOCK_D // 2], tl.float32)
-    odd = even
+    # V is read as 16-bit pairs, which shared memory can transpose; bytes would go one at a time.
+    # Its even and odd channels therefore sum apart.
+    pair = tl.arange(0, BLOCK_D // 2)[None, :]
+    even, total = tl.zeros([BLOCK_M, BLOCK_D // 2], tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    odd, top = even, total + NO_SCORE
     for tile in range(start, tl.minimum(start + share, tl.cdiv(length, BLOCK_N))):
         positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         live = (positions >= first) & (positions < length)
         offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
-        entry, mask = cache_ptr + offsets[:, None] + d, live[:, None] & (d < HEAD_DIM)
-        k = tl.load(entry, mask, 0.0)
-        if PAIRS:
-            pair = tl.arange(0, BLOCK_D // 2)[None, :]
-            v_ptr = (cache_ptr + HEAD_DIM + offsets[:, None]).to(tl.pointer_type(tl.uint16))
-            v = tl.load(v_ptr + pair, live[:, None] & (pair < HEAD_DIM // 2), 0)
-        else:
-            v = tl.load(entry + HEAD_DIM, mask, 0.0)
-        scores, factor = cap_scores(tl.dot(q, k.to(q.dtype).T), scale, softcap)
+        entry = cache_ptr + offsets[:, None]
+        k = tl.load(entry + d, live[:, None] & (d < HEAD_DIM), 0.0, eviction_policy=EVICT)
+        pairs_ptr = (entry + V_START).to(tl.pointer_type(tl.uint16))
+        v = tl.load(
+            pairs_ptr + pair, live[:, None] & (pair < HEAD_DIM // 2), 0, eviction_policy=EVICT
+        )
+        scores = tl.dot(q, k.to(q.dtype).T)
+        if ROPE_DIM > 0:
+            k_rope = tl.load(entry + r, live[:, None] & in_rope, 0.0)
+            scores = tl.dot(q_rope, k_rope.to(q.dtype).T, scores)
+        scores, factor = cap_scores(scores, scale, softcap)
         logits = tl.where(live[None, :], scores * factor, -float("inf"))
         peak = tl.maximum(top, tl.max(logits, 1))
         carry = tl.exp2(top - peak)
@@ -135,16 +159,12 @@ def _decode(
         # In units of 2**-14, float16 keeps weights down to 2**-38 of the largest.
         p = tl.exp2(logits - (top - 14.0)[:, None])
         total = total * carry + tl.sum(p, 1)
-        if PAIRS:
-            low = v.to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
-            high = (v >> 8).to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
-            even = tl.dot(p.to(q.dtype), low, even * carry[:, None])
-            odd = tl.dot(p.to(q.dtype), high, odd * carry[:, None])
-        else:
-            acc = tl.dot(p.to(q.dtype), v.to(q.dtype), acc * carry[:, None])
-    if PAIRS:
-        acc = tl.interleave(even, odd)
+        low = v.to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
+        high = (v >> 8).to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
+        even = tl.dot(p.to(q.dtype), low, even * carry[:, None])
+        odd = tl.dot(p.to(q.dtype), high, odd * carry[:, None])
 
+    acc = tl.interleave(even, odd)
     if sinks_ptr is not None:
         sink = tl.load(sinks_ptr + head, (member < GROUP) & (split == 0), -float("inf"))
         sink = sink.to(tl.float32) * LOG2E
@@ -168,8 +188,10 @@ def _decode(
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _merge(
     parts_ptr: Value, out_ptr: Value, splits: Value,
-    HEAD_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    if OVERLAP:
+        gdc_wait()
     row, d = tl.program_id(0), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     part, used = row * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < splits
     sums_ptr = parts_ptr + tl.num_programs(0) * splits * HEAD_DIM

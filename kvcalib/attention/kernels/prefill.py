@@ -4,7 +4,7 @@ The fp8 matrix units need V with the keys contiguous, and the cache holds it the
 tile is read by many query blocks, so transposing it once into scratch beats doing so in the loop.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -21,6 +21,7 @@ from .common import (
     cap_scores,
     ceil_div,
     first_visible,
+    hardware,
     round_query,
     tile_offsets,
     variant_arguments,
@@ -39,23 +40,33 @@ class Tiling:
     registers: int | None = None
 
 
-# By padded head size.
+# By padded head size, as measured on an H100. At 128, the register cap lets three programs share a
+# multiprocessor, so that one's softmax overlaps another's products.
 TILINGS = {
     32: Tiling(64, 128, 4, 3),
     64: Tiling(64, 128, 4, 3),
-    128: Tiling(128, 128, 8, 3),
-    256: Tiling(128, 64, 8, 2),
+    128: Tiling(64, 128, 4, 2, registers=168),
+    256: Tiling(128, 128, 8, 2),
 }
+HEAD_MAJOR = False
+
+
+def _tiling(block_d: int, itemsize: int, shared_bytes: int) -> Tiling:
+    """16-bit tiles, and GPUs with less shared memory, take fewer keys at a time."""
+    tiling = TILINGS[block_d]
+    while (tiling.rows + 2 * tiling.stages * tiling.keys) * block_d * itemsize >= shared_bytes:
+        tiling = replace(tiling, rows=64, warps=4, keys=tiling.keys // 2)
+    return tiling
 
 
 def launch(call: Call, out: Tensor) -> None:
     shared = variant_arguments(call)
     cache, kv_heads, block_d = call.cache, shared["KV_HEADS"], shared["BLOCK_D"]
-    tiling = TILINGS[block_d]
-    tiles = ceil_div(call.max_seq_len, tiling.keys)
-    blocks = ceil_div(call.max_query_len * shared["GROUP"], tiling.rows)
     # A 16-bit Q meets 16-bit tiles, which hold every fp8 value exactly.
     dtype = call.q.dtype if call.q_scale is None else cache.dtype
+    tiling = _tiling(block_d, dtype.itemsize, hardware(out.device).shared_memory_per_block_optin)
+    tiles = ceil_div(call.max_seq_len, tiling.keys)
+    blocks = ceil_div(call.max_query_len * shared["GROUP"], tiling.rows)
     elements = kv_heads * tiles * tiling.keys * block_d
     step = min(len(call.seq_lens), max(1, SCRATCH_BYTES // (2 * elements * dtype.itemsize)), 65535)
     k_tiles = torch.empty(step * elements // block_d, block_d, dtype=dtype, device=cache.device)
@@ -68,7 +79,7 @@ def launch(call: Call, out: Tensor) -> None:
             tiles, shared["window"], shared["chunk"], KV_HEADS=kv_heads,
             HEAD_DIM=shared["HEAD_DIM"], PAGE=cache.shape[2], BLOCK_N=tiling.keys, BLOCK_D=block_d,
         )  # fmt: skip
-        _prefill[(blocks * kv_heads, len(lengths))](
+        _prefill[(blocks * kv_heads, len(lengths))](HEAD_MAJOR=HEAD_MAJOR,
             k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_d]),
             v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_d, tiling.keys]),
             out_ptr=out, cu_seqlens_ptr=starts, seq_lens_ptr=lengths, tiles=tiles, **shared,
@@ -167,15 +178,19 @@ def _prefill(
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
     q_token_stride: Value, q_head_stride: Value, tiles: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, LOCAL: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, LOCAL: tl.constexpr, HEAD_MAJOR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of rows. The query heads that share a KV head are packed into the same block."""
     kv_head, sequence = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    order = tl.program_id(0) // KV_HEADS
+    if HEAD_MAJOR:
+        blocks = tl.num_programs(0) // KV_HEADS
+        kv_head, order = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     first_token = tl.load(cu_seqlens_ptr + sequence)
     queries = (tl.load(cu_seqlens_ptr + sequence + 1) - first_token).to(tl.int32)
     # The longest rows start first, so that the short ones fill the end of the launch.
-    block = tl.cdiv(queries * GROUP, BLOCK_M) - 1 - tl.program_id(0) // KV_HEADS
+    block = tl.cdiv(queries * GROUP, BLOCK_M) - 1 - order
     if block < 0:
         return
     cached = tl.load(seq_lens_ptr + sequence).to(tl.int32) - queries

@@ -1,0 +1,1 @@
+"""The command line: it parses options and renders results, and does nothing else."""

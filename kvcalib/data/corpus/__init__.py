@@ -1,0 +1,1 @@
+"""The built-in corpus. Its texts are model-written, for this project: see docs/data.md."""

@@ -1,0 +1,40 @@
+"""Rows of token ids, with an account of where they came from."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`origin` names the source without its path. `skipped` rows were null or blank."""
+
+    rows: tuple[Row, ...]
+    origin: str
+    skipped: int = 0
+    cut: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.rows))
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.rows))
+
+    def sha256(self) -> str:
+        """Of each row's length and then its ids, as little-endian 32-bit integers."""
+        digest = hashlib.sha256()
+        for row in self.rows:
+            digest.update(len(row).to_bytes(4, "little") + row.astype("<i4").tobytes())
+        return digest.hexdigest()
+
+    def __str__(self) -> str:
+        counts = {"skipped as blank": self.skipped, "cut short": self.cut}
+        notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        text = f"{self.tokens:,} tokens in {len(self.rows):,} rows of {self.origin}"
+        return f"{text} ({notes})" if notes else text

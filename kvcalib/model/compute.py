@@ -1,0 +1,99 @@
+"""The device and precision that a model runs on."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from ..checkpoint.contents import Checkpoint
+from ..errors import DeviceError, OptionError
+from ..progress import Note, Progress
+
+T = TypeVar("T")
+
+# A generous guess at one token's activations, in multiples of its hidden state.
+_ACTIVATION_FACTOR = 48
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def most_batch_tokens(self) -> int:
+        """Matrix products gain nothing from larger batches."""
+        return 16384 if self.on_gpu else 2048
+
+    def free_bytes(self) -> int:
+        """GPU memory that this process could still use, its allocator's idle blocks included."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        allocated = torch.cuda.memory_allocated(self.device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
+        return min(free + torch.cuda.memory_reserved(self.device), allowed) - allocated
+
+
+def choose_compute(checkpoint: Checkpoint, device: str, dtype: str, local_rank: int = 0) -> Compute:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = device.partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise OptionError(f"Unknown device {device!r}.", "Use auto, cpu, cuda or cuda:N.")
+    if kind == "cpu":  # where float32 is also the fastest
+        return Compute(torch.device("cpu"), getattr(torch, dtype.replace("auto", "float32")))
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if int(index or 0) >= count:
+        raise DeviceError(f"There is no {device}: torch sees {count} GPUs.", "Use --device auto.")
+    chosen = torch.device("cuda", int(index) if index else local_rank % count)
+    return Compute(chosen, getattr(torch, dtype.replace("auto", checkpoint.decoder.dtype)))
+
+
+def within_memory(compute: Compute, width: int, progress: Progress, job: Callable[[int], T]) -> T:
+    """Call `job(batch_tokens)`, and start it again with smaller batches if memory runs out.
+
+    The first size is what half the free GPU memory allows, for hidden states of this width.
+    """
+    batch_tokens = compute.most_batch_tokens
+    if compute.on_gpu:
+        per_token = _ACTIVATION_FACTOR * width * compute.dtype.itemsize
+        batch_tokens = min(batch_tokens, compute.free_bytes() // 2 // per_token)
+    while True:
+        try:
+            return job(batch_tokens)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if batch_tokens <= 512:
+                raise DeviceError(
+                    f"Out of memory on {compute.device}, even with the smallest batches.",
+                    "Lower --max-length, free the device, or use one with more memory.",
+                ) from None
+        batch_tokens //= 4
+        progress(Note(f"Out of memory: starting again with batches of {batch_tokens:,} tokens."))
+        if compute.on_gpu:
+            torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return typed or "can't allocate memory" in str(error)  # the CPU allocator's has no type
+
+
+def expected_time(checkpoint: Checkpoint, compute: Compute, token_passes: int) -> str:
+    """A rough figure: the weights' arithmetic, at 60% of this device's rate on one product."""
+    size = 4096 if compute.on_gpu else 768
+    x = torch.ones(size, size, device=compute.device, dtype=compute.dtype)
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    weights = sum(torch.Size(tensor.shape).numel() for tensor in checkpoint.weights.values())
+    total = weights * token_passes / size**3 * min(seconds) / 0.6
+    return "under a minute" if total < 60 else f"about {total / 60:.0f} min"

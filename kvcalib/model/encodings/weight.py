@@ -1,0 +1,27 @@
+"""One tensor of the unquantised model, and the stored tensors that it is decoded from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Stored = Mapping[str, Tensor]
+Rounding = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Both functions get all the stored tensors of this weight's decoder layer, on the device.
+
+    `decode` gives the tensor, in the compute dtype if it was quantised. `input_rounding`, where
+    the format quantises activations, gives the function that the layer's input passes through.
+    """
+
+    parts: tuple[str, ...]
+    decode: Callable[[Stored, torch.dtype], Tensor]
+    input_rounding: Callable[[Stored], Rounding] | None = None
+
+
+def plain(name: str) -> Weight:
+    return Weight((name,), lambda stored, dtype: stored[name])

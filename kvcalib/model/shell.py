@@ -1,0 +1,88 @@
+"""The model around its decoder layers, run through its own `forward` with the layers stood in for.
+
+That way embeddings, masks, positions, shared state, the final norm and any logit scaling all come
+from the model, and kvcalib needs no code for any architecture.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    """What the model passes to one layer, apart from the hidden states."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, layer: nn.Module, hidden: Tensor) -> Tensor:
+        out = layer(hidden, *self.args, **self.kwargs)
+        return out if isinstance(out, Tensor) else out[0]  # type: ignore[no-any-return]
+
+
+class _Entered(Exception):
+    """Ends the model's forward once the last layer's arguments are known."""
+
+
+class _NotChained(Exception):
+    """A layer's input is not the previous layer's output."""
+
+
+class Shell:
+    def __init__(self, model: Any, layers: Sequence[nn.Module], device: torch.device) -> None:
+        """Needs the outer weights installed."""
+        self._model, self._layers = model, layers
+        ids = torch.zeros(1, 2, dtype=torch.long, device=device)
+        for self._returns_tuple in (False, True):
+            with suppress(_NotChained):
+                self.enter(ids)
+                return
+        raise UnsupportedError(
+            f"{type(model).__name__} changes its hidden states between decoder layers.",
+            "kvcalib cannot run this model a layer at a time; `verify --static` still works.",
+        )
+
+    def enter(self, ids: Tensor) -> tuple[Tensor, list[LayerCall]]:
+        """The first layer's input, and every layer's other arguments."""
+        inputs: list[Tensor] = []
+        calls: list[LayerCall] = []
+
+        def record(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if index != len(calls) or (inputs and hidden_states is not inputs[0]):
+                raise _NotChained
+            inputs.append(hidden_states)
+            calls.append(LayerCall(args, kwargs))
+            if len(calls) == len(self._layers):
+                raise _Entered
+            return hidden_states
+
+        with suppress(_Entered):
+            self._forward(ids, record)
+            raise _NotChained
+        return inputs[0], calls
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The last layer's output for some tokens, [..., 1, tokens, width], to [tokens, vocab]."""
+        ids = torch.zeros(hidden.shape[-3:-1], dtype=torch.long, device=hidden.device)
+        return self._forward(ids, lambda *_, **__: hidden).logits[0]  # type: ignore[no-any-return]
+
+    def _forward(self, ids: Tensor, stand_in: Callable[..., Tensor]) -> Any:
+        def forward(index: int, *args: Any, **kwargs: Any) -> Any:
+            out = stand_in(index, *args, **kwargs)
+            return (out, None) if self._returns_tuple else out
+
+        for index, layer in enumerate(self._layers):
+            layer.forward = partial(forward, index)
+        try:
+            return self._model(input_ids=ids, use_cache=False, return_dict=True)
+        finally:
+            for layer in self._layers:
+                del layer.forward

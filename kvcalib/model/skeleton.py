@@ -1,0 +1,112 @@
+"""The model's own transformers class, with no weights: every parameter is on the meta device."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import logging as transformers_logging
+
+from ..checkpoint import filenames
+from ..checkpoint.contents import Checkpoint
+from ..errors import UnsupportedError
+from .compute import Compute
+from .hook import IMPLEMENTATION
+
+_QUANTISATION_KEYS = ("quantization_config", "compression_config")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """transformers logs and draws bars on its own, and has only process-wide switches for that."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity(logging.ERROR)
+    hook = transformers_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="transformers")
+            yield
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        transformers_logging.set_verbosity(verbosity)
+
+
+def build_skeleton(checkpoint: Checkpoint, compute: Compute, trust_remote_code: bool) -> Any:
+    """The quantisation config is left out: it would make transformers round K and V itself."""
+    own_code = checkpoint.config.get("auto_map") and trust_remote_code
+    if not own_code and checkpoint.decoder.model_type not in transformers.CONFIG_MAPPING:
+        has_code = "auto_map" in checkpoint.config
+        raise UnsupportedError(
+            f"transformers {transformers.__version__} has no {checkpoint.decoder.model_type!r} model.",
+            "Read the checkpoint's own code, then pass --trust-remote-code to run it."
+            if has_code
+            else "Upgrade transformers.",
+        )
+    try:
+        with torch.device("meta"):
+            model = (_from_own_code if own_code else _from_library)(checkpoint, compute.dtype)
+    except Exception as error:  # a config can upset a model's constructor in any way
+        raise UnsupportedError(
+            f"transformers cannot build the model of {checkpoint.name}/{filenames.CONFIG}: {error}",
+            "Check the config, and that this transformers release supports the model.",
+        ) from error
+    return model.eval().requires_grad_(False)
+
+
+def rebuild_buffers(model: Any, root: torch.nn.Module, device: torch.device) -> None:
+    """Compute the buffers that no checkpoint stores, such as RoPE's frequencies."""
+    for path, module in root.named_modules():
+        names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
+        for name in names:
+            blank = torch.zeros_like(getattr(module, name), device="cpu")
+            setattr(module, name, blank.fill_(torch.nan) if blank.is_floating_point() else blank)
+        if names:
+            _owner(model, module)._init_weights(module)
+        for name in names:
+            if getattr(module, name).isnan().any():
+                raise UnsupportedError(
+                    f"{type(model).__name__} does not say how to compute {path}.{name}.",
+                    "The model's _init_weights must rebuild its non-persistent buffers.",
+                )
+            setattr(module, name, getattr(module, name).to(device))
+
+
+def _owner(model: Any, module: torch.nn.Module) -> Any:
+    """The innermost pretrained model around a module: only its initialiser knows that module."""
+    models = [m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)]
+    return next(m for m in reversed(models) if any(inner is module for inner in m.modules()))
+
+
+def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    settings = deepcopy(checkpoint.config)
+    for block in (settings, settings.get("text_config") or {}):
+        for key in _QUANTISATION_KEYS:
+            block.pop(key, None)
+    config = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type].from_dict(settings)
+    options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
+    multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if type(config) in multimodal and "ForCausalLM" not in checkpoint.decoder.architecture:
+        return transformers.AutoModelForImageTextToText.from_config(config, **options)
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+
+def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    files = checkpoint.files
+    config = transformers.AutoConfig.from_pretrained(
+        files.name, revision=files.revision, trust_remote_code=True
+    )
+    for key in _QUANTISATION_KEYS:
+        vars(config).pop(key, None)
+    return transformers.AutoModelForCausalLM.from_config(
+        config,
+        dtype=dtype,
+        attn_implementation=IMPLEMENTATION,
+        trust_remote_code=True,
+        code_revision=files.revision,
+    )

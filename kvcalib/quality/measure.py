@@ -1,0 +1,168 @@
+"""One pass that carries the unquantised stream and each fp8 stream through the model together."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..attention import kernel_for
+from ..checkpoint.names import KINDS, Kind
+from ..data.rows import Row, Rows
+from ..engines.prediction import Prediction
+from ..errors import ActivationError
+from ..job import Job
+from ..model.attention import Attention
+from ..model.hook import Attend
+from ..model.runner import Logits
+from ..report.results import LayerQuality, PositionQuality, Quality, TensorQuality
+from ..tally import Tally, Totals, combine
+from . import probes
+from .cache import Fp8Cache, is_decoded
+
+# Positions are reported in bands: the first 256, and then each doubling.
+_BAND_EDGES = torch.tensor([256 << doubling for doubling in range(20)])
+
+
+@dataclass(frozen=True)
+class _Launch:
+    """The streams that one engine's figures come from."""
+
+    prefill: Fp8Cache
+    decode: Fp8Cache
+
+    @property
+    def fullest(self) -> Fp8Cache:
+        """The phase that rounds the most: the one whose Q is fp8, if only one is."""
+        return self.decode if self.decode.fp8_query > self.prefill.fp8_query else self.prefill
+
+    @property
+    def streams(self) -> tuple[Fp8Cache, ...]:
+        return self.prefill, self.decode, self.prefill.unscaled()
+
+
+def measure(job: Job, predictions: Mapping[str, Prediction], rows: Rows) -> dict[str, Quality]:
+    launches = {
+        name: _Launch(Fp8Cache.of(prediction, "prefill"), Fp8Cache.of(prediction, "decode"))
+        for name, prediction in predictions.items()
+    }
+    distinct = list(dict.fromkeys(launches.values()))
+    caches = list(dict.fromkeys(cache for launch in distinct for cache in launch.streams))
+    mine = job.ranks.share(rows.rows)
+
+    def work(batch_tokens: int) -> Tally:
+        tally = Tally()
+        streams: dict[Fp8Cache | None, Attend] = {None: partial(_unquantised, tally, distinct)}
+        for cache in caches:
+            probed = any(cache in (launch.prefill, launch.decode) for launch in distinct)
+            streams[cache] = partial(_through_cache, tally if probed else None, cache)
+        job.runner.run(
+            mine,
+            streams,
+            batch_tokens=batch_tokens,
+            stage="Verifying",
+            progress=job.progress,
+            after_layer=tally.check_finite,
+            on_logits=partial(_compare, tally, mine),
+        )
+        return tally.on_host()
+
+    job.announce("Verifying", rows, passes=len(caches) + 2)  # the probes cost about one more
+    totals = combine(job.on_every_rank(work))
+    return {name: _quality(job, totals, launch, rows) for name, launch in launches.items()}
+
+
+def _unquantised(tally: Tally, launches: Sequence[_Launch], attention: Attention) -> Tensor:
+    """Rounding is probed here, on sound inputs, so that a fault shows in its own layer alone."""
+    tally.note_ranges(attention)
+    for cache in dict.fromkeys(launch.fullest for launch in launches):
+        counts = [probes.range_counts(attention, cache, kind) for kind in KINDS]
+        tally.add(("counts", cache, attention.layer), torch.stack(counts))
+        tally.add(("rounding", cache, attention.layer), probes.rounding_error(attention, cache))
+    return attention.unquantised()
+
+
+def _through_cache(tally: Tally | None, cache: Fp8Cache, attention: Attention) -> Tensor:
+    attended = cache.attend(attention)
+    if tally is not None:
+        tally.add(("path", cache, attention.layer), probes.path_error(attention, cache, attended))
+    return attention.output(attended)
+
+
+def _compare(tally: Tally, rows: Sequence[Row], logits: Logits[Fp8Cache | None]) -> None:
+    """For each band of positions: tokens, summed KL, and agreements on the top token."""
+    truth = logits.streams[None].float().log_softmax(-1)
+    if truth.isnan().any():
+        raise ActivationError(
+            "The model's logits hold nan, with no fp8 in use.",
+            "Check the last layer's weights. For a float16 model, try --dtype float32.",
+        )
+    weights, best = truth.exp(), truth.argmax(-1)
+    lengths = torch.tensor([len(row) for row in rows])[logits.rows]
+    bands = torch.bucketize(logits.positions, _BAND_EDGES, right=True).to(truth.device)
+    decoded = is_decoded(logits.positions, lengths).to(truth.device)
+    for cache, values in logits.streams.items():
+        if cache is not None:
+            guess = values.float().log_softmax(-1)
+            kl = torch.where(weights > 0, weights * (truth - guess), 0).sum(-1)
+            figures = torch.stack([torch.ones_like(kl), kl, guess.argmax(-1) == best], 1).double()
+            if cache.phase == "decode":
+                figures = torch.where(decoded[:, None], figures, 0)
+            by_band = figures.new_zeros(len(_BAND_EDGES) + 1, 3).index_add_(0, bands, figures)
+            tally.add(("logits", cache), by_band)
+
+
+def _quality(job: Job, totals: Totals, launch: _Launch, rows: Rows) -> Quality:
+    prefill, decode, unscaled = (totals["logits", cache] for cache in launch.streams)
+    edges = [0, *_BAND_EDGES.tolist()]
+    return Quality(
+        tokens=rows.tokens,
+        rows=len(rows.rows),
+        longest_position=rows.longest,
+        kl=_mean(prefill, 1),
+        kl_decode=_mean(decode, 1),
+        kl_unscaled=_mean(unscaled, 1),
+        top1_agreement=_mean(prefill, 2),
+        kernel=kernel_for(job.runner.compute.device),
+        layers=tuple(_layer(totals, launch, scales.layer) for scales in launch.prefill.layers),
+        positions=tuple(
+            PositionQuality(
+                start=edges[band],
+                end=min(edges[band + 1], rows.longest),
+                tokens=int(prefill[band, 0]),
+                kl=_mean(prefill[band, None], 1),
+                kl_decode=_mean(decode[band, None], 1),
+            )
+            for band in prefill[:, 0].nonzero()[0]
+        ),
+    )
+
+
+def _layer(totals: Totals, launch: _Launch, layer: int) -> LayerQuality:
+    def tensor(kind: Kind) -> TensorQuality:
+        index = KINDS.index(kind)
+        values, clipped, flushed = totals["counts", launch.fullest, layer][index].tolist()
+        amax = float(totals["amax", layer][index])
+        return TensorQuality(amax, clipped / max(values, 1), flushed / max(values, 1))
+
+    def error(name: str, cache: Fp8Cache) -> float:
+        difference, size = totals[name, cache, layer].tolist()
+        return math.sqrt(difference / max(size, 1e-60))
+
+    return LayerQuality(
+        layer=layer,
+        q=tensor("q") if launch.fullest.fp8_query else None,
+        k=tensor("k"),
+        v=tensor("v"),
+        attention_error=error("rounding", launch.fullest),
+        prefill_error=error("path", launch.prefill),
+        decode_error=error("path", launch.decode),
+    )
+
+
+def _mean(bands: NDArray[Any], column: int) -> float:
+    return float(bands[:, column].sum() / max(bands[:, 0].sum(), 1))

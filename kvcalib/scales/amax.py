@@ -1,0 +1,27 @@
+"""The largest magnitudes that reach each layer's cache, and the scales that just hold them."""
+
+from dataclasses import dataclass
+
+from ..dtypes import E4M3_MAX
+from . import LayerScales
+
+# The smallest float16: some loaders round a scale to the model's dtype, and it must not become 0.
+SMALLEST_SCALE = 2.0**-24
+
+
+@dataclass(frozen=True)
+class LayerRange:
+    layer: int
+    q_amax: float
+    k_amax: float
+    v_amax: float
+
+
+def amax_scale(amax: float, headroom: float) -> float:
+    """Any scale holds an all-zero tensor, so it gets 1.0."""
+    return max(headroom * amax / E4M3_MAX, SMALLEST_SCALE) if amax else 1.0
+
+
+def amax_scales(seen: LayerRange, headroom: float) -> LayerScales:
+    k, v, q = (amax_scale(amax, headroom) for amax in (seen.k_amax, seen.v_amax, seen.q_amax))
+    return LayerScales(seen.layer, (k,), (v,), (q,))

@@ -1,0 +1,8 @@
+# What `kvcalib calibrate` does with no options.
+#   kvcalib calibrate MODEL -o DIR
+samples: 512
+seed: 0
+method: amax
+headroom: 2
+engine: [vllm]
+dtype: auto
