@@ -26,6 +26,11 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
         raise _wrong(name, value, f"one of {', '.join(choices)}")
 
 
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise _wrong(name, value, "true or false")
+
+
 def check_text(name: str, value: object) -> None:
     if not isinstance(value, str) or not value:
         raise _wrong(name, value, "text")

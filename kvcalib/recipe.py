@@ -11,7 +11,8 @@ from . import options
 from .engines import engine_specs
 from .errors import OptionError
 
-METHODS = ("amax",)
+METHODS = ("search", "amax")
+GRANULARITIES = ("tensor", "head")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Recipe:
     seed: int = 0
     method: str = "amax"
     headroom: float = 2.0
+    granularity: str = "tensor"
+    align: bool = False
     engine: tuple[str, ...] = ("vllm",)
     dtype: str = "auto"
 
@@ -36,6 +39,8 @@ class Recipe:
         options.check_count("seed", self.seed, 0)
         options.check_choice("method", self.method, METHODS)
         options.check_number("headroom", self.headroom, 1)
+        options.check_choice("granularity", self.granularity, GRANULARITIES)
+        options.check_switch("align", self.align)
         options.check_choice("dtype", self.dtype, options.DTYPES)
         if self.max_length is not None:
             options.check_count("max_length", self.max_length)

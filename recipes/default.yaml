@@ -4,5 +4,7 @@ samples: 512
 seed: 0
 method: amax
 headroom: 2
+granularity: tensor
+align: false
 engine: [vllm]
 dtype: auto
