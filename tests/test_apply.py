@@ -11,8 +11,8 @@ from kvcalib.engines import judge
 from kvcalib.engines.prediction import Launch
 from kvcalib.errors import CheckpointError, OptionError, OutputError, UnsupportedError
 from kvcalib.report.findings import passes
-from tests.engines.vllm_cases import Case, build
-from tests.oracles.vllm import loaded_scales, loader_command, vllm_load
+from tests.engines.vllm_cases import TEXT, Case, build
+from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
 from tests.support import checkpoints as ck
 from tests.support.models import edit_json, save_model
 from tests.support.shared import shared
@@ -36,11 +36,6 @@ REPAIRABLE = [
     Case(form="mixed-flat-key"),
     Case("gpt2"),
     Case("gemma3n", fault="own-scales"),
-    Case("mixtral", "none"),
-    Case("qwen3_moe", "none"),
-    Case("qwen3_next", "none"),
-    Case("gpt_oss", "none"),
-    Case("llama4", "none"),
 ]
 
 
@@ -68,7 +63,9 @@ def test_the_real_loader_holds_what_apply_reports(tmp_path):
     pairs = [(shared("checkpoints/modelopt-kv-only"),) * 2]
     peers = sorted(shared("checkpoints").iterdir())
     pairs += [(shared("checkpoints/llmc-kv-tensor"), model) for model in peers]
-    for case in [*REPAIRABLE, Case(form="fp8"), Case(form="quark")]:
+    families = ck.FAMILIES if builds_multimodal() else TEXT
+    unquantised = [Case(family, "none") for family in families if family != "llama"]
+    for case in [*REPAIRABLE, *unquantised, Case(form="fp8"), Case(form="quark")]:
         build(case, tmp_path / str(case))
         pairs.append((tmp_path / str(case),) * 2)
     results = [apply(*pair, tmp_path / f"out{i}") for i, pair in enumerate(pairs)]
@@ -80,7 +77,8 @@ def test_the_real_loader_holds_what_apply_reports(tmp_path):
             used.layer: {f"{kind}_scale": list(used.of(kind)) for kind in "kvq"}
             for used in result.engines["vllm"].layers
         }
-        assert all(layer["k_scale"] != [1.0] for layer in report["layers"].values())
+        ignored = result.engines["vllm"].intake == "ignored"
+        assert all((layer["k_scale"] == [1.0]) == ignored for layer in report["layers"].values())
 
 
 def test_modelopts_kv_only_export_becomes_compressed_tensors(tmp_path):

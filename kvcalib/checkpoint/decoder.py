@@ -87,6 +87,12 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         raise CheckpointError(
             f"{name}/config.json gives no head count or hidden size.", "Correct the config."
         )
+    shared, layer_types = count("num_kv_shared_layers") or 0, text.get("layer_types")
+    if shared and not (isinstance(layer_types, list) and shared < len(layer_types)):
+        raise CheckpointError(
+            f"{name}/config.json has layers that share a cache, but no layer_types to say whose.",
+            "Save the config again with transformers, which writes that list.",
+        )
     architectures = config.get("architectures")
     return Decoder(
         architecture=str(architectures[0]) if architectures and type(architectures) is list else "",
@@ -100,7 +106,7 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         dtype=_dtype(config, tensors),
         is_mla=bool(count("kv_lora_rank")),
         attention=dict(sorted(attention.items())),
-        donors=_donors(text.get("layer_types"), count("num_kv_shared_layers") or 0),
+        donors=_donors(layer_types, shared),
         draft=tuple(draft),
         hidden_size=hidden_size,
         uniform_heads=_has_uniform_heads(text),
@@ -148,7 +154,7 @@ def _dtype(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:
 
 def _donors(layer_types: Any, shared: int) -> dict[int, int]:
     """Each of the last `shared` layers reads the last earlier layer of its own type."""
-    if not shared or not isinstance(layer_types, list):
+    if not shared:
         return {}
     first = len(layer_types) - shared
     last = {str(kind): layer for layer, kind in enumerate(layer_types[:first])}

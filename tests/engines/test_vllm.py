@@ -19,6 +19,7 @@ from kvcalib.engines.prediction import Launch
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.report.findings import passes
 from tests.engines.vllm_cases import Case, build
+from tests.oracles.vllm import loaded_scales, vllm_load
 from tests.support import checkpoints as ck
 from tests.support.models import edit_json, edit_tensors
 from tests.support.shared import shared
@@ -188,6 +189,26 @@ def test_the_serve_command(tmp_path):
     ]
 
 
+def test_a_vision_tower_that_vllm_cannot_load_is_left_out_of_the_command(make):
+    folder = make("gemma3_mm", fault="flat-tower")
+    assert verdict(folder)[0].serve_command.endswith(" --language-model-only")
+    prediction, _ = verdict(folder, kv_cache_dtype="fp8")
+    assert not prediction.loads and "--language-model-only" not in prediction.serve_command
+
+
+def test_the_real_loader_agrees_on_the_peers_checkpoints():
+    folders = sorted(shared("checkpoints").iterdir())
+    for folder, report in zip(folders, vllm_load(folders), strict=True):
+        prediction, _ = verdict(folder, kv_cache_dtype="auto")
+        assert prediction.loads == report["loaded"]
+        assert loaded_scales(report) == {
+            used.layer: {f"{kind}_scale": list(used.of(kind)) for kind in "kvq"}
+            for used in prediction.layers
+        }
+        if prediction.loads:
+            assert prediction.kv_cache_dtype.is_fp8 == report["kv_cache_dtype"].startswith("fp8")
+
+
 def test_float16_needs_bfloat16_on_flash_attention(make):
     folder = make(dtype="float16")
     prediction, findings = verdict(folder)
@@ -264,6 +285,7 @@ TRIGGERS = {
     "scales-ruled-out": ("error", {"form": "awq"}, {}),
     "shadowed-weights": ("error", {"fault": "consolidated"}, {}),
     "shared-cache-mismatch": ("error", {"family": "gemma3n", "fault": "own-scales"}, {}),
+    "text-only": ("warning", {"family": "gemma3_mm", "fault": "flat-tower"}, {}),
     "uncalibrated": ("error", {"fault": "no-scales"}, {}),
     "undeclared-scales": ("error", {"form": "none"}, {}),
     "unlisted-shard": ("error", {"fault": "unlisted"}, {}),
@@ -290,8 +312,9 @@ def test_no_code_lacks_a_trigger():
 
 
 def test_a_fault_in_every_layer_has_one_message(make):
-    _, findings = verdict(make(form="mixed-flat-key", name="legacy"))
-    assert findings and len({(f.code, f.message) for f in findings}) * 2 <= len(findings) + 1
+    _, findings = verdict(make(form="mixed-flat-key", name="child"))
+    assert {finding.layer for finding in findings} == {0, 1}
+    assert len({finding.message for finding in findings}) * 2 == len(findings)
 
 
 def test_a_lost_layer_of_weights_fails(make):

@@ -80,7 +80,7 @@ def test_prediction_equals_the_loader_and_wrong_scales_never_pass(case, outcomes
 
 def holds(case, real, sound):
     """Whether the loader has the K and V scales that the checkpoint's author meant."""
-    if case.fault.endswith("tiny") or case.fault == "one-kv":
+    if case.fault.endswith("tiny") or case.fault in ("one", "one-kv"):
         return True  # the author's own values: only measuring can fault them
     module = FAMILIES[case.family].module
     for layer, scales in real.items():

@@ -73,6 +73,7 @@ def all_cases():
     cases += [Case(family, name="child", fault="other-stem") for family in OTHER_STEMS]
     cases += [Case(family, fault="vision") for family in MULTIMODAL]
     cases += [Case("gemma3_mm", form, fault="in-text", flag="auto") for form in ("ct", "modelopt")]
+    cases += [Case("gemma3_mm", fault="flat-tower")]
     cases += [Case("qwen3_next", fault=fault) for fault in ("draft", "on-linear-attention")]
     cases += [Case("deepseek_v3", fault="draft")]
     cases += [Case(family, fault="own-scales") for family in ("gemma3n", "gemma4")]
@@ -162,6 +163,8 @@ def _break_files(case, folder, scales):
     fault, config = case.fault, folder / "config.json"
     if fault == "unlisted":
         ck.unlist(folder)
+    elif fault == "flat-tower":
+        ck.rename_weights(folder / ck.WEIGHTS, r"vision_model\.", "")
     elif fault == "no-index":
         (folder / ck.INDEX).unlink()
     elif fault == "consolidated":

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import re
 import shutil
 import tempfile
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from .models import SIZES, save_model, save_tokenizer
+from .models import SIZES, edit_tensors, save_model, save_tokenizer
 
 INDEX = "model.safetensors.index.json"
 SCALES = "scales.safetensors"
@@ -46,6 +47,7 @@ _SHARING = {
 _VISION = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 4, "image_size": 28, "patch_size": 14}
 _MULTIMODAL = "language_model.model.layers.{}.self_attn"
+_PUBLISHED = "vision_tower.vision_model."  # Gemma 3 as released, not as transformers now saves it
 FAMILIES = {
     "llama": Family("llama"),
     "mistral": Family("mistral"),
@@ -194,7 +196,16 @@ def base_model(family):
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     save_tokenizer(folder)
+    rename_weights(folder / "model.safetensors", r"^vision_tower\.(?!vision_model)", _PUBLISHED)
     return folder
+
+
+def rename_weights(file, pattern, replacement):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[re.sub(pattern, replacement, name)] = tensors.pop(name)
+
+    edit_tensors(file, rename)
 
 
 def sound_scales(family="llama", name="module", per_head=False):

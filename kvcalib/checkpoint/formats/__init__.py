@@ -8,6 +8,7 @@ __all__ = [
     "Format",
     "format_of",
     "format_to_write",
+    "is_fp8_scheme",
     "other_cache_format",
     "quant_method",
     "quantization_config",

@@ -17,9 +17,10 @@ _KV_ONLY: Json = {
 }
 
 # transformers 5.27 takes the first group as the scheme of a model's experts, and fails if there is
-# none. This one matches no module.
+# none. This one matches no module; `re:^$` would match the embedding that vLLM leaves unnamed
+# in Llama 4.
 _NO_MODULE: Json = {
-    "targets": ["re:^$"],
+    "targets": ["re:^no_such_module$"],
     "weights": {
         "type": "float",
         "num_bits": 8,

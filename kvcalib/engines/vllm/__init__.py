@@ -15,7 +15,7 @@ from .quantization import Quantization, read_quantization
 from .refusal import NAME, LoadFailure
 from .routing import route_scales
 from .versions import MODELLED, check_version, is_modelled
-from .weights import check_buildable, check_weights
+from .weights import check_buildable, check_tower, check_weights, needs_text_only
 
 _SERVED = (backends.FLASH_ATTN, backends.TRITON_ATTN, backends.FLASHMLA)
 
@@ -24,11 +24,12 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     """Follow vLLM's start-up: config, cache dtype, backend, weights, post-processing."""
     check_launch(launch)
     architecture = architecture_of(checkpoint.decoder)
+    own_command = launch.kv_cache_dtype is None
     version = launch.version or MODELLED
     findings = list(check_version(version))
     quantization, backend, layers = Quantization(), None, None
     model_dtype = auto_dtype = auto_model_dtype(checkpoint.decoder)
-    flags = launch
+    flags, text_only = launch, needs_text_only(checkpoint)
     cache = cache_dtype(launch.kv_cache_dtype or "fp8", False, model_dtype)
     try:
         quantization = read_quantization(checkpoint)
@@ -39,9 +40,10 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         elif not quantization.auto_is_fp8:
             flags = replace(launch, kv_cache_dtype="fp8")
         check_buildable(checkpoint, quantization, launch.tp)
+        findings += [check_tower(launch)] if text_only else []
         asked = backends.parse_backend(launch.backend)
         backend = backends.select_backend(checkpoint, asked, cache, quantization.per_head)
-        if launch.kv_cache_dtype is None and backend is backends.FLASH_ATTN:
+        if own_command and backend is backends.FLASH_ATTN:
             model_dtype = CacheDtype.BFLOAT16  # see first_request_fault
         layers = _load(checkpoint, quantization, architecture, model_dtype, cache, launch.tp)
     except LoadFailure as failure:
@@ -58,7 +60,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         version=version,
         loads=layers is not None,
         kv_cache_dtype=cache,
-        serve_command=serve_command(checkpoint.name, flags, dtype_flag),
+        serve_command=serve_command(checkpoint.name, flags, dtype_flag, text_only and own_command),
         layers=layers or (),
         backend=backend.name if backend else "none",
         basis="run" if confirmed else "source",

@@ -12,8 +12,8 @@ class Architecture:
 
     lenient  dropped if its name is canonical and a quantisation config exists; else an error
     strict   an error
-    skips    dropped
-    deaf     dropped, as is every other scale
+    skips    dropped, unless its name has that of a projection in it
+    deaf     dropped if its name is that of a Q, K or V scale; no scale has a parameter
 
     `stems` are prefixes of the decoder layers that the class treats as one. `hybrid` classes have
     layers without attention.
@@ -38,7 +38,9 @@ ARCHITECTURES = {
     "MixtralForCausalLM": _PLAIN,  # mixtral.py
     "Qwen3ForCausalLM": _PLAIN,  # qwen3.py
     "Qwen3MoeForCausalLM": _PLAIN,  # qwen3_moe.py
-    "Qwen3NextForCausalLM": Architecture(hybrid=True, skips_draft=True),  # qwen3_next.py
+    "Qwen3NextForCausalLM": Architecture(  # qwen3_next.py
+        "strict", hybrid=True, skips_draft=True
+    ),
     "Gemma2ForCausalLM": _PLAIN,  # gemma2.py
     "Gemma3ForCausalLM": _PLAIN,  # gemma3.py
     "Gemma3ForConditionalGeneration": _MULTIMODAL,  # gemma3_mm.py

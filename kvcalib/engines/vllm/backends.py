@@ -11,6 +11,7 @@ from ...checkpoint.decoder import text_config
 from ...dtypes import CacheDtype
 from ...errors import OptionError
 from .refusal import LoadFailure
+from .weights import needs_text_only
 
 _E4M3 = (CacheDtype.FP8_E4M3,)
 _BOTH = (CacheDtype.FP8_E4M3, CacheDtype.FP8_E5M2)
@@ -116,6 +117,8 @@ def _objection(
 
 def _has_image_prefix(checkpoint: Checkpoint) -> bool:
     """transformers_utils/model_arch_config_convertor.py: is_mm_prefix_lm."""
+    if needs_text_only(checkpoint):
+        return False
     config = checkpoint.config
     text = text_config(config)
     families = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")

@@ -15,7 +15,9 @@ _LIVE = "Check the running engine with `kvcalib verify --server`."
 
 def shadowing_files(checkpoint: Checkpoint) -> list[str]:
     """model_loader/default_loader.py: `auto` picks Mistral's format if any such file exists."""
-    return [f for f in checkpoint.other_files if fnmatchcase(f, "consolidated*.safetensors")]
+    # Of a hub repository's consolidated shards, only their index is listed.
+    pattern = "consolidated*.safetensors" + ("*" if checkpoint.files.revision else "")
+    return [file for file in checkpoint.other_files if fnmatchcase(file, pattern)]
 
 
 def intake_of(quantization: Quantization, architecture: Architecture) -> Intake:

@@ -43,7 +43,7 @@ def cache_dtype(flag: str, auto_is_fp8: bool, model_dtype: CacheDtype) -> CacheD
     return _CACHE_FLAGS[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
 
 
-def serve_command(model: str, launch: Launch, dtype: CacheDtype | None = None) -> str:
+def serve_command(model: str, launch: Launch, dtype: CacheDtype | None, text_only: bool) -> str:
     backend = parse_backend(launch.backend)
     flags = {
         "--kv-cache-dtype": launch.kv_cache_dtype,
@@ -52,4 +52,5 @@ def serve_command(model: str, launch: Launch, dtype: CacheDtype | None = None) -
         "--tensor-parallel-size": launch.tp if launch.tp > 1 else None,
     }
     words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    words += ["--language-model-only"] if text_only else []
     return shlex.join(["vllm", "serve", f"./{model}" if model.startswith("-") else model, *words])

@@ -34,14 +34,16 @@ def route_scales(
     decoder = checkpoint.decoder
     routed: dict[int, list[tuple[str, StoredScale]]] = {layer: [] for layer in decoder.attention}
     for scale in _in_loading_order(checkpoint):
-        if architecture.loader == "deaf" or (architecture.skips_draft and decoder.is_draft(scale)):
+        is_draft = scale.module in decoder.draft or scale.module.startswith("mtp.")
+        if is_draft and architecture.skips_draft:
             continue
-        suffix = _renamed(scale, quantization, decoder, architecture)
+        suffix = _renamed(scale, quantization)
         known = _is_attention(scale, decoder, architecture)
-        parameter = _parameter(suffix, scale, quantization) if known else None
+        heard = known and architecture.loader != "deaf"
+        parameter = _parameter(suffix, scale, quantization) if heard else None
         if parameter:
             routed[scale.layer].append((parameter, scale))
-        elif not _is_dropped(suffix, scale, known, quantization, decoder, architecture):
+        elif not _is_dropped(suffix, scale, known, quantization, architecture):
             raise _unexpected(scale, known, quantization)
     return routed
 
@@ -57,9 +59,7 @@ def _in_loading_order(checkpoint: Checkpoint) -> list[StoredScale]:
     return sorted((scale for scale in checkpoint.scales if scale.file in listed), key=order)
 
 
-def _renamed(
-    scale: StoredScale, quantization: Quantization, decoder: Decoder, architecture: Architecture
-) -> str:
+def _renamed(scale: StoredScale, quantization: Quantization) -> str:
     if quantization.method is None:
         return scale.suffix
     leaf = scale.module.rpartition(".")[2]
@@ -94,12 +94,15 @@ def _is_dropped(
     scale: StoredScale,
     known: bool,
     quantization: Quantization,
-    decoder: Decoder,
     architecture: Architecture,
 ) -> bool:
-    """models/utils.py: AutoWeightsLoader forgives only the last part of a name."""
+    """models/utils.py: AutoWeightsLoader forgives only the last part of a name. It hands all that
+    is under `model.` to a hand-written loader, where the class has one."""
+    handed_over = scale.module.startswith("model.")
     if architecture.loader == "skips":
-        return True
+        return handed_over and not re.search(r"[qkv]_proj", suffix)
+    if architecture.loader == "deaf":  # model_loader/weight_utils.py: maybe_remap_kv_scale_name
+        return handed_over and not suffix.endswith(("output_scale", "prob_scale"))
     if architecture.loader == "strict" or quantization.method is None:
         return False
     return known and bool(_CANONICAL.fullmatch(suffix))

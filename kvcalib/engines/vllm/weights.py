@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from ...checkpoint.contents import Checkpoint
 from ...report.findings import Finding
+from ..prediction import Launch
 from .architectures import Architecture
 from .quantization import Quantization
 from .refusal import NAME, LoadFailure
@@ -26,6 +27,22 @@ def check_buildable(checkpoint: Checkpoint, quantization: Quantization, tp: int)
     modules = (module for _, module in _projections(checkpoint))
     if quantization.method is None and any(_has_scale(checkpoint, m) for m in modules):
         raise LoadFailure("the weights are quantised, but it recognises no quantisation config")
+
+
+def needs_text_only(checkpoint: Checkpoint) -> bool:
+    """models/gemma3_mm.py expects `vision_tower.vision_model.`, which transformers 5.27 omits."""
+    flat = "vision_tower.embeddings.patch_embedding.weight"
+    is_gemma3 = checkpoint.decoder.architecture == "Gemma3ForConditionalGeneration"
+    return is_gemma3 and (flat in checkpoint.weights or f"model.{flat}" in checkpoint.weights)
+
+
+def check_tower(launch: Launch) -> Finding:
+    """For a checkpoint that `needs_text_only`. Our own command has the flag; the user's has not."""
+    reason = "it does not know the names under which this vision tower was saved"
+    fix = "Serve with --language-model-only; for images, start from the published checkpoint."
+    if launch.kv_cache_dtype is not None:
+        raise LoadFailure(reason, fix)
+    return Finding("text-only", "warning", f"vLLM can serve text alone: {reason}.", fix, NAME)
 
 
 def check_weights(
