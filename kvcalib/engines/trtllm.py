@@ -9,7 +9,8 @@ from typing import Any
 
 from ..checkpoint import filenames
 from ..checkpoint.contents import Checkpoint, Json
-from ..checkpoint.formats import is_fp8_scheme, other_cache_format, quantization_config
+from ..checkpoint.formats import other_cache_format, quantization_config
+from ..checkpoint.formats.base import is_fp8_scheme
 from ..checkpoint.names import ON_PROJECTION
 from ..dtypes import CacheDtype
 from ..errors import OptionError
@@ -136,7 +137,7 @@ def _check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
         return
     if settings.get("kv_cache_deployment_supported") is False:
         message = "ModelOpt marks this mix of cache formats as not deployable."
-        yield _finding("undeployable-cache", "error", message, RECALIBRATE)
+        yield _finding("undeployable-cache", "error", message, "Export again with one format.")
     algo = settings.get("quant_algo")
     if _is_modelopt(inline):
         hidden = (_settings(inline) or {}).get("quant_algo") != algo

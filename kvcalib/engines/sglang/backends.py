@@ -95,7 +95,7 @@ def misreadings(
     for used in layers:
         if used == LayerScales(used.layer):
             continue
-        if not cache.is_fp8 and backend.unguarded:
+        if not cache.is_fp8 and backend.unguarded and not decoder.is_mla:
             fault = f"applies the scales when it reads the {cache} cache, which was written without"
             fix = "Serve with --kv-cache-dtype fp8_e4m3."
         elif cache.is_fp8 and backend.name == "flashmla" and used.k_scale != (1.0,):

@@ -5,7 +5,8 @@ from typing import Any
 
 from ...checkpoint import filenames
 from ...checkpoint.contents import Checkpoint, Json
-from ...checkpoint.formats import is_fp8_scheme, quantization_config
+from ...checkpoint.formats import quantization_config
+from ...checkpoint.formats.base import is_fp8_scheme
 from .refusal import LoadFailure
 
 _CORRECT = "Correct the quantisation config, or export the checkpoint again."

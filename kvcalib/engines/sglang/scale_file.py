@@ -106,7 +106,7 @@ def _audit(checkpoint: Checkpoint, file: str, ranks: list[dict[int, float]]) -> 
             code, fault = "invalid-scale", "is not a finite, positive float32"
         elif needed < math.inf and min(values) < needed * (1 - _ROUNDING):
             code, fault = "scale-file-too-small", "is below the larger of its K and V scales"
-        elif set(values) == {1.0}:
+        elif 1.0 in values:
             code, severity, fault = "placeholder-scales", "warning", "is exactly 1.0"
         else:
             continue

@@ -11,67 +11,19 @@ from pathlib import Path
 from unittest import mock
 
 # Compiled kernels and serving dependencies: imported on the way to the loader, never needed by it.
-ABSENT = set(
-    [
-        "aiohttp",
-        "blake3",
-        "dill",
-        "fastapi",
-        "gguf",
-        "jsonschema",
-        "meteorjson",
-        "openai",
-        "partial_json_parser",
-        "prometheus_client",
-        "referencing",
-        "sentencepiece",
-        "sgl_kernel",
-        "soundfile",
-        "starlette",
-        "torchvision",
-        "triton",
-        "tvm_ffi",
-        "uvicorn",
-        "uvloop",
-        "setproctitle",
-        "scipy",
-        "timm",
-        "vllm",
-        "xgrammar",
-        "xxhash",
-        "zstandard",
-    ]
-)
+ABSENT = {
+    "aiohttp", "blake3", "dill", "fastapi", "gguf", "jsonschema", "meteorjson", "openai",
+    "partial_json_parser", "prometheus_client", "referencing", "scipy", "sentencepiece",
+    "setproctitle", "sgl_kernel", "soundfile", "starlette", "timm", "torchvision", "triton",
+    "tvm_ffi", "uvicorn", "uvloop", "vllm", "xgrammar", "xxhash", "zstandard",
+}  # fmt: skip
 
-MODEL_FILES = set(
-    [
-        "deepseek_v2",
-        "gemma",
-        "gemma2",
-        "gemma3_causal",
-        "gemma3_mm",
-        "gemma4_causal",
-        "gemma4_mm",
-        "glm4",
-        "glm4_moe",
-        "gpt2",
-        "gpt_oss",
-        "granite",
-        "llama",
-        "llama4",
-        "mistral",
-        "mixtral",
-        "mllama4",
-        "olmo2",
-        "qwen2",
-        "qwen2_5_vl",
-        "qwen2_moe",
-        "qwen3",
-        "qwen3_5",
-        "qwen3_moe",
-        "qwen3_next",
-    ]
-)
+MODEL_FILES = {
+    "deepseek_v2", "gemma", "gemma2", "gemma3_causal", "gemma3_mm", "gemma4_causal", "gemma4_mm",
+    "glm4", "glm4_moe", "gpt2", "gpt_oss", "granite", "llama", "llama4", "mistral", "mixtral",
+    "mllama4", "olmo2", "qwen2", "qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_moe",
+    "qwen3_next",
+}  # fmt: skip
 
 
 class _Anything(type):
@@ -98,7 +50,7 @@ class _Anything(type):
 
 
 class _AbsentModule(types.ModuleType):
-    __version__ = "3.6.0"
+    __version__ = "3.6.0"  # SGLang compares Triton's
 
     def __getattr__(self, name):
         if name.startswith("__"):
