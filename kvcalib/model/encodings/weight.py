@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .rounding import Rounding
+
+__all__ = ["Rounding", "Stored", "Weight", "plain"]
+
 Stored = Mapping[str, Tensor]
-Rounding = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
