@@ -14,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..attention.call import Variant
 from ..attention.exact import exact_attention
 
+_WIDEST_FLASH_HEAD = 256
+
 
 @dataclass(frozen=True)
 class Latent:
@@ -76,7 +78,8 @@ class Attention:
         if variant.window or variant.chunk or variant.softcap or variant.sinks is not None:
             return replace(self, latent=None).exact()
         q, k, v = (x.transpose(1, 2) for x in (self.q, self.k, self.v))
-        if q.is_cuda and q.dtype == torch.float32:  # that kernel takes no grouped heads
+        # Beyond flash attention's reach, the one kernel with linear memory takes no grouped heads.
+        if q.is_cuda and (q.dtype == torch.float32 or q.shape[3] > _WIDEST_FLASH_HEAD):
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scale = variant.softmax_scale
         out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
@@ -90,16 +93,6 @@ class Attention:
             for q, k, v in zip(*rows, strict=True)
         ]
         return self.output(torch.cat(attended))
-
-    def opening(self, tokens: int) -> "Attention":
-        """The first tokens of the first row, in float32."""
-        tokens = min(tokens, self.lengths[0])
-        q, k, v = (x[:1, :tokens].float() for x in (self.q, self.k, self.v))
-        latent = self.latent and Latent(
-            self.latent.values.reshape(*self.k.shape[:2], -1)[:1, :tokens].float(),
-            self.latent.up_projection.float(),
-        )
-        return Attention(self.layer, (tokens,), q, k, v, self.variant, latent)
 
     @property
     def _up_projections(self) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..errors import UnsupportedError
+from .mask import STATIC_ONLY
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class _Entered(Exception):
 
 
 class _NotChained(Exception):
-    """A layer's input is not the previous layer's output."""
+    """Something other than the hidden states, unchanged, goes from one layer to the next."""
 
 
 class Shell:
@@ -43,11 +45,12 @@ class Shell:
         ids = torch.zeros(1, 2, dtype=torch.long, device=device)
         for self._returns_tuple in (False, True):
             with suppress(_NotChained):
-                self.enter(ids)
+                self._check_chain(ids)
                 return
         raise UnsupportedError(
-            f"{type(model).__name__} changes its hidden states between decoder layers.",
-            "kvcalib cannot run this model a layer at a time; `verify --static` still works.",
+            f"{type(model).__name__} does more between its decoder layers than pass the hidden "
+            "states on, so it cannot be run a layer at a time.",
+            STATIC_ONLY,
         )
 
     def enter(self, ids: Tensor) -> tuple[Tensor, list[LayerCall]]:
@@ -56,7 +59,7 @@ class Shell:
         calls: list[LayerCall] = []
 
         def record(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            if index != len(calls) or (inputs and hidden_states is not inputs[0]):
+            if index != len(calls):
                 raise _NotChained
             inputs.append(hidden_states)
             calls.append(LayerCall(args, kwargs))
@@ -74,10 +77,40 @@ class Shell:
         ids = torch.zeros(hidden.shape[-3:-1], dtype=torch.long, device=hidden.device)
         return self._forward(ids, lambda *_, **__: hidden).logits[0]  # type: ignore[no-any-return]
 
+    def _check_chain(self, ids: Tensor) -> None:
+        """Each layer returns noise, which must arrive intact, and whose effect must end there."""
+
+        def arguments(seed: int) -> list[Tensor]:
+            noise = torch.Generator().manual_seed(seed)
+            outputs: list[Tensor] = []
+            seen: list[Tensor] = []
+
+            def probe(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+                intact = not outputs or (
+                    isinstance(hidden_states, Tensor) and hidden_states.equal(outputs[-1])
+                )
+                if index != len(outputs) or not intact:
+                    raise _NotChained
+                seen.extend(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+                if index + 1 == len(self._layers):
+                    raise _Entered
+                outputs.append(torch.rand(hidden_states.shape, generator=noise).to(hidden_states))
+                return outputs[-1].clone()
+
+            with suppress(_Entered):
+                self._forward(ids, probe)
+                raise _NotChained
+            return seen
+
+        for first, second in zip(arguments(0), arguments(1), strict=True):
+            if not first.allclose(second, rtol=0, atol=0, equal_nan=True):
+                raise _NotChained
+
     def _forward(self, ids: Tensor, stand_in: Callable[..., Tensor]) -> Any:
         def forward(index: int, *args: Any, **kwargs: Any) -> Any:
             out = stand_in(index, *args, **kwargs)
-            return (out, None) if self._returns_tuple else out
+            # A second output that reaches a later layer thus fails `_check_chain`.
+            return (out, out) if self._returns_tuple else out
 
         for index, layer in enumerate(self._layers):
             layer.forward = partial(forward, index)

@@ -18,6 +18,7 @@ from .compute import Compute
 from .hook import IMPLEMENTATION
 
 _QUANTISATION_KEYS = ("quantization_config", "compression_config")
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 
 
 @contextmanager
@@ -39,22 +40,35 @@ def quiet_transformers() -> Iterator[None]:
 
 def build_skeleton(checkpoint: Checkpoint, compute: Compute, trust_remote_code: bool) -> Any:
     """The quantisation config is left out: it would make transformers round K and V itself."""
-    own_code = checkpoint.config.get("auto_map") and trust_remote_code
-    if not own_code and checkpoint.decoder.model_type not in transformers.CONFIG_MAPPING:
-        has_code = "auto_map" in checkpoint.config
+    decoder, code = checkpoint.decoder, checkpoint.config.get("auto_map")
+    auto_class = next((n for n in _AUTO_CLASSES if isinstance(code, dict) and n in code), None)
+    own_code = bool(auto_class) and trust_remote_code
+    # A class of the checkpoint's own may borrow the model_type of one that it does not behave like.
+    known = decoder.model_type in transformers.CONFIG_MAPPING
+    foreign = auto_class and decoder.architecture and decoder.architecture not in dir(transformers)
+    if not own_code and (foreign or not known):
+        absent = decoder.architecture if known else decoder.model_type
         raise UnsupportedError(
-            f"transformers {transformers.__version__} has no {checkpoint.decoder.model_type!r} model.",
+            f"transformers {transformers.__version__} has no {absent!r} model.",
             "Read the checkpoint's own code, then pass --trust-remote-code to run it."
-            if has_code
+            if auto_class
             else "Upgrade transformers.",
         )
     try:
         with torch.device("meta"):
-            model = (_from_own_code if own_code else _from_library)(checkpoint, compute.dtype)
+            if own_code:
+                model = _from_own_code(checkpoint, compute.dtype, str(auto_class))
+            else:
+                model = _from_library(checkpoint, compute.dtype)
     except Exception as error:  # a config can upset a model's constructor in any way
+        cause = str(error).strip().partition("\n")[0]
+        if isinstance(error, KeyError) and error.args == (IMPLEMENTATION,):
+            cause = "its attention does not use transformers' attention interface."
         raise UnsupportedError(
-            f"transformers cannot build the model of {checkpoint.name}/{filenames.CONFIG}: {error}",
-            "Check the config, and that this transformers release supports the model.",
+            f"Cannot build the model of {checkpoint.name}/{filenames.CONFIG}: {cause}",
+            "Leave out --trust-remote-code, to use transformers' own class."
+            if own_code and known and not foreign
+            else "Check the config, and that this transformers release supports the model.",
         ) from error
     return model.eval().requires_grad_(False)
 
@@ -96,14 +110,15 @@ def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
-def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype, auto_class: str) -> Any:
     files = checkpoint.files
     config = transformers.AutoConfig.from_pretrained(
         files.name, revision=files.revision, trust_remote_code=True
     )
     for key in _QUANTISATION_KEYS:
-        vars(config).pop(key, None)
-    return transformers.AutoModelForCausalLM.from_config(
+        for block in (config, config.get_text_config()):
+            vars(block).pop(key, None)
+    return getattr(transformers, auto_class).from_config(
         config,
         dtype=dtype,
         attn_implementation=IMPLEMENTATION,

@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from safetensors import safe_open
@@ -18,18 +19,15 @@ from ..errors import CheckpointError, UnsupportedError
 from .activations import round_inputs
 from .compute import Compute
 from .encodings import plan_weights
+from .hook import check_interceptable
+from .mask import STATIC_ONLY
+from .placement import check_complete, place_weights
 
-# Constants that older exports saved, and that today's models compute.
-_LEGACY_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$")
 _ATTENTION = re.compile(r"(?P<layers>.*?)\.(?P<index>\d+)\.\w+")
 
 
 class Weights:
-    """Knows which stored tensors make each parameter. A part is a list of Weight names.
-
-    Names on disk and in memory can differ, and experts may be stored apart and used fused:
-    transformers' own conversion rules settle both.
-    """
+    """Knows which stored tensors make each parameter. A part is a list of Weight names."""
 
     def __init__(self, checkpoint: Checkpoint, model: Any, compute: Compute) -> None:
         self.checkpoint, self.model, self.compute = checkpoint, model, compute
@@ -37,7 +35,7 @@ class Weights:
         self._upload_stream = torch.cuda.Stream(compute.device) if compute.on_gpu else None
         self._rules = get_model_conversion_mapping(model)
         self._expected = model.state_dict()
-        self._targets = {name: self._rename(name) for name in self.plan}
+        self._places = place_weights(list(self.plan), model, self._rules, self._expected)
         self.attention_paths = {
             layer: self._attention_path(module)
             for layer, module in checkpoint.decoder.attention.items()
@@ -47,11 +45,17 @@ class Weights:
         head = model.get_output_embeddings()
         self._head_path = next(path for path, module in model.named_modules() if module is head)
         self._ties = dict(model.all_tied_weights_keys)
-        self._check_complete()
+        self._has_towers = model.config.get_text_config() is not model.config
+        for path in self.attention_paths.values():
+            check_interceptable(model.get_submodule(path))
+        needed = [target for target in self._expected if self._is_text(target)]
+        check_complete(checkpoint, model, self._places, needed)
         self._parts: dict[int | None, list[str]] = defaultdict(list)
-        for name, targets in self._targets.items():
-            if targets[0] in self._expected and self._is_text(targets[0]):
-                self._parts[self._layer_of(targets[0])].append(name)
+        for name, place in self._places.items():
+            if place.target in self._expected and self._is_text(place.target):
+                self._check_stored_shape(name)
+                self._parts[self._layer_of(place.target)].append(name)
+        self._guard_absent_weights()
 
     def layer(self, index: int) -> list[str]:
         return self._parts[index]
@@ -61,7 +65,9 @@ class Weights:
         if with_head or self._ties:
             return self._parts[None]
         head = f"{self._head_path}."
-        return [name for name in self._parts[None] if not self._targets[name][0].startswith(head)]
+        return [
+            name for name in self._parts[None] if not self._places[name].target.startswith(head)
+        ]
 
     def read(self, part: Iterable[str]) -> dict[str, Tensor]:
         """Bring a part's stored tensors to the device. Safe beside running work, on any thread."""
@@ -79,15 +85,17 @@ class Weights:
     @contextmanager
     def installed(self, part: list[str], stored: dict[str, Tensor]) -> Iterator[None]:
         """Give the model these weights for the length of the block. Empties `stored`."""
-        targets = {target for name in part for target in self._targets[name]}
+        targets = {target for name in part for target in self._places[name].targets}
         with ExitStack() as undo:
             undo.callback(self._release, targets)
-            self._load({n: self.plan[n].decode(stored, self.compute.dtype) for n in part})
+            self._fuse_experts([name for name in part if self._places[name].slot], stored)
+            self._load([name for name in part if not self._places[name].slot], stored)
             roundings = {
-                self._targets[name][0]: rounding(stored)
+                self._places[name].target: rounding(stored)
                 for name in part
                 if (rounding := self.plan[name].input_rounding)
             }
+            self._wait_for_gpu()
             stored.clear()
             for pair in self._ties.items():
                 for empty, loaded in (pair, pair[::-1]):
@@ -97,7 +105,24 @@ class Weights:
             round_inputs(self.model, roundings, undo)
             yield
 
-    def _load(self, tensors: dict[str, Tensor]) -> None:
+    def _fuse_experts(self, names: list[str], stored: dict[str, Tensor]) -> None:
+        """Decode each expert straight into its place: stacking would hold them all three times."""
+        fused: dict[str, Tensor] = {}
+        for name in names:
+            target, slot = self._places[name].target, self._places[name].slot
+            assert slot is not None
+            if target not in fused:
+                fused[target] = torch.empty_like(self._expected[target], device=self.compute.device)
+                self._set(target, fused[target])
+            room, matrix = (
+                slot.of(fused[target]),
+                self.plan[name].decode(stored, self.compute.dtype),
+            )
+            self._check_shape(name, matrix.shape, room.shape)
+            room.copy_(matrix)
+
+    def _load(self, names: list[str], stored: dict[str, Tensor]) -> None:
+        tensors = {name: self.plan[name].decode(stored, self.compute.dtype) for name in names}
         config = LoadStateDictConfig(
             weight_mapping=self._rules,
             device_map={"": self.compute.device},
@@ -105,21 +130,20 @@ class Weights:
             dtype_plan=self.model._get_dtype_plan(self.compute.dtype),
         )
         report, _ = loading.convert_and_load_state_dict_in_model(self.model, tensors, config)
-        faults = [
-            *(f"{n} is {list(got)}, not {list(due)}" for n, got, due in report.mismatched_keys),
-            *(f"{n} cannot be assembled: {e.strip()}" for n, e in report.conversion_errors.items()),
-        ]
-        if any("out of memory" in fault for fault in faults):  # transformers keeps only the text
-            raise torch.OutOfMemoryError(faults[0])
-        if faults:
-            raise CheckpointError(
-                f"{self.checkpoint.name} does not match its config: {faults[0]}.",
-                "Use the config.json that belongs to these weights.",
-            )
+        for name, trace in report.conversion_errors.items():
+            if "out of memory" in trace or "can't allocate memory" in trace:
+                raise torch.OutOfMemoryError(trace)  # transformers keeps only the text
+            self._refuse_mismatch(f"the stored parts of {name} do not fit together")
+        for name, got, due in sorted(report.mismatched_keys):
+            self._check_shape(name, got, due)
+
+    def _wait_for_gpu(self) -> None:
+        """Before freeing uploaded tensors: the side stream may overwrite their memory at once."""
+        if self.compute.on_gpu:
+            torch.cuda.current_stream(self.compute.device).synchronize()
 
     def _release(self, targets: set[str]) -> None:
-        if self.compute.on_gpu:  # their memory returns to the side stream, which may reuse it
-            torch.cuda.current_stream(self.compute.device).synchronize()
+        self._wait_for_gpu()
         for target in targets:
             self._set(target, self._expected[target])
 
@@ -129,22 +153,8 @@ class Weights:
         is_buffer = name in module._buffers
         setattr(module, name, value if is_buffer else nn.Parameter(value, requires_grad=False))
 
-    def _rename(self, name: str) -> list[str]:
-        """The parameters that a stored weight goes into: several, if it is split on loading."""
-        renamings = [rule for rule in self._rules if isinstance(rule, loading.WeightRenaming)]
-        converters = [rule for rule in self._rules if isinstance(rule, loading.WeightConverter)]
-        context = (self.model.base_model_prefix, self._expected)
-        target, pattern = loading.rename_source_key(name, renamings, converters, *context)
-        if target not in self._expected and name in self._expected:
-            return [name]
-        for converter in converters:
-            if pattern in converter.source_patterns:
-                first = converter.target_patterns[0]
-                return [target.replace(first, other) for other in converter.target_patterns]
-        return [target]
-
     def _attention_path(self, on_disk: str) -> str:
-        inside = (t[0] for name, t in self._targets.items() if name.startswith(f"{on_disk}."))
+        inside = (p.target for name, p in self._places.items() if name.startswith(f"{on_disk}."))
         match = _ATTENTION.match(next((t for t in inside if t in self._expected), ""))
         if match is None:
             raise UnsupportedError(
@@ -158,29 +168,38 @@ class Weights:
         return None if rest == target else int(rest.partition(".")[0])
 
     def _is_text(self, target: str) -> bool:
-        return target.startswith((f"{self.decoder_path}.", f"{self._head_path}."))
+        prefixes = (f"{self.decoder_path}.", f"{self._head_path}.")
+        return not self._has_towers or target.startswith(prefixes)
 
-    def _check_complete(self) -> None:
-        """transformers would fill a missing weight at random, and skip one that it cannot place."""
-        found = {target for targets in self._targets.values() for target in targets}
-        found |= {key for pair in self._ties.items() if found.intersection(pair) for key in pair}
-        missing = [t for t in self._expected if t not in found and self._is_text(t)]
-        patterns = (
-            *(self.model._keys_to_ignore_on_load_unexpected or ()),
-            *_LEGACY_BUFFERS,
-            *(f"^{re.escape(m.rpartition('.')[0])}\\." for m in self.checkpoint.decoder.draft),
+    def _check_stored_shape(self, name: str) -> None:
+        """Where the header tells, fail now and not when the run reaches this layer."""
+        place = self._places[name]
+        if self.plan[name].parts == (name,) and (place.slot or not place.converted):
+            due = self._expected[place.target]
+            due = place.slot.of(due) if place.slot else due
+            self._check_shape(name, self.checkpoint.weights[name].shape, due.shape)
+
+    def _check_shape(self, name: str, got: Sequence[int], due: Sequence[int]) -> None:
+        if list(got) != list(due):
+            self._refuse_mismatch(f"{name} is {list(got)}, not {list(due)}")
+
+    def _refuse_mismatch(self, fault: str) -> NoReturn:
+        raise CheckpointError(
+            f"{self.checkpoint.name} does not match its config: {fault}.",
+            "Use the config.json that belongs to these weights.",
         )
-        unused = [
-            name
-            for name, (target, *_) in self._targets.items()
-            if target not in self._expected
-            and not any(re.search(pattern, key) for pattern in patterns for key in (name, target))
-        ]
-        for names, fault in ((missing, "lacks the weight"), (unused, "has the unused weight")):
-            if names:
-                more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-                raise CheckpointError(
-                    f"{self.checkpoint.name} {fault} {names[0]}{more}, "
-                    f"going by {type(self.model).__name__}.",
-                    "Check that the shards are complete and that config.json belongs to them.",
-                )
+
+    def _guard_absent_weights(self) -> None:
+        """A product with a weight left on the meta device can give garbage and no error."""
+
+        def refuse(fault: str, *_: object) -> NoReturn:
+            raise UnsupportedError(f"{type(self.model).__name__} {fault}.", STATIC_ONLY)
+
+        for tied, source in self._ties.items():
+            if self._is_text(tied) and self._layer_of(tied) != self._layer_of(source):
+                refuse(f"shares {source} with another layer")
+        for path in {t.rpartition(".")[0] for t in self._expected if not self._is_text(t)}:
+            module = self.model.get_submodule(path)
+            if not self.decoder_path.startswith(path):
+                fault = f"runs {path}, which is outside its text decoder, on text"
+                module.register_forward_pre_hook(partial(refuse, fault))

@@ -69,7 +69,7 @@ _SHARING = {
     "hidden_size_per_layer_input": 16,
     "final_logit_softcapping": 3.0,
 }
-_GEMMA4 = _SHARING | {"global_head_dim": 64}
+_GEMMA4 = _SHARING | {"global_head_dim": 64, "pad_token_id": 0}
 _SHARED = {"layers": (0, 1, 2, 3), "donors": {2: 0, 3: 1}}
 _DEEPSEEK = {
     "num_hidden_layers": 3,
