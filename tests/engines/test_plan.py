@@ -14,6 +14,7 @@ from kvcalib.engines.prediction import Launch
 from kvcalib.errors import UnsupportedError
 from kvcalib.scales import LayerScales
 from tests.support import checkpoints as ck
+from tests.support.models import save_model
 from tests.support.shared import shared
 
 
@@ -153,3 +154,12 @@ def test_what_transformers_misloads_is_a_warning(tmp_path):
         result.output, output_loading_info=True
     )
     assert any("experts" in key for key in loading["missing_keys"])
+
+
+def test_names_that_transformers_does_not_load_are_a_last_resort(tmp_path):
+    both = ["vllm", "sglang"]
+    placed, caveats = place(ck.base_model("qwen2"), both)
+    assert {"k_scale", "attn.k_scale"} <= suffixes(placed) and caveats == []
+    placed, caveats = place(save_model(tmp_path / "granite", "granite"), both)
+    assert "k_scale" not in suffixes(placed)  # SGLang raises on it
+    assert [caveat.code for caveat in caveats] == ["transformers-incompatible"]
