@@ -1,8 +1,8 @@
 """Checks on option values, whether they come from flags, a recipe or a Python call."""
 
-import math
+import sys
 from collections.abc import Sequence
-from os import PathLike, fspath
+from os import PathLike, fsencode, fspath
 
 from .errors import OptionError
 
@@ -17,7 +17,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 def check_number(name: str, value: object, least: float) -> None:
     numeric = isinstance(value, int | float) and not isinstance(value, bool)
-    if not numeric or not least <= value < math.inf:  # type: ignore[operator]
+    if not numeric or not least <= value <= sys.float_info.max:  # type: ignore[operator]
         raise _wrong(name, value, f"a number of at least {least:g}")
 
 
@@ -39,9 +39,17 @@ def check_text(name: str, value: object) -> None:
 def several(name: str, value: object) -> tuple[str, ...]:
     """A repeatable option, given once or as a list."""
     values = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str | PathLike) for item in values):
+    if not all(isinstance(item, str | PathLike) and _is_name(fspath(item)) for item in values):
         raise _wrong(name, value, "a name or a list of names")
     return tuple(fspath(item) for item in values)
+
+
+def _is_name(text: str) -> bool:
+    """An empty path would mean the current folder, and the system takes none with a NUL."""
+    try:
+        return bool(text) and b"\0" not in fsencode(text)
+    except UnicodeEncodeError:
+        return False
 
 
 def _wrong(name: str, value: object, due: str) -> OptionError:

@@ -1,45 +1,19 @@
-"""Turn one record into token ids, for one checkpoint."""
+"""Turn one row's content into token ids, for one checkpoint."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from ..checkpoint import filenames
 from ..checkpoint.contents import Checkpoint
 from ..errors import DataError
-from .records import Record
+from .chat import Chat, render, transcript
+from .content import Content
 from .rows import Row
 
-_COLUMNS = {"input_ids": list, "messages": list, "text": str}
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"}
-
-
-@dataclass(frozen=True)
-class Content:
-    where: str
-    column: str
-    value: Any
-
-
-def content_of(record: Record, text_column: str | None) -> Content | None:
-    """The field that a record is read by; None if it is null or blank."""
-    columns = {text_column: str} if text_column else _COLUMNS
-    if record.fields and not columns.keys() & record.fields.keys():
-        raise DataError(
-            f"{record.where} has no {' or '.join(columns)}, only {', '.join(record.fields)}.",
-            "Name the field that holds the text with --text-column.",
-        )
-    for column, kind in columns.items():
-        value = record.fields.get(column)
-        if value is not None and not isinstance(value, kind):
-            due = "text" if kind is str else "a list"
-            raise DataError(f"{record.where}: {column} is not {due}.", "Correct that row.")
-        if value.strip() if isinstance(value, str) else value:
-            return Content(record.where, column, value)
-    return None
 
 
 @dataclass(frozen=True)
@@ -51,36 +25,52 @@ class Encoder:
 
     def encode(self, content: Content, *, plain_chat: bool = False) -> Row:
         """With `plain_chat`, messages that no chat template takes become a plain transcript."""
-        if isinstance(content.value, str):
-            ids = self.tokenizer(content.value, verbose=False)["input_ids"]
-        elif content.column == "messages":
-            ids = self._chat(content, plain_chat)
+        where, value = content.where, content.value
+        if isinstance(value, str):
+            ids = self._text(where, value)
+        elif isinstance(value, Chat):
+            ids = self._chat(where, value, plain_chat)
         else:
-            ids = content.value
-        vocab_size = self.checkpoint.decoder.vocab_size or 2**31
-        for token in ids:
-            if type(token) is not int or not 0 <= token < vocab_size:
-                raise DataError(
-                    f"{content.where}: {token!r} is not one of the model's {vocab_size:,} token ids.",
-                    "Tokenise the data with this model's tokenizer.",
-                )
-        return np.array(ids, np.int32)
+            ids = value
+        vocab_size = self.checkpoint.decoder.vocab_size or 2**31 - 1
+        if len(wrong := ids[(ids < 0) | (ids >= vocab_size)]):
+            raise DataError(
+                f"{where}: {wrong[0]} is not one of the model's {vocab_size:,} token ids.",
+                "Tokenise the data with this model's tokenizer.",
+            )
+        return ids
 
-    def _chat(self, content: Content, plain_chat: bool) -> Any:
+    def _text(self, where: str, text: str) -> Row:
+        ids = self._tokenise(where, text, special=True)
+        # Text that has been through a chat template brings its own BOS.
+        return ids[1:] if ids[:2].tolist() == [self.tokenizer.bos_token_id] * 2 else ids
+
+    def _chat(self, where: str, chat: Chat, plain_chat: bool) -> Row:
+        if self.tokenizer.chat_template:
+            try:
+                # The template places the special tokens itself.
+                return self._tokenise(where, render(where, chat, self.tokenizer), special=False)
+            except DataError:
+                if not plain_chat:
+                    raise
+        elif not (plain_chat or chat.is_pair):
+            raise DataError(
+                f"{where} holds messages, and {self.checkpoint.name} has no chat template.",
+                'Give the conversation as "text", or add the template to the checkpoint.',
+            )
+        return self._text(where, transcript(chat))
+
+    def _tokenise(self, where: str, text: str, *, special: bool) -> Row:
         try:
-            if not self.tokenizer.chat_template:
-                raise ValueError("the model has none")
-            text = self.tokenizer.apply_chat_template(content.value, tokenize=False)
-        except (TemplateError, ValueError, TypeError, KeyError) as error:
-            if not plain_chat:
-                raise DataError(
-                    f"{content.where}: cannot apply a chat template to these messages: {error}.",
-                    'Give the conversation as "text", or correct its roles and contents.',
-                ) from error
-            text = "\n\n".join(f"{m['role'].title()}: {m['content']}" for m in content.value)
-            return self.tokenizer(text, verbose=False)["input_ids"]
-        # The template places the special tokens itself; adding them again would double the BOS.
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(
+                f"{where} has half of a surrogate pair, {text[error.start]!a}.", "Correct that row."
+            ) from error
+        ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        if not ids:
+            raise DataError(f"{where} gives no tokens.", "Remove that row.")
+        return np.array(ids, np.int32)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -1,19 +1,21 @@
 """Choose the rows for calibration, and others to check it on."""
 
-import heapq
-import random
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from importlib.resources import as_file, files
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from ..errors import DataError, OptionError
 from ..recipe import Recipe
-from .encode import Content, Encoder, content_of
-from .records import read_records
+from .content import content_of
+from .encode import Encoder
+from .json_files import read_json_lines
 from .rows import Row, Rows
+from .sample import Drawn, draw
+from .sources import public_name
 
 DEFAULT_LENGTH = 2048
 HELD_OUT_SAMPLES = 16
@@ -30,9 +32,14 @@ def calibration_rows(
     """Held-out rows are the user's that calibration leaves over, or else the built-in ones."""
     length, spare = _row_length(encoder, recipe.max_length), HELD_OUT_SAMPLES * hold_out
     if recipe.data:
-        rows, rest = _user_rows(encoder, recipe, length, spare)
+        drawn, skipped = draw(recipe, spare)
+        rows = replace(_encoded(encoder, drawn[: recipe.samples], length), skipped=skipped)
+        rest = _unseen(encoder, drawn[recipe.samples :], length, rows)
     else:
-        rows, rest = _builtin_rows(encoder, "calibration", recipe.samples, length, on_gpu), None
+        # A recorded run is repeated with its own rows, whatever this device would have taken.
+        recorded = recipe.recorded and recipe.recorded.builtin_rows
+        samples, in_full = recorded or recipe.samples, on_gpu or bool(recorded)
+        rows, rest = _builtin_rows(encoder, "calibration", samples, length, in_full), None
     if hold_out and rest is None:
         rest = _builtin_rows(encoder, "heldout", spare, length, on_gpu)
     return rows, rest
@@ -41,7 +48,8 @@ def calibration_rows(
 def verification_rows(encoder: Encoder, recipe: Recipe, on_gpu: bool) -> Rows:
     length = _row_length(encoder, recipe.max_length)
     if recipe.data:
-        return _user_rows(encoder, recipe, length, 0)[0]
+        drawn, skipped = draw(recipe, from_end=True)
+        return replace(_encoded(encoder, drawn, length), skipped=skipped)
     rows = _builtin_rows(encoder, "heldout", recipe.samples, length, on_gpu)
     if length > max(rows.longest, DEFAULT_LENGTH):
         raise DataError(
@@ -62,51 +70,40 @@ def _row_length(encoder: Encoder, max_length: int | None) -> int:
     return max_length or min(DEFAULT_LENGTH, context or DEFAULT_LENGTH)
 
 
-def _user_rows(
-    encoder: Encoder, recipe: Recipe, length: int, spare: int
-) -> tuple[Rows, Rows | None]:
-    """A seeded sample of all the sources' rows, and up to `spare` others from the rest."""
-    sources, samples, skipped = recipe.data, recipe.samples, 0
-
-    def contents() -> Iterator[Content]:
-        nonlocal skipped
-        for source in sources:
-            used = 0
-            for record in read_records(source):
-                if content := content_of(record, recipe.text_column):
-                    used += 1
-                    yield content
-                else:
-                    skipped += 1
-            if not used:
-                raise DataError(f"{source} is empty, or has only blank rows.", "Give it some text.")
-
-    draw = random.Random(recipe.seed).random
-    chosen = heapq.nsmallest(samples + spare, contents(), key=lambda _: draw())
-    rows = [encoder.encode(content) for content in chosen]
-    origin = ", ".join(Path(source).name for source in sources)
-    rest = _cut(rows[samples:], length, origin) if rows[samples:] else None
-    return _cut(rows[:samples], length, origin, skipped), rest
+def _encoded(encoder: Encoder, drawn: list[Drawn], length: int) -> Rows:
+    shares = Counter(row.source for row in drawn)
+    names = (
+        public_name(source) + (f" ({count:,})" if len(shares) > 1 else "")
+        for source, count in shares.items()
+    )
+    return _cut((encoder.encode(row.content) for row in drawn), length, ", ".join(names))
 
 
-def _builtin_rows(encoder: Encoder, part: Part, samples: int, length: int, on_gpu: bool) -> Rows:
+def _unseen(encoder: Encoder, drawn: list[Drawn], length: int, used: Rows) -> Rows | None:
+    """Data sets repeat rows, and a copy of a calibration row is not held out."""
+    seen = {row.tobytes() for row in used.rows}
+    fresh = [row for row in drawn if encoder.encode(row.content)[:length].tobytes() not in seen]
+    return _encoded(encoder, fresh, length) if fresh else None
+
+
+def _builtin_rows(encoder: Encoder, part: Part, samples: int, length: int, in_full: bool) -> Rows:
     """The corpus is stored so that any first few rows are varied.
 
     Beyond the default length, its documents are joined end to end. None is ever repeated, which
     would make the text easy and hide what fp8 costs.
     """
     with as_file(files("kvcalib.data.corpus") / f"{part}.jsonl") as path:
-        contents = [content_of(record, None) for record in read_records(path)]
+        contents = [content_of(record, None) for record in read_json_lines(path)]
     rows = [encoder.encode(content, plain_chat=True) for content in contents if content]
     if length > DEFAULT_LENGTH:
         joined = np.concatenate(rows)
         rows = [joined[start : start + length] for start in range(0, len(joined), length)]
-    if not on_gpu:
+    if not in_full:
         before = np.cumsum([0] + [min(len(row), length) for row in rows])
         rows = rows[: int((before < _CPU_TOKENS[part]).sum())]
     return _cut(rows[:samples], length, _ORIGINS[part])
 
 
-def _cut(rows: list[Row], length: int, origin: str, skipped: int = 0) -> Rows:
-    cut = sum(len(row) > length for row in rows)
-    return Rows(tuple(row[:length] for row in rows), origin, skipped, cut)
+def _cut(rows: Iterable[Row], length: int, origin: str) -> Rows:
+    kept = [(row[:length].copy(), len(row) > length) for row in rows]
+    return Rows(tuple(row for row, _ in kept), origin, cut=sum(cut for _, cut in kept))

@@ -1,0 +1,121 @@
+"""Conversations: from the shapes that they are stored in to the text that an engine would see."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import DataError
+from .json_files import parse_json
+
+Message = dict[str, Any]
+
+# Many templates drop a message whose role they do not know, so no other role is passed on.
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
+_ROLES |= {"human": "user", "observation": "tool", "function": "tool"}
+# Templates that print today's date would give other tokens every day.
+_FIXED_DATE = (
+    "{% macro strftime_now(form) %}{{ form | replace('%Y', '2025') | replace('%m', '01') "
+    "| replace('%d', '01') | replace('%B', 'January') | replace('%b', 'Jan') }}{% endmacro %}"
+)
+_FIX = 'Give each message a "role" and a "content", or a "from" and a "value".'
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Each message's content is a string. A pair was stored as a prompt and a response."""
+
+    messages: list[Message]
+    tools: list[Any]
+    is_pair: bool
+
+    def __len__(self) -> int:
+        """Characters said, with one for each tool call."""
+        return sum(len(m["content"]) + len(m.get("tool_calls", ())) for m in self.messages)
+
+
+def read_messages(where: str, turns: list[Any]) -> list[Message]:
+    """None at all, if every turn is blank."""
+    messages = [_message(f"{where}, message {n}", turn) for n, turn in enumerate(turns, 1)]
+    return messages if any(m["content"].strip() or "tool_calls" in m for m in messages) else []
+
+
+def render(where: str, chat: Chat, tokenizer: Any) -> str:
+    """Templates take content either as a string or as parts, and some skip the other silently."""
+    fix = 'Give the conversation as "text", or correct its roles and contents.'
+    asked = [m["content"].strip() for m in chat.messages if m["role"] == "user"]
+    parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat.messages]
+    tools = chat.tools or None
+    for messages in (chat.messages, parts):
+        try:
+            template = tokenizer.get_chat_template(tools=tools)
+            if "strftime_now" in template:
+                template = _FIXED_DATE + template
+            text: str = tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise DataError(f"{where}: the chat template refuses it: {error}.", fix) from error
+        if all(said in text for said in asked):
+            return text
+    raise DataError(f"{where}: the chat template leaves out what the user says.", fix)
+
+
+def transcript(chat: Chat) -> str:
+    """For a model without a template."""
+    return "\n\n".join(
+        m["content"] if chat.is_pair else f"{m['role'].title()}: {m['content']}"
+        for m in chat.messages
+    )
+
+
+def _message(where: str, turn: Any) -> Message:
+    if not isinstance(turn, dict):
+        raise DataError(f"{where} is not an object, but {turn!r:.40}.", _FIX)
+    rest = {key: value for key, value in turn.items() if value is not None}
+    role = str(rest.pop("role" if "role" in rest else "from", None)).lower()
+    if role not in _ROLES:
+        raise DataError(f"{where} has the role {role!r:.40}.", f"Use one of {', '.join(_ROLES)}.")
+    said = rest.pop("content" if "content" in rest else "value", None)
+    calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
+    if said is None and not calls and rest and not turn.keys() & {"content", "value"}:
+        raise DataError(f"{where} has no content, only {', '.join(rest):.100}.", _FIX)
+    if role == "function_call":
+        said, calls = None, said
+    message = rest | {"role": _ROLES[role], "content": _text(where, said)}
+    if calls := _decoded(where, calls or []):
+        listed = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_tool_call(where, call) for call in listed]
+    return message
+
+
+def _text(where: str, content: Any) -> str:
+    """Parts are joined by a line break. A template for strings would print their `repr`."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        text = part.get("text") if isinstance(part, dict) else part
+        if not isinstance(text, str):
+            kind = part.get("type", part) if isinstance(part, dict) else part
+            raise DataError(
+                f"{where} has content that is not text: {kind!r:.40}.",
+                "Only the text decoder is calibrated: remove images, audio and other parts.",
+            )
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _tool_call(where: str, call: Any) -> dict[str, Any]:
+    """The OpenAI API stores arguments as a JSON string, and templates expect an object."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or "name" not in function:
+        raise DataError(f"{where} has a tool call without a name.", "Correct that row.")
+    arguments = _decoded(where, function.get("arguments") or {})
+    outer = call if "function" in call else {}
+    return {"type": "function", **outer, "function": function | {"arguments": arguments}}
+
+
+def _decoded(where: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return parse_json(f"{where}: a tool call", value, "Correct that row.")
+    return value

@@ -1,0 +1,65 @@
+"""JSON Lines and JSON. Not read through Arrow, which turns date-like text into timestamps."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import DataError
+from .lines import open_text, read_lines
+from .records import Record
+from .sources import FORMATS
+
+MAX_DOCUMENT = 2**30
+_FIX = (
+    "JSON Lines has one object on each line, and no title or comments; a .json file may hold one "
+    f"list of them. The extension decides the format: {', '.join(FORMATS)}."
+)
+
+
+def read_json_lines(path: Path) -> Iterator[Record]:
+    for number, line in read_lines(path):
+        where = f"{path}, line {number}"
+        yield _record(where, parse_json(where, line.strip() or "null", _FIX))
+
+
+def read_json(path: Path) -> Iterator[Record]:
+    """A list of rows, one row, or JSON Lines, which `datasets` and others also name .json."""
+    with open_text(path) as stream:
+        opening = stream.read(4096).lstrip()
+    if not opening.startswith("[") and opening.partition("\n")[0].strip() != "{":
+        yield from read_json_lines(path)
+        return
+    with open_text(path) as stream:
+        text = stream.read(MAX_DOCUMENT + 1)
+    if len(text) > MAX_DOCUMENT:
+        raise DataError(
+            f"{path} is one JSON value of over {MAX_DOCUMENT:,} characters, too much to hold.",
+            "Save it as JSON Lines, which is streamed.",
+        )
+    document = parse_json(str(path), text, _FIX)
+    for number, row in enumerate(document if isinstance(document, list) else [document], 1):
+        yield _record(f"{path}, row {number}", {"text": row} if isinstance(row, str) else row)
+
+
+def parse_json(where: str, text: str, fix: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is not JSON: {error}. It starts {text[:40]!r}.", fix) from error
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two equal keys, and say nothing."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {key!r} is given twice")
+        fields[key] = value
+    return fields
+
+
+def _record(where: str, fields: object) -> Record:
+    if not isinstance(fields, dict | None):
+        raise DataError(f"{where} is not a JSON object.", _FIX)
+    return Record(where, fields or {})

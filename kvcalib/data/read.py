@@ -1,0 +1,63 @@
+"""Send each source to the reader of its format."""
+
+import re
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from ..errors import DataError
+from .json_files import read_json, read_json_lines
+from .library import read_hub, read_parquet, read_saved
+from .records import Record
+from .sources import FORMATS, HUB, HUB_SPELLING, format_of
+from .text_files import read_table, read_text
+
+_SAVED = ({"dataset_dict.json"}, {"state.json", "dataset_info.json"})
+_NOT_DATA = re.compile(
+    r"\..*|_SUCCESS|__MACOSX|(README|LICEN[CS]E)(\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE
+)
+
+
+def read_records(source: str, text_column: str | None = None) -> Generator[Record, None, None]:
+    """Every row in stored order, blank ones too. `source` is as `sources.resolve` gives it."""
+    if source.startswith(HUB):
+        yield from read_hub(source, text_column)
+        return
+    try:
+        Path(source).stat()
+        yield from _read_path(Path(source), text_column)
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {error.filename or source}: {error.strerror}.",
+            f"Give a file, a folder, or a hub data set as {HUB_SPELLING}.",
+        ) from error
+
+
+def _read_path(path: Path, text_column: str | None) -> Iterator[Record]:
+    if path.is_dir():
+        return _read_folder(path, text_column)
+    match format_of(path):
+        case ".json":
+            return read_json(path)
+        case ".csv" | ".tsv":
+            return read_table(path, text_column)
+        case ".txt":
+            return read_text(path)
+        case ".parquet":
+            return read_parquet(path, text_column)
+        case _:
+            return read_json_lines(path)
+
+
+def _read_folder(folder: Path, text_column: str | None) -> Iterator[Record]:
+    entries = sorted(path for path in folder.iterdir() if not _NOT_DATA.fullmatch(path.name))
+    if any(all((folder / name).exists() for name in marks) for marks in _SAVED):
+        yield from read_saved(folder, text_column)
+        return
+    for path in entries:
+        if not path.is_dir() and format_of(path) not in FORMATS:
+            raise DataError(
+                f"{path} is in none of the formats {', '.join(FORMATS)}.",
+                "Move it out of the folder, or give --data the files to read.",
+            )
+    for path in entries:
+        yield from _read_path(path, text_column)

@@ -1,0 +1,61 @@
+"""A seeded sample of several sources, in memory that does not grow with their size."""
+
+import heapq
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from ..errors import DataError
+from ..recipe import Recipe
+from .content import Content, content_of
+from .read import read_records
+from .sources import HUB
+
+# A hub stream is left after this many rows for each one wanted, but not before the minimum.
+HUB_ROWS_A_SAMPLE = 20
+HUB_MIN_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Drawn:
+    source: str
+    content: Content
+
+
+def draw(recipe: Recipe, spare: int = 0, *, from_end: bool = False) -> tuple[list[Drawn], int]:
+    """Up to `samples + spare` rows, and the number of blank ones passed over.
+
+    The seed shuffles each source, and the sources then take turns. `spare` never changes the rows
+    before it. `from_end` takes the other end of the same shuffle, which calibration reaches last.
+    """
+    count = recipe.samples + spare
+    pools = [_pool(recipe, index, count, from_end) for index in range(len(recipe.data))]
+    turns = chain.from_iterable(zip_longest(*(rows for rows, _ in pools)))
+    return [row for row in turns if row][:count], sum(skipped for _, skipped in pools)
+
+
+def _pool(recipe: Recipe, index: int, count: int, from_end: bool) -> tuple[list[Drawn], int]:
+    source, skipped = recipe.data[index], 0
+    reach = max(HUB_MIN_ROWS, HUB_ROWS_A_SAMPLE * recipe.samples)
+
+    def contents() -> Iterator[Content]:
+        nonlocal skipped
+        with closing(read_records(source, recipe.text_column)) as records:
+            for number, record in enumerate(records, 1):
+                if content := content_of(record, recipe.text_column):
+                    yield content
+                else:
+                    skipped += 1
+                if number - skipped == reach and source.startswith(HUB):
+                    return
+
+    # Only rows with content draw a number, so blank ones do not move the sample.
+    number = random.Random(f"{recipe.seed}/{index}").random
+    take = heapq.nlargest if from_end else heapq.nsmallest
+    chosen = take(count, contents(), key=lambda _: number())
+    if not chosen:
+        fault = "has only blank rows" if skipped else "is empty: it has no rows"
+        raise DataError(f"{source} {fault}.", "Give it some text, or leave it out.")
+    return [Drawn(source, content) for content in chosen], skipped

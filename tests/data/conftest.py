@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.data.encode import Encoder
+from kvcalib.data.select import calibration_rows
+from kvcalib.errors import KvcalibError
+from kvcalib.recipe import load_recipe
+from tests.support.checkpoints import base_model
+
+
+@pytest.fixture(scope="session")
+def encoder():
+    """One token a byte after a BOS, 264 ids, and a context of 512."""
+    return Encoder(open_checkpoint(base_model("llama")))
+
+
+@pytest.fixture
+def read(encoder):
+    def read(*data, encoder=encoder, **options):
+        return calibration_rows(encoder, load_recipe(None, {"data": data} | options), False, False)[
+            0
+        ]
+
+    return read
+
+
+@pytest.fixture
+def texts(encoder):
+    return lambda rows: [encoder.tokenizer.decode(row.tolist()) for row in rows.rows]
+
+
+@pytest.fixture
+def refusal(read):
+    def refusal(*data, **options):
+        with pytest.raises(KvcalibError) as caught:
+            read(*data, **options)
+        return f"{caught.value} {caught.value.fix}"
+
+    return refusal
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Bytes or text as they are; a list as JSON Lines."""
+
+    def save(content, name="rows.jsonl"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save

@@ -1,0 +1,195 @@
+import csv
+import gzip
+import io
+import json
+import logging
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from kvcalib.data.records import MAX_ROW
+from kvcalib.errors import DataError
+
+datasets = pytest.importorskip("datasets")
+
+LINES = ["007", "NA", "null", "1e5", "2024-01-01", "True", 'a, b; "c"', " é 字\t#", "text too"]
+TEXTS = [*LINES, "two\n\nlines"]
+ROWS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(header=("id", "text"), rows=None, **dialect):
+    stream = io.StringIO()
+    rows = [row.values() for row in ROWS] if rows is None else rows
+    csv.writer(stream, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return stream.getvalue()
+
+
+def windows(text):
+    return "\ufeff" + text.replace("\n", "\r\n")
+
+
+SAVED_AS = {
+    "windows.jsonl": windows(JSONL),
+    "upper.JSONL.GZ": gzip.compress(JSONL.encode()),
+    "blanks.jsonl": JSONL.replace("\n", '\n\nnull\n{}\n{"id": 1, "text": null}\n{"text": " "}\n'),
+    "case.ndjson": JSONL.replace('"text":', '"Text":'),
+    "no-extension": JSONL,
+    "lines.json": JSONL,
+    "list.JSON": windows("\n" + json.dumps([None, *ROWS], indent=2)),
+    "strings.json.gz": gzip.compress(json.dumps(TEXTS).encode()),
+    "plain.csv": table(),
+    "windows.CSV": windows(table()),
+    "semicolons.csv": table(delimiter=";"),
+    "declared.csv": "sep=;\n" + table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "tabs.tsv": table(delimiter="\t"),
+    "quoted.csv": table(("ID", "Text "), quoting=csv.QUOTE_ALL),
+    "blanks.csv": "\n,\n" + table(rows=[r for row in ROWS for r in (row.values(), [], ["", ""])]),
+    "one-column.csv": table(["text"], [[text] for text in TEXTS]),
+    ".odd [1] *.csv": table(),
+    "zipped.csv.gz": gzip.compress(windows(table()).encode()),
+    "zipped.CSV.GZ": gzip.compress(table().encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_file_as_people_save_it_gives_the_clean_rows(name, read, save, texts):
+    rows = read(save(SAVED_AS[name], name))
+    assert sorted(texts(rows)) == sorted(f"<s>{text}" for text in TEXTS)
+    assert rows.sha256() == read(save(JSONL)).sha256()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "lines"),
+    [
+        ("windows.TXT", windows("\n\n".join(LINES)), LINES),
+        ("zipped.txt.gz", gzip.compress(windows("\n".join(LINES)).encode()), LINES),
+        ("bare.csv", "text\n" + "\n".join(LINES), LINES),
+        ("commas.csv", "text\na, b\nc, d\n", ["a, b", "c, d"]),
+        ("numbers.csv", "id,text\n1,007\n2,1.50\n", ["007", "1.50"]),
+        ("spaced.csv", 'id, text\n1, "a, b"\n', ["a, b"]),
+        ("dates.json", '[{"text": "2024-01-01"}]', ["2024-01-01"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_text_is_never_reinterpreted(name, content, lines, read, save, texts):
+    assert sorted(texts(read(save(content, name)))) == sorted(f"<s>{line}" for line in lines)
+
+
+REFUSED = {
+    "title.csv": ("Export of May\n" + table(), "title row"),
+    "title-one-column.csv": ("Prompts\ntext\nhello\n", "title row"),
+    "title.jsonl": ("Export of May\n" + JSONL, "line 1 is not JSON.*title"),
+    "headless.csv": ("hello\nthere\n", "add a header"),
+    "long-rows.csv": ("id,text\n1,a,b\n2,c,d\n", "Expected 2 fields in line 2"),
+    **{
+        f"long-row-{n}.csv": ("id,text\n" + "1,a\n" * n + "2,c,d\n3,e\n", "Expected 2 fields")
+        for n in (254, 255, 256)
+    },
+    "short-row.csv": ("text,id\na,1\nTotal: 1\n", "row 3 has 1 of the header's 2"),
+    "open-quote.csv": ('id,text\n1,"a\n2,b\n', "unexpected end of data"),
+    "stray-quote.tsv": ('id\ttext\n1\t"Go," she said\n', "double its quotes"),
+    "joined.csv": (table() * 2, "repeats the header"),
+    "twice.csv": ("text,Text\na,b\n", "same column twice"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', "'text' is given twice"),
+    "latin.csv": (("text\n" + "a\n" * 9000 + "é\n").encode("cp1252"), "not UTF-8"),
+    "latin.txt": (("a\n" * 9000 + "é\n").encode("cp1252"), "not UTF-8"),
+    "wide.jsonl": (JSONL.encode("utf-16"), "not UTF-8"),
+    "wide.txt": ("hello".encode("utf-16-le"), "not UTF-8"),
+    "rows.txt": (JSONL, "holds JSON rows"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "whole"),
+    "cut.csv.gz": (gzip.compress(table().encode())[:-20], "ended before"),
+    "cut.parquet": (b"PAR1", "whole"),
+    "cut.json": (json.dumps(ROWS)[:-5], "not JSON"),
+    "wrapped.json": (json.dumps({"data": ROWS}, indent=1), "only data"),
+    "deep.jsonl": ("[" * 100_000, "not JSON"),
+    "empty.csv": ("", "is empty"),
+    "empty.txt": ("", "is empty"),
+    "empty.json": ("[]", "is empty"),
+    "header.csv": ("text\n", "is empty"),
+    "blank.csv": ("id,text\n1,\n\n", "only blank rows"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_is_broken_or_ambiguous_is_named(name, read, save):
+    content, cause = REFUSED[name]
+    with pytest.raises(DataError, match=re.escape(name)) as caught:
+        read(save(content, name))
+    assert re.search(cause, f"{caught.value} {caught.value.fix}")
+
+
+def test_arrow_formats_and_folders_give_the_same_sample(tmp_path, read, save):
+    rows = datasets.Dataset.from_list([*ROWS[:3], {"id": 0, "text": None}, *ROWS[3:]])
+    rows.to_parquet(tmp_path / "rows.PARQUET")
+    rows.with_format("numpy", columns=["id"]).save_to_disk(tmp_path / "saved")
+    datasets.DatasetDict(test=rows.take(1), train=rows).save_to_disk(tmp_path / "splits")
+    save(ROWS[:2], "folder/a.jsonl")
+    save(table(rows=[row.values() for row in ROWS[2:5]]), "folder/b/b.csv")
+    datasets.Dataset.from_list(ROWS[5:]).to_parquet(tmp_path / "folder/c.parquet")
+    save("# About", "folder/README.md")
+    clean = read(save(ROWS), samples=6).sha256()
+    for name in ("rows.PARQUET", "saved", "splits", "folder"):
+        assert read(tmp_path / name, samples=6).sha256() == clean, name
+
+
+def test_nested_rows_survive_parquet_and_csv(tmp_path, read, save):
+    chats = [[{"role": "user", "content": "a"}], [{"role": "user", "content": "b", "name": "n"}]]
+    for column, values in {"messages": chats, "input_ids": [[1, 2], [3]]}.items():
+        rows = [{column: value} for value in values]
+        datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
+        cells = save(table([column], [[json.dumps(value)] for value in values]), "rows.csv")
+        clean = read(save(rows)).sha256()
+        assert read(tmp_path / "rows.parquet").sha256() == read(cells).sha256() == clean
+
+
+def test_a_folder_leaves_out_no_file_silently(save, refusal):
+    save(ROWS, "folder/a.jsonl")
+    assert "b.xlsx is in none of the formats" in refusal(save("", "folder/b.xlsx").parent)
+
+
+@pytest.mark.parametrize("name", ["long.csv", "long.txt", "long.jsonl"])
+def test_a_megabyte_row_is_normal_and_the_limit_is_named(name, read, save, refusal):
+    form = {"long.csv": "text\n%s", "long.txt": "%s", "long.jsonl": '{"text": "%s"}'}[name]
+    assert read(save(form % ("word " * 210_000), name)).cut == 1
+    message = refusal(save(form % ("a" * (MAX_ROW + 1)), name))
+    assert "limit" in message and str(MAX_ROW) in message.replace(",", "")
+
+
+def test_reading_prints_nothing_and_leaves_nothing(
+    tmp_path, monkeypatch, capfd, read, save, refusal
+):
+    def state():
+        level = logging.getLogger("datasets").level
+        return level, datasets.is_progress_bar_enabled(), csv.field_size_limit()
+
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", scratch)
+    monkeypatch.setattr(datasets.load, "increase_load_count", pytest.fail)
+    before = state()
+    capfd.readouterr()
+    assert len(read(save(SAVED_AS["zipped.csv.gz"], "rows.csv.gz")).rows) == len(ROWS)
+    assert "Expected" in refusal(save("id,text\n1,a,b\n", "bad.csv"))
+    assert "not JSON" in refusal(save("messages\nhello\n", "bad.csv"))
+    assert (state(), list(scratch.iterdir()), capfd.readouterr()) == (before, [], ("", ""))
+
+
+def test_json_needs_neither_datasets_nor_torch(save):
+    script = (
+        "import sys, kvcalib.data.select; from kvcalib.data.read import read_records as read;"
+        "print(len(list(read(sys.argv[1]))), {'datasets', 'torch'} & sys.modules.keys())"
+    )
+    path = save(SAVED_AS["upper.JSONL.GZ"], "upper.JSONL.GZ")
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "10 set()\n"
+
+
+def test_without_datasets_only_its_formats_are_refused(monkeypatch, read, save, refusal):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert read().rows and read(save(ROWS)).rows
+    assert "pip install datasets" in refusal(save(table(), "rows.csv"))
