@@ -43,10 +43,16 @@ class Shell:
         """Needs the outer weights installed."""
         self._model, self._layers = model, layers
         ids = torch.zeros(1, 2, dtype=torch.long, device=device)
+        # Layers return a tensor or a tuple, and the wrong guess can fail in any way.
+        failures: list[Exception] = []
         for self._returns_tuple in (False, True):
-            with suppress(_NotChained):
+            try:
                 self._check_chain(ids)
                 return
+            except Exception as error:
+                failures.append(error)
+        if not any(isinstance(error, _NotChained) for error in failures):
+            raise failures[0]
         raise UnsupportedError(
             f"{type(model).__name__} does more between its decoder layers than pass the hidden "
             "states on, so it cannot be run a layer at a time.",

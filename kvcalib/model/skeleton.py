@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging as transformers_logging
 
 from ..checkpoint import filenames
-from ..checkpoint.contents import Checkpoint
+from ..checkpoint.contents import Checkpoint, Json
 from ..errors import UnsupportedError
 from .compute import Compute
 from .hook import IMPLEMENTATION
@@ -98,12 +99,10 @@ def _owner(model: Any, module: torch.nn.Module) -> Any:
 
 
 def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    settings = deepcopy(checkpoint.config)
-    for block in (settings, settings.get("text_config") or {}):
-        for key in _QUANTISATION_KEYS:
-            block.pop(key, None)
-    config = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type].from_dict(settings)
-    options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION}
+    config = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type].from_dict(
+        _unquantised_settings(checkpoint)
+    )
+    options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION, "trust_remote_code": False}
     multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(config) in multimodal and "ForCausalLM" not in checkpoint.decoder.architecture:
         return transformers.AutoModelForImageTextToText.from_config(config, **options)
@@ -111,17 +110,23 @@ def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 
 
 def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype, auto_class: str) -> Any:
-    files = checkpoint.files
-    config = transformers.AutoConfig.from_pretrained(
-        files.name, revision=files.revision, trust_remote_code=True
-    )
-    for key in _QUANTISATION_KEYS:
-        for block in (config, config.get_text_config()):
-            vars(block).pop(key, None)
-    return getattr(transformers, auto_class).from_config(
-        config,
-        dtype=dtype,
-        attn_implementation=IMPLEMENTATION,
-        trust_remote_code=True,
-        code_revision=files.revision,
-    )
+    """Not through the Auto classes, which would register this code for the rest of the process."""
+    files, code = checkpoint.files, checkpoint.config["auto_map"]
+
+    def own(name: str) -> Any:
+        return get_class_from_dynamic_module(code[name], files.name, revision=files.revision)
+
+    if "AutoConfig" in code:
+        config_class = own("AutoConfig")
+    else:
+        config_class = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type]
+    config = config_class.from_dict(_unquantised_settings(checkpoint))
+    return own(auto_class)._from_config(config, dtype=dtype, attn_implementation=IMPLEMENTATION)
+
+
+def _unquantised_settings(checkpoint: Checkpoint) -> Json:
+    settings = deepcopy(checkpoint.config)
+    for block in (settings, settings.get("text_config") or {}):
+        for key in _QUANTISATION_KEYS:
+            block.pop(key, None)
+    return settings
