@@ -75,7 +75,7 @@ class Weights:
         for name in (stored for weight in part for stored in self.plan[weight].parts):
             by_file[str(self.checkpoint.weights[name].origin)].append(name)
         folder, device = self.checkpoint.files.fetch(by_file), self.compute.device
-        stored = {}
+        stored: dict[str, Tensor] = {}
         with self._upload_stream or nullcontext():
             for file, names in by_file.items():
                 with safe_open(folder / file, "pt") as shard:

@@ -29,6 +29,7 @@ UNLISTED = {
     "olmo2": {},
     "gpt_neox": {},
     "glm4": {},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 
 OWN_CODE = """

@@ -48,14 +48,13 @@ _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
 _LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3_ROPE |= {"original_max_position_embeddings": 32}
 _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0}
-_YARN |= {"original_max_position_embeddings": 32}
+_YARN |= {"original_max_position_embeddings": 32, "beta_fast": 32.0, "beta_slow": 1.0}
 _LLAMA4 = _LOCAL_EXPERTS | {
     "num_experts_per_tok": 1,
     "num_hidden_layers": 3,
     "intermediate_size_mlp": 64,
     "attention_chunk_size": 16,
     "no_rope_layers": [1, 0, 1],
-    "moe_layers": [0, 1],
     "floor_scale": 8,
     "rope_parameters": _LLAMA3_ROPE,
 }
@@ -98,7 +97,7 @@ _PREFIXED = "language_model.model.layers.{}.self_attn"
 
 FAMILIES = {
     "llama3": Family("llama", {"rope_parameters": _LLAMA3_ROPE}),
-    "llama4": Family("llama4_text", _LLAMA4, layers=(0, 1, 2)),
+    "llama4": Family("llama4_text", _LLAMA4 | {"interleave_moe_layer_step": 2}, layers=(0, 1, 2)),
     "llama4_multimodal": Family(
         "llama4_text",
         _LLAMA4,
@@ -147,7 +146,7 @@ FAMILIES = {
     "phi3": Family("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 0.75}),
     "gpt_oss": Family("gpt_oss", _LOCAL_EXPERTS | _ALTERNATING | {"rope_parameters": _YARN}),
     "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, layers=(0, 1, 2)),
-    "gpt2": Family("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "transformer.h.{}.attn"),
+    "gpt2": Family("gpt2", module="transformer.h.{}.attn"),
     "gpt2_bare": Family("gpt2", module="h.{}.attn", rename=("transformer.", "")),
     "qwen2_5_vl": Family(
         "qwen2_5_vl_text",
