@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from os import PathLike, fsencode, fspath
+from typing import Any
 
 from .errors import OptionError
 
@@ -38,7 +39,7 @@ def check_text(name: str, value: object) -> None:
 
 def several(name: str, value: object) -> tuple[str, ...]:
     """A repeatable option, given once or as a list."""
-    values = value if isinstance(value, list | tuple) else [value]
+    values: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str | PathLike) and _is_name(fspath(item)) for item in values):
         raise _wrong(name, value, "a name or a list of names")
     return tuple(fspath(item) for item in values)

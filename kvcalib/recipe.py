@@ -41,7 +41,7 @@ class Recipe:
     samples: int = 512
     max_length: int | None = None
     seed: int = 0
-    method: str = "amax"
+    method: str = "search"
     headroom: float = 2.0
     granularity: str = "tensor"
     align: bool = False
@@ -95,7 +95,7 @@ def load_recipe(recipe: options.Source | None, overrides: Mapping[str, Any]) -> 
         return replace(_from_record(str(path), document, given), **given)
     chosen = _validated(str(path), document.items())
     data = tuple(resolve(source, path.parent) for source in chosen.data)
-    return replace(chosen, **{"data": data} | given)
+    return replace(replace(chosen, data=data), **given)
 
 
 def check_tokens(recipe: Recipe, sha256: str) -> list[Finding]:

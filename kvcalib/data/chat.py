@@ -72,7 +72,7 @@ def _message(where: str, turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise DataError(f"{where} is not an object, but {turn!r:.40}.", _FIX)
     rest = {key: value for key, value in turn.items() if value is not None}
-    role = str(rest.pop("role" if "role" in rest else "from", None)).lower()
+    role = str(rest.pop("role" if "role" in rest else "from", None)).strip().lower()
     if role not in _ROLES:
         raise DataError(f"{where} has the role {role!r:.40}.", f"Use one of {', '.join(_ROLES)}.")
     said = rest.pop("content" if "content" in rest else "value", None)

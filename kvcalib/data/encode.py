@@ -1,6 +1,6 @@
 """Turn one row's content into token ids, for one checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,8 @@ from .content import Content
 from .rows import Row
 
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"}
+_CHARACTERS_A_TOKEN = 8
+_MARGIN = 512  # tokens next to a cut may differ from those of the whole text
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ class Encoder:
                 "Tokenise the data with this model's tokenizer.",
             )
         return ids
+
+    def encode_start(self, content: Content, length: int) -> Row:
+        """The row's first ids: all of them, or more than `length`. A megabyte takes a second."""
+        reach = _CHARACTERS_A_TOKEN * (length + _MARGIN)
+        if isinstance(content.value, str) and len(content.value) > reach:
+            ids = self.encode(replace(content, value=content.value[:reach]))
+            if len(ids) > length + _MARGIN:
+                return ids
+        return self.encode(content)
 
     def _text(self, where: str, text: str) -> Row:
         ids = self._tokenise(where, text, special=True)

@@ -34,7 +34,10 @@ def read_lines(path: Path) -> Generator[tuple[int, str], None, None]:
             if len(line) > MAX_ROW:
                 check_size(f"{path}, line {number}", len(line))
             if "\0" in line:  # UTF-16 without a mark decodes as UTF-8, with these between letters
-                raise not_utf8(path)
+                raise DataError(
+                    f"{path}, line {number} has a NUL, so it is not UTF-8 text.",
+                    "Save it as UTF-8, without NUL characters.",
+                )
             yield number, line
 
 

@@ -76,13 +76,16 @@ def _encoded(encoder: Encoder, drawn: list[Drawn], length: int) -> Rows:
         public_name(source) + (f" ({count:,})" if len(shares) > 1 else "")
         for source, count in shares.items()
     )
-    return _cut((encoder.encode(row.content) for row in drawn), length, ", ".join(names))
+    return _cut(
+        (encoder.encode_start(row.content, length) for row in drawn), length, ", ".join(names)
+    )
 
 
 def _unseen(encoder: Encoder, drawn: list[Drawn], length: int, used: Rows) -> Rows | None:
     """Data sets repeat rows, and a copy of a calibration row is not held out."""
     seen = {row.tobytes() for row in used.rows}
-    fresh = [row for row in drawn if encoder.encode(row.content)[:length].tobytes() not in seen]
+    starts = (encoder.encode_start(row.content, length)[:length] for row in drawn)
+    fresh = [row for row, ids in zip(drawn, starts, strict=True) if ids.tobytes() not in seen]
     return _encoded(encoder, fresh, length) if fresh else None
 
 

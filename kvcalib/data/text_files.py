@@ -57,14 +57,18 @@ def _read_from_header(
         header=None,
         skiprows=start - 1,
         sep=separator,
-        skipinitialspace=f"{separator} " in line,
+        skipinitialspace=_spaced(line, separator),
         engine="python",
         na_filter=False,
         skip_blank_lines=False,
         encoding=ENCODING,
         chunksize=256,
     )
-    next(rows)
+    if next(rows, None) != header:
+        raise DataError(
+            f"{path}, line {start}: the header does not end on its line.",
+            "Remove the line breaks from the columns' names.",
+        )
     for number, row in enumerate(rows, start + 1):
         where = f"{path}, row {number}"
         cells = [cell.replace("\r\n", "\n") for cell in row if cell is not None]
@@ -84,7 +88,7 @@ def _read_from_header(
 def _split_header(where: str, line: str, text_column: str | None) -> tuple[str, list[str]]:
     """The separator is the one that gives a column to read. A lone column takes its lines whole."""
     for separator in (_NO_SEPARATOR, *_SEPARATORS):
-        spaced = f"{separator} " in line
+        spaced = _spaced(line, separator)
         header = next(csv.reader([line], delimiter=separator, skipinitialspace=spaced))
         if readable(where, tuple(header), text_column):
             return separator, header
@@ -92,3 +96,8 @@ def _split_header(where: str, line: str, text_column: str | None) -> tuple[str, 
         f"{where} is not a header with {text_column or 'a known column'}: {line.strip()!r:.200}.",
         f"Remove any title row above the header, or add a header. {FIX}",
     )
+
+
+def _spaced(header: str, separator: str) -> bool:
+    """A space after every separator of the header is layout, in the rows too."""
+    return 0 < header.count(separator) == header.count(f"{separator} ")

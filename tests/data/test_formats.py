@@ -52,6 +52,7 @@ SAVED_AS = {
     "one-column.csv": table(["text"], [[text] for text in TEXTS]),
     ".odd [1] *.csv": table(),
     "zipped.csv.gz": gzip.compress(windows(table()).encode()),
+    "quoted.csv.gz": gzip.compress(windows(table(quoting=csv.QUOTE_ALL)).encode()),
     "zipped.CSV.GZ": gzip.compress(table().encode()),
 }
 
@@ -72,6 +73,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(name, read, save, texts):
         ("commas.csv", "text\na, b\nc, d\n", ["a, b", "c, d"]),
         ("numbers.csv", "id,text\n1,007\n2,1.50\n", ["007", "1.50"]),
         ("spaced.csv", 'id, text\n1, "a, b"\n', ["a, b"]),
+        ("indented.csv", 'text,"a, b"\n  x,1\n', ["  x"]),
         ("dates.json", '[{"text": "2024-01-01"}]', ["2024-01-01"]),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -84,6 +86,7 @@ REFUSED = {
     "title.csv": ("Export of May\n" + table(), "title row"),
     "title-one-column.csv": ("Prompts\ntext\nhello\n", "title row"),
     "title.jsonl": ("Export of May\n" + JSONL, "line 1 is not JSON.*title"),
+    "tall-header.csv": ('text,"a\nb",c\nx,y,z\n', "header does not end"),
     "headless.csv": ("hello\nthere\n", "add a header"),
     "long-rows.csv": ("id,text\n1,a,b\n2,c,d\n", "Expected 2 fields in line 2"),
     **{

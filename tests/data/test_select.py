@@ -126,6 +126,15 @@ def test_the_corpus_is_large_enough():
     assert 0.25 <= held_out.tokens / total < 0.3
 
 
+@pytest.mark.hub
+@pytest.mark.parametrize("lead", ["", " " * 40_000], ids=["dense", "few tokens in its start"])
+def test_a_long_text_starts_with_the_tokens_of_the_whole(lead, read, save):
+    encoder = Encoder(open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    text = lead + (files("kvcalib.data.corpus") / "heldout.jsonl").read_text("utf-8")
+    rows = read(save([{"text": text}]), encoder=encoder)
+    assert (rows.rows[0].tolist(), rows.cut) == (encoder.tokenizer(text)["input_ids"][:2048], 1)
+
+
 @pytest.mark.parametrize("recorded_on_gpu", [True, False])
 def test_a_record_gives_its_rows_on_another_device(recorded_on_gpu, save, tmp_path):
     model = save_model(tmp_path / "model", max_position_embeddings=2048)
