@@ -24,13 +24,13 @@ InPlace = Annotated[bool, _switch("--in-place", "Replace MODEL, in one atomic st
 Force = Annotated[bool, _switch("--force", "Replace a checkpoint at the output.", _OUTPUT)]
 Copy = Annotated[bool, _switch("--copy", "Copy weight files instead of linking them.", _OUTPUT)]
 Json = Annotated[bool, _switch("--json", "Print one JSON object on stdout.", _OUTPUT)]
+DryRun = Annotated[bool, _switch("--dry-run", "Print the plan; run and write nothing.", _OUTPUT)]
+Report = Annotated[Path | None, _option("Also write a page with plots.", _OUTPUT, "FILE.html")]
 Strict = Annotated[bool, _switch("--strict", "Fail on warnings too.", _OUTPUT)]
 
 Data = Annotated[
     list[str] | None,
-    _option(
-        "JSONL with text, messages or input_ids; repeatable. Default: built in.", _DATA, "FILE"
-    ),
+    _option("A file, folder or hub data set; repeatable. Default: built in.", _DATA, "SOURCE"),
 ]
 TextColumn = Annotated[str | None, _option("The field that holds the text.", _DATA, "NAME")]
 Samples = Annotated[int | None, _option("Most rows to use. Default: 512.", _DATA, "N")]
@@ -40,8 +40,22 @@ MaxLength = Annotated[
 ]
 Seed = Annotated[int | None, _option("Seed for the choice of rows. Default: 0.", _DATA, "N")]
 
-Recipe = Annotated[str | None, _option("Options from YAML; flags win.", "Scales", "NAME|FILE")]
-Method = Annotated[str | None, _option("amax: headroom * amax / 448.", "Scales", "NAME")]
+Recipe = Annotated[
+    str | None, _option("Options from YAML or a kvcalib.json; flags win.", "Scales", "NAME|FILE")
+]
+Method = Annotated[
+    str | None,
+    _option("search (default): least error. amax: headroom * amax / 448.", "Scales", "NAME"),
+]
+Granularity = Annotated[
+    str | None, _option("One scale a tensor (default), or a head.", "Scales", "tensor|head")
+]
+Align = Annotated[
+    bool | None,
+    _option(
+        "Edit Q and K weights so that they round better.", "Scales", None, "--align/--no-align"
+    ),
+]
 Headroom = Annotated[
     float | None, _option("Room above the largest value seen. Default: 2.", "Scales", "X")
 ]
@@ -55,6 +69,9 @@ KvCacheDtype = Annotated[
 ]
 Backend = Annotated[str | None, _option("The engine's attention backend.", _ENGINE, "NAME")]
 Tp = Annotated[int, _option("Tensor-parallel size. Default: 1.", _ENGINE, "N")]
+SkipLayer = Annotated[
+    list[int] | None, _option("Judge vLLM with this layer in 16 bits; repeatable.", _ENGINE, "N")
+]
 Server = Annotated[
     str | None, _option("Also check this live server. Key: KVCALIB_API_KEY.", _ENGINE, "URL")
 ]

@@ -1,5 +1,7 @@
-"""The commands, and the exit statuses: 0 passed, 1 an error finding, 2 the job could not be done."""
+"""The commands, and the exit statuses: 0 passed, 1 an error finding, 2 no verdict."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -48,6 +50,8 @@ def calibrate(
     in_place: flags.InPlace = False,
     force: flags.Force = False,
     copy: flags.Copy = False,
+    dry_run: flags.DryRun = False,
+    report: flags.Report = None,
     as_json: flags.Json = False,
     data: flags.Data = None,
     text_column: flags.TextColumn = None,
@@ -57,6 +61,8 @@ def calibrate(
     recipe: flags.Recipe = None,
     method: flags.Method = None,
     headroom: flags.Headroom = None,
+    granularity: flags.Granularity = None,
+    align: flags.Align = None,
     engine: flags.Engine = None,
     no_verify: flags.NoVerify = False,
     device: flags.Device = "auto",
@@ -76,6 +82,7 @@ def verify(
     kv_cache_dtype: flags.KvCacheDtype = None,
     backend: flags.Backend = None,
     tp: flags.Tp = 1,
+    skip_layer: flags.SkipLayer = None,
     server: flags.Server = None,
     served_model: flags.ServedModel = None,
     data: flags.Data = None,
@@ -90,6 +97,7 @@ def verify(
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     strict: flags.Strict = False,
+    report: flags.Report = None,
     as_json: flags.Json = False,
 ) -> None:
     """Say what an engine will do with CHECKPOINT, and measure how well it will answer."""
@@ -163,6 +171,7 @@ def _give_up(error: KvcalibError) -> NoReturn:
 
 
 def main() -> NoReturn:
+    atexit.register(gc.freeze)  # spares the interpreter a last second of scanning torch's objects
     try:
         sys.exit(app(prog_name="kvcalib", standalone_mode=False))
     except KvcalibError as error:

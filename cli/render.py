@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from kvcalib.engines.prediction import Prediction
 from kvcalib.report.findings import Finding, spans
-from kvcalib.report.results import Quality, Result, ServerGap
+from kvcalib.report.results import Plan, Quality, Result, ServerGap
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
 _BASES = {"run": "checked against a run of the engine", "source": "from reading the engine"}
@@ -21,11 +22,14 @@ def render(result: Result) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for name, prediction in result.engines.items():
         _engine(console, prediction, result.qualities.get(name))
+    if result.plan:
+        _plan(console, result.plan)
     if result.server:
         console.print(_server_table(result.server))
     for finding, layers in _fold(result.findings):
         _finding(console, finding, layers)
     scope = "" if result.qualities else " (static check only: nothing was measured)"
+    scope = " (dry run: nothing was run or written)" if result.plan else scope
     verdict = ("PASSED", "bold green") if result.ok else ("FAILED", "bold red")
     written = f" Written to {_printable(str(result.output))}." if result.output else ""
     console.print(Text.assemble("\n", verdict, scope, ".", written), soft_wrap=True)
@@ -47,12 +51,30 @@ def _engine(console: Console, prediction: Prediction, quality: Quality | None) -
         console.print(_layer_table(prediction, quality))
     if quality:
         console.print(_position_table(quality))
-        console.print(
+        interval = quality.kl_interval
+        lines = (
             f"{quality.tokens:,} held-out tokens, up to position {quality.longest_position:,}, "
-            f"on the {quality.kernel} kernel\n"
-            f"KL {quality.kl:.4f} in prefill, {quality.kl_decode:.4f} in decode, "
-            f"{quality.kl_unscaled:.4f} at scale 1.0; top-1 agreement {quality.top1_agreement:.1%}\n"
+            f"on the {quality.kernel} kernel",
+            f"KL {quality.kl:.4f}"
+            + (f" (95% interval {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
+            + f"; top-1 agreement {quality.top1_agreement:.1%}",
+            f"KL in decode {quality.kl_decode:.4f}; at scale 1.0, {quality.kl_unscaled:.4f}",
         )
+        console.print(*lines, "", sep="\n", soft_wrap=True)
+
+
+def _plan(console: Console, plan: Plan) -> None:
+    lines = {
+        "Format": plan.format,
+        "Names": ", ".join(plan.tensor_names) or "none: the scales go in a side file",
+        "Data": plan.data,
+        "Compute": f"{plan.dtype} on {plan.device}",
+        "Memory": f"{decimal(plan.weight_bytes)} of weights at a time, "
+        f"{decimal(plan.hidden_state_bytes)} of hidden states",
+        "To write": decimal(plan.bytes_to_write),
+    }
+    for label, text in lines.items():
+        console.print(f"{label + ':':10}{_printable(text)}", soft_wrap=True)
 
 
 def _layer_table(prediction: Prediction, quality: Quality | None) -> Table:

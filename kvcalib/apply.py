@@ -1,13 +1,12 @@
 """Copy one checkpoint's scales onto another, or repair a checkpoint's own, without running it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from .checkpoint import edit, filenames
-from .checkpoint.contents import Checkpoint, Json, open_checkpoint, read_document
+from .checkpoint import edit
+from .checkpoint.contents import Checkpoint, Json, open_checkpoint
 from .checkpoint.names import KINDS
-from .checkpoint.record import identify, new_record
+from .checkpoint.record import alignments, identify, new_record, read_record
 from .checkpoint.staging import choose_destination, reserved
 from .checkpoint.write import write_checkpoint
 from .engines import engine_specs, judge
@@ -41,6 +40,7 @@ def apply(
     target = donor if source == model else open_checkpoint(model)
     destination = choose_destination(target.files, output, in_place=in_place, force=force)
     _check_same_shape(donor, target)
+    _check_same_alignment(donor, target)
     scales = read_scales(donor)
     kept = target if in_place else edit.without_other_weights(target)
     edited, findings = place_scales(kept, scales, engines)
@@ -113,10 +113,17 @@ def _transfer_caveats(source: Checkpoint, model: Checkpoint) -> list[Finding]:
     return [Finding("other-model-type", "warning", message, "Run `kvcalib verify` on the output.")]
 
 
+def _check_same_alignment(source: Checkpoint, model: Checkpoint) -> None:
+    ours, theirs = ([edit.get("id") for edit in alignments(c)] for c in (source, model))
+    if ours != theirs:
+        raise CheckpointError(
+            f"--align edited the weights of {(source if ours else model).name}, so the scales of "
+            f"{source.name} do not fit {model.name}.",
+            _CALIBRATE,
+        )
+
+
 def _calibration_record(source: Checkpoint) -> Json | None:
     """The record of the run that measured these scales, through any number of copies."""
-    if filenames.RECORD in source.other_files:
-        with suppress(CheckpointError, OSError):  # the scales are usable without it
-            record = read_document(source.files, filenames.RECORD)
-            return record.get("calibration") if record.get("command") == "apply" else record
-    return None
+    record = read_record(source)
+    return record.get("calibration") if record.get("command") == "apply" else record or None

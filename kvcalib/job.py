@@ -1,23 +1,30 @@
-"""What `calibrate` and `verify` need in order to run a model. Importing this imports torch."""
+"""What `calibrate` and `verify` need in order to run a model."""
 
-from collections.abc import Callable
+import gc
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .checkpoint.contents import Checkpoint
 from .data.encode import Encoder
 from .data.rows import Rows
-from .model.compute import choose_compute, expected_time, within_memory
-from .model.runner import Runner
 from .progress import Note, Progress
 from .ranks import Ranks
 
+if TYPE_CHECKING:
+    from .model.runner import Runner
+
 T = TypeVar("T")
+
+_EFFICIENCY = 0.6  # of the rate of one large product, over a whole model
 
 
 @dataclass(frozen=True)
 class Job:
-    runner: Runner
+    runner: "Runner"
     encoder: Encoder
     ranks: Ranks
     progress: Progress
@@ -31,14 +38,27 @@ class Job:
         ranks: Ranks,
         progress: Progress,
     ) -> "Job":
-        compute = choose_compute(checkpoint, device, dtype, ranks.local_rank)
-        runner = Runner(checkpoint, compute, trust_remote_code)
+        """torch and transformers are imported here, once every cheap check has passed."""
+        with _collector_paused(), ThreadPoolExecutor(1) as pool:
+            from .model.compute import choose_compute, multiply_rate
+
+            compute = choose_compute(checkpoint, device, dtype, ranks.local_rank)
+            if compute.on_gpu:
+                pool.submit(multiply_rate, compute)  # CUDA starts while transformers imports
+            from .model.runner import Runner
+
+            runner = Runner(checkpoint, compute, trust_remote_code)
         return Job(runner, Encoder(checkpoint, trust_remote_code), ranks, progress)
 
-    def on(self, checkpoint: Checkpoint) -> "Job":
-        """The same job on another copy of the model."""
-        runner = Runner(checkpoint, self.runner.compute, self.encoder.trust_remote_code)
-        return replace(self, runner=runner)
+    def on(self, checkpoint: Checkpoint, dtype: str | None = None) -> "Job":
+        """The same job on another copy of the model, or in another precision."""
+        from .model.compute import choose_compute
+        from .model.runner import Runner
+
+        compute = choose_compute(
+            checkpoint, str(self.runner.compute.device), dtype or self.precision
+        )
+        return replace(self, runner=Runner(checkpoint, compute, self.encoder.trust_remote_code))
 
     @property
     def on_gpu(self) -> bool:
@@ -48,15 +68,33 @@ class Job:
     def precision(self) -> str:
         return str(self.runner.compute.dtype).removeprefix("torch.")
 
-    def announce(self, doing: str, rows: Rows, passes: int) -> None:
-        compute, work = self.runner.compute, rows.tokens * passes // self.ranks.size
-        time = expected_time(self.runner.checkpoint, compute, work)
+    def announce(self, doing: str, rows: Rows, token_passes: float) -> None:
+        """Say what is used, and roughly how long the weights' arithmetic on it will take."""
+        from .model.compute import multiply_rate
+
+        compute, tensors = self.runner.compute, self.runner.checkpoint.weights.values()
+        work = token_passes * sum(math.prod(tensor.shape) for tensor in tensors) / self.ranks.size
+        seconds = work / (_EFFICIENCY * multiply_rate(compute))
+        time = "under a minute" if seconds < 60 else f"about {seconds / 60:.0f} min"
         self.progress(Note(f"{doing} on {rows}, in {self.precision} on {compute.device}: {time}."))
 
     def within_memory(self, work: Callable[[int], T]) -> T:
-        width = self.runner.checkpoint.decoder.hidden_size
-        return within_memory(self.runner.compute, width, self.progress, work)
+        from .model.compute import within_memory
+
+        return within_memory(self.runner.compute, self.runner.bytes_per_token, self.progress, work)
 
     def on_every_rank(self, work: Callable[[int], T]) -> list[T]:
         """Call `work(batch_tokens)` on each rank, with batches that fit its memory."""
         return self.ranks.gather(lambda: self.within_memory(work))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The imports make millions of lasting objects, which the collector would scan many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

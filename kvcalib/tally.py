@@ -1,5 +1,6 @@
 """Running sums and maxima, kept on the device so that no batch waits for the host."""
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,20 +24,28 @@ class Tally:
     def add(self, key: Hashable, value: Tensor) -> None:
         self.sums[key] = self.sums.get(key, 0) + value.double()
 
-    def note_ranges(self, attention: Attention) -> None:
-        """Keep the true maximum of |Q|, |K| and |V| under ("amax", layer). NaN stays NaN."""
+    def note_ranges(self, attention: Attention, per_head: bool = False) -> None:
+        """Keep the true maxima of |Q|, |K| and |V|, [3, 1 or kv_heads], under ("amax", layer).
+
+        NaN stays NaN.
+        """
         cached, key = attention.cached, ("amax", attention.layer)
         # MLA caches one vector under one scale, so V's range is K's.
         tensors = (cached.q, cached.k, cached.k if attention.latent else cached.v)
-        extremes = torch.stack([extreme for x in tensors for extreme in x.aminmax()])
-        amax = extremes.abs().view(3, 2).amax(1).double()
+        if per_head:
+            by_head = (x.abs().amax(0).reshape(cached.k.shape[1], -1).amax(1) for x in tensors)
+            amax = torch.stack(list(by_head)).double()
+        else:
+            extremes = torch.stack([extreme for x in tensors for extreme in x.aminmax()])
+            amax = extremes.abs().view(3, 2).amax(1, keepdim=True).double()
         self.peaks[key] = torch.maximum(self.peaks.get(key, amax), amax)
 
     def check_finite(self, layer: int) -> None:
-        for name, amax in zip("QKV", self.peaks.get(("amax", layer), ()), strict=False):
-            if not amax.isfinite():
+        peaks = self.peaks.get(("amax", layer))
+        for name, amax in zip("QKV", () if peaks is None else peaks.amax(1).tolist(), strict=False):
+            if not math.isfinite(amax):
                 raise ActivationError(
-                    f"{name} in layer {layer} holds {amax.item()}, with no fp8 in use.",
+                    f"{name} in layer {layer} holds {amax}, with no fp8 in use.",
                     "Check the weights up to that layer. For a float16 model, try --dtype float32.",
                 )
 

@@ -1,18 +1,21 @@
 """The static, measured and live checks, composed."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from . import options
 from .checkpoint.contents import open_checkpoint
 from .engines import judge
 from .engines.prediction import Launch
+from .engines.skip import skipping
 from .errors import OptionError, UnsupportedError
+from .job import Job
 from .progress import Progress, silent
 from .ranks import joined
-from .recipe import load_recipe
-from .report.findings import Finding
+from .recipe import Recipe, load_recipe
+from .report.findings import Finding, passes
+from .report.page import check_report_path, with_report
 from .report.results import Result
 
 DEFAULT_SAMPLES = 16
@@ -25,6 +28,7 @@ def verify(
     kv_cache_dtype: str | None = None,
     backend: str | None = None,
     tp: int = 1,
+    skip_layer: Sequence[int] = (),
     static: bool = False,
     data: options.Source | Sequence[options.Source] | None = None,
     text_column: str | None = None,
@@ -39,6 +43,7 @@ def verify(
     dtype: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    report: str | Path | None = None,
     progress: Progress = silent,
 ) -> Result:
     """Judge what each engine will do with a checkpoint and, unless `static`, measure it.
@@ -58,32 +63,48 @@ def verify(
         )
     if served_model and not server:
         raise OptionError("--served-model names a model on a server.", "Add --server URL.")
+    check_report_path(report)
 
     opened = open_checkpoint(checkpoint, revision)
     judgement = judge(opened, chosen.engine, Launch(None, kv_cache_dtype, backend, tp))
-    result = Result(judgement.findings, judgement.predictions, strict=strict)
-    if static:
-        return result
-    if not server and not result.measurable:
-        return _unmeasured(result, "this launch gives no working fp8 cache.")
+    launches = judgement.predictions
+    if skip_layer:
+        launches = {name: skipping(p, opened.decoder, skip_layer) for name, p in launches.items()}
+        if any(p.loads and not p.layers for p in launches.values()):
+            raise OptionError("--skip-layer leaves no fp8 cache to check.", "Skip fewer layers.")
+    result = Result(judgement.findings, launches, strict=strict)
+    if not static:
+        start = partial(Job.start, opened, device, chosen.dtype, trust_remote_code)
+        with joined() as ranks:
+            live = (server, served_model) if server else None
+            result = _run_model(partial(start, ranks, progress), result, chosen, max_kl, live)
+    return with_report(result, opened.name, report)
 
+
+def _run_model(
+    start: Callable[[], Job],
+    static: Result,
+    recipe: Recipe,
+    max_kl: float | None,
+    live: tuple[str, str | None] | None,
+) -> Result:
+    if not live and not static.measurable:
+        return _unmeasured(static, "this launch gives no working fp8 cache.")
+    try:
+        job = start()
+    except UnsupportedError as error:
+        if live or passes(static.findings):
+            raise
+        return _unmeasured(static, str(error))  # the static verdict stands without it
     from .data.select import verification_rows
-    from .job import Job
     from .live import ask_server, check_answers
     from .quality import check_length, check_quality
 
-    with joined() as ranks:
-        try:
-            job = Job.start(opened, device, chosen.dtype, trust_remote_code, ranks, progress)
-        except UnsupportedError as error:
-            if server or replace(result, strict=False).ok:
-                raise
-            return _unmeasured(result, str(error))  # the static verdict stands without it
-        rows = verification_rows(job.encoder, chosen, job.on_gpu)
-        # The server goes first, so that a wrong URL fails before the model has run.
-        answers = server and ranks.from_leader(lambda: ask_server(server, served_model, job, rows))
-        result = check_quality(job, result.adding(check_length(rows, max_length)), rows, max_kl)
-        return ranks.from_leader(lambda: check_answers(job, result, answers)) if answers else result
+    rows = verification_rows(job.encoder, recipe, job.on_gpu)
+    # The server goes first, so that a wrong URL fails before the model has run.
+    answers = live and job.ranks.from_leader(lambda: ask_server(*live, job, rows))
+    result = check_quality(job, static.adding(check_length(rows, recipe.max_length)), rows, max_kl)
+    return job.ranks.from_leader(lambda: check_answers(job, result, answers)) if answers else result
 
 
 def _unmeasured(result: Result, reason: str) -> Result:

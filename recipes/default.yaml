@@ -2,7 +2,7 @@
 #   kvcalib calibrate MODEL -o DIR
 samples: 512
 seed: 0
-method: amax
+method: search
 headroom: 2
 granularity: tensor
 align: false

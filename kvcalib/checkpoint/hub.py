@@ -8,7 +8,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ..errors import CheckpointError
 from . import filenames
@@ -47,9 +47,11 @@ class Repository:
         headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + length - 1}"}
         with (
             _explained(self.name, file),
-            get_session().stream("GET", self._url(file), headers=headers, timeout=60) as response,
+            hub.get_session().stream(
+                "GET", self._url(file), headers=headers, timeout=60
+            ) as response,
         ):
-            hf_raise_for_status(response)
+            hub.hf_raise_for_status(response)
             if response.status_code != 206:
                 raise OSError("the hub ignored a range request")
             return bytes(response.read())

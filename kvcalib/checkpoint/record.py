@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ..errors import CheckpointError
 from ..version import __version__
-from .contents import Checkpoint, Json
+from . import filenames
+from .contents import Checkpoint, Json, read_document
 
 FORMAT_VERSION = 1
 
@@ -17,6 +19,7 @@ def new_record(command: str, model: Checkpoint, libraries: Sequence[str] = ()) -
         "command": command,
         "versions": {"kvcalib": __version__} | {name: version(name) for name in libraries},
         "source": identify(model),
+        "alignments": alignments(model),
     }
 
 
@@ -25,3 +28,20 @@ def identify(checkpoint: Checkpoint) -> Json:
     revision = checkpoint.files.revision
     name = checkpoint.name if revision else Path(checkpoint.name).resolve().name
     return {"model": name, "revision": revision}
+
+
+def read_record(checkpoint: Checkpoint) -> Json:
+    """The checkpoint's own record; empty if kvcalib did not write it."""
+    if filenames.RECORD not in checkpoint.other_files:
+        return {}
+    return read_document(checkpoint.files, filenames.RECORD)
+
+
+def alignments(checkpoint: Checkpoint) -> list[Json]:
+    """The edits that `--align` has made to these weights, oldest first."""
+    edits = read_record(checkpoint).get("alignments", [])
+    if not isinstance(edits, list) or not all(isinstance(edit, dict) for edit in edits):
+        raise CheckpointError(
+            f"{checkpoint.name}/{filenames.RECORD} has malformed alignments.", "Restore the file."
+        )
+    return edits

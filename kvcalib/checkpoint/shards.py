@@ -6,7 +6,7 @@ a remote 5 GB shard, and let a shard lose its old scales without its weights ent
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -37,6 +37,7 @@ class Tensor:
     """A tensor that is not loaded. `values` is filled for KV scales only.
 
     `origin` is the source file whose bytes `start` to `end` hold it, or None for a new scale.
+    A `transform` edits those bytes on their way out, and keeps their length.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Tensor:
     start: int = 0
     end: int = 0
     values: tuple[float, ...] = ()
+    transform: Callable[[bytes], bytes] | None = None
 
 
 def new_scale(name: str, values: Sequence[float]) -> Tensor:
@@ -127,5 +129,8 @@ def write_shard(stream: BinaryIO, tensors: Sequence[Tensor], files: Files) -> No
         if tensor.origin is None:
             stream.write(np.array(tensor.values, "<f4").tobytes())
             continue
-        for start in range(tensor.start, tensor.end, _CHUNK_BYTES):
-            stream.write(files.read(tensor.origin, start, min(_CHUNK_BYTES, tensor.end - start)))
+        chunks = (
+            files.read(tensor.origin, start, min(_CHUNK_BYTES, tensor.end - start))
+            for start in range(tensor.start, tensor.end, _CHUNK_BYTES)
+        )
+        stream.writelines([tensor.transform(b"".join(chunks))] if tensor.transform else chunks)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,9 +20,18 @@ _TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 def write_checkpoint(
-    source: Checkpoint, edited: Checkpoint, record: Json, destination: Destination, *, copy: bool
+    source: Checkpoint,
+    edited: Checkpoint,
+    record: Json,
+    destination: Destination,
+    *,
+    copy: bool,
+    approve: Callable[[Path], Json] = lambda folder: {},
 ) -> list[Finding]:
-    """Write `edited` into the reserved destination, and say what became of the source's files."""
+    """Write `edited` into the reserved destination, and say what became of the source's files.
+
+    `approve` sees the folder before it takes its place. It may raise, or add to the record.
+    """
     others = [file for file in edited.other_files if file != filenames.RECORD]
     origins = {file: tensors[0].origin for file, tensors in edited.shards.items() if tensors}
     old = source.files.fetch([*others, *filter(None, origins.values())])
@@ -33,10 +43,9 @@ def write_checkpoint(
                 continue
             with (new / file).open("xb") as stream:
                 write_shard(stream, edited.shards[file], source.files)
-            outcomes["rewritten without old scales"] += bool(origin)
-        for file, document in {**edited.documents, filenames.RECORD: record}.items():
-            text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
-            (new / file).write_text(text, encoding="utf-8")
+            outcomes["rewritten"] += bool(origin)
+        for file, document in edited.documents.items():
+            _write_json(new / file, document)
         if destination.in_place:
             _keep_the_rest(old, new, {*source.documents, *source.shards, filenames.RECORD})
         else:
@@ -44,11 +53,17 @@ def write_checkpoint(
                 shutil.copyfile(old / file, new / file)
             if (old / _TEMPLATE_FOLDER).is_dir():
                 shutil.copytree(old / _TEMPLATE_FOLDER, new / _TEMPLATE_FOLDER)
+        _write_json(new / filenames.RECORD, record | approve(new))
         for path in new.iterdir():
             if not path.is_symlink():
                 sync(path)
     left_out = [] if destination.in_place else _left_out(source, edited, origins)
     return [_summary(+outcomes, left_out)]
+
+
+def _write_json(path: Path, document: Json) -> None:
+    with path.open("x", encoding="utf-8") as stream:
+        stream.write(json.dumps(document, indent=2, ensure_ascii=False) + "\n")
 
 
 def _share(source: Path, target: Path, *, copy: bool) -> str:

@@ -52,13 +52,14 @@ def place_scales(
     raise _refusal(checkpoint, engines, objections)
 
 
-def check_placeable(checkpoint: Checkpoint, engines: Sequence[str], per_head: bool = False) -> None:
-    """Fail now, on made-up scales, if real ones could not be placed after the model has run."""
+def check_placeable(
+    checkpoint: Checkpoint, engines: Sequence[str], per_head: bool = False
+) -> Checkpoint:
+    """Place made-up scales, so as to fail now if real ones could not be placed after the run."""
     count = checkpoint.decoder.num_kv_heads if per_head else 1
     k, v, q = ((value,) * count for value in (0.5, 0.25, 0.125))
-    place_scales(
-        checkpoint, [LayerScales(i, k, v, q) for i in checkpoint.decoder.attention], engines
-    )
+    scales = [LayerScales(layer, k, v, q) for layer in checkpoint.decoder.attention]
+    return place_scales(checkpoint, scales, engines)[0]
 
 
 def _with_donors(decoder: Decoder, scales: Sequence[LayerScales]) -> list[LayerScales]:

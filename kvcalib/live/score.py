@@ -73,10 +73,10 @@ def _logprobs(job: Job, cache: Fp8Cache, answers: Sequence[Answer]) -> tuple[Ten
     scores = {name: torch.full(following.shape, torch.nan) for name in ("unquantised", "fp8")}
     streams: dict[str, Attend] = {
         "unquantised": Attention.unquantised,
-        "fp8": lambda attention: attention.output(cache.attend(attention)),
+        "fp8": cache.run,
     }
 
-    def note(logits: Logits[str]) -> None:
+    def note(logits: Logits) -> None:
         place = (logits.rows, logits.positions)
         for name, values in logits.streams.items():
             chosen = following[place].to(values.device, torch.long)[:, None]

@@ -22,9 +22,12 @@ class Batch:
     ids: Tensor
     lengths: tuple[int, ...]
     rows: tuple[int, ...]
+    positions: Tensor | None
 
 
-def make_batches(rows: Sequence[Row], batch_tokens: int) -> list[Batch]:
+def make_batches(
+    rows: Sequence[Row], batch_tokens: int, positions: Sequence[Row] | None = None
+) -> list[Batch]:
     """The longest come first, so that a shortage of memory shows at once."""
     groups: list[list[int]] = []
     for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
@@ -34,9 +37,17 @@ def make_batches(rows: Sequence[Row], batch_tokens: int) -> list[Batch]:
             groups[-1].append(index)
         else:
             groups.append([index])
-    return [_pad([rows[index] for index in group], group) for group in groups]
+    return [
+        Batch(
+            ids=_pad([rows[index] for index in group]),
+            lengths=tuple(len(rows[index]) for index in group),
+            rows=tuple(group),
+            positions=_pad([positions[index] for index in group]) if positions else None,
+        )
+        for group in groups
+    ]
 
 
-def _pad(rows: list[Row], indices: list[int]) -> Batch:
-    ids = np.stack([np.pad(row, (0, len(rows[0]) - len(row)), mode="edge") for row in rows])
-    return Batch(torch.from_numpy(ids).long(), tuple(map(len, rows)), tuple(indices))
+def _pad(rows: list[Row]) -> Tensor:
+    padded = [np.pad(row, (0, len(rows[0]) - len(row)), mode="edge") for row in rows]
+    return torch.from_numpy(np.stack(padded)).long()

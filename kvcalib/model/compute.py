@@ -13,8 +13,8 @@ from ..progress import Note, Progress
 
 T = TypeVar("T")
 
-# A generous guess at one token's activations, in multiples of its hidden state.
-_ACTIVATION_FACTOR = 48
+# More buys no speed, and other work may share the GPU.
+_MOST_ACTIVATION_BYTES = 7 << 30
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,14 @@ def choose_compute(checkpoint: Checkpoint, device: str, dtype: str, local_rank: 
     return Compute(chosen, getattr(torch, dtype.replace("auto", checkpoint.decoder.dtype)))
 
 
-def within_memory(compute: Compute, width: int, progress: Progress, job: Callable[[int], T]) -> T:
-    """Call `job(batch_tokens)`, and start it again with smaller batches if memory runs out.
-
-    The first size is what half the free GPU memory allows, for hidden states of this width.
-    """
+def within_memory(
+    compute: Compute, bytes_per_token: int, progress: Progress, job: Callable[[int], T]
+) -> T:
+    """Call `job(batch_tokens)`, and start it again with smaller batches if memory runs out."""
     batch_tokens = compute.most_batch_tokens
     if compute.on_gpu:
-        per_token = _ACTIVATION_FACTOR * width * compute.dtype.itemsize
-        batch_tokens = min(batch_tokens, compute.free_bytes() // 2 // per_token)
+        room = min(compute.free_bytes() // 3, _MOST_ACTIVATION_BYTES)
+        batch_tokens = min(batch_tokens, max(room // bytes_per_token, 1024))
     while True:
         try:
             return job(batch_tokens)
@@ -85,8 +84,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return typed or "can't allocate memory" in str(error)  # the CPU allocator's has no type
 
 
-def expected_time(checkpoint: Checkpoint, compute: Compute, token_passes: int) -> str:
-    """A rough figure: the weights' arithmetic, at 60% of this device's rate on one product."""
+def multiply_rate(compute: Compute) -> float:
+    """Multiply-adds a second in one large product. On a GPU, this also starts CUDA and cuBLAS."""
     size = 4096 if compute.on_gpu else 768
     x = torch.ones(size, size, device=compute.device, dtype=compute.dtype)
     seconds = []
@@ -94,6 +93,4 @@ def expected_time(checkpoint: Checkpoint, compute: Compute, token_passes: int) -
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
-    weights = sum(torch.Size(tensor.shape).numel() for tensor in checkpoint.weights.values())
-    total = weights * token_passes / size**3 * min(seconds) / 0.6
-    return "under a minute" if total < 60 else f"about {total / 60:.0f} min"
+    return size**3 / min(seconds)

@@ -61,7 +61,7 @@ def _on_disk(tensor: Tensor) -> Tensor:
             )
     except OSError as error:
         raise OutputError(
-            f"Hidden states fit neither in memory nor in {tempfile.gettempdir()}: {error.strerror}.",
+            f"No room for hidden states in memory or {tempfile.gettempdir()}: {error.strerror}.",
             "Lower --samples or --max-length, or point TMPDIR at a larger disk.",
         ) from error
     return mapped.view(tensor.shape).copy_(tensor)

@@ -26,7 +26,10 @@ MOST_DECODE_STEPS = 4096  # in one row; each step reads the row's whole cache
 
 @dataclass(frozen=True)
 class Fp8Cache:
-    """One way of running every layer. Engines that agree on all of this share one stream."""
+    """One way of running the model. Engines that agree on all of this share one stream.
+
+    A layer that is not in `layers` keeps its cache in 16 bits.
+    """
 
     dtype: CacheDtype
     layers: tuple[LayerScales, ...]
@@ -48,6 +51,15 @@ class Fp8Cache:
         own = next(layer for layer in self.layers if layer.layer == attention.layer)
         scales = {kind: _on_device(own.of(kind), attention.q.device) for kind in KINDS}
         return scales | {"v": scales["k"]} if attention.latent else scales
+
+    def covers(self, layer: int) -> bool:
+        return any(scales.layer == layer for scales in self.layers)
+
+    def run(self, attention: Attention) -> Tensor:
+        """What the model gets back from this layer's attention."""
+        if not self.covers(attention.layer):
+            return attention.unquantised()
+        return attention.output(self.attend(attention))
 
     def attend(self, attention: Attention) -> Tensor:
         """[real tokens, heads, dim]. In decode, each token is one teacher-forced query."""
@@ -97,7 +109,7 @@ class Fp8Cache:
 
 
 def is_decoded(positions: Tensor, row_lengths: Tensor) -> Tensor:
-    """Every token of a short row is a decode step; of a long row, evenly spaced ones and the last."""
+    """Every token of a short row is a decode step; of a long one, evenly spaced tokens."""
     stride = (row_lengths + MOST_DECODE_STEPS - 1) // MOST_DECODE_STEPS
     return (row_lengths - 1 - positions) % stride == 0
 
@@ -124,8 +136,9 @@ def _pages(row_lengths: tuple[int, ...], device: torch.device) -> _Pages:
     positions = torch.arange(len(rows)) - starts[rows]
     slots = table[rows, positions // PAGE] * PAGE + positions % PAGE
     steps = is_decoded(positions, lengths[rows]).nonzero().flatten()
-    small = (x.to(device, torch.int32) for x in (table, starts, lengths, rows, positions, slots))
-    return _Pages(*small, decode_steps=steps.to(device))
+    parts = (table, starts, lengths, rows, positions, slots)
+    small = [x.to(device, torch.int32) for x in parts]
+    return _Pages(*[*small, steps.to(device)])
 
 
 @lru_cache(maxsize=64)

@@ -3,6 +3,7 @@
 Every test is written so that NaN fails it.
 """
 
+import math
 from collections.abc import Iterator
 
 from ..checkpoint.names import KINDS
@@ -21,15 +22,17 @@ _RECALIBRATE = "Run `kvcalib calibrate` on text like this."
 _KEEP_16_BITS = "This engine cannot be given scales: serve this model with a 16-bit cache."
 
 
-def judge_quality(quality: Quality, prediction: Prediction, max_kl: float | None) -> list[Finding]:
+def judge_quality(quality: Quality, prediction: Prediction, max_kl: float) -> list[Finding]:
     takes_scales = prediction.intake in ("tensors", "side-file")
     fix = _RECALIBRATE if takes_scales else _KEEP_16_BITS
-    findings = list(_judge_kl(quality, prediction.engine, MAX_KL if max_kl is None else max_kl))
+    findings = list(_judge_kl(quality, prediction.engine, max_kl))
     for layer, scales in zip(quality.layers, prediction.layers, strict=True):
         findings += _judge_ranges(layer, prediction, set(scales.q_scale) == {1.0}, fix)
         findings += _judge_errors(layer, prediction.engine)
     if not takes_scales:
         findings.append(_unit_scale(quality, prediction.engine, passes(findings)))
+    elif passes(findings) and quality.gain_interval:
+        findings.append(_gain(quality, quality.gain_interval, prediction.engine))
     return findings
 
 
@@ -81,7 +84,7 @@ def _judge_errors(layer: LayerQuality, engine: str) -> Iterator[Finding]:
             yield Finding(f"{phase}-mismatch", "error", message, fix, engine, layer.layer)
     if not layer.attention_error <= MAX_ATTENTION_ERROR:
         message = f"Rounding to fp8 changes the attention output by over {MAX_ATTENTION_ERROR:.0%}."
-        fix = "If nothing clips, keep it in 16 bits: vLLM has --kv-cache-dtype-skip-layers."
+        fix = "If nothing clips, skip this layer (--skip-layer), or calibrate with --align."
         yield Finding("attention-error", "warning", message, fix, engine, layer.layer)
 
 
@@ -91,3 +94,12 @@ def _unit_scale(quality: Quality, engine: str, safe: bool) -> Finding:
         return Finding("unit-scale-safe", "info", message, "", engine)
     message = f"Scale 1.0, which {engine} will use, is not safe for this model."
     return Finding("unit-scale-unsafe", "error", message, _KEEP_16_BITS, engine)
+
+
+def _gain(quality: Quality, interval: tuple[float, float], engine: str) -> Finding:
+    figures = f"the KL is {quality.kl:.3g} with these scales and {quality.kl_unscaled:.3g} at 1.0."
+    if interval[0] > 0 or not math.isfinite(quality.kl_unscaled):
+        return Finding("gain", "info", f"Calibration helps: {figures}", "", engine)
+    message = f"Calibration gains nothing beyond the noise between rows: {figures}"
+    fix = "The scales still guard against values beyond 448. --align may gain more."
+    return Finding("no-gain", "info", message, fix, engine)

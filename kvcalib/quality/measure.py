@@ -1,7 +1,7 @@
 """One pass that carries the unquantised stream and each fp8 stream through the model together."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from ..report.results import LayerQuality, PositionQuality, Quality, TensorQuali
 from ..tally import Tally, Totals, combine
 from . import probes
 from .cache import Fp8Cache, is_decoded
+from .interval import confidence_interval
 
 # Positions are reported in bands: the first 256, and then each doubling.
 _BAND_EDGES = torch.tensor([256 << doubling for doubling in range(20)])
@@ -52,49 +53,70 @@ def measure(job: Job, predictions: Mapping[str, Prediction], rows: Rows) -> dict
     }
     distinct = list(dict.fromkeys(launches.values()))
     caches = list(dict.fromkeys(cache for launch in distinct for cache in launch.streams))
-    mine = job.ranks.share(rows.rows)
+
+    def streams(tally: Tally) -> dict[Fp8Cache | None, Attend]:
+        probed = {cache for launch in distinct for cache in (launch.prefill, launch.decode)}
+        return {None: partial(_unquantised, tally, distinct)} | {
+            cache: partial(_probed, tally, cache) if cache in probed else cache.run
+            for cache in caches
+        }
+
+    job.announce("Verifying", rows, rows.tokens * (len(caches) + 2))  # the probes cost one more
+    totals = _run(job, rows, "Verifying", streams)
+    return {name: _quality(job, totals, launch, rows) for name, launch in launches.items()}
+
+
+def measure_kl(job: Job, caches: Sequence[Fp8Cache], rows: Rows) -> list[float]:
+    """The KL alone, of several ways of running the model."""
+    streams = {None: Attention.unquantised} | {cache: cache.run for cache in caches}
+    totals = _run(job, rows, "Comparing", lambda tally: streams)
+    return [_mean(totals["bands", cache], 1) for cache in caches]
+
+
+def _run(
+    job: Job, rows: Rows, stage: str, streams: Callable[[Tally], Mapping[Any, Attend]]
+) -> Totals:
+    """The stream named None is the unquantised one."""
+    mine = job.ranks.share(range(len(rows.rows)))
 
     def work(batch_tokens: int) -> Tally:
         tally = Tally()
-        streams: dict[Fp8Cache | None, Attend] = {None: partial(_unquantised, tally, distinct)}
-        for cache in caches:
-            probed = any(cache in (launch.prefill, launch.decode) for launch in distinct)
-            streams[cache] = partial(_through_cache, tally if probed else None, cache)
         job.runner.run(
-            mine,
-            streams,
+            [rows.rows[index] for index in mine],
+            streams(tally),
             batch_tokens=batch_tokens,
-            stage="Verifying",
+            stage=stage,
             progress=job.progress,
             after_layer=tally.check_finite,
-            on_logits=partial(_compare, tally, mine),
+            on_logits=partial(_compare, tally, rows.rows, torch.tensor(mine)),
         )
         return tally.on_host()
 
-    job.announce("Verifying", rows, passes=len(caches) + 2)  # the probes cost about one more
-    totals = combine(job.on_every_rank(work))
-    return {name: _quality(job, totals, launch, rows) for name, launch in launches.items()}
+    return combine(job.on_every_rank(work))
 
 
 def _unquantised(tally: Tally, launches: Sequence[_Launch], attention: Attention) -> Tensor:
     """Rounding is probed here, on sound inputs, so that a fault shows in its own layer alone."""
     tally.note_ranges(attention)
     for cache in dict.fromkeys(launch.fullest for launch in launches):
+        if not cache.covers(attention.layer):
+            continue
         counts = [probes.range_counts(attention, cache, kind) for kind in KINDS]
         tally.add(("counts", cache, attention.layer), torch.stack(counts))
         tally.add(("rounding", cache, attention.layer), probes.rounding_error(attention, cache))
     return attention.unquantised()
 
 
-def _through_cache(tally: Tally | None, cache: Fp8Cache, attention: Attention) -> Tensor:
+def _probed(tally: Tally, cache: Fp8Cache, attention: Attention) -> Tensor:
+    if not cache.covers(attention.layer):
+        return attention.unquantised()
     attended = cache.attend(attention)
-    if tally is not None:
-        tally.add(("path", cache, attention.layer), probes.path_error(attention, cache, attended))
+    tally.add(("path", cache, attention.layer), probes.path_error(attention, cache, attended))
     return attention.output(attended)
 
 
-def _compare(tally: Tally, rows: Sequence[Row], logits: Logits[Fp8Cache | None]) -> None:
-    """For each band of positions: tokens, summed KL, and agreements on the top token."""
+def _compare(tally: Tally, rows: Sequence[Row], mine: Tensor, logits: Logits) -> None:
+    """For each band of positions, and each row: tokens, summed KL, and agreeing top tokens."""
     truth = logits.streams[None].float().log_softmax(-1)
     if truth.isnan().any():
         raise ActivationError(
@@ -102,9 +124,14 @@ def _compare(tally: Tally, rows: Sequence[Row], logits: Logits[Fp8Cache | None])
             "Check the last layer's weights. For a float16 model, try --dtype float32.",
         )
     weights, best = truth.exp(), truth.argmax(-1)
-    lengths = torch.tensor([len(row) for row in rows])[logits.rows]
-    bands = torch.bucketize(logits.positions, _BAND_EDGES, right=True).to(truth.device)
+    of_row = mine[logits.rows]
+    lengths = torch.tensor([len(row) for row in rows])[of_row]
     decoded = is_decoded(logits.positions, lengths).to(truth.device)
+    bands = torch.bucketize(logits.positions, _BAND_EDGES, right=True).to(truth.device)
+    groupings = {
+        "bands": (bands, len(_BAND_EDGES) + 1),
+        "rows": (of_row.to(truth.device), len(rows)),
+    }
     for cache, values in logits.streams.items():
         if cache is not None:
             guess = values.float().log_softmax(-1)
@@ -112,12 +139,13 @@ def _compare(tally: Tally, rows: Sequence[Row], logits: Logits[Fp8Cache | None])
             figures = torch.stack([torch.ones_like(kl), kl, guess.argmax(-1) == best], 1).double()
             if cache.phase == "decode":
                 figures = torch.where(decoded[:, None], figures, 0)
-            by_band = figures.new_zeros(len(_BAND_EDGES) + 1, 3).index_add_(0, bands, figures)
-            tally.add(("logits", cache), by_band)
+            for name, (groups, count) in groupings.items():
+                tally.add((name, cache), figures.new_zeros(count, 3).index_add_(0, groups, figures))
 
 
 def _quality(job: Job, totals: Totals, launch: _Launch, rows: Rows) -> Quality:
-    prefill, decode, unscaled = (totals["logits", cache] for cache in launch.streams)
+    prefill, decode, unscaled = (totals["bands", cache] for cache in launch.streams)
+    scaled, _, plain = (totals["rows", cache] for cache in launch.streams)
     edges = [0, *_BAND_EDGES.tolist()]
     return Quality(
         tokens=rows.tokens,
@@ -126,6 +154,8 @@ def _quality(job: Job, totals: Totals, launch: _Launch, rows: Rows) -> Quality:
         kl=_mean(prefill, 1),
         kl_decode=_mean(decode, 1),
         kl_unscaled=_mean(unscaled, 1),
+        kl_interval=confidence_interval(scaled[:, 1], scaled[:, 0]),
+        gain_interval=confidence_interval(plain[:, 1] - scaled[:, 1], scaled[:, 0]),
         top1_agreement=_mean(prefill, 2),
         kernel=kernel_for(job.runner.compute.device),
         layers=tuple(_layer(totals, launch, scales.layer) for scales in launch.prefill.layers),
@@ -146,7 +176,7 @@ def _layer(totals: Totals, launch: _Launch, layer: int) -> LayerQuality:
     def tensor(kind: Kind) -> TensorQuality:
         index = KINDS.index(kind)
         values, clipped, flushed = totals["counts", launch.fullest, layer][index].tolist()
-        amax = float(totals["amax", layer][index])
+        amax = float(totals["amax", layer][index, 0])
         return TensorQuality(amax, clipped / max(values, 1), flushed / max(values, 1))
 
     def error(name: str, cache: Fp8Cache) -> float:

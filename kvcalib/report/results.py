@@ -53,7 +53,10 @@ class PositionQuality:
 
 @dataclass(frozen=True)
 class Quality:
-    """Each KL is the mean KL(unquantised || fp8) per token, in nats."""
+    """Each KL is the mean KL(unquantised || fp8) per token, in nats.
+
+    The intervals are at 95%, over rows: of `kl`, and of the gain `kl_unscaled - kl`.
+    """
 
     tokens: int
     rows: int
@@ -61,10 +64,45 @@ class Quality:
     kl: float
     kl_decode: float
     kl_unscaled: float
+    kl_interval: tuple[float, float] | None
+    gain_interval: tuple[float, float] | None
     top1_agreement: float
     kernel: Literal["triton", "reference"]
     layers: tuple[LayerQuality, ...]
     positions: tuple[PositionQuality, ...]
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    layer: int
+    estimated_kl: float
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Layers to leave in 16 bits, the KL measured so, and the share by which the cache grows."""
+
+    skip_layers: tuple[int, ...]
+    kl: float
+    cache_growth: float
+    serve_command: str
+    ranking: tuple[LayerCost, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a dry run would have done. `tensor_names` are the first layer's; memory is estimated."""
+
+    format: str
+    tensor_names: tuple[str, ...]
+    data: str
+    rows: int
+    tokens: int
+    device: str
+    dtype: str
+    weight_bytes: int
+    hidden_state_bytes: int
+    bytes_to_write: int
 
 
 @dataclass(frozen=True)
@@ -91,6 +129,8 @@ class Result:
     engines: dict[str, Prediction] = field(default_factory=dict)
     qualities: dict[str, Quality] = field(default_factory=dict)
     server: tuple[ServerGap, ...] | None = None
+    advice: Advice | None = None
+    plan: Plan | None = None
     output: Path | None = None
     strict: bool = False
 
@@ -119,6 +159,8 @@ class Result:
             "engines": {name: self._engine_json(name) for name in self.engines},
             "quality": self.quality and asdict(self.quality),
             "server": self.server and [asdict(gap) for gap in self.server],
+            "advice": self.advice and asdict(self.advice),
+            "plan": self.plan and asdict(self.plan),
             "output": self.output and str(self.output),
         }
         return {key: _strict(value) for key, value in document.items()}
@@ -140,7 +182,9 @@ class Result:
 def _is_measurable(prediction: Prediction) -> bool:
     values = (value for layer in prediction.layers for kind in KINDS for value in layer.of(kind))
     usable = all(0 < value < math.inf for value in values)
-    return prediction.loads and prediction.kv_cache_dtype.is_fp8 and usable
+    return (
+        prediction.loads and prediction.kv_cache_dtype.is_fp8 and usable and bool(prediction.layers)
+    )
 
 
 def _strict(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..checkpoint.names import KINDS, Kind
 from ..dtypes import E4M3_MAX
 from . import LayerScales
 
@@ -11,10 +12,10 @@ SMALLEST_SCALE = 2.0**-24
 
 @dataclass(frozen=True)
 class LayerRange:
+    """Each kind has one maximum, or one per KV head."""
+
     layer: int
-    q_amax: float
-    k_amax: float
-    v_amax: float
+    amax: dict[Kind, tuple[float, ...]]
 
 
 def amax_scale(amax: float, headroom: float) -> float:
@@ -23,5 +24,5 @@ def amax_scale(amax: float, headroom: float) -> float:
 
 
 def amax_scales(seen: LayerRange, headroom: float) -> LayerScales:
-    k, v, q = (amax_scale(amax, headroom) for amax in (seen.k_amax, seen.v_amax, seen.q_amax))
-    return LayerScales(seen.layer, (k,), (v,), (q,))
+    q, k, v = (tuple(amax_scale(amax, headroom) for amax in seen.amax[kind]) for kind in KINDS)
+    return LayerScales(seen.layer, k, v, q)

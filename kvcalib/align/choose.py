@@ -1,0 +1,41 @@
+"""Choose each KV head's and pair's turn, by the error that rounding then causes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..scales.search import Mantissas, total_cost
+from ..scales.sensitivity import Sensitivity, rounding_error
+from .fold import Fold, turn
+
+# Rounding repeats with every doubling and every quarter turn, so one of each covers all.
+GAINS = 24
+ANGLES = 12
+
+
+def choose_turns(samples: Sequence[Sensitivity], fold: Fold, mantissas: Mantissas) -> Tensor:
+    """Complex [kv_heads, pairs], on the host. No turn at all is among the candidates."""
+    device = samples[0].q.device
+    gains = 2 ** (torch.arange(GAINS) / GAINS - 0.5) if fold.gains else torch.ones(1)
+    angles = torch.arange(ANGLES if fold.angles else 1) * (math.pi / 2 / ANGLES)
+    candidates = torch.polar(*torch.cartesian_prod(gains, angles).unbind(1))
+    q_scale, k_scale = (
+        torch.tensor(mantissas[x], device=device)[:, None, None] for x in ("q", "k")
+    )
+    first, second = fold.pairs.to(device)
+
+    def readings(sample: Sensitivity, some: Tensor) -> Tensor:
+        factors = some[:, None, None, None]
+        q = turn(sample.q, fold.pairs, 1 / factors.conj())
+        by_channel = sample.k_effect(
+            rounding_error(turn(sample.k, fold.pairs, factors), k_scale), q
+        )
+        by_channel += rounding_error(q, q_scale) * turn(sample.by_query, fold.pairs, factors)
+        return by_channel[..., first] + by_channel[..., second]
+
+    cost = total_cost(samples, candidates.to(device), readings).cpu()
+    if fold.shared:
+        cost = cost.sum(1, keepdim=True).expand_as(cost)
+    return candidates[cost.argmin(0)]

@@ -1,0 +1,81 @@
+"""Faster elementwise steps between a layer's matrix products, on a GPU in 16 bits.
+
+transformers spells RMSNorm, RoPE and SwiGLU as chains of small operations, which take a quarter of
+an 8B model's time. Most models carry copies of Llama's. A step is replaced only where its bytecode
+is the same as Llama's, so a model that differs in any way keeps its own.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+from transformers.models.llama import modeling_llama as llama
+
+from . import elementwise
+
+
+@contextmanager
+def fused_steps(layers: nn.Module) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in layers.modules():
+            if forward := _fused_forward(module):
+                module.forward = forward
+                undo.callback(delattr, module, "forward")
+        for name in {type(module).__module__ for module in layers.modules()}:
+            source: Any = sys.modules[name]
+            if all(
+                _same_code(getattr(source, function, None), getattr(llama, function))
+                for function in ("apply_rotary_pos_emb", "rotate_half")
+            ):
+                stock = source.apply_rotary_pos_emb
+                undo.callback(setattr, source, "apply_rotary_pos_emb", stock)
+                source.apply_rotary_pos_emb = wraps(stock)(partial(_rope, stock))
+        yield
+
+
+def _fused_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
+    forward = type(module).forward
+    if _same_code(forward, llama.LlamaRMSNorm.forward):
+        return partial(_rms_norm, module)
+    if _same_code(forward, llama.LlamaMLP.forward) and type(module.act_fn) is type(ACT2FN["silu"]):
+        return partial(_swiglu_mlp, module)
+    return None
+
+
+def _rms_norm(module: Any, x: Tensor) -> Tensor:
+    if x.dtype != module.weight.dtype:
+        return type(module).forward(module, x)  # type: ignore[no-any-return]
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
+
+
+def _swiglu_mlp(module: Any, x: Tensor) -> Any:
+    return module.down_proj(elementwise.swiglu(module.gate_proj(x), module.up_proj(x)))
+
+
+def _rope(
+    stock: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **more: Any
+) -> Any:
+    usual = q.is_cuda and q.ndim == 4 and cos.shape == (1, *q.shape[2:]) and cos.dtype == q.dtype
+    if rest or more or not usual or k.shape[2:] != q.shape[2:] or {q.stride(3), k.stride(3)} != {1}:
+        return stock(q, k, cos, sin, *rest, **more)
+    return elementwise.rope(q, cos, sin), elementwise.rope(k, cos, sin)
+
+
+def _same_code(function: Any, reference: Any) -> bool:
+    def body(function: Any) -> tuple[object, ...] | None:
+        function = inspect.unwrap(function)
+        code = getattr(function, "__code__", None)
+        return code and (
+            code.co_code,
+            code.co_names,
+            [constant for constant in code.co_consts if not isinstance(constant, str)],
+            function.__defaults__,
+        )
+
+    return body(reference) is not None and body(function) == body(reference)
