@@ -70,9 +70,9 @@ class Matrix:
         scheme = self.scheme
 
         def read(role: str) -> Tensor:
-            return _claim(stored[self.beside(role)])
+            return stored[self.beside(role)]
 
-        values, scale = _claim(stored[self.header.name]), read(scheme.scale).float()
+        values, scale = stored[self.header.name], read(scheme.scale).float()
         if self.stacked:
             values, scale = values.mT, scale.mT if scale.ndim == 3 else scale
         if scale.ndim != 3:
@@ -134,13 +134,6 @@ class Matrix:
             if not scheme.inputs.symmetric:
                 due["input_zero_point"] = ("I8", "I32"), _ONE
         return due
-
-
-def _claim(tensor: Tensor) -> Tensor:
-    """The tensor came over another stream, which must not reuse it before this one has read it."""
-    if tensor.is_cuda:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
-    return tensor
 
 
 def _misfit(header: shards.Tensor, due: str) -> CheckpointError:
