@@ -50,7 +50,7 @@ def test_weights_decode_to_their_twins(family, form, device, base, tmp_path):
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for name, weight in weights.items():
             decoded = weight.decode(stored, dtype).cpu().to(dtype)
-            torch.testing.assert_close(decoded, twin[name].to(dtype), **close)
+            assert torch.allclose(decoded, twin[name].to(dtype), **close), name
 
 
 def test_every_fp4_byte():
@@ -60,18 +60,20 @@ def test_every_fp4_byte():
 
 
 def test_fp8_blocks_decode_as_transformers_does(tmp_path):
-    pytest.importorskip("accelerate")
-    import transformers
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-    wide = save_model(tmp_path / "base", hidden_size=256, intermediate_size=384, head_dim=64)
+    wide = save_model(tmp_path / "base", hidden_size=256, intermediate_size=384)
     folder = quantise(wide, tmp_path, "fp8-block").folder
-    config = transformers.FineGrainedFP8Config(dequantize=True)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, quantization_config=config
-    ).state_dict()
-    stored = load_file(folder / "model.safetensors")
-    for name, weight in plan(folder).items():
-        torch.testing.assert_close(weight.decode(stored, torch.bfloat16), stock[name].bfloat16())
+    stored, name = load_file(folder / "model.safetensors"), f"{UP}.weight"
+    parts = stored[name], stored[f"{name}_scale_inv"]
+    stock = Fp8Dequantize(None)._dequantize_one(*parts, torch.float32)
+    assert torch.equal(plan(folder)[name].decode(stored, torch.float32), stock)
+
+
+def test_stacked_experts_with_other_scales_are_refused(tmp_path):
+    folder = quantise(base_model("llama4"), tmp_path, "modelopt-fp8-channel").folder
+    with pytest.raises(UnsupportedError, match="stacked experts"):
+        plan(folder)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,9 @@ def test_rounding_is_by_token_and_exact_in_16_bits(inputs, device, monkeypatch):
     together = Rounding(inputs, "", tuple(scale.to(device) for scale in scales))(given).cpu()
     assert (together != torch.stack(alone).view(x.shape).bfloat16()).float().mean() < 2e-3
     assert together.isfinite().all() and together.dtype == x.dtype
-    assert together[2, 3, 4].item() == pytest.approx(448 * 0.013 if inputs.static else 3e4, rel=0.01)
+    assert together[2, 3, 4].item() == pytest.approx(
+        448 * 0.013 if inputs.static else 3e4, rel=0.01
+    )
     assert torch.equal(given.cpu(), x)
 
 

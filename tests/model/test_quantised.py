@@ -40,10 +40,10 @@ def base(tmp_path_factory):
 
 def calibrated(model, output, data, device="cpu"):
     """[layers, 2]: the ranges that the written K and V scales cover."""
-    options = {"method": "amax", "headroom": 1, "dtype": "float32", "no_verify": True}
+    options = {"method": "amax", "headroom": 2, "dtype": "float32", "no_verify": True}
     kvcalib.calibrate(model, output, data=data, device=device, **options)
     layers = json.loads((output / "kvcalib.json").read_text())["layers"]
-    return 448 * np.array([layer["k_scale"] + layer["v_scale"] for layer in layers])
+    return 448 / 2 * np.array([layer["k_scale"] + layer["v_scale"] for layer in layers])
 
 
 def round_like(x, element, span, scale=None, zero_point=0):
@@ -142,6 +142,12 @@ def assert_nothing_lost(source, output):
         assert leaves(before).items() <= leaves(after).items()
 
 
+def assert_verifies(output, data, device):
+    result = kvcalib.verify(output, data=data, device=device)
+    assert result.ok, result.findings
+    assert result.quality.kl > 0
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_scales_match_a_dequantised_copy(form, device, base, data, tmp_path):
     model, inputs = quantise(base, tmp_path, form), FORMS[form].inputs
@@ -155,15 +161,8 @@ def test_scales_match_a_dequantised_copy(form, device, base, data, tmp_path):
     assert distance(ranges[0], expected[0]) < ROUNDED
     assert distance(ranges, stock_ranges(model.twin if inputs else base)) > ROUNDED
     assert_nothing_lost(model.folder, tmp_path / "out")
-
-
-@pytest.mark.parametrize("form", [form for form in FORMS if form != "ct-int4-actorder"])
-def test_verify_passes_the_output(form, base, data, tmp_path):
-    source = quantise(base, tmp_path, form).folder
-    kvcalib.calibrate(source, tmp_path / "out", data=data, no_verify=True, device="cpu")
-    result = kvcalib.verify(tmp_path / "out", data=data, device="cpu")
-    assert result.ok, result.findings
-    assert result.quality.tokens > 0
+    if form != "ct-int4-actorder":  # current engines have dropped it
+        assert_verifies(tmp_path / "out", data, device)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +187,7 @@ def test_experts(family, form, device, data, tmp_path):
         assert distance(stock_ranges(model.twin, stored, inputs, False), expected) > UNROUNDED
     assert distance(ranges, expected) < (2e-2 if inputs and device != "cpu" else UNROUNDED)
     assert_nothing_lost(model.folder, tmp_path / "out")
+    assert_verifies(tmp_path / "out", data, device)
 
 
 def test_scout_with_its_vision_tower_measures_as_its_text_model_does(data, tmp_path):

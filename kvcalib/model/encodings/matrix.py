@@ -10,10 +10,11 @@ from torch import Tensor
 from ...checkpoint import shards
 from ...errors import CheckpointError
 from .decode import apply_by_tile, int4_unpacker, unpack_fp4, unpack_integers
-from .scheme import PER_CHANNEL, PER_TENSOR, Scheme
+from .scheme import PER_CHANNEL, PER_TENSOR, Scheme, unsupported
 from .weight import Stored
 
 Shape = tuple[int, ...]
+Allowed = tuple[tuple[str, ...], list[Shape]]
 
 FLOATS = ("F32", "BF16", "F16", "F64")
 _ONE: list[Shape] = [(), (1,), (1, 1)]
@@ -51,6 +52,8 @@ class Matrix:
         dtype, _ = _STORAGE[self.scheme.element]
         if self.header.dtype != dtype or len(self.header.shape) != 2 + self.stacked:
             raise _misfit(self.header, f"{self.scheme.element} weights, stored as {dtype}")
+        if self.stacked and self.scheme.element != "nvfp4" and self.scheme.tile != PER_TENSOR:
+            raise unsupported(f"stacked experts with FP8 scales by channel or block: {self.name}")
         if self.scheme.element == "int4-packed":
             int4_unpacker()
         names = [self.header.name]
@@ -110,7 +113,7 @@ class Matrix:
         (rows, columns), (height, width) = self._shape, self.scheme.tile
         return -(-rows // height) if height else 1, -(-columns // width) if width else 1
 
-    def _companions(self) -> dict[str, tuple[tuple[str, ...], list[Shape]]]:
+    def _companions(self) -> dict[str, Allowed]:
         """By role: the dtypes and the shapes that are allowed, the usual one first."""
         scheme, (down, across) = self.scheme, self._grid
         shapes: list[Shape] = [(down, across), (down, 1, across, 1)]  # the latter is ModelOpt's
@@ -120,7 +123,8 @@ class Matrix:
             shapes = [(self.header.shape[0], across, down)]
         elif scheme.tile == PER_CHANNEL:
             shapes = [(down, 1), (down,)]
-        due = {scheme.scale: (("F8_E4M3",) if scheme.element == "nvfp4" else FLOATS, shapes)}
+        dtypes = ("F8_E4M3",) if scheme.element == "nvfp4" else FLOATS
+        due: dict[str, Allowed] = {scheme.scale: (dtypes, shapes)}
         if scheme.global_scale:
             due[scheme.global_scale] = FLOATS, _ONE
         if self._bits:

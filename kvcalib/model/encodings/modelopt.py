@@ -42,7 +42,7 @@ def schemes(checkpoint: Checkpoint) -> Schemes:
     if algorithms != {"MIXED_PRECISION"}:
         scheme = _scheme(algorithms.pop())
         return lambda module: None if ignored(module) else scheme
-    layers = {}
+    layers: dict[str, object] = {}
     for block in reversed(blocks):
         entries = setting(block, "quantized_layers", dict)
         layers |= {name: setting(entries, name, dict).get("quant_algo") for name in entries}
