@@ -13,23 +13,23 @@ import pynvml
 def measure_process(
     command: Sequence[object], log: Path, env: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
-    """GPU memory is the whole card's, CUDA's context included, so run nothing else on it.
+    """GPU memory is what the driver charges to the process, CUDA's context included.
 
     Host memory is anonymous memory only: the kernel can drop a mapped file's pages at will.
     """
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
-    idle = pynvml.nvmlDeviceGetMemoryInfo(card).used
     gpu = host = 0
     start = time.perf_counter()
     with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err, env=env)
         while process.poll() is None:
-            gpu = max(gpu, pynvml.nvmlDeviceGetMemoryInfo(card).used - idle)
+            users = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+            gpu = max([gpu, *(user.usedGpuMemory for user in users if user.pid == process.pid)])
             with suppress(OSError, IndexError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 host = max(host, int(status.partition("RssAnon:")[2].split()[0]) * 1024)
-            time.sleep(0.05)
+            time.sleep(0.1)
     return {
         "status": process.returncode,
         "seconds": round(time.perf_counter() - start, 1),

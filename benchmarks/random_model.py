@@ -44,7 +44,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
         {
             "quant_method": "modelopt",
             "quant_algo": "FP8",
-            "ignore": ["language_model.lm_head", "*router*", "vision_model*", "multi_modal*"],
+            "producer": {"name": "modelopt", "version": "0.49.0"},
+            "ignore": ["*lm_head", "*feed_forward.router", "vision_model*", "multi_modal*"],
             "config_groups": {
                 "group_0": {"weights": _STATIC, "input_activations": _STATIC, "targets": ["Linear"]}
             },
@@ -101,7 +102,7 @@ def _write_shard(
         spread = 1.0 if "embed" in name else 0.7 * fan_in**-0.5
         if len(shape) == 1:
             tensors[name] = torch.ones(shape, dtype=torch.bfloat16)
-        elif quantised and "_proj" in name and not name.startswith("vision"):
+        elif quantised and "_proj" in name and not name.startswith(("vision", "multi_modal")):
             tensors[name] = _tile((pool * _FP8_SPREAD).clamp(-448, 448), torch.float8_e4m3fn, shape)
             stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
             tensors[f"{stem}weight_scale"] = torch.tensor(spread / _FP8_SPREAD)

@@ -30,7 +30,11 @@ Strict = Annotated[bool, _switch("--strict", "Fail on warnings too.", _OUTPUT)]
 
 Data = Annotated[
     list[str] | None,
-    _option("A file, folder or hub data set; repeatable. Default: built in.", _DATA, "SOURCE"),
+    _option(
+        "File, folder or hub OWNER/NAME[:CONFIG[:SPLIT]]; repeatable. Default: built in.",
+        _DATA,
+        "SOURCE",
+    ),
 ]
 TextColumn = Annotated[str | None, _option("The field that holds the text.", _DATA, "NAME")]
 Samples = Annotated[int | None, _option("Most rows to use. Default: 512.", _DATA, "N")]

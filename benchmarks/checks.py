@@ -1,0 +1,111 @@
+"""The measurements behind `verify`: its limits, its ranking of layers, and its likeness to vLLM.
+
+    python -m benchmarks.checks CHECKPOINT {limits,ranking,faithful} [--fa3 LIBRARY]
+
+CHECKPOINT is a calibrated model. All three use the built-in held-out text.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+import kvcalib
+from kvcalib.attention import fp8
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.record import read_record
+from kvcalib.data.rows import Rows
+from kvcalib.data.select import verification_rows
+from kvcalib.engines.prediction import Prediction
+from kvcalib.job import Job
+from kvcalib.progress import silent
+from kvcalib.quality.advice import rank_layers
+from kvcalib.quality.cache import Fp8Cache
+from kvcalib.quality.measure import measure, measure_kl
+from kvcalib.ranks import Ranks
+from kvcalib.recipe import Recipe
+from kvcalib.scales import LayerScales
+
+FACTORS = (0.25, 0.5, 0.65, 0.8, 1, 2, 256, 1024, 4096, 16384)
+
+
+def limits(job: Job, launch: Prediction, rows: Rows) -> None:
+    """The worst layer's figures, with every scale at a multiple of amax / 448."""
+    recorded = read_record(job.runner.checkpoint)["layers"]
+
+    def times(factor: float) -> Prediction:
+        layers = (
+            LayerScales(r["layer"], *((factor * r[f"{kind}_amax"] / 448,) for kind in "kvq"))
+            for r in recorded
+        )
+        return replace(launch, layers=tuple(layers))
+
+    launches = {"written": launch} | {str(factor): times(factor) for factor in FACTORS}
+    launches["all 1.0"] = replace(launch, layers=Fp8Cache.of(launch, "prefill").unscaled().layers)
+    print("scales\tKL\tclipped\tunderflowed\tattention\tprefill\tdecode")
+    for name, quality in measure(job, launches, rows).items():
+        tensors = [t for layer in quality.layers for t in (layer.q, layer.k, layer.v) if t]
+        worst = [max(t.clipped for t in tensors), max(t.underflowed for t in tensors)]
+        for error in ("attention_error", "prefill_error", "decode_error"):
+            worst.append(max(getattr(layer, error) for layer in quality.layers))
+        print(name, *(f"{figure:.3g}" for figure in (quality.kl, *worst)), sep="\t")
+
+
+def ranking(job: Job, launch: Prediction, rows: Rows) -> None:
+    """The one-pass estimate against the KL of each layer alone in fp8."""
+    cache = Fp8Cache.of(launch, "prefill")
+    alone = [replace(cache, layers=(layer,)) for layer in cache.layers]
+    whole, *true = measure_kl(job, [cache, *alone], rows)
+    ranked = rank_layers(job, cache, rows, whole)
+    estimated = [cost.estimated_kl for cost in sorted(ranked, key=lambda cost: cost.layer)]
+    ranks = [np.argsort(np.argsort(values)) for values in (true, estimated)]
+    print(f"KL {whole:.4f}; the layers alone sum to {sum(true):.4f}")
+    print(
+        f"Pearson {np.corrcoef(true, estimated)[0, 1]:.3f}; Spearman {np.corrcoef(ranks)[0, 1]:.3f}"
+    )
+    for name, values in (("true", true), ("estimated", estimated)):
+        print(name, {int(i): round(values[i] * 1000, 2) for i in np.argsort(values)[::-1][:8]})
+
+
+def faithful(job: Job, launch: Prediction, rows: Rows) -> None:
+    """The same check with our kernel, with FlashAttention-3 in its place, and on the CPU."""
+    from .attention import flash_attention_3
+
+    def peer(q: Any, cache: Any, table: Any, starts: Any, lengths: Any, **arguments: Any) -> Any:
+        arguments |= {"q": fp8.quantise_query(q, arguments["q_scale"]), "cache": cache}
+        tables = {"block_table": table, "cu_seqlens_q": starts, "seq_lens": lengths}
+        return flash_attention_3(arguments | tables)()
+
+    def report(name: str, job: Job) -> None:
+        quality = measure(job, {"vllm": launch}, rows)["vllm"]
+        error = max(max(layer.prefill_error, layer.decode_error) for layer in quality.layers)
+        print(f"{name}: KL {quality.kl:.5f}, in decode {quality.kl_decode:.5f}; path {error:.3f}")
+
+    report("kvcalib", job)
+    with mock.patch("kvcalib.attention.paged_attention", peer):
+        report("FlashAttention-3", job)
+    report("CPU reference", Job.start(job.runner.checkpoint, "cpu", "auto", False, Ranks(), silent))
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (limits, ranking, faithful)}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("checkpoint")
+    parser.add_argument("section", choices=sections)
+    parser.add_argument("--fa3", type=Path, help="_vllm_fa3_C.abi3.so, for `faithful`")
+    parser.add_argument("--dtype", default="auto")
+    options = parser.parse_args()
+    if options.fa3:
+        torch.ops.load_library(options.fa3)
+    launch = kvcalib.verify(options.checkpoint, static=True).engines["vllm"]
+    checkpoint = open_checkpoint(options.checkpoint)
+    job = Job.start(checkpoint, "auto", options.dtype, False, Ranks(), silent)
+    sections[options.section](job, launch, verification_rows(job.encoder, Recipe(), job.on_gpu))
+
+
+if __name__ == "__main__":
+    main()

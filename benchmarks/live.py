@@ -1,0 +1,137 @@
+"""Serve kvcalib's outputs with the real vLLM, and see what `verify --server` makes of each.
+
+    python -m benchmarks.live SCRATCH [--setup 'shell code that puts vllm on the path']
+
+It also compares the servers' prompt log-probabilities with those of a bfloat16 cache.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import torch
+import transformers
+
+import kvcalib
+from tests.support.models import edit_tensors, save_model
+
+from .servers import Served, serving
+from .texts import cut, outside_texts
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EAGER = "--enforce-eager"
+# Skipped layers crash eager FlashAttention; these are CUDA graphs without torch.compile.
+GRAPHS = """--compilation-config '{"mode": 0, "cudagraph_capture_sizes": [1, 2, 4, 8]}'"""
+TRANSFORMERS = "--model-impl transformers"
+
+
+def shrunk(folder: Path, output: Path, factor: float) -> Path:
+    shutil.copytree(folder, output, dirs_exist_ok=True)
+    edit_tensors(
+        output / "model-kv-scales.safetensors",
+        lambda scales: scales.update({name: scale / factor for name, scale in scales.items()}),
+    )
+    return output
+
+
+def deepseek(folder: Path) -> Path:
+    """A tiny MLA model whose cache reaches thousands, so that it answers well only with scales."""
+    sizes = {"hidden_size": 256, "num_attention_heads": 16, "num_key_value_heads": 16}
+    sizes |= {"q_lora_rank": 128, "first_k_dense_replace": 2, "head_dim": 64}
+    save_model(folder, "deepseek_v3", **sizes, num_nextn_predict_layers=0)
+
+    def rescale(weights: dict[str, torch.Tensor]) -> None:
+        for layer in range(2):
+            part = f"model.layers.{layer}.self_attn"
+            weights[f"{part}.kv_a_layernorm.weight"] *= 2048
+            weights[f"{part}.kv_b_proj.weight"] /= 2048
+            weights[f"{part}.kv_a_proj_with_mqa.weight"][512:] *= 2048
+            weights[f"{part}.q_b_proj.weight"].view(16, 192, -1)[:, 128:] /= 2048
+
+    edit_tensors(folder / "model.safetensors", rescale)
+    return folder
+
+
+def prompt_logprobs(server: Served, rows: list[list[int]]) -> np.ndarray:
+    request = {"prompt": rows, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+    reply = httpx.post(f"{server.url}/v1/completions", json=request, timeout=300, trust_env=False)
+    choices = sorted(reply.raise_for_status().json()["choices"], key=lambda c: c["index"])
+    scored = zip(rows, (choice["prompt_logprobs"] for choice in choices), strict=True)
+    return np.array(
+        [[p[str(t)]["logprob"] for t, p in zip(r[1:], s[1:], strict=True)] for r, s in scored]
+    )
+
+
+def check(name: str, server: Served, checkpoint: Path) -> None:
+    try:
+        result = kvcalib.verify(checkpoint, server=server.url)
+    except kvcalib.KvcalibError as error:
+        print(f"{name}: no verdict: {error}")
+        return
+    sound = any(finding.code == "server-sound" for finding in result.findings)
+    gaps = [
+        f"{g.prompts} {g.gap:.3f} (ours {g.own_gap:.3f}, limit {g.limit:.3f})"
+        for g in result.server or ()
+    ]
+    print(
+        f"{name}: {'sound' if sound else 'MISMATCH'}, ok={result.ok};", "; ".join(gaps), flush=True
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("--setup", default="")
+    options = parser.parse_args()
+    scratch = options.scratch
+    scratch.mkdir(parents=True, exist_ok=True)
+
+    def calibrated(name: str, model: str | Path = MODEL, **recipe: Any) -> str:
+        result = kvcalib.calibrate(model, scratch / name, force=True, no_verify=True, **recipe)
+        return result.engines["vllm"].serve_command
+
+    sound, folder = calibrated("search"), scratch / "search"
+    triton = kvcalib.verify(folder, static=True, backend="TRITON_ATTN").engines["vllm"]
+    advice = kvcalib.verify(folder, max_kl=0.009).advice
+    assert advice is not None
+    print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
+    latent = calibrated("mla", deepseek(scratch / "deepseek"))
+    commands = {
+        "search": f"{sound} {EAGER}",
+        "triton": f"{triton.serve_command} {EAGER}",
+        "too-small": f"vllm serve {shrunk(folder, scratch / 'too-small', 30)} {EAGER}",
+        "skip": f"{advice.serve_command} {GRAPHS}",
+        "bfloat16": f"{sound} --kv-cache-dtype bfloat16 {EAGER}",
+        "amax": f"{calibrated('amax', method='amax', headroom=1)} {EAGER}",
+        "align": f"{calibrated('align', align=True)} {EAGER}",
+        "mla-own-class": f"{latent} {EAGER}",
+        "mla-transformers": f"{latent} {TRANSFORMERS} {EAGER}",
+        "mla-transformers-bfloat16": f"{latent} {TRANSFORMERS} --kv-cache-dtype bfloat16 {EAGER}",
+    }
+    with serving(commands, options.setup, scratch) as started:
+        servers = {name: server for name, server in started.items() if server.ready()}
+        print("did not start:", sorted(started.keys() - servers.keys()))
+        question = [{"role": "user", "content": "What is the capital of France, and its river?"}]
+        request = {"messages": question, "max_tokens": 40, "temperature": 0}
+        url = f"{servers['search'].url}/v1/chat/completions"
+        reply = httpx.post(url, json=request, timeout=120, trust_env=False).json()
+        print(commands["search"], "->", reply["choices"][0]["message"]["content"])
+        for name in sorted(servers.keys() - {"amax"}):
+            own = "mla" if name.startswith("mla") else "align" if name == "align" else "search"
+            check(name, servers[name], scratch / own)
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        rows = [row for text in outside_texts().values() for row in cut(tokenizer, text, 12, 1024)]
+        truth = prompt_logprobs(servers["bfloat16"], rows)
+        for name in ("amax", "search", "align", "skip"):
+            if name in servers:
+                # For small differences, half the mean square estimates the KL.
+                halved = ((prompt_logprobs(servers[name], rows) - truth) ** 2).mean() / 2
+                print(f"{name}: half the mean squared prompt difference is {halved:.5f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""What each way of choosing scales costs, on a real model and on text from outside the project.
+
+    python -m benchmarks.scales SCRATCH [--model ID] [--calibrate-on KIND] [--csv FILE]
+
+Each figure is the mean KL, in thousandths of a nat a token, from stock transformers running the
+source in float32. The other side is stock transformers running the written checkpoint, in bfloat16
+on a GPU, with only its attention replaced; so an edit of the weights pays for its own rounding.
+"""
+
+import argparse
+import csv
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import kvcalib
+from kvcalib.attention.call import Variant
+from kvcalib.model.attention import Attention
+from kvcalib.quality.cache import Fp8Cache
+from kvcalib.quality.interval import confidence_interval
+
+from .texts import cut, outside_texts, save_rows
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+METHODS: dict[str, dict[str, Any]] = {
+    "amax/448": {"method": "amax", "headroom": 1},
+    "search": {},
+    "per-head": {"granularity": "head"},
+    "align": {"align": True},
+}
+
+
+def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> Any:
+    """Causal attention over one whole row, through the cache that the model's config carries."""
+    variant = Variant(options.get("scaling") or q.shape[-1] ** -0.5)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    attention = Attention(module.layer_idx, (q.shape[1],) * len(q), q, k, v, variant)
+    cache = getattr(module.config, "fp8_cache", None)
+    return (cache.run(attention) if cache else attention.unquantised()), None
+
+
+def load(folder: str | Path, dtype: torch.dtype, cache: Fp8Cache | None = None) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    vars(config).pop("quantization_config", None)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=dtype, attn_implementation="benchmark"
+    )
+    model.config.fp8_cache = cache
+    return model.to(DEVICE)
+
+
+@torch.no_grad()
+def row_kls(truth: Any, models: dict[str, Any], rows: list[list[int]]) -> dict[str, Tensor]:
+    kls: dict[str, list[Tensor]] = {name: [] for name in models}
+    for ids in torch.tensor(rows, device=DEVICE).split(max(1, 8192 // len(rows[0]))):
+        expected = truth(ids, use_cache=False).logits.log_softmax(-1)
+        for name, model in models.items():
+            actual = model(ids, use_cache=False).logits.float().log_softmax(-1)
+            kls[name].append((expected.exp() * (expected - actual)).sum(-1).mean(-1).cpu() * 1000)
+    return {name: torch.cat(values) for name, values in kls.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--calibrate-on", help="a kind of text; by default the built-in corpus")
+    parser.add_argument("--rows", type=int, default=32, help="of 1,024 tokens; a quarter of 8,192")
+    parser.add_argument("--csv", type=Path)
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.AttentionInterface.register("benchmark", attend)
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(options.model), outside_texts()
+    options.scratch.mkdir(parents=True, exist_ok=True)
+    data = None
+    if options.calibrate_on:
+        rows = cut(tokenizer, texts.pop(options.calibrate_on), 32, 1024)
+        data = save_rows(options.scratch / "calibration.jsonl", rows)
+
+    truth, models = load(options.model, torch.float32), {"no fp8": load(options.model, DTYPE)}
+    for name in options.methods:
+        folder = options.scratch / name.replace("/", "-")
+        result = kvcalib.calibrate(
+            options.model, folder, data=data, force=True, no_verify=True, **METHODS[name]
+        )
+        cache = Fp8Cache.of(result.engines["vllm"], "prefill")
+        if "1.0" not in models:
+            models["1.0"] = load(options.model, DTYPE, cache.unscaled())
+        models[name] = load(folder, DTYPE, cache)
+
+    table = []
+    for length, count in ((1024, options.rows), (8192, options.rows // 4)):
+        for kind, text in texts.items() if length <= truth.config.max_position_embeddings else ():
+            kls = row_kls(truth, models, cut(tokenizer, text, count, length))
+            for name, values in kls.items():
+                gain = (kls["1.0"] - values).numpy()
+                low, high = confidence_interval(gain, gain * 0 + 1) or (torch.nan, torch.nan)
+                figures = {"kl": values.mean().item(), "gain_low": low, "gain_high": high}
+                row = {"length": length, "text": kind, "rows": len(values), "scales": name}
+                table.append(row | {key: round(value, 2) for key, value in figures.items()})
+            print(length, kind, {name: round(v.mean().item(), 2) for name, v in kls.items()})
+    if options.csv:
+        with options.csv.open("w", newline="") as stream:
+            writer = csv.DictWriter(stream, list(table[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(table)
+
+
+if __name__ == "__main__":
+    main()
