@@ -1,150 +1,174 @@
 """Results for a person at a terminal. Text from checkpoints and servers is never read as markup."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
+import rich.table
 from rich import box
 from rich.console import Console
-from rich.filesize import decimal
-from rich.table import Table
 from rich.text import Text
 
 from kvcalib.engines.prediction import Prediction
-from kvcalib.report.findings import Finding, spans
-from kvcalib.report.results import Plan, Quality, Result, ServerGap
+from kvcalib.report import tables, wording
+from kvcalib.report.findings import Finding, Folded, fold, layer_faults, spans
+from kvcalib.report.results import Quality, Result
+from kvcalib.report.tables import Table
+from kvcalib.report.wording import figure, printable
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
-_BASES = {"run": "checked against a run of the engine", "source": "from reading the engine"}
+_MOST_ROWS = 12  # of a layer table, so that the verdict and its causes share a screen
+
+# What is printed together, between blank lines.
+Block = Sequence[Text | rich.table.Table]
 
 
 def render(result: Result) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
-    for name, prediction in result.engines.items():
-        _engine(console, prediction, result.qualities.get(name))
-    if result.plan:
-        _plan(console, result.plan)
-    if result.server:
-        console.print(_server_table(result.server))
-    for finding, layers in _fold(result.findings):
-        _finding(console, finding, layers)
-    scope = "" if result.qualities else " (static check only: nothing was measured)"
-    scope = " (dry run: nothing was run or written)" if result.plan else scope
-    verdict = ("PASSED", "bold green") if result.ok else ("FAILED", "bold red")
-    written = f" Written to {_printable(str(result.output))}." if result.output else ""
-    console.print(Text.assemble("\n", verdict, scope, ".", written), soft_wrap=True)
-    for prediction in result.engines.values():
-        console.print("Serve with:" if result.ok else "The launch that was judged:")
-        console.print(f"  {_printable(prediction.serve_command)}", soft_wrap=True, style="bold")
+    for index, block in enumerate(filter(None, _blocks(console, result))):
+        if index:
+            console.print()
+        _print(console, block)
 
 
 def render_failure(finding: Finding) -> None:
-    _finding(Console(stderr=True, markup=False, emoji=False, highlight=False), finding, [])
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    _print(console, _finding(console, Folded(finding)))
 
 
-def _engine(console: Console, prediction: Prediction, quality: Quality | None) -> None:
-    outcome = f"{prediction.kv_cache_dtype} cache on {prediction.backend}"
+def _print(console: Console, block: Block) -> None:
+    for part in block:
+        console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def _blocks(console: Console, result: Result) -> Iterator[Block]:
+    for name, prediction in result.engines.items():
+        quality = result.qualities.get(name)
+        yield [_heading(console, prediction)]
+        if prediction.layers:
+            yield from _layers(console, prediction, quality, result.findings)
+        if quality:
+            yield [_grid(tables.position_table(quality))]
+            yield _quality(console, prediction, quality)
+    if result.plan:
+        facts = tables.plan_facts(result.plan).items()
+        yield [_line(console, f"{label + ':':10}{text}", hang=10) for label, text in facts]
+    if result.server:
+        yield [_grid(tables.server_table(result.server))]
+    # The gravest come last, beside the verdict.
+    folded = sorted(fold(result.findings), key=lambda f: -list(_STYLES).index(f.finding.severity))
+    yield [line for entry in folded for line in _finding(console, entry)]
+    yield _verdict(console, result)
+
+
+def _heading(console: Console, prediction: Prediction) -> Text:
     title = f"{prediction.engine} {prediction.version}"
-    outcome = f": {outcome if prediction.loads else 'does not load'} ({_BASES[prediction.basis]})"
-    console.print(Text.assemble((_printable(title), "bold"), outcome), soft_wrap=True)
-    if prediction.layers:
-        console.print(_layer_table(prediction, quality))
-    if quality:
-        console.print(_position_table(quality))
-        interval = quality.kl_interval
-        lines = (
-            f"{quality.tokens:,} held-out tokens, up to position {quality.longest_position:,}, "
-            f"on the {quality.kernel} kernel",
-            f"KL {quality.kl:.4f}"
-            + (f" (95% interval {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
-            + f"; top-1 agreement {quality.top1_agreement:.1%}",
-            f"KL in decode {quality.kl_decode:.4f}; at scale 1.0, {quality.kl_unscaled:.4f}",
-        )
-        console.print(*lines, "", sep="\n", soft_wrap=True)
+    outcome = f"{prediction.kv_cache_dtype} cache on {prediction.backend}"
+    outcome = outcome if prediction.loads else "does not load"
+    return _line(console, f": {outcome} ({wording.BASES[prediction.basis]})", (title, "bold"))
 
 
-def _plan(console: Console, plan: Plan) -> None:
-    lines = {
-        "Format": plan.format,
-        "Names": ", ".join(plan.tensor_names) or "none: the scales go in a side file",
-        "Data": plan.data,
-        "Compute": f"{plan.dtype} on {plan.device}",
-        "Memory": f"{decimal(plan.weight_bytes)} of weights at a time, "
-        f"{decimal(plan.hidden_state_bytes)} of hidden states",
-        "To write": decimal(plan.bytes_to_write),
-    }
-    for label, text in lines.items():
-        console.print(f"{label + ':':10}{_printable(text)}", soft_wrap=True)
+def _layers(
+    console: Console, prediction: Prediction, quality: Quality | None, findings: Sequence[Finding]
+) -> Iterator[Block]:
+    """One table, or the scales above the errors where one would be too wide."""
+    scales = tables.scale_table(prediction)
+    parts = [scales, tables.error_table(quality)] if quality else [scales]
+    whole = scales.beside(parts[1]) if quality else scales
+    note = ""
+    if len(_merged(whole).rows) > _MOST_ROWS:
+        shown = sorted(_by_interest(prediction, quality, findings)[:_MOST_ROWS])
+        whole, *parts = (Table(t.headers, [t.rows[i] for i in shown]) for t in (whole, *parts))
+        which = "The worst" if quality else "These are"
+        note = f"{which} {len(shown)} of {len(scales.rows)} layers; --report and --json give all."
+    unlimited = console.options.update_width(10_000)
+    fits = console.measure(_grid(_merged(whole)), options=unlimited).maximum <= console.width
+    *above, last = (_grid(_merged(table)) for table in ([whole] if fits else parts))
+    yield from ([grid] for grid in above)
+    yield [last, _line(console, note, style="dim")] if note else [last]
 
 
-def _layer_table(prediction: Prediction, quality: Quality | None) -> Table:
-    headers = ["layer", "q_scale", "k_scale", "v_scale"]
-    rows = [
-        [str(layer.layer), *map(_scale, (layer.q_scale, layer.k_scale, layer.v_scale))]
-        for layer in prediction.layers
+def _by_interest(
+    prediction: Prediction, quality: Quality | None, findings: Sequence[Finding]
+) -> list[int]:
+    """Row numbers: first the layers that a finding faults, then by attention error."""
+    faults = layer_faults(findings, prediction.engine)
+
+    def interest(row: int) -> tuple[bool, bool, float]:
+        fault = faults.get(prediction.layers[row].layer)
+        error = quality.layers[row].attention_error if quality else 0.0
+        return fault == "error", fault == "warning", math.inf if math.isnan(error) else error
+
+    return sorted(range(len(prediction.layers)), key=interest, reverse=True)
+
+
+def _merged(layers: Table) -> Table:
+    """Consecutive layers with the same figures share a row."""
+    runs = groupby(enumerate(layers.rows), lambda pair: (int(pair[1][0]) - pair[0], pair[1][1:]))
+    rows = [[spans(int(row[0]) for _, row in run), *cells] for (_, cells), run in runs]
+    return Table(layers.headers, rows)
+
+
+def _quality(console: Console, prediction: Prediction, quality: Quality) -> Block:
+    interval = f" ({wording.interval(quality.kl_interval)})" if quality.kl_interval else ""
+    agreement = f"; top-1 agreement {wording.percent(quality.top1_agreement)}"
+    tested = f"{quality.tokens:,} held-out tokens, up to position {quality.longest_position:,}"
+    decode, unscaled = figure(quality.kl_decode), figure(quality.kl_unscaled)
+    return [
+        _line(console, f"{tested}, on the {quality.kernel} kernel"),
+        _line(console, interval + agreement, (f"KL {figure(quality.kl)}", "bold")),
+        _line(console, f"KL in decode {decode}; at scale 1.0, {unscaled}"),
+        _line(console, wording.gain(quality, prediction), hang=0),
     ]
-    if quality is None:
-        return _table(headers, rows)
-    for row, layer in zip(rows, quality.layers, strict=True):
-        tensors = [tensor for tensor in (layer.q, layer.k, layer.v) if tensor]
-        row += [
-            f"{max(tensor.clipped for tensor in tensors):.3%}",
-            f"{max(tensor.underflowed for tensor in tensors):.2%}",
-            f"{layer.attention_error:.1%}",
-            f"{max(layer.prefill_error, layer.decode_error):.1%}",
-        ]
-    return _table([*headers, "clipped", "under-\nflowed", "attn.\nerror", "kernel\nerror"], rows)
 
 
-def _position_table(quality: Quality) -> Table:
-    rows = [
-        [f"{p.start:,}-{p.end - 1:,}", f"{p.tokens:,}", f"{p.kl:.4f}", f"{p.kl_decode:.4f}"]
-        for p in quality.positions
-    ]
-    return _table(["positions", "tokens", "KL prefill", "KL decode"], rows)
-
-
-def _server_table(gaps: Sequence[ServerGap]) -> Table:
-    rows = [
-        [g.prompts, f"{g.longest_prompt:,}", f"{g.tokens:,}"]
-        + [f"{nats:.3f}" for nats in (g.gap, g.own_gap, g.limit)]
-        for g in gaps
-    ]
-    return _table(["prompts", "longest", "generated", "server's gap", "our gap", "limit"], rows)
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    for header in headers:
-        table.add_column(header, justify="right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
-def _scale(values: Sequence[float]) -> str:
-    low, high = min(values), max(values)
-    return f"{low:.4g}" if len(values) == 1 or low == high else f"{low:.3g} to {high:.3g}"
-
-
-def _fold(findings: Iterable[Finding]) -> list[tuple[Finding, list[int]]]:
-    """One entry for a fault that repeats over layers. The gravest come last, beside the verdict."""
-    layers: dict[Finding, list[int]] = defaultdict(list)
-    for finding in findings:
-        layers[replace(finding, layer=None)] += [] if finding.layer is None else [finding.layer]
-    return sorted(layers.items(), key=lambda entry: -list(_STYLES).index(entry[0].severity))
-
-
-def _finding(console: Console, finding: Finding, layers: Sequence[int]) -> None:
-    noun = "layers" if len(set(layers)) > 1 else "layer"
-    places = ", ".join(filter(None, [finding.engine, (layers and f"{noun} {spans(layers)}") or ""]))
+def _finding(console: Console, entry: Folded) -> Block:
+    finding, place = entry.finding, f" ({entry.place})" if entry.place else ""
     label = (f"{finding.severity} {finding.code}", _STYLES[finding.severity])
-    line = Text.assemble(label, f" ({places})" if places else "", ": ", _printable(finding.message))
-    console.print(line, soft_wrap=True)
-    if finding.fix:
-        console.print(f"  {_printable(finding.fix)}", soft_wrap=True, style="dim")
+    line = _line(console, f"{place}: {finding.message}", label)
+    return [line, _line(console, f"  {finding.fix}", style="dim")] if finding.fix else [line]
 
 
-def _printable(text: str) -> str:
-    """A name in a checkpoint could hold a terminal's control codes."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+def _verdict(console: Console, result: Result) -> Block:
+    scope = wording.scope(result)
+    passed = ("PASSED", "bold" if scope else "bold green")
+    rest = f" ({scope})." if scope else "."
+    rest += f" Written to {result.output}." if result.output else ""
+    lines = [_line(console, rest, passed if result.ok else ("FAILED", "bold red"))]
+    launches = {wording.launch_label(result): [p.serve_command for p in result.engines.values()]}
+    if advice := result.advice:
+        label = (
+            f"With {len(advice.skip_layers)} of the layers in 16 bits, at KL {figure(advice.kl)}"
+        )
+        launches[label] = [advice.serve_command]
+    for label, commands in launches.items():
+        if commands:
+            # A command is never wrapped: it is there to be copied.
+            lines += [Text(f"{label}:"), *(Text(f"  {printable(c)}", "bold") for c in commands)]
+    return lines
+
+
+def _line(
+    console: Console, text: str, lead: tuple[str, str] = ("", ""), style: str = "", hang: int = 2
+) -> Text:
+    """`lead`, in a style of its own, then `text`. In a pipe it stays one line, for grep."""
+    head, head_style = printable(lead[0]), lead[1]
+    whole = head + printable(text)
+    if console.is_terminal:
+        whole = textwrap.fill(
+            whole, console.width, subsequent_indent=" " * hang,
+            break_long_words=False, break_on_hyphens=False,
+        )  # fmt: skip
+    line = Text(whole, style)
+    line.stylize(head_style, 0, len(head))
+    return line
+
+
+def _grid(table: Table) -> rich.table.Table:
+    grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
+    for header in table.headers:
+        grid.add_column(header.replace(" error", "\nerror"), justify="right", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(printable, row))
+    return grid

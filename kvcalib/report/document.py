@@ -1,0 +1,86 @@
+"""A result as one self-contained HTML page: no script, and no request for anything outside it."""
+
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+
+import jinja2
+from markupsafe import Markup, escape
+
+from ..engines.prediction import Prediction
+from ..version import __version__
+from . import tables, wording
+from .findings import Severity, fold, layer_faults, spans
+from .plots import Plot, error_plots, range_plots
+from .results import Quality, Result
+
+
+@dataclass(frozen=True)
+class _Section:
+    """One engine's part of the page. `faults` gives a layer's gravest finding, by row name."""
+
+    prediction: Prediction
+    quality: Quality | None
+    ranges: list[Plot]
+    errors: list[Plot]
+    layers: tables.Table
+    faults: dict[str, Severity]
+
+
+def render_page(result: Result, name: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda file: (files(__package__) / file).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "figure": wording.figure,
+        "percent": wording.percent,
+        "thousands": "{:,}".format,
+        "spans": spans,
+        "prose": _prose,
+    }
+    return environment.get_template("page.html.jinja").render(
+        name=name,
+        result=result,
+        verdict=_verdict(result),
+        findings=fold(result.findings),
+        sections=[_section(result, engine) for engine, p in result.engines.items() if p.layers],
+        server_faults={g.prompts: "error" for g in result.server or () if not g.gap <= g.limit},
+        tables=tables,
+        wording=wording,
+        version=__version__,
+    )
+
+
+def _verdict(result: Result) -> str:
+    if not result.ok:
+        return "Failed"
+    if result.plan:
+        return "Dry run passed"
+    if not result.qualities and not result.server:
+        return "Static check passed"
+    return "Checks passed" if wording.scope(result) else "Passed"
+
+
+def _section(result: Result, engine: str) -> _Section:
+    prediction, quality = result.engines[engine], result.qualities.get(engine)
+    layers = tables.scale_table(prediction)
+    if quality:
+        layers = layers.beside(tables.amax_table(quality)).beside(tables.error_table(quality))
+    faults = {str(n): fault for n, fault in layer_faults(result.findings, engine).items()}
+    errors = error_plots(quality) if quality else []
+    return _Section(prediction, quality, range_plots(prediction, quality), errors, layers, faults)
+
+
+def _printable(value: object) -> object:
+    plain = isinstance(value, str) and not isinstance(value, Markup)
+    return wording.printable(str(value)) if plain else value
+
+
+def _prose(text: str) -> Markup:
+    """Escape a finding's text, and set what it quotes in backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(wording.printable(text)))))

@@ -1,0 +1,58 @@
+"""The fp8 window: the magnitudes that a scale lets the cache hold."""
+
+import math
+from dataclasses import dataclass
+
+from ..checkpoint.names import Kind
+from ..dtypes import E4M3_MAX, CacheDtype
+from ..engines.prediction import Prediction
+from .results import Quality, TensorQuality
+
+Span = tuple[float, float]
+
+# From the smallest subnormal to the largest finite value.
+UNSCALED: dict[CacheDtype, Span] = {
+    CacheDtype.FP8_E4M3: (2.0**-9, E4M3_MAX),
+    CacheDtype.FP8_E5M2: (2.0**-16, 57344.0),
+}
+
+
+@dataclass(frozen=True)
+class Window:
+    """One layer's Q, K or V. With one scale for the tensor, the two spans are equal.
+
+    Both are None if a scale is not finite and positive. `every_head` is None as well if the heads'
+    windows do not overlap.
+    """
+
+    layer: int
+    some_head: Span | None
+    every_head: Span | None
+    seen: TensorQuality | None
+
+
+def element_type(prediction: Prediction, kind: Kind) -> CacheDtype | None:
+    """None if this tensor is not held in fp8. A quantised Q is e4m3 whatever the cache is."""
+    if not prediction.kv_cache_dtype.is_fp8:
+        return None
+    if kind != "q":
+        return prediction.kv_cache_dtype
+    quantised = prediction.fp8_query_in_prefill or prediction.fp8_query_in_decode
+    return CacheDtype.FP8_E4M3 if quantised else None
+
+
+def windows(prediction: Prediction, quality: Quality | None, kind: Kind) -> list[Window]:
+    dtype = element_type(prediction, kind)
+    if dtype is None:
+        return []
+    least, most = UNSCALED[dtype]
+    seen = {layer.layer: getattr(layer, kind) for layer in quality.layers} if quality else {}
+    found = []
+    for layer in prediction.layers:
+        scales, some, every = layer.of(kind), None, None
+        if all(scale * least > 0 and scale * most < math.inf for scale in scales):
+            some = (min(scales) * least, max(scales) * most)
+            if max(scales) * least < min(scales) * most:
+                every = (max(scales) * least, min(scales) * most)
+        found.append(Window(layer.layer, some, every, seen.get(layer.layer)))
+    return found

@@ -1,0 +1,84 @@
+"""Results made by hand, sound unless a test changes them."""
+
+import math
+from dataclasses import replace
+
+from kvcalib.dtypes import CacheDtype
+from kvcalib.engines.prediction import Prediction
+from kvcalib.report.findings import Finding
+from kvcalib.report.results import (
+    Advice,
+    LayerCost,
+    LayerQuality,
+    Plan,
+    PositionQuality,
+    Quality,
+    Result,
+    ServerGap,
+    TensorQuality,
+)
+from kvcalib.scales import LayerScales
+
+PLAN = Plan("fp8", ("layers.0.k_scale",), "8 rows", 8, 4096, "cpu", "float32", 2**20, 2**21, 900)
+ADVICE = Advice((0,), 0.0412, 0.5, "vllm serve m --skip 0", (LayerCost(0, 0.3), LayerCost(1, 0.04)))
+GAPS = (ServerGap("short", 40, 64, 0.021, 0.02, 0.11), ServerGap("long", 900, 64, 7.25, 0.03, 0.14))
+
+
+def prediction(layers=range(2), heads=1, **changes):
+    def scales(base, layer):
+        return tuple(base * (1 + layer / 7) * (1 + head / 3) for head in range(heads))
+
+    rows = tuple(
+        LayerScales(n, q_scale=scales(0.06, n), k_scale=scales(0.05, n), v_scale=scales(0.0011, n))
+        for n in layers
+    )
+    sound = Prediction(
+        "vllm", "0.35.0", True, CacheDtype.FP8_E4M3, "vllm serve m --kv-cache-dtype fp8", rows,
+        "FLASH_ATTN", "run", "tensors", True, True, True,
+    )  # fmt: skip
+    return replace(sound, **changes)
+
+
+def quality(layers=range(2), **changes):
+    def layer(n):
+        q, k, v = (TensorQuality(amax * (1 + n / 7), 0.0, 0.002) for amax in (13.0, 11.0, 0.25))
+        return LayerQuality(n, q, k, v, 0.03 + n / 2000, 0.004, 0.005)
+
+    positions = (
+        PositionQuality(0, 64, 256, 0.011, 0.01),
+        PositionQuality(64, 200, 544, 0.013, 0.012),
+    )
+    sound = Quality(
+        800, 4, 200, 0.012, 0.0119, 0.016, (0.011, 0.013), (0.003, 0.005), 0.94, "triton",
+        tuple(map(layer, layers)), positions,
+    )  # fmt: skip
+    return replace(sound, **changes)
+
+
+def static(layers=range(2), findings=(), **changes):
+    return Result(tuple(findings), {"vllm": prediction(layers, **changes)})
+
+
+def measured(layers=range(2), findings=(), heads=1, **changes):
+    result = static(layers, findings, heads=heads)
+    return replace(result, qualities={"vllm": quality(layers, **changes)})
+
+
+def dry_run():
+    return replace(static(layers=()), plan=PLAN)
+
+
+def not_finite():
+    """Layer 1's V and its decode path are broken; neither comes first among its kind."""
+    sound, broken = quality().layers
+    tensor = TensorQuality(math.inf, math.nan, math.nan)
+    broken = replace(broken, v=tensor, attention_error=math.inf, decode_error=math.nan)
+    unknown = (math.nan, math.nan)
+    result = measured(kl=math.nan, kl_decode=math.inf, kl_interval=unknown, gain_interval=unknown)
+    positions = (PositionQuality(0, 64, 256, math.nan, math.inf),)
+    spoilt = replace(result.quality, layers=(sound, broken), positions=positions)
+    return replace(result, qualities={"vllm": spoilt})
+
+
+def in_layers(layers, code="clipping", severity="error"):
+    return [Finding(code, severity, "K is clipped.", "Run `calibrate`.", "vllm", n) for n in layers]

@@ -1,0 +1,103 @@
+"""What a result looks like at an 80-column terminal, and in a pipe."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from kvcalib.cli.render import render
+
+from kvcalib.report.findings import Finding
+from kvcalib.report.results import Result
+from kvcalib.scales import LayerScales
+from tests.report import results
+
+
+@pytest.fixture
+def shown(capsys, monkeypatch):
+    def show(result, terminal=False):
+        monkeypatch.setenv("COLUMNS", "80")
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.delenv("TTY_COMPATIBLE", raising=False)
+        monkeypatch.delenv("FORCE_COLOR", raising=False)
+        if terminal:
+            monkeypatch.setenv("FORCE_COLOR", "1")
+        render(result)
+        return re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
+
+    return show
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_a_fault_in_80_layers_is_one_line(shown):
+    lines = shown(results.static(range(80), results.in_layers(range(80)))).splitlines()
+    assert [line for line in lines if "clipped" in line] == [
+        "error clipping (vllm, layers 0-79): K is clipped."
+    ]
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_markup_and_control_codes_stay_text(shown, terminal):
+    name = "[/b][red]:x:\x1b[2J\r\n\u202e"
+    engine = results.prediction(serve_command=name, backend=name, version=name)
+    result = Result(
+        (Finding("code", "error", name, name, name),),
+        {"vllm": engine},
+        server=(replace(results.GAPS[0], prompts=name),),
+        plan=replace(results.PLAN, tensor_names=(name,)),
+        output=name,
+    )
+    text = shown(result, terminal)
+    assert all(char.isprintable() for char in text.replace("\n", ""))
+    assert text.count(r"[/b][red]:x:\x1b[2J") == 9
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+def test_80_layers_fit_80_columns_with_the_worst_in_view(shown, heads):
+    wordy = Finding("wordy", "info", "word " * 40, "fix " * 40)
+    result = results.measured(range(80), [wordy, *results.in_layers([5])], heads)
+    text = shown(result, terminal=True)
+    assert max(map(len, text.splitlines())) <= 80
+    assert "\n\n\n" not in text
+    named = {row.split()[0] for row in rows(text) if row}
+    assert {"5", "79"} <= named and "6" not in named
+    assert "12 of 80 layers" in text
+    assert ("79 0.737 to 2.46 0.614 to 2.05 0.0135 to 0.045" in rows(text)) == (heads == 8)
+
+
+def test_equal_layers_share_a_row_but_not_across_a_skipped_one(shown):
+    engine = replace(
+        results.prediction(), layers=tuple(LayerScales(n) for n in range(80) if n != 7)
+    )
+    assert {"0-6 1 1 1", "8-79 1 1 1"} <= set(rows(shown(Result((), {"vllm": engine}))))
+
+
+def test_a_command_is_never_wrapped(shown):
+    command = "vllm serve m --kv-cache-dtype-skip-layers " + " ".join(map(str, range(40)))
+    result = replace(results.static(), advice=replace(results.ADVICE, serve_command=command))
+    assert f"  {command}\n" in shown(result, terminal=True)
+
+
+def test_a_tiny_kl_keeps_its_digits(shown):
+    text = shown(results.measured(kl=3.21e-6, kl_interval=(2e-6, 4e-6)))
+    assert "KL 3.21e-06 (95% interval 2.00e-06 to 4.00e-06)" in text
+
+
+def test_a_nan_is_not_hidden_by_its_neighbours(shown):
+    assert "1 0.06857 0.05714 0.001257 nan nan inf nan" in rows(shown(results.not_finite()))
+
+
+@pytest.mark.parametrize(
+    ("result", "verdict"),
+    [
+        (results.measured(), "PASSED.\n"),
+        (results.static(), "PASSED (static check only: nothing was measured)."),
+        (replace(results.static(), server=results.GAPS), "PASSED (static and server checks only"),
+        (results.dry_run(), "PASSED (dry run"),
+        (results.measured(findings=results.in_layers([0])), "FAILED.\n"),
+    ],
+)
+def test_the_verdict_says_what_it_rests_on(shown, result, verdict):
+    assert verdict in shown(result)
