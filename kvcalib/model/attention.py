@@ -69,7 +69,7 @@ class Attention:
             attended = torch.einsum("thr,hdr->thd", attended, self._up_projections[1])
         rows, width = self.q.shape[:2]
         if len(attended) == rows * width:
-            return attended.unflatten(0, (rows, width))
+            return attended.reshape(rows, width, *attended.shape[1:])
         return torch.nn.utils.rnn.pad_sequence(list(attended.split(self.lengths)), batch_first=True)
 
     def unquantised(self) -> Tensor:

@@ -55,9 +55,9 @@ def intercepted(
             raise _refusal(module, "does not have one query and one key for each token")
         if hasattr(module, "kv_b_proj") and not latents:
             raise _refusal(module, "does not expand its latent cache through kv_b_proj")
-        heads_last = (x.transpose(1, 2) for x in (q, k, v))
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         latent = Latent(latents[0], module.kv_b_proj.weight) if latents else None
-        attention = Attention(layer, lengths, *heads_last, variant=variant, latent=latent)
+        attention = Attention(layer, lengths, q, k, v, variant, latent)
         if check:
             _check_against_eager(module, attention, options)
             _check_expansion(module, attention)

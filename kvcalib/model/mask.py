@@ -55,6 +55,7 @@ def describe_mask(
     keys = torch.arange(q_length, device=device)[None, :]
     zero = torch.zeros(1, 1, dtype=torch.long, device=device)
     visible = mask_function(zero, zero, rows, keys)
+    local_size = local_size or None  # Qwen2-MoE makes a mask of window 0 that no layer uses
     for mask in (Mask(), Mask(window=local_size), Mask(chunk=local_size)):
         first = Variant(1.0, mask.window, mask.chunk).first_visible(rows)
         if (visible == ((keys <= rows) & (keys >= first))).all():

@@ -76,20 +76,25 @@ def build_skeleton(checkpoint: Checkpoint, compute: Compute, trust_remote_code: 
 
 def rebuild_buffers(model: Any, root: torch.nn.Module, device: torch.device) -> None:
     """Compute the buffers that no checkpoint stores, such as RoPE's frequencies."""
-    for path, module in root.named_modules():
-        names = [n for n in module._non_persistent_buffers_set if module._buffers[n] is not None]
-        for name in names:
-            blank = torch.zeros_like(getattr(module, name), device="cpu")
-            setattr(module, name, blank.fill_(torch.nan) if blank.is_floating_point() else blank)
-        if names:
-            _owner(model, module)._init_weights(module)
-        for name in names:
-            if getattr(module, name).isnan().any():
-                raise UnsupportedError(
-                    f"{type(model).__name__} does not say how to compute {path}.{name}.",
-                    "The model's _init_weights must rebuild its non-persistent buffers.",
-                )
-            setattr(module, name, getattr(module, name).to(device))
+    buffers = {
+        f"{path}.{name}": (module, name)
+        for path, module in root.named_modules()
+        for name in module._non_persistent_buffers_set
+        if module._buffers[name] is not None
+    }
+    for module, name in buffers.values():
+        blank = torch.zeros_like(getattr(module, name), device="cpu")
+        setattr(module, name, blank.fill_(torch.nan) if blank.is_floating_point() else blank)
+    # Some models fill their layers' buffers when the decoder as a whole is initialised.
+    for module in dict.fromkeys([*(module for module, _ in buffers.values()), root]):
+        _owner(model, module)._init_weights(module)
+    for path, (module, name) in buffers.items():
+        if getattr(module, name).isnan().any():
+            raise UnsupportedError(
+                f"{type(model).__name__} does not say how to compute {path}.",
+                "The model's _init_weights must rebuild its non-persistent buffers.",
+            )
+        setattr(module, name, getattr(module, name).to(device))
 
 
 def _owner(model: Any, module: torch.nn.Module) -> Any:
@@ -125,7 +130,10 @@ def _from_own_code(checkpoint: Checkpoint, dtype: torch.dtype, auto_class: str) 
 
 
 def _unquantised_settings(checkpoint: Checkpoint) -> Json:
-    settings = deepcopy(checkpoint.config)
+    # transformers saves an infinity as {"__float__": "Infinity"}.
+    settings: Json = transformers.PreTrainedConfig._decode_special_floats(
+        deepcopy(checkpoint.config)
+    )
     for block in (settings, settings.get("text_config") or {}):
         for key in _QUANTISATION_KEYS:
             block.pop(key, None)

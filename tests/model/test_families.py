@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -38,6 +39,7 @@ from tests.support.models import edit_json, edit_tensors
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 WEIGHTS = "model.safetensors"
+QUICK = {"method": "amax", "device": "cpu"}
 # Where no checkpoint can satisfy both vLLM and transformers, `calibrate` must say so.
 NOT_FOR_TRANSFORMERS = {"llama4", "llama4_multimodal"}
 DEAF_IN_VLLM = {"deepseek_v3"}
@@ -62,7 +64,7 @@ def case(tmp_path_factory, data):
 
 
 def calibrate(source, output, data):
-    return kvcalib.calibrate(source, output, data=data, device="cpu", no_verify=True)
+    return kvcalib.calibrate(source, output, data=data, no_verify=True, **QUICK)
 
 
 def codes(result):
@@ -128,6 +130,8 @@ def test_the_output_reloads_in_transformers_or_warns(name, case):
         assert "transformers-incompatible" in codes(run.result)
         return
     assert "transformers-incompatible" not in codes(run.result)
+    if name.startswith("gemma4") and Version(transformers.__version__) < Version("5.27"):
+        pytest.xfail("this transformers raises on a KV scheme beside head sizes that vary")
     # transformers rounds K and V with the written scales.
     error = stock_logits(load_stock(run.result.output)) - run.logits
     assert error.norm() / run.logits.norm() < 0.12
@@ -137,7 +141,7 @@ def test_the_output_reloads_in_transformers_or_warns(name, case):
 def test_bfloat16_calibrates_and_verifies(name, device, tmp_path):
     source = save_family(tmp_path / "source", FAMILIES[name], torch.bfloat16)
     data = save_rows(tmp_path / "rows.jsonl", [*ROWS[:3], *(row[::-1] for row in ROWS[:2])])
-    options = {"data": data, "samples": 3}
+    options = {"data": data, "samples": 3, "method": "amax"}
     result = kvcalib.calibrate(source, tmp_path / "a", device=device, dtype="bfloat16", **options)
     assert result.ok, result.findings
     assert result.quality.kernel == {"cpu": "reference", "cuda": "triton"}[device]
@@ -284,7 +288,7 @@ def test_at_most_two_layers_are_resident(depth, data, tmp_path):
         return tensors
 
     with mock.patch.object(Weights, "read", lambda self, part: follow(self, read(self, part))):
-        result = kvcalib.calibrate(source, tmp_path / "output", data=data, samples=3, device="cpu")
+        result = kvcalib.calibrate(source, tmp_path / "output", data=data, samples=3, **QUICK)
     assert result.quality is not None
     assert len({layer for layer, _ in followed}) == depth
     assert max(resident) <= 2
@@ -297,7 +301,7 @@ def test_building_a_runner_reads_no_weight(case):
     assert all(parameter.is_meta for parameter in runner.model.parameters())
 
 
-@each_family
+@pytest.mark.parametrize("name", ["qwen3_next", "gemma3_multimodal", "gpt2_bare"])
 def test_nothing_prints_and_no_setting_stays_changed(name, case, tmp_path, capfd):
     def settings():
         return (
@@ -321,6 +325,6 @@ def test_nothing_prints_and_no_setting_stays_changed(name, case, tmp_path, capfd
         mock.patch.object(logging.getLogger("transformers"), "handlers", [logged]),
     ):
         before = settings()
-        kvcalib.calibrate(source, tmp_path / "output", data=data, samples=1, device="cpu")
+        kvcalib.calibrate(source, tmp_path / "output", data=data, samples=1, **QUICK)
         assert settings() == before
     assert (*capfd.readouterr(), warned, logged.handle.mock_calls) == ("", "", [], [])

@@ -29,6 +29,13 @@ UNLISTED = {
     "olmo2": {},
     "gpt_neox": {},
     "glm4": {},
+    "qwen2_moe": FAMILIES["qwen3_moe"].settings | {"shared_expert_intermediate_size": 32},
+    "falcon_h1": {
+        "mamba_d_ssm": 64,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+    },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 
@@ -130,7 +137,8 @@ def calibrate(tmp_path):
     data = save_rows(tmp_path / "rows.jsonl")
 
     def run(source, **options):
-        return kvcalib.calibrate(source, tmp_path / "output", data=data, device="cpu", **options)
+        options |= {"data": data, "method": "amax", "device": "cpu"}
+        return kvcalib.calibrate(source, tmp_path / "output", **options)
 
     return run
 
