@@ -86,5 +86,6 @@ def gain(quality: Quality, prediction: Prediction) -> str:
     if ends[0] > 0 and unscaled > 0:
         return f"These scales cut the KL by {percent(1 - kl / unscaled)} from scale 1.0. {evidence}"
     if ends[1] < 0:
-        return f"These scales do worse than scale 1.0. {evidence}"
+        loss = f"{figure(kl - unscaled)} ({interval((-ends[1], -ends[0]))})"
+        return f"These scales do worse than scale 1.0. The loss is {loss}."
     return f"These scales gain nothing beyond the noise between rows. {evidence}"
