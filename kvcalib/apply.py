@@ -7,6 +7,7 @@ from .checkpoint import edit
 from .checkpoint.contents import Checkpoint, Json, open_checkpoint
 from .checkpoint.names import KINDS
 from .checkpoint.record import alignments, identify, new_record, read_record
+from .checkpoint.space import bytes_to_write, check_space
 from .checkpoint.staging import choose_destination, reserved
 from .checkpoint.write import write_checkpoint
 from .engines import engine_specs, judge
@@ -38,7 +39,9 @@ def apply(
     engines = engine_specs(engine)
     donor = open_checkpoint(source)
     target = donor if source == model else open_checkpoint(model)
-    destination = choose_destination(target.files, output, in_place=in_place, force=force)
+    destination = choose_destination(
+        target.files, output, in_place=in_place, force=force, donor=donor.files
+    )
     _check_same_shape(donor, target)
     _check_same_alignment(donor, target)
     scales = read_scales(donor)
@@ -50,6 +53,7 @@ def apply(
         "calibration": _calibration_record(donor),
     }
     with reserved(destination):
+        check_space(bytes_to_write(target, edited, destination, copy), destination)
         findings += write_checkpoint(target, edited, record, destination, copy=copy)
     findings += _transfer_caveats(donor, target)
     written = Path(destination.name)

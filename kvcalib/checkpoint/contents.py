@@ -1,22 +1,21 @@
 """A checkpoint as a value: its JSON documents, its shards' headers and its KV scales."""
 
-import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from ..errors import CheckpointError, UnsupportedError
 from . import filenames
 from .decoder import Decoder, describe_decoder
-from .files import Files, locate
+from .documents import Json as Json
+from .documents import read_document
+from .files import Files, locate, reading
 from .names import ScaleName, parse_scale_name
-from .shards import Tensor, read_header, read_values
-
-Json = dict[str, Any]
+from .shards import Tensor, read_header, with_values
 
 
 @dataclass(frozen=True)
@@ -85,26 +84,8 @@ class Checkpoint:
 
 def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:
     """Read configs, headers and scale tensors. No weight is read or downloaded."""
-    try:
+    with reading(model):
         return _read(locate(model, revision))
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot read {error.filename or model}: {error.strerror}.",
-            "Check that the checkpoint is complete and readable.",
-        ) from error
-
-
-def read_document(files: Files, file: str) -> Json:
-    data = (files.fetch([file]) / file).read_bytes()
-    try:
-        document = json.loads(data.decode())  # as strict as the engines, which refuse a BOM
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(
-            f"{files.name}/{file} is not valid JSON: {error}.", "Repair it, as UTF-8 without a BOM."
-        ) from error
-    if not isinstance(document, dict):
-        raise CheckpointError(f"{files.name}/{file} is not a JSON object.", "Repair the file.")
-    return document
 
 
 def _read(files: Files) -> Checkpoint:
@@ -139,22 +120,26 @@ def is_mistral_native(file: str) -> bool:
 
 
 def _read_shard(files: Files, file: str) -> tuple[Tensor, ...]:
-    return tuple(
-        replace(tensor, values=read_values(files, tensor))
-        if parse_scale_name(tensor.name)
-        else tensor
-        for tensor in read_header(files, file)
-    )
+    tensors: list[Tensor] = []
+    for are_scales, group in groupby(read_header(files, file), _is_scale):
+        run = list(group)
+        tensors += with_values(files, run) if are_scales else run
+    return tuple(tensors)
+
+
+def _is_scale(tensor: Tensor) -> bool:
+    return parse_scale_name(tensor.name) is not None
 
 
 def _indexed_shards(name: str, index: Json) -> list[str]:
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f"{name}/{filenames.INDEX} has no weight_map.", "Repair the index.")
-    for file in weight_map.values():
-        if not isinstance(file, str) or "/" in file or "\0" in file or file in ("", ".", ".."):
+    files = set(map(str, weight_map.values()))
+    for file in sorted(files):
+        if not file.endswith(".safetensors") or "/" in file or not file.isprintable():
             raise CheckpointError(
-                f"{name}/{filenames.INDEX} names {file!r}, which is not a file of that folder.",
+                f"{name}/{filenames.INDEX} names {file!r:.200}, which is no shard of that folder.",
                 "Keep every shard beside the index, and list it by its bare name.",
             )
-    return sorted(set(weight_map.values()))
+    return sorted(files)

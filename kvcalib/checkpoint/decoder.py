@@ -14,6 +14,8 @@ _ATTENTION = re.compile(
 )
 _OTHER_TOWER = re.compile(r"vision|visual|audio|encoder|projector|resampler")
 _DRAFT = re.compile(r"(^|\.)(mtp|nextn)")
+MAX_LAYERS = MAX_HEADS = 10_000
+_MAX_COUNT = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -60,17 +62,18 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
     """`tensors` maps each weight's name to its safetensors dtype."""
     text = text_config(config)
 
-    def count(*keys: str) -> int | None:
+    def count(*keys: str, most: int = _MAX_COUNT) -> int | None:
         key = next((key for key in keys if text.get(key) is not None), None)
-        if key is not None and (type(text[key]) is not int or text[key] < 0):
+        if key is not None and (type(text[key]) is not int or not 0 <= text[key] <= most):
             raise CheckpointError(
-                f"{name}/config.json: {key} is {text[key]!r}, not a count.", "Correct the config."
+                f"{name}/config.json: {key} is {text[key]!r:.80}, not a count up to {most:,}.",
+                "Correct the config.",
             )
         return text[key] if key else None
 
     modules = _attention_modules(tensors)
-    num_layers = count("num_hidden_layers", "n_layer", "n_layers")
-    num_layers = num_layers or max(modules.values(), default=-1) + 1
+    num_layers = count("num_hidden_layers", "n_layer", "n_layers", most=MAX_LAYERS)
+    num_layers = num_layers or min(max(modules.values(), default=-1) + 1, MAX_LAYERS)
     draft = [m for m, layer in modules.items() if _DRAFT.search(m) or layer >= num_layers]
     attention = {layer: module for module, layer in modules.items() if module not in draft}
     if not attention or config.get("is_encoder_decoder"):
@@ -81,7 +84,7 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
     # Multimodal configs may leave their text model's sizes to the defaults of its class.
     if text is not config and not {"num_attention_heads", "vocab_size"} <= text.keys():
         text = {**_class_defaults(text), **text}
-    num_heads = count("num_attention_heads", "n_head", "n_heads")
+    num_heads = count("num_attention_heads", "n_head", "n_heads", most=MAX_HEADS)
     hidden_size = count("hidden_size", "n_embd", "d_model")
     if not num_heads or not hidden_size:
         raise CheckpointError(
@@ -99,7 +102,7 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         model_type=str(config.get("model_type", "")),
         num_layers=num_layers,
         num_heads=num_heads,
-        num_kv_heads=count("num_key_value_heads") or num_heads,
+        num_kv_heads=count("num_key_value_heads", most=MAX_HEADS) or num_heads,
         head_dim=count("head_dim") or hidden_size // num_heads,
         vocab_size=count("vocab_size") or 0,
         context=count("max_position_embeddings", "n_positions"),

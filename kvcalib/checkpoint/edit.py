@@ -30,14 +30,19 @@ def with_scale_tensors(checkpoint: Checkpoint, scales: Sequence[Tensor]) -> Chec
     }
     listed = {file: kept[file] for file in checkpoint.listed if kept[file]}
     unlisted = {f: checkpoint.shards[f] for f in kept if f not in checkpoint.listed and kept[f]}
+    taken = {*listed, *unlisted, *checkpoint.other_files}
+    # transformers would open the lone shard and ignore the index beside it.
     if filenames.LONE_SHARD in listed:
-        # transformers would open this file and ignore the index beside it.
-        listed[_free_name("model-00001-of-00001", kept)] = listed.pop(filenames.LONE_SHARD)
-    if scales:
-        taken = {**listed, **unlisted}
-        listed[_free_name(filenames.SCALE_SHARD.removesuffix(".safetensors"), taken)] = tuple(
-            scales
+        renamed = _free_name("model-00001-of-00001.safetensors", taken)
+        listed[renamed] = listed.pop(filenames.LONE_SHARD)
+    elif filenames.LONE_SHARD in taken:
+        raise CheckpointError(
+            f"{checkpoint.name}/{filenames.LONE_SHARD} is not in the index, yet transformers "
+            "would load it in place of the shards that are.",
+            "Move it out of the folder, or write a new folder with -o.",
         )
+    if scales:
+        listed[_free_name(filenames.SCALE_SHARD, taken)] = tuple(scales)
     stale = filenames.SGLANG_SCALES.values()
     documents = {file: json for file, json in checkpoint.documents.items() if file not in stale}
     documents[filenames.INDEX] = _index(checkpoint, listed)
@@ -65,10 +70,10 @@ def without_other_weights(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def _free_name(stem: str, taken: Mapping[str, object]) -> str:
-    while f"{stem}.safetensors" in taken:
-        stem += "-new"
-    return f"{stem}.safetensors"
+def _free_name(file: str, taken: set[str]) -> str:
+    while file in taken:
+        file = file.replace(".safetensors", "-new.safetensors")
+    return file
 
 
 def _index(checkpoint: Checkpoint, shards: Mapping[str, tuple[Tensor, ...]]) -> Json:

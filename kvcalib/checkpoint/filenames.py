@@ -6,6 +6,7 @@ INDEX = "model.safetensors.index.json"
 RECORD = "kvcalib.json"
 LONE_SHARD = "model.safetensors"
 SCALE_SHARD = "model-kv-scales.safetensors"
+CHAT_TEMPLATES = "additional_chat_templates"
 
 # SGLang's --quantization-param-path files. One file serves one tensor-parallel size.
 SGLANG_SCALES = {tp: f"kv_cache_scales.tp{tp}.json" for tp in (1, 2, 4, 8)}
@@ -26,8 +27,11 @@ COMPANIONS = (
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
+    "quantize_config.json",
+    "qwen.tiktoken",
     "special_tokens_map.json",
     "tekken.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer.model.v3",
@@ -38,9 +42,35 @@ COMPANIONS = (
     "LICENSE",
     "LICENSE.md",
     "LICENSE.txt",
+    "LICENSE-CODE",
     "LICENSE-MODEL",
+    "LICENCE",
+    "MODEL_LICENSE",
     "NOTICE",
     "NOTICE.md",
+    "NOTICE.txt",
     "README.md",
     "USE_POLICY.md",
+)
+
+# Configs whose `auto_map` may name the model's own Python files.
+AUTO_MAPS = (CONFIG, "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+
+# Patterns of the entries that belong to a checkpoint, and would be stale beside another.
+PARTS = (
+    *DOCUMENTS,
+    *(file for file in COMPANIONS if file != "README.md"),
+    *MISTRAL_NATIVE,
+    CHAT_TEMPLATES,
+    "*.safetensors",
+    "*.index.json",
+    "pytorch_model*.bin",
+    "consolidated*",
+    "adapter_config.json",
+    "adapter_model.bin",
+    "quant_config.json",
+    "tokenizer.model*",
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
 )

@@ -22,6 +22,13 @@ _SCALE = re.compile(
     r"|(?P<c>[qkv])(?:_cache)?\.scale"
     r"|(?:\w+\.)*(?P<d>[qkv])_(?P<zero>zero_point))"
 )
+# Spares the pattern the tens of thousands of weight scales in a mixture of experts.
+_ENDINGS = (
+    *(f"{kind}{end}" for kind in KINDS for end in ("_scale", ".scale", "_zero_point")),
+    "prob_scale",
+    "output_scale",
+    "_cache.scale",
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class ScaleName:
 
 def parse_scale_name(name: str) -> ScaleName | None:
     """Recognise a tensor that belongs to the cache's quantisation rather than to the weights."""
-    match = _SCALE.fullmatch(name) if name.endswith(("scale", "zero_point")) else None
+    match = _SCALE.fullmatch(name) if name.endswith(_ENDINGS) else None
     if match is None:
         return None
     role = match["zero"] or match["a"] or match["b"] or match["c"]

@@ -7,7 +7,8 @@ from pathlib import Path
 from ..errors import CheckpointError
 from ..version import __version__
 from . import filenames
-from .contents import Checkpoint, Json, read_document
+from .contents import Checkpoint, Json
+from .documents import read_document
 
 FORMAT_VERSION = 1
 

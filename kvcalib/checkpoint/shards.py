@@ -7,16 +7,21 @@ a remote 5 GB shard, and let a shard lose its old scales without its weights ent
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
 
 from ..errors import CheckpointError
-from .files import Files
+from .files import Files, check_not_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+MAX_NAME_LENGTH = 1024
+MAX_SCALE_VALUES = 65_536
+_MAX_AXES = 64
+_METADATA = "__metadata__"
 _CHUNK_BYTES = 64 << 20
 _NUMBERS: dict[str, Any] = {
     "F64": np.float64,
@@ -30,9 +35,10 @@ _NUMBERS: dict[str, Any] = {
     "I8": np.int8,
     "U8": np.uint8,
 }
+_WIDTHS = {name: np.dtype(dtype).itemsize for name, dtype in _NUMBERS.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tensor:
     """A tensor that is not loaded. `values` is filled for KV scales only.
 
@@ -52,67 +58,102 @@ class Tensor:
 
 def new_scale(name: str, values: Sequence[float]) -> Tensor:
     """A float32 scale: shape [1], or [heads, 1, 1] as compressed-tensors writes them."""
-    rounded = tuple(np.array(values, np.float32).tolist())
+    with np.errstate(over="ignore"):  # the audit refuses what float32 cannot hold
+        rounded = tuple(np.array(values, np.float32).tolist())
     shape = (1,) if len(rounded) == 1 else (len(rounded), 1, 1)
     return Tensor(name, "F32", shape, None, 0, 4 * len(rounded), rounded)
 
 
 def read_header(files: Files, file: str) -> tuple[Tensor, ...]:
     """List a shard's tensors in file order, having checked that the file holds them all."""
-
-    def broken(fault: str, fix: str = "Download or copy the file again.") -> CheckpointError:
-        return CheckpointError(f"{files.name}/{file} {fault}.", fix)
-
     size = files.size(file)
-    magic = files.read(file, 0, 8)
-    if magic == b"version ":
-        raise broken("is a Git LFS pointer, not the weights", "Run `git lfs pull` in that folder.")
-    length = int.from_bytes(magic, "little")
-    if length > MAX_HEADER_BYTES:
-        raise broken(f"is not a safetensors file: it claims a header of {length:,} bytes")
-    if 8 + length > size:
-        raise broken("is truncated inside its header")
-    try:
-        header = json.loads(files.read(file, 8, length))
-        header.pop("__metadata__", None)
-        tensors = [_entry(name, entry, file, 8 + length) for name, entry in header.items()]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise broken(f"has a malformed header ({error})") from error
-    tensors.sort(key=lambda tensor: (tensor.start, tensor.end))
-    position = 8 + length
+    header, position = _header(files, file, size)
+    header.pop(_METADATA, None)
+    tensors = []
+    for name, entry in header.items():
+        try:
+            tensors.append(_entry(name, entry, file, position))
+        except (ValueError, TypeError, KeyError) as error:
+            raise _broken(files, file, f"has a malformed entry {name!r:.200} ({error})") from error
+    tensors.sort(key=attrgetter("start", "end"))
     for tensor in tensors:
-        if tensor.start != position or tensor.end < tensor.start:
-            raise broken(f"has a gap or an overlap at {tensor.name}")
+        if tensor.start != position:
+            raise _broken(files, file, f"has a gap or an overlap at {tensor.name}")
         position = tensor.end
     if position != size:
         fault = "is truncated" if size < position else "has bytes after its last tensor"
-        raise broken(f"{fault}: its header describes {position:,} bytes, and it has {size:,}")
+        sizes = f"its header describes {position:,} bytes, and it has {size:,}"
+        raise _broken(files, file, f"{fault}: {sizes}")
     return tuple(tensors)
 
 
+def _header(files: Files, file: str, size: int) -> tuple[dict[str, Any], int]:
+    """The header, and the position of the first byte after it."""
+    magic = files.read(file, 0, min(size, 8))
+    check_not_pointer(files, file, magic)
+    length = int.from_bytes(magic, "little")
+    if length > MAX_HEADER_BYTES:
+        claim = f"it claims a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}"
+        raise _broken(files, file, f"is not a safetensors file: {claim}")
+    if 8 + length > size:
+        raise _broken(files, file, "is truncated inside its header")
+    try:
+        header = json.loads(files.read(file, 8, length).decode())
+    except (ValueError, RecursionError) as error:
+        raise _broken(files, file, f"has a malformed header ({error})") from error
+    if not isinstance(header, dict):
+        raise _broken(files, file, "has a malformed header (not a JSON object)")
+    metadata = header.get(_METADATA) or {}
+    if not isinstance(metadata, dict) or not all(type(text) is str for text in metadata.values()):
+        raise _broken(files, file, "has a malformed header (its metadata is not all text)")
+    return header, 8 + length
+
+
 def _entry(name: str, entry: dict[str, Any], file: str, base: int) -> Tensor:
-    start, end = entry["data_offsets"]
-    shape = tuple(int(extent) for extent in entry["shape"])
-    return Tensor(name, str(entry["dtype"]), shape, file, base + int(start), base + int(end))
+    dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+        raise ValueError(f"a name is at most {MAX_NAME_LENGTH:,} printable characters")
+    if type(dtype) is not str or type(shape) is not list or len(shape) > _MAX_AXES:
+        raise ValueError("it has no dtype or no shape")
+    for count in (start, end, *shape):
+        if type(count) is not int or not 0 <= count < 1 << 63:
+            raise ValueError("its shape and offsets are not all counts")
+    width = _WIDTHS.get(dtype)
+    if end < start or (width and end - start != width * math.prod(shape)):
+        raise ValueError(f"{dtype} {shape} does not take {end - start:,} bytes")
+    return Tensor(name, dtype, tuple(shape), file, base + start, base + end)
 
 
-def read_values(files: Files, tensor: Tensor) -> tuple[float, ...]:
-    assert tensor.origin is not None
-    dtype = _NUMBERS.get(tensor.dtype)
-    length = tensor.end - tensor.start
-    if dtype is None or length != math.prod(tensor.shape) * np.dtype(dtype).itemsize:
-        raise CheckpointError(
-            f"{tensor.name} in {files.name}/{tensor.origin} is no readable scale: "
-            f"{tensor.dtype} {list(tensor.shape)} in {length} bytes.",
-            "Export the checkpoint again.",
-        )
-    data = files.read(tensor.origin, tensor.start, length) if length else b""
-    return tuple(np.frombuffer(data, dtype).astype(np.float64).tolist())
+def _broken(files: Files, file: str, fault: str) -> CheckpointError:
+    return CheckpointError(f"{files.name}/{file} {fault}.", "Download or copy the file again.")
+
+
+def with_values(files: Files, scales: Sequence[Tensor]) -> list[Tensor]:
+    """Read scales that lie side by side in one shard at once: on the hub, a read is a request."""
+    file, first = scales[0].origin, scales[0].start
+    assert file is not None
+    for scale in scales:
+        if scale.dtype not in _NUMBERS or math.prod(scale.shape) > MAX_SCALE_VALUES:
+            raise CheckpointError(
+                f"{scale.name} in {files.name}/{file} is {scale.dtype:.20} {list(scale.shape)}. "
+                f"A scale is at most {MAX_SCALE_VALUES:,} numbers.",
+                "Export the checkpoint again.",
+            )
+    data = files.read(file, first, scales[-1].end - first)
+
+    def values(scale: Tensor) -> tuple[float, ...]:
+        stored = np.frombuffer(data[scale.start - first : scale.end - first], _NUMBERS[scale.dtype])
+        with np.errstate(invalid="ignore"):  # a signalling NaN is reported like any other
+            return tuple(stored.astype(np.float64).tolist())
+
+    return [replace(scale, values=values(scale)) for scale in scales]
 
 
 def write_shard(stream: BinaryIO, tensors: Sequence[Tensor], files: Files) -> None:
     """Write new scales from memory, and stream every other tensor's bytes from `files`."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    origin = tensors[0].origin
+    old = _header(files, origin, files.size(origin))[0] if origin else {}
+    header: dict[str, Any] = {_METADATA: old.get(_METADATA) or {"format": "pt"}}
     position = 0
     for tensor in tensors:
         offsets = [position, position + tensor.end - tensor.start]

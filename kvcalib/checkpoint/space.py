@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..errors import OutputError
 from .contents import Checkpoint
-from .staging import Destination
+from .staging import Destination, explained
+from .write import companions
 
 
 def bytes_to_write(
@@ -16,21 +17,29 @@ def bytes_to_write(
     copy: bool,
     edited_prefixes: tuple[str, ...] = (),
 ) -> int:
-    """Linked shards are free. A shard with a tensor under `edited_prefixes` will be rewritten."""
+    """Linked shards are free. A shard with a tensor under `edited_prefixes` will be rewritten.
+
+    Shard headers and kvcalib.json, a few kilobytes each, are not counted.
+    """
     folder = source.files.fetch(())
-    linkable = not copy and folder.stat().st_dev == _nearest(destination.path).stat().st_dev
     total = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
-    for tensors in filter(None, edited.shards.values()):
-        unchanged = tensors == source.shards.get(tensors[0].origin or "")
-        if not (linkable and unchanged) or any(t.name.startswith(edited_prefixes) for t in tensors):
-            total += sum(tensor.end - tensor.start for tensor in tensors)
-    if not destination.in_place:
-        total += sum(map(source.files.size, edited.other_files))
+    with explained(destination.name):
+        device = _device(destination.stage)
+        for tensors in filter(None, edited.shards.values()):
+            origin = tensors[0].origin or ""
+            rewritten = tensors != source.shards.get(origin) or any(
+                tensor.name.startswith(edited_prefixes) for tensor in tensors
+            )
+            if copy or rewritten or _device(folder / origin) != device:
+                total += sum(tensor.end - tensor.start for tensor in tensors)
+        if not destination.in_place:
+            total += sum(map(source.files.size, companions(edited)))
     return total
 
 
 def check_space(needed: int, destination: Destination) -> None:
-    free = shutil.disk_usage(_nearest(destination.path)).free
+    with explained(destination.name):
+        free = shutil.disk_usage(_nearest(destination.stage)).free
     if needed > free:
         raise OutputError(
             f"{destination.name} needs {needed:,} bytes, and its file system has {free:,} free.",
@@ -38,5 +47,9 @@ def check_space(needed: int, destination: Destination) -> None:
         )
 
 
+def _device(path: Path) -> int:
+    return _nearest(path).stat().st_dev
+
+
 def _nearest(path: Path) -> Path:
-    return next(folder for folder in path.parents if folder.exists())
+    return next(place for place in (path, *path.parents) if place.exists())

@@ -5,17 +5,20 @@ import errno
 import fcntl
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import OptionError, OutputError
-from . import filenames
-from .files import Files, Folder
+from . import guards
+from .files import Files
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+# overlayfs answers EXDEV for a folder that came with a container's image.
+_NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
 
 
 @dataclass(frozen=True)
@@ -33,29 +36,31 @@ class Destination:
 
 
 def choose_destination(
-    source: Files, output: str | Path | None, *, in_place: bool, force: bool
+    source: Files,
+    output: str | Path | None,
+    *,
+    in_place: bool,
+    force: bool,
+    donor: Files | None = None,
 ) -> Destination:
-    """Refuse whatever would lose data, before any work is done."""
+    """Refuse whatever would lose data, before any work is done. `donor` is a second input."""
     if in_place == (output is not None):
         raise OptionError("Give either an output folder or --in-place.", "Add -o DIR, or drop one.")
-    folder = source.fetch(()).resolve()
-    if in_place:
-        if not isinstance(source, Folder) or folder.parent.parent.name.startswith("models--"):
-            raise OutputError(
-                f"{source.name} is in the hub cache, which is never changed.", "Use -o."
-            )
-        return Destination(source.name, folder, in_place=True, force=True)
-    path = Path(str(output)).resolve()
-    if path == folder:
-        raise OutputError(f"{output} is the input.", "Choose another folder, or use --in-place.")
-    if path in folder.parents:
-        raise OutputError(f"{output} contains the input.", "Choose another folder.")
-    destination = Destination(str(output), path, in_place=False, force=force)
-    with _explained(destination):
-        _check_replaceable(destination)
-        if path.is_dir() and any(path in file.resolve().parents for file in folder.iterdir()):
-            raise OutputError(f"The input links to files in {output}.", "Choose another folder.")
-    return destination
+    name = source.name if in_place else str(output)
+    if not name or "\0" in name:
+        raise OptionError(f"The output is {name!r}.", "Give a folder's name.")
+    with explained(name):
+        folder, other = (files.fetch(()).resolve() for files in (source, donor or source))
+        path = folder if in_place else Path(os.path.realpath(name))
+        guards.check_outside_hub_cache(name, path)
+        if not in_place:
+            for given in {folder, other}:
+                guards.check_apart(name, path, given)
+            guards.check_replaceable(name, path, force=force)
+        elif other != folder:
+            guards.check_not_linked(name, path, other)
+        guards.check_movable(name, path)
+    return Destination(name, path, in_place, force)
 
 
 @contextmanager
@@ -66,110 +71,135 @@ def reserved(destination: Destination) -> Iterator[None]:
     leftover of a killed run. Whatever the stage holds on exit is removed.
     """
     stage = destination.stage
-    with _explained(destination):
-        stage.mkdir(parents=True, exist_ok=True)
-        lock = os.open(stage, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        with _explained(destination):
-            _lock(lock, destination)
-        try:
-            with _explained(destination):
-                for leftover in stage.iterdir():
-                    shutil.rmtree(leftover)
-                if _occupied(destination.path):
-                    _probe_exchange(stage)
-            yield
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-    finally:
-        os.close(lock)
+    with ExitStack() as cleanup:
+        with explained(destination.name):
+            cleanup.callback(_remove_empty, [p for p in stage.parents if not p.exists()])
+            stage.mkdir(parents=True, exist_ok=True)
+            _lock(destination, cleanup)
+            cleanup.callback(_remove_stage, stage)
+            _empty(stage)
+            if guards.is_occupied(destination.path):
+                _probe_exchange(stage)
+        yield
 
 
 @contextmanager
 def staged(destination: Destination) -> Iterator[Path]:
     """Yield an empty folder, which replaces the reserved destination if the block completes."""
-    folder = destination.stage / "new"
-    with _explained(destination):
+    # A network file system may lock for one machine only. Runs still never share a folder.
+    folder, path = destination.stage / uuid.uuid4().hex, destination.path
+    with explained(destination.name):
         folder.mkdir()
         yield folder
-        _check_replaceable(destination)
-        if destination.path.exists():
-            shutil.copymode(destination.path, folder)
-        sync(folder)
-        inside = Path.cwd() == destination.path
-        if _occupied(destination.path):
-            _exchange(folder, destination.path)
+        if not destination.in_place:
+            guards.check_replaceable(destination.name, path, force=destination.force)
+        if path.exists():
+            shutil.copymode(path, folder)
+        _sync_tree(folder)
+        inside = working_folder_in(path)
+        if guards.is_occupied(path):
+            _exchange(folder, path)
         else:
-            folder.rename(destination.path)
-        sync(destination.path.parent)
+            folder.rename(path)
         if inside:  # otherwise "." would still be the old folder, about to be removed
-            os.chdir(destination.path)
+            os.chdir(inside if inside.is_dir() else path)
+        _sync(path.parent)
 
 
-def sync(path: Path) -> None:
+def working_folder_in(path: Path) -> Path | None:
+    with suppress(FileNotFoundError):
+        if Path.cwd().is_relative_to(path):
+            return Path.cwd()
+    return None
+
+
+@contextmanager
+def explained(output: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise OutputError(
+            f"Cannot write {output}: {error.strerror or error}{where}.",
+            "Check the path, its permissions and the free space.",
+        ) from error
+
+
+def _lock(destination: Destination, cleanup: ExitStack) -> None:
+    # The run that held the stage may remove it at any moment, and a third may make another.
+    with suppress(BlockingIOError, FileNotFoundError):
+        descriptor = os.open(destination.stage, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        cleanup.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(descriptor), destination.stage.stat()):
+            return
+    raise OutputError(f"Another run is writing {destination.name}.", "Wait for it to end.")
+
+
+def _empty(stage: Path) -> None:
+    for folder, _, _ in os.walk(stage):
+        if not os.access(folder, os.W_OK):
+            Path(folder).chmod(0o700)
+    for entry in stage.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+
+
+def _remove_stage(stage: Path) -> None:
+    with suppress(OSError):  # the next run clears what is left
+        _empty(stage)
+        stage.rmdir()
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _sync_tree(root: Path) -> None:
+    for folder, _, files in os.walk(root):
+        for path in (Path(folder, file) for file in files):
+            if not path.is_symlink() and path.is_file() and path.stat().st_nlink == 1:
+                _sync(path)
+        _sync(Path(folder))
+
+
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
-
-
-def _lock(descriptor: int, destination: Destination) -> None:
-    busy = OutputError(f"Another run is writing {destination.name}.", "Wait for it to end.")
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise busy from None
-    if not os.path.samestat(os.fstat(descriptor), destination.stage.stat()):
-        raise busy  # the run that held this stage removed it, and a third has made another
-
-
-def _occupied(path: Path) -> bool:
-    return path.exists() and (not path.is_dir() or any(path.iterdir()))
-
-
-def _check_replaceable(destination: Destination) -> None:
-    path = destination.path
-    if not _occupied(path):
-        return
-    if not destination.force:
-        raise OutputError(
-            f"{destination.name} already exists.", "Choose another folder, or use --force."
-        )
-    if not (path / filenames.CONFIG).is_file() or not any(path.glob("*.safetensors")):
-        raise OutputError(
-            f"{destination.name} is not a checkpoint, so --force will not replace it.",
-            "Choose another folder, or remove this one yourself.",
-        )
-
-
-def _exchange(one: Path, other: Path) -> None:
-    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if renameat2 is None:
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    if renameat2(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _probe_exchange(stage: Path) -> None:
     one, other = stage / "one", stage / "other"
     one.mkdir()
     other.mkdir()
-    try:
-        _exchange(one, other)
-    except OSError as error:
+    _exchange(one, other)
+
+
+def _exchange(one: Path, other: Path) -> None:
+    failure = _renameat2(one, other)
+    if failure in _NO_EXCHANGE:
         raise OutputError(
-            f"This file system cannot exchange two folders in one step ({error.strerror}).",
+            f"This file system cannot exchange two folders in one step ({os.strerror(failure)}).",
             "Write a new folder with -o.",
-        ) from error
+        )
+    if failure:
+        raise OSError(failure, os.strerror(failure))
 
 
-@contextmanager
-def _explained(destination: Destination) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutputError(
-            f"Cannot write {destination.name}: {error.strerror or error}.",
-            "Check the path, its permissions and the free space.",
-        ) from error
+def _renameat2(one: Path, other: Path) -> int:
+    """The error number, or 0."""
+    call = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if call is None:
+        return errno.ENOSYS
+    failed = call(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE)
+    return ctypes.get_errno() if failed else 0

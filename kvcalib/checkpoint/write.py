@@ -1,22 +1,24 @@
 """Put an edited checkpoint on disk, sharing the source's weight files where they are unchanged."""
 
 import fcntl
-import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..errors import CheckpointError
 from ..report.findings import Finding
 from . import filenames
 from .contents import Checkpoint, Json
+from .documents import write_document
+from .files import check_not_pointer
+from .guards import is_checkpoint_part
 from .shards import write_shard
-from .staging import Destination, staged, sync
+from .staging import Destination, staged, working_folder_in
 
 _FICLONE = 0x40049409
-_TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 def write_checkpoint(
@@ -32,11 +34,12 @@ def write_checkpoint(
 
     `approve` sees the folder before it takes its place. It may raise, or add to the record.
     """
-    others = [file for file in edited.other_files if file != filenames.RECORD]
+    others = [] if destination.in_place else companions(edited)
     origins = {file: tensors[0].origin for file, tensors in edited.shards.items() if tensors}
     old = source.files.fetch([*others, *filter(None, origins.values())])
     outcomes: Counter[str] = Counter()
     with staged(destination) as new:
+        _check_unchanged(source)
         for file, origin in origins.items():
             if origin and edited.shards[file] == source.shards[origin]:
                 outcomes[_share(old / origin, new / file, copy=copy)] += 1
@@ -45,25 +48,41 @@ def write_checkpoint(
                 write_shard(stream, edited.shards[file], source.files)
             outcomes["rewritten"] += bool(origin)
         for file, document in edited.documents.items():
-            _write_json(new / file, document)
-        if destination.in_place:
-            _keep_the_rest(old, new, {*source.documents, *source.shards, filenames.RECORD})
-        else:
-            for file in others:
-                shutil.copyfile(old / file, new / file)
-            if (old / _TEMPLATE_FOLDER).is_dir():
-                shutil.copytree(old / _TEMPLATE_FOLDER, new / _TEMPLATE_FOLDER)
-        _write_json(new / filenames.RECORD, record | approve(new))
-        for path in new.iterdir():
-            if not path.is_symlink():
-                sync(path)
-    left_out = [] if destination.in_place else _left_out(source, edited, origins)
-    return [_summary(+outcomes, left_out)]
+            write_document(new / file, document)
+        for file in others:
+            if file in filenames.COMPANIONS:
+                start = source.files.read(file, 0, min(source.files.size(file), 64))
+                check_not_pointer(source.files, file, start)
+            (new / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(old / file, new / file)
+        write_document(new / filenames.RECORD, record | approve(new))
+        kept = _take_over(source, destination, new)
+        _check_unchanged(source)
+        notes = list(_notes(source, {*others, *origins.values()}, kept, destination))
+    counts = ", ".join(f"{count} {how}" for how, count in (+outcomes).items())
+    fix = "A hard link shares its bytes with the source: use --copy before editing either."
+    message = " ".join([f"Weight files: {counts}.", *notes])
+    return [Finding("weight-files", "info", message, fix if outcomes["hard-linked"] else "")]
 
 
-def _write_json(path: Path, document: Json) -> None:
-    with path.open("x", encoding="utf-8") as stream:
-        stream.write(json.dumps(document, indent=2, ensure_ascii=False) + "\n")
+def companions(checkpoint: Checkpoint) -> list[str]:
+    """What a new folder copies. Hidden files are the folder's, not the model's: .git, .env."""
+    folder = checkpoint.files.fetch(())
+    templates = sorted(folder.glob(f"{filenames.CHAT_TEMPLATES}/*.jinja"))
+    return [
+        file
+        for file in (*checkpoint.other_files, *(str(t.relative_to(folder)) for t in templates))
+        if file == ".gitattributes" or not (file.startswith(".") or file == filenames.RECORD)
+    ]
+
+
+def _check_unchanged(source: Checkpoint) -> None:
+    """Byte ranges that were read from one version of a shard would cut another into garbage."""
+    if changed := source.files.changed():
+        raise CheckpointError(
+            f"{source.name}/{changed[0]} changed during this run. Nothing was written.",
+            "Run it again when nothing else is writing that folder.",
+        )
 
 
 def _share(source: Path, target: Path, *, copy: bool) -> str:
@@ -80,27 +99,55 @@ def _share(source: Path, target: Path, *, copy: bool) -> str:
     return "copied"
 
 
-def _keep_the_rest(old: Path, new: Path, replaced: set[str]) -> None:
-    """In place, the new folder takes over every other entry, subfolders included."""
-    shutil.copytree(
-        old,
-        new,
-        symlinks=True,
-        ignore=lambda folder, names: replaced if Path(folder) == old else (),
-        copy_function=os.link,
-        dirs_exist_ok=True,
-    )
+def _take_over(source: Checkpoint, destination: Destination, new: Path) -> list[str]:
+    """Carry into `new` what the folder that it replaces holds besides the old checkpoint."""
+    old = destination.path
+    if not old.is_dir() or not (destination.in_place or destination.force):
+        return []
+    kept = []
+    for entry in sorted(old.iterdir()):
+        twin = new / entry.name
+        if destination.in_place:
+            dropped = entry.name in source.documents or entry.name in source.shards
+            if twin.exists() and entry.exists() and twin.stat().st_nlink == 1:
+                shutil.copymode(entry, twin)
+        else:
+            dropped = is_checkpoint_part(entry.name)
+        if not dropped and not twin.exists():
+            _carry(entry, twin)
+            kept.append(entry.name)
+    return kept
 
 
-def _left_out(source: Checkpoint, edited: Checkpoint, origins: dict[str, str | None]) -> list[str]:
-    unlisted = set(source.shards) - set(source.listed) - set(origins.values())
-    return sorted(unlisted | (set(source.other_files) - set(edited.other_files)))
+def _carry(old: Path, new: Path) -> None:
+    """By hard link, so that a log that is still open goes on in the new folder."""
+    if old.is_symlink():
+        new.symlink_to(old.readlink())
+    elif old.is_dir():
+        new.mkdir()
+        for entry in old.iterdir():
+            _carry(entry, new / entry.name)
+        shutil.copystat(old, new)
+    else:
+        try:
+            os.link(old, new)
+        except PermissionError:  # another user's file, or a file system without hard links
+            shutil.copy2(old, new)
 
 
-def _summary(outcomes: Counter[str], left_out: list[str]) -> Finding:
-    message = f"Weight files: {', '.join(f'{n} {how}' for how, n in outcomes.items())}."
-    if left_out:
-        message += f" Left out, as the index does not list them: {', '.join(left_out)}."
-    linked = "hard-linked" in outcomes
-    fix = "A hard link shares its bytes with the source: use --copy before editing either."
-    return Finding("weight-files", "info", message, fix if linked else "")
+def _notes(
+    source: Checkpoint, used: set[str | None], kept: list[str], destination: Destination
+) -> Iterator[str]:
+    if not destination.in_place:
+        folders = (path for path in source.files.fetch(()).iterdir() if path.is_dir())
+        entries = {*source.shards, *source.other_files}
+        entries |= {f"{path.name}/" for path in folders if path != destination.path}
+        entries -= {*source.listed, *used, filenames.RECORD, f"{filenames.CHAT_TEMPLATES}/"}
+        if left_out := sorted(entry for entry in entries if not entry.startswith(".")):
+            yield f"Left out: {', '.join(left_out)}."
+        if kept:
+            yield f"Kept from the replaced folder: {', '.join(kept)}."
+    if source.files.offline:
+        yield "The hub was not reached, so the output has only the files that were cached."
+    if working_folder_in(destination.path):
+        yield 'The working folder was replaced: in a shell, run `cd "$PWD"`.'

@@ -1,0 +1,65 @@
+"""A hub on 127.0.0.1 that serves folders as repositories, and answers no listing call."""
+
+import hashlib
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" * 6 + "beef"
+TOKEN = "hf_mock"
+
+
+class Hub(ThreadingHTTPServer):
+    """`requests` holds each one's method, path and bytes sent. `statuses` overrides by file."""
+
+    request_queue_size = 64
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.root, self.requests, self.statuses = root, [], {}
+        self.down, self.ranges = False, True
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.server.down:
+            return
+        status, headers, body = self.answer()
+        sent = body if self.command == "GET" else b""
+        self.server.requests.append((self.command, self.path, len(sent)))
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(sent)
+
+    do_HEAD = do_GET
+
+    def answer(self):
+        match = re.fullmatch(r"(/cdn)?/org/(\w+)/resolve/(\w+)/(.+)", self.path)
+        if not match:
+            return 501, {}, b""
+        redirected, name, revision, file = match.groups()
+        folder, headers = self.server.root / name, {"X-Repo-Commit": COMMIT}
+        if not folder.is_dir():
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if name == "gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if revision not in ("main", "v1", COMMIT):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if file in self.server.statuses:
+            return self.server.statuses[file], {}, b""
+        if not (folder / file).is_file():
+            return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
+        data = (folder / file).read_bytes()
+        headers["ETag"] = f'"{hashlib.sha256(data).hexdigest()}"'
+        if file.endswith(".safetensors") and not redirected:  # as the hub does for large files
+            linked = {"X-Linked-Size": len(data), "Location": f"{self.server.url}/cdn{self.path}"}
+            return 302, headers | linked, b""
+        if self.server.ranges and (wanted := self.headers["Range"]):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            return 206, headers, data[first : last + 1]
+        return 200, headers, data
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,221 @@
+"""What a run refuses to replace, and what it keeps of the folder that it does replace."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import kvcalib
+from kvcalib.checkpoint import staging
+from kvcalib.checkpoint.files import locate
+from kvcalib.errors import CheckpointError, OptionError, OutputError
+from tests.checkpoint.folders import FIRST, INDEX, calibrated, contents, k_scale, lone, weights
+from tests.checkpoint.folders import save as save_folder
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return calibrated(tmp_path / "model")
+
+
+@pytest.fixture
+def refusal(model, tmp_path):
+    def refuse(output=None, *, donor=model, target=model, **options):
+        before = contents(tmp_path)
+        with pytest.raises((OutputError, OptionError, CheckpointError)) as caught:
+            kvcalib.apply(donor, target, output, **options)
+        assert contents(tmp_path) == before
+        return f"{caught.value} {caught.value.fix}"
+
+    return refuse
+
+
+def add_belongings(folder):
+    for file in (".git/objects/ab", "eval/scores.json", "notes.txt", "data.jsonl", "train.py"):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(file)
+    (folder / "empty").mkdir(mode=0o700)
+    (folder / "results").symlink_to("eval")
+    (folder / "dangling").symlink_to("nowhere")
+
+
+def test_an_existing_output_needs_force(model, refusal):
+    lone(Path("out"))
+    assert "use --force" in refusal("out")
+
+
+def test_an_empty_folder_needs_no_force(model):
+    Path("out").mkdir(mode=0o750)
+    assert kvcalib.apply(model, model, "out").ok
+    assert Path("out").stat().st_mode & 0o777 == 0o750
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize("spelling", ["model", "model/", "./model/../model", "alias"])
+def test_the_input_is_no_output(refusal, spelling, force):
+    Path("alias").symlink_to("model")
+    assert "use --in-place" in refusal(spelling, force=force)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [["notes.txt"], ["config.json"], ["model.safetensors"], ["config.json", "vectors.safetensors"]],
+)
+def test_force_replaces_only_a_checkpoint(refusal, files):
+    Path("out").mkdir()
+    for file in files:
+        Path("out", file).write_text("{}")
+    assert "not a checkpoint" in refusal("out", force=True)
+    assert "not a checkpoint" in refusal(f"out/{files[0]}", force=True)
+
+
+@pytest.mark.parametrize("role", ["donor", "target"])
+def test_force_spares_either_input(refusal, role):
+    inner = calibrated(lone(Path("out")) / "inner")
+    assert "contains the input" in refusal("out", force=True, **{role: inner})
+    assert "is the input" in refusal(inner, force=True, **{role: inner})
+
+
+@pytest.mark.parametrize("role", ["donor", "target"])
+@pytest.mark.parametrize("passing_through", [False, True])
+def test_force_spares_what_an_input_links_to(model, refusal, role, passing_through):
+    output, linked = calibrated(Path("out")), calibrated(Path("linked"))
+    (linked / FIRST).unlink()
+    (linked / FIRST).symlink_to(f"../out/{FIRST}")
+    if passing_through:
+        (output / FIRST).unlink()
+        (output / FIRST).symlink_to(model / FIRST)
+    assert f"{FIRST} links to a file in out" in refusal("out", force=True, **{role: linked})
+    assert "links to a file in" in refusal(donor=linked, target=output, in_place=True)
+
+
+def test_the_hub_cache_is_never_an_output(refusal):
+    snapshot = calibrated(Path("hub/models--org--name/snapshots/abc"))
+    Path("alias").symlink_to(snapshot)
+    for output in (snapshot, snapshot / "new", snapshot.parent / "new", "alias"):
+        assert "hub cache" in refusal(output, force=True)
+    assert "hub cache" in refusal(target=snapshot, in_place=True)
+    assert "not a checkpoint" in refusal("hub", force=True)
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        ("", "Give a folder's name"),
+        ("a\0b", "Give a folder's name"),
+        ("/", "contains the input"),
+        ("x" * 250, "too long"),
+        ("model/config.json/out", "Not a directory"),
+    ],
+    ids=["empty", "nul", "root", "long", "under-a-file"],
+)
+def test_impossible_paths_are_explained(refusal, output, words):
+    assert words in refusal(output)
+
+
+@pytest.mark.parametrize(("mount", "words"), [("out", "-o out/model"), ("data", "holds the mount")])
+def test_mount_points_are_refused_before_any_work(refusal, monkeypatch, mount, words):
+    (lone(Path("out")) / "data").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == mount)
+    assert words in refusal("out", force=True)
+
+
+def test_a_file_system_without_exchange_takes_only_new_folders(model, refusal, monkeypatch):
+    monkeypatch.setattr(staging, "_RENAME_EXCHANGE", 1 << 20)  # the kernel answers EINVAL
+    assert kvcalib.apply(model, model, "out").ok
+    assert "new folder with -o" in refusal(in_place=True)
+    assert "new folder with -o" in refusal("out", force=True)
+    with pytest.raises(OutputError, match="cannot exchange"):  # before the data is looked for
+        kvcalib.calibrate(model, in_place=True, data="absent.jsonl")
+
+
+def test_too_little_space_is_known_before_any_work(model, refusal, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "has 100 free" in refusal("out")
+    with pytest.raises(OutputError, match="has 100 free"):
+        kvcalib.calibrate(model, "out", data="absent.jsonl")
+
+
+def test_force_drops_the_old_checkpoint_and_keeps_the_rest(model):
+    old = save_folder(Path("out"), {"model-old.safetensors": weights(0)})
+    for stale in ("hf_quant_config.json", "adapter_config.json", "chat_template.jinja"):
+        (old / stale).write_text("{}")
+    add_belongings(old)
+    Path("mine").mkdir()
+    add_belongings(Path("mine"))
+    fresh = kvcalib.apply(model, model, "fresh").output
+    result = kvcalib.apply(model, model, "out", force=True)
+    assert contents("out") == contents(fresh) | contents("mine")
+    assert any(
+        "Kept from the replaced folder: .git, dangling" in f.message for f in result.findings
+    )
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_in_place_keeps_everything_but_what_it_edits(model, monkeypatch, can_link):
+    def refuse(*paths):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    folder = lone(Path("lone"))
+    add_belongings(folder)
+    (folder / "optimizer.pt").write_text("state")
+    (folder / "config.json").chmod(0o600)
+    before = contents(folder)
+    if not can_link:
+        monkeypatch.setattr(os, "link", refuse)
+    assert kvcalib.apply(model, folder, in_place=True).ok
+    after = contents(folder)
+    assert after["model-00001-of-00001.safetensors"] == before.pop("model.safetensors")
+    assert {file for file in before if after[file] != before[file]} == {"config.json"}
+    modes = [(folder / entry).stat().st_mode & 0o777 for entry in ("config.json", "empty")]
+    assert modes == [0o600, 0o700]
+
+
+def test_in_place_keeps_an_open_log_and_a_link_to_the_folder(model):
+    Path("current").symlink_to("model")
+    with (model / "run.log").open("w") as log:
+        assert kvcalib.apply(model, "current", in_place=True).ok
+        log.write("done")
+    assert Path("current").is_symlink() and Path("current/run.log").read_text() == "done"
+
+
+def test_in_place_refuses_a_lone_shard_that_would_hide_the_index(model, refusal):
+    shutil.copy(lone(Path("lone")) / "model.safetensors", model)
+    assert "transformers would load it" in refusal(in_place=True)
+    assert kvcalib.apply(model, model, "out").ok and not Path("out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("inside", "name"), [(".", "."), ("eval", "..")])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_run_from_inside_the_replaced_folder_stays_in_it(model, inside, name, in_place):
+    folder = calibrated(model.with_name("out"), 0.5)
+    add_belongings(folder)
+    os.chdir(folder / inside)
+    paths = (name,) if in_place else (model, name)
+    result = kvcalib.apply(model, *paths, in_place=in_place, force=True)
+    assert k_scale(result) == 0.25 and Path.cwd() == folder / inside
+    assert any('cd "$PWD"' in finding.message for finding in result.findings)
+
+
+def test_an_output_inside_the_source_leaves_the_source_as_it_was(model):
+    before = contents(model)
+    for force in (False, True):
+        assert kvcalib.apply(model, model, model / "fp8", force=force).ok
+    assert (model / "fp8" / INDEX).exists() and not (model / "fp8/fp8").exists()
+    shutil.rmtree(model / "fp8")
+    assert contents(model) == before
+
+
+def test_a_folder_that_appears_during_the_run_is_not_replaced(model):
+    destination = staging.choose_destination(locate(model), "out", in_place=False, force=False)
+    with (
+        pytest.raises(OutputError, match="already exists"),
+        staging.reserved(destination),
+        staging.staged(destination),
+    ):
+        before = contents(lone(Path("out")))
+    assert contents("out") == before

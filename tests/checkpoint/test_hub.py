@@ -1,0 +1,143 @@
+"""Hub models, through the real client. It reads its settings on import, hence the subprocess."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoint.folders import FIRST, SECOND, calibrated, contents, lone, read_raw
+from tests.checkpoint.mock_hub import COMMIT, TOKEN, Hub
+from tests.support.checkpoints import write_json
+from tests.support.models import edit_json
+
+SCRIPT = """
+import json, sys, kvcalib
+from functools import partial
+calls = {"verify": partial(kvcalib.verify, static=True), "apply": kvcalib.apply}
+answers = []
+for call in sys.argv[1:]:
+    try:
+        result = eval(call, calls)
+        answers.append(" ".join([f"ok={result.ok}", *(f.message for f in result.findings)]))
+    except kvcalib.KvcalibError as error:
+        answers.append(f"{error} {error.fix}")
+json.dump(answers, open("answers.json", "w"))
+"""
+CHECK = "verify('org/model')"
+COPY = "apply('org/model', 'org/model', 'out', force=True)"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    calibrated(tmp_path / "remote/model")
+    with Hub(tmp_path / "remote") as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+    assert all("/resolve/" in path for _, path, _ in server.requests)
+
+
+@pytest.fixture
+def run(hub, tmp_path):
+    def run(*calls, **variables):
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}
+        environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment |= {"no_proxy": "127.0.0.1", **variables}
+        command = [sys.executable, "-c", SCRIPT, *calls]
+        process = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert (process.returncode, process.stdout, process.stderr) == (0, "", "")
+        return json.loads(Path("answers.json").read_text())
+
+    return run
+
+
+def test_each_failure_is_named(hub, run):
+    calibrated(hub.root / "gated")
+    (calibrated(hub.root / "holed") / FIRST).unlink()
+    (calibrated(hub.root / "bare") / "config.json").unlink()
+    os.truncate(calibrated(hub.root / "cut") / FIRST, 0)
+    expected = {
+        "verify('org/gated')": "org/gated is gated",
+        "verify('org/absent')": "neither a folder here nor a model",
+        "verify('org/a--b')": "neither a folder here nor a model",
+        "verify('org/model', revision='v9')": "no such revision",
+        "verify('org/holed')": f"org/holed has no {FIRST}",
+        "verify('org/bare')": "org/bare has no config.json",
+        "verify('org/cut')": f"{FIRST} is truncated",
+        "apply('org/model', 'org/model', in_place=True)": "hub cache, which is never changed",
+        "verify('org/model', revision='v1')": "ok=True",
+    }
+    for answer, words in zip(run(*expected), expected.values(), strict=True):
+        assert words in answer
+
+
+def test_a_static_check_downloads_no_weights(hub, run):
+    model = calibrated(hub.root / "gated")
+    assert run("verify('org/gated')", HF_TOKEN=TOKEN)[0].startswith("ok=True")
+    assert not any(Path("home").rglob("*.safetensors"))
+    for file, reads, scale_bytes in ((FIRST, 2, 0), (SECOND, 3, 16)):
+        sent = [size for _, path, size in hub.requests if path.endswith(file) and size]
+        header = (model / file).stat().st_size - len(read_raw(model / file)[1])
+        assert (len(sent), sum(sent)) == (reads, header + scale_bytes)
+
+
+def test_an_output_keeps_the_models_files_and_leaves_the_cache_alone(hub, run):
+    model = hub.root / "model"
+    code = {"AutoModel": "modeling_x.Model", "AutoConfig": "other/repo--configuration_y.Config"}
+    edit_json(model / "config.json", lambda config: config.update(auto_map=code))
+    write_json(model / "tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["words.T", None]}})
+    texts = {
+        "modeling_x.py": "from .layers import Layer\nraise SystemExit",
+        "layers.py": "from .modeling_x import Model\nfrom .optional import Kernel",
+        "words.py": "import re",
+        "chat_template.jinja": "{{ messages }}",
+        "LICENSE": "Terms",
+    }
+    for file, text in texts.items():
+        (model / file).write_text(text)
+    assert run(COPY)[0].startswith("ok=True")
+    cache, output, remote = contents("home/hub"), contents("out"), contents(model)
+    for file in (*texts, "tokenizer.json", "tokenizer_config.json", FIRST):
+        assert output[file] == remote[file]
+    assert json.loads(output["kvcalib.json"])["source"] == {
+        "model": "org/model",
+        "revision": COMMIT,
+    }
+    answers = run(COPY, "apply('out', 'out', in_place=True, engine=['vllm', 'sglang'])")
+    assert all(answer.startswith("ok=True") for answer in answers)
+    assert contents("home/hub") == cache
+    snapshot = Path("home/hub/models--org--model/snapshots", COMMIT)
+    assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == remote
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"), [({"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"), ({}, "the network")]
+)
+def test_without_the_hub_a_cached_copy_is_used(hub, run, variables, cause):
+    calibrated(hub.root / "peeked")
+    lone(hub.root / "single")
+    peeks = ("verify('org/peeked')", "verify('org/single')")
+    run(COPY, *peeks)
+    hub.down = True
+    check, copy, *refusals = run(CHECK, COPY, *peeks, "verify('org/other')", **variables)
+    assert check.startswith("ok=True") and "only the files that were cached" in copy
+    assert f"{FIRST} is not cached" in refusals[0]
+    assert "model.safetensors is not cached" in refusals[1]
+    assert all(cause in refusal for refusal in refusals)
+
+
+def test_a_server_fault_does_not_pass_for_an_absent_file(hub, run):
+    hub.statuses["chat_template.jinja"] = 500
+    assert "did not give its chat_template.jinja" in run(COPY)[0]
+    assert not Path("out").exists()
+
+
+def test_a_mirror_without_ranges_is_explained(hub, run):
+    hub.ranges = False
+    assert "hf download org/model" in run(CHECK)[0]

@@ -1,0 +1,196 @@
+"""The writer, killed or out of space at each of its file operations in turn."""
+
+import errno
+import itertools
+import os
+import shutil
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+
+import kvcalib
+from kvcalib.checkpoint import files, staging, write
+from kvcalib.errors import CheckpointError, KvcalibError, OutputError
+from tests.checkpoint.folders import SECOND, calibrated, contents, k_scale, lone
+from tests.support.checkpoints import base_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+SYSTEM_CALLS = {
+    *("open", "write", "writelines", "__exit__", "sendfile", "ioctl", "fsync", "flock"),
+    *("mkdir", "link", "symlink", "rename", "chmod", "utime", "unlink", "rmdir"),
+}
+KILLED = 9
+
+
+@contextmanager
+def interrupted(step, fault):
+    """Call `fault` before the `step`-th file operation from the first mkdir, source reads aside.
+
+    The profiler sees every call into C, so the writer cannot use an operation by another route.
+    """
+    seen = []
+
+    def watch(frame, event, function):
+        if event == "call" and frame.f_code is staging._renameat2.__code__:
+            name = "exchange"
+        elif event == "c_call" and function.__name__ in SYSTEM_CALLS:
+            owner = function.__module__ or type(function.__self__).__module__
+            name = function.__name__ if owner in ("posix", "fcntl", "io", "_io") else None
+        else:
+            return
+        reads = frame.f_code.co_filename == files.__file__ or (
+            name == "open" and frame.f_back.f_code.co_filename == files.__file__
+        )
+        if name and not reads and (seen or name == "mkdir"):
+            seen.append(name)
+            if len(seen) == step:
+                fault()
+
+    sys.setprofile(watch)
+    try:
+        yield seen
+    finally:
+        sys.setprofile(None)
+
+
+def kill_at(step, run):
+    """Whether the run got as far as that step."""
+    if not (child := os.fork()):
+        try:
+            with interrupted(step, lambda: os._exit(KILLED)):
+                run()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, KILLED)
+    return status == KILLED
+
+
+def fill_disk_at(step, run):
+    def full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with interrupted(step, full) as seen:
+        try:
+            run()
+        except KvcalibError as error:
+            assert "No space left" in str(error)
+    return len(seen) >= step
+
+
+@pytest.mark.parametrize("interrupt", [kill_at, fill_disk_at])
+@pytest.mark.parametrize("mode", ["new", "force", "in-place"])
+def test_the_output_is_as_before_or_complete(tmp_path, mode, interrupt):
+    donor, pristine, work = calibrated(tmp_path / "donor", 0.5), tmp_path / "a", tmp_path / "b"
+    calibrated(pristine / "model")
+    if mode == "force":
+        lone(pristine / "out")
+    name = "model" if mode == "in-place" else "out"
+    if mode != "new":
+        (pristine / name / "notes").mkdir()
+        (pristine / name / "notes/todo.txt").write_text("mine")
+        (pristine / name / "latest").symlink_to("notes")
+    model, output = work / "model", work / name
+
+    def reset():
+        shutil.rmtree(work, ignore_errors=True)
+        shutil.copytree(pristine, work, symlinks=True)
+
+    def run(force=mode == "force"):
+        target = {"in_place": True} if mode == "in-place" else {"output": output, "force": force}
+        assert k_scale(kvcalib.apply(donor, model, **target)) == 0.5
+
+    reset()
+    before = contents(output)
+    with interrupted(0, None) as operations:
+        run()
+    complete = contents(output)
+    assert {"write", "fsync", "rename" if mode == "new" else "exchange"} <= set(operations)
+    outcomes = []
+    for step in itertools.count(1):
+        reset()
+        if not interrupt(step, run):
+            break
+        assert contents(output) in (before, complete), (step, operations[step - 1])
+        assert mode == "in-place" or contents(model) == contents(pristine / "model")
+        outcomes.append(contents(output) == complete)
+        run(force=mode == "force" or outcomes[-1])
+        assert contents(output) == complete
+        assert {path.name for path in work.iterdir()} == {"model", name}
+    assert len(outcomes) == len(operations) and set(outcomes) == {False, True}
+
+
+def test_calibrate_that_fails_between_weights_and_config_leaves_nothing(tmp_path, monkeypatch):
+    model, output = base_model("llama"), tmp_path / "deep/out"
+    options = {"samples": 2, "max_length": 32, "no_verify": True, "device": "cpu"}
+    before = contents(model)
+
+    def full(path, document):
+        assert any(path.parent.glob("*.safetensors")) and not output.exists()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(OutputError, match="No space left"):
+        patch.setattr(write, "write_document", full)
+        kvcalib.calibrate(model, output, **options)
+    assert contents(tmp_path) == {} and contents(model) == before
+
+    donor = kvcalib.calibrate(model, tmp_path / "donor", **options).output
+    assert kill_at(20, lambda: kvcalib.apply(donor, model, output))
+    assert not output.exists() and any(output.parent.glob(".*/*/*.safetensors"))
+    assert kvcalib.calibrate(model, output, **options).ok
+    assert [path.name for path in output.parent.iterdir()] == ["out"]
+
+
+def test_ctrl_c_removes_the_stage(tmp_path):
+    def press():
+        raise KeyboardInterrupt
+
+    model = calibrated(tmp_path / "model")
+    with interrupted(20, press), pytest.raises(KeyboardInterrupt):
+        kvcalib.apply(model, model, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_second_run_at_any_moment_never_mixes_with_the_first(tmp_path, force):
+    donors = [calibrated(tmp_path / name, value) for name, value in (("a", 0.5), ("b", 0.125))]
+    model, output, refusals = lone(tmp_path / "model"), tmp_path / "out", set()
+    wholes = [contents(kvcalib.apply(d, model, tmp_path / f"{d.name}2").output) for d in donors]
+
+    def second():
+        try:
+            kvcalib.apply(donors[1], model, output, force=force)
+        except OutputError as error:
+            refusals.add(str(error))
+
+    for step in itertools.count(1):
+        shutil.rmtree(output, ignore_errors=True)
+        with interrupted(step, second) as seen, suppress(OutputError, CheckpointError):
+            kvcalib.apply(donors[0], model, output, force=force)
+        assert contents(output) in wholes, seen[step - 1]
+        if len(seen) < step:
+            break
+    assert f"Another run is writing {output}." in refusals
+
+
+def test_a_source_replaced_since_it_was_read_is_not_cut_at_its_old_offsets(tmp_path):
+    model, other = calibrated(tmp_path / "model"), calibrated(tmp_path / "other", 0.5)
+    with (
+        interrupted(1, lambda: kvcalib.apply(other, model, in_place=True)),
+        pytest.raises(CheckpointError, match="changed during this run"),
+    ):
+        kvcalib.apply(model, model, in_place=True)
+    assert k_scale(kvcalib.verify(model, static=True)) == 0.5
+
+
+def test_a_source_truncated_during_the_write_is_named(tmp_path):
+    model = calibrated(tmp_path / "model")
+    with (
+        interrupted(10, lambda: os.truncate(model / SECOND, 900)),
+        pytest.raises(CheckpointError, match=SECOND),
+    ):
+        kvcalib.apply(model, model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
