@@ -56,7 +56,11 @@ def limits(job: Job, launch: Prediction, rows: Rows) -> None:
 
 
 def ranking(job: Job, launch: Prediction, rows: Rows) -> None:
-    """The one-pass estimate against the KL of each layer alone in fp8."""
+    """The one-pass estimate against the KL of each layer alone in fp8.
+
+    In float32: in bfloat16, any change at all gives more KL than most layers cost.
+    """
+    job = job.on(job.runner.checkpoint, "float32")
     cache = Fp8Cache.of(launch, "prefill")
     alone = [replace(cache, layers=(layer,)) for layer in cache.layers]
     whole, *true = measure_kl(job, [cache, *alone], rows)
@@ -97,13 +101,12 @@ def main() -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("section", choices=sections)
     parser.add_argument("--fa3", type=Path, help="_vllm_fa3_C.abi3.so, for `faithful`")
-    parser.add_argument("--dtype", default="auto")
     options = parser.parse_args()
     if options.fa3:
         torch.ops.load_library(options.fa3)
     launch = kvcalib.verify(options.checkpoint, static=True).engines["vllm"]
     checkpoint = open_checkpoint(options.checkpoint)
-    job = Job.start(checkpoint, "auto", options.dtype, False, Ranks(), silent)
+    job = Job.start(checkpoint, "auto", "auto", False, Ranks(), silent)
     sections[options.section](job, launch, verification_rows(job.encoder, Recipe(), job.on_gpu))
 
 

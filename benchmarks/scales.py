@@ -104,7 +104,7 @@ def main() -> None:
                 figures = {"kl": values.mean().item(), "gain_low": low, "gain_high": high}
                 row = {"length": length, "text": kind, "rows": len(values), "scales": name}
                 table.append(row | {key: round(value, 2) for key, value in figures.items()})
-            print(length, kind, {name: round(v.mean().item(), 2) for name, v in kls.items()})
+            print(*(" ".join(map(str, row.values())) for row in table[-len(kls) :]), sep="\n")
     if options.csv:
         with options.csv.open("w", newline="") as stream:
             writer = csv.DictWriter(stream, list(table[0]), lineterminator="\n")

@@ -20,6 +20,10 @@ from kvcalib.verify import DEFAULT_SAMPLES
 
 from . import flags
 
+# transformers imports these wherever they are installed, which takes seconds. This process is
+# ours alone, so it can make them look absent.
+_UNUSED_BY_TEXT_MODELS = ("accelerate", "scipy", "sklearn", "torchaudio", "torchvision")
+
 app = typer.Typer(
     help="Calibrate fp8 KV-cache scales, and prove that the engine will load them and answer well.",
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -139,6 +143,9 @@ def _run(
     """A command's parameters are its job's, by name. One that was not given keeps its default."""
     options: dict[str, Any] = {k: v for k, v in context.params.items() if v not in (None, (), [])}
     as_json = options.pop("as_json")
+    if not options.get("trust_remote_code"):
+        for name in _UNUSED_BY_TEXT_MODELS:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     with redirect_stdout(sys.stderr), ExitStack() as stack:  # a model's own code may print
         if reports_progress and not launched_rank():
             from .progress import progress_display

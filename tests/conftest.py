@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from kvcalib.attention import kernel_for
+from tests.support.models import save_model
+from tests.support.runs import calibrated
 
 
 def pytest_collection_modifyitems(items):
@@ -15,3 +17,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Shared: copy it before changing it."""
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def sound(tiny_llama, tmp_path_factory):
+    """`tiny_llama`, calibrated. Shared too."""
+    return calibrated(tiny_llama, tmp_path_factory.mktemp("sound") / "out")

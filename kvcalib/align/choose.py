@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..scales.search import Mantissas, total_cost
+from ..scales.search import Mantissas, in_chunks
 from ..scales.sensitivity import Sensitivity, rounding_error
 from .fold import Fold, turn
 
@@ -24,18 +24,18 @@ def choose_turns(samples: Sequence[Sensitivity], fold: Fold, mantissas: Mantissa
     q_scale, k_scale = (
         torch.tensor(mantissas[x], device=device)[:, None, None] for x in ("q", "k")
     )
-    first, second = fold.pairs.to(device)
+    pairs = fold.pairs.to(device)
 
-    def readings(sample: Sensitivity, some: Tensor) -> Tensor:
-        factors = some[:, None, None, None]
-        q = turn(sample.q, fold.pairs, 1 / factors.conj())
-        by_channel = sample.k_effect(
-            rounding_error(turn(sample.k, fold.pairs, factors), k_scale), q
-        )
-        by_channel += rounding_error(q, q_scale) * turn(sample.by_query, fold.pairs, factors)
-        return by_channel[..., first] + by_channel[..., second]
+    def costs(sample: Sensitivity, factors: Tensor) -> Tensor:
+        """[candidates, kv_heads, pairs]. Each pair is chosen by itself: jointly gains nothing."""
+        q, k = turn(sample.q, pairs, 1 / factors.conj()), turn(sample.k, pairs, factors)
+        by_channel = sample.k_effect(rounding_error(k, k_scale), q)
+        by_channel += rounding_error(q, q_scale) * turn(sample.by_query, pairs, factors)
+        return (by_channel[..., pairs[0]] + by_channel[..., pairs[1]]).square().sum(2)
 
-    cost = total_cost(samples, candidates.to(device), readings).cpu()
+    on_device = candidates.to(device)
+    by_row = [torch.cat([costs(s, some) for some in in_chunks(on_device, s)]) for s in samples]
+    cost = torch.stack(by_row).sum(0).cpu()
     if fold.shared:
         cost = cost.sum(1, keepdim=True).expand_as(cost)
     return candidates[cost.argmin(0)]

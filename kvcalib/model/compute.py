@@ -86,11 +86,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def multiply_rate(compute: Compute) -> float:
     """Multiply-adds a second in one large product. On a GPU, this also starts CUDA and cuBLAS."""
-    size = 4096 if compute.on_gpu else 768
+    size = 4096 if compute.on_gpu else 512
     x = torch.ones(size, size, device=compute.device, dtype=compute.dtype)
     seconds = []
     for _ in range(3):
         start = time.perf_counter()
-        (x @ x)[0, 0].item()
+        torch.nn.functional.linear(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return size**3 / min(seconds)

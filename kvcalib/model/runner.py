@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..attention import kernel_for
 from ..checkpoint.contents import Checkpoint
@@ -25,6 +26,8 @@ from .spill import make_shelf
 from .weights import Weights
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+# Not cuDNN's, which builds a plan for each new shape: ragged batches would wait on every one.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class LayerDone(Exception):
@@ -130,6 +133,8 @@ class Runner:
         """
         weights, lanes = self.weights, [Lane(rows, streams), *beside]
         depth = len(self.layers) if on_logits else max(weights.attention_paths) + 1
+        if not any(lane.rows for lane in lanes):  # there are more ranks than rows
+            return
         with self._session() as stack, ThreadPoolExecutor(1) as reader:
             upcoming = reader.submit(weights.read, weights.layer(0))
             outer = weights.outer(with_head=on_logits is not None)
@@ -143,10 +148,11 @@ class Runner:
             for index in range(depth):
                 cached = index in weights.attention_paths
                 with weights.installed(weights.layer(index), upcoming.result()):
-                    if index + 1 < depth:
-                        upcoming = reader.submit(weights.read, weights.layer(index + 1))
                     for load in loads:
                         self._advance(index, load, load is loads[0], on_trial if cached else None)
+                        # Only once the device has work, since the reader competes for the GIL.
+                        if load is loads[0] and index + 1 < depth:
+                            upcoming = reader.submit(weights.read, weights.layer(index + 1))
                         progress(next(steps))
                     if after_layer and cached:
                         after_layer(index)
@@ -161,16 +167,8 @@ class Runner:
         shelf, device = make_shelf(self.compute, batch_tokens), self.compute.device
 
         def enter(batch: Batch) -> _Carried:
-            ids = batch.ids.to(device)
-            with ExitStack() as stack:
-                if batch.positions is not None:
-                    more = {"position_ids": batch.positions.to(device)}
-                    more["attention_mask"] = torch.ones_like(ids)
-                    hook = self.model.register_forward_pre_hook(
-                        lambda _, args, kwargs: (args, kwargs | more), with_kwargs=True
-                    )
-                    stack.enter_context(hook)
-                hidden, calls = shell.enter(ids)
+            positions = None if batch.positions is None else batch.positions.to(device)
+            hidden, calls = shell.enter(batch.ids.to(device), positions)
             return _Carried(shelf.keep(hidden), calls)
 
         return [
@@ -221,6 +219,7 @@ class Runner:
         with torch.no_grad(), quiet_transformers(), ExitStack() as stack:
             if compute.on_gpu:
                 stack.enter_context(torch.cuda.device(compute.device))
+                stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
             if kernel_for(compute.device) == "triton" and compute.dtype != torch.float32:
                 from .fused import fused_steps
 

@@ -59,8 +59,10 @@ class Shell:
             STATIC_ONLY,
         )
 
-    def enter(self, ids: Tensor) -> tuple[Tensor, list[LayerCall]]:
+    def enter(self, ids: Tensor, positions: Tensor | None = None) -> tuple[Tensor, list[LayerCall]]:
         """The first layer's input, and every layer's other arguments."""
+        # Without an attention mask, transformers takes a jump in positions for a new document.
+        placed = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
         inputs: list[Tensor] = []
         calls: list[LayerCall] = []
 
@@ -74,7 +76,7 @@ class Shell:
             return hidden_states
 
         with suppress(_Entered):
-            self._forward(ids, record)
+            self._forward(ids, record, **({} if positions is None else placed))
             raise _NotChained
         return inputs[0], calls
 
@@ -112,7 +114,7 @@ class Shell:
             if not first.allclose(second, rtol=0, atol=0, equal_nan=True):
                 raise _NotChained
 
-    def _forward(self, ids: Tensor, stand_in: Callable[..., Tensor]) -> Any:
+    def _forward(self, ids: Tensor, stand_in: Callable[..., Tensor], **inputs: Any) -> Any:
         def forward(index: int, *args: Any, **kwargs: Any) -> Any:
             out = stand_in(index, *args, **kwargs)
             # A second output that reaches a later layer thus fails `_check_chain`.
@@ -121,7 +123,7 @@ class Shell:
         for index, layer in enumerate(self._layers):
             layer.forward = partial(forward, index)
         try:
-            return self._model(input_ids=ids, use_cache=False, return_dict=True)
+            return self._model(input_ids=ids, use_cache=False, return_dict=True, **inputs)
         finally:
             for layer in self._layers:
                 del layer.forward

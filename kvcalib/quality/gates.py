@@ -15,10 +15,11 @@ from ..report.results import LayerQuality, Quality
 MAX_KL = 0.05
 MAX_CLIPPED = 1e-3
 MAX_UNDERFLOWED = 0.10
-MAX_PATH_ERROR = 0.08
-MAX_ATTENTION_ERROR = 0.25
+MAX_PATH_ERROR = 0.05
+MAX_ATTENTION_ERROR = 0.20
 
 _RECALIBRATE = "Run `kvcalib calibrate` on text like this."
+_NO_GAIN = "Calibration gains nothing beyond the noise between rows"
 _KEEP_16_BITS = "This engine cannot be given scales: serve this model with a 16-bit cache."
 
 
@@ -100,6 +101,8 @@ def _gain(quality: Quality, interval: tuple[float, float], engine: str) -> Findi
     figures = f"the KL is {quality.kl:.3g} with these scales and {quality.kl_unscaled:.3g} at 1.0."
     if interval[0] > 0 or not math.isfinite(quality.kl_unscaled):
         return Finding("gain", "info", f"Calibration helps: {figures}", "", engine)
-    message = f"Calibration gains nothing beyond the noise between rows: {figures}"
+    worse = interval[1] < 0
+    verdict = "Scale 1.0 does better on this text" if worse else _NO_GAIN
+    message = f"{verdict}: {figures}"
     fix = "The scales still guard against values beyond 448. --align may gain more."
     return Finding("no-gain", "info", message, fix, engine)

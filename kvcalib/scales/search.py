@@ -24,13 +24,22 @@ _UNIT_SCALE_REACH = 16
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 26}
 
 
+CROSS = 1.0
+
+
 def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: bool) -> Mantissas:
-    def best(kind: Kind, effect: Callable[[Sensitivity, Tensor], Tensor]) -> tuple[float, ...]:
-        candidates = 1 + torch.arange(STEPS[kind], device=samples[0].q.device) / STEPS[kind]
-        cost = total_cost(
-            samples, candidates, lambda s, some: effect(s, some[:, None, None, None]).sum(-1)
-        )
-        return tuple(candidates[(cost if per_head else cost.sum(1, True)).argmin(0)].tolist())
+    """Q and K are chosen together, since their errors on near-constant channels can cancel."""
+    device = samples[0].q.device
+    grids = {kind: 1 + torch.arange(STEPS[kind], device=device) / STEPS[kind] for kind in KINDS}
+
+    def readings(kind: Kind, effect: Callable[[Sensitivity, Tensor], Tensor]) -> Tensor:
+        """[groups of heads that share a scale, candidates, queries]."""
+        parts = [
+            torch.cat([effect(s, some).sum(-1) for some in in_chunks(grids[kind], s)])
+            for s in samples
+        ]
+        by_head = torch.cat(parts, -1).transpose(0, 1)
+        return by_head if per_head else by_head.transpose(0, 1).flatten(1)[None]
 
     def k_effect(sample: Sensitivity, scale: Tensor) -> Tensor:
         return sample.k_effect(rounding_error(sample.k, scale), sample.q)
@@ -38,25 +47,24 @@ def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: boo
     def v_effect(sample: Sensitivity, scale: Tensor) -> Tensor:
         return sample.v_effect(rounding_error(sample.v, scale))
 
-    q = best("q", lambda sample, scale: rounding_error(sample.q, scale) * sample.by_query)
-    if latent:  # one vector is both K and V
-        both = best("k", lambda *on: torch.cat([k_effect(*on), v_effect(*on)], -1))
-        return {"q": q, "k": both, "v": both}
-    return {"q": q, "k": best("k", k_effect), "v": best("v", v_effect)}
+    def latent_effect(sample: Sensitivity, scale: Tensor) -> Tensor:
+        return torch.cat([k_effect(sample, scale), v_effect(sample, scale)], -1)
+
+    of_q = readings("q", lambda sample, scale: rounding_error(sample.q, scale) * sample.by_query)
+    of_k = readings("k", latent_effect if latent else k_effect)
+    apart = of_q.square().sum(-1)[:, :, None] + of_k.square().sum(-1)[:, None, :]
+    best = (apart + 2 * CROSS * of_q @ of_k.mT).flatten(1).argmin(1)
+    q, k = grids["q"][best // STEPS["k"]], grids["k"][best % STEPS["k"]]
+    v = k if latent else grids["v"][readings("v", v_effect).square().sum(-1).argmin(1)]
+    return {"q": tuple(q.tolist()), "k": tuple(k.tolist()), "v": tuple(v.tolist())}
 
 
-def total_cost(
-    samples: Sequence[Sensitivity],
-    candidates: Tensor,
-    readings: Callable[[Sensitivity, Tensor], Tensor],
-) -> Tensor:
-    """Sum the squares of `readings` [candidates, kv_heads, queries, ...] over all the queries."""
-    costs = []
-    for sample in samples:
-        size = max(sample.k.numel(), sample.q.numel())
-        chunks = candidates.split(max(1, _ELEMENTS_AT_ONCE[sample.q.device.type] // size))
-        costs.append(torch.cat([readings(sample, some).square().sum(2) for some in chunks]))
-    return torch.stack(costs).sum(0)
+def in_chunks(candidates: Tensor, sample: Sensitivity) -> Sequence[Tensor]:
+    """As many candidates at a time as memory likes, shaped to broadcast over a sample's tensors."""
+    size = max(sample.k.numel(), sample.q.numel())
+    return candidates[:, None, None, None].split(
+        max(1, _ELEMENTS_AT_ONCE[sample.q.device.type] // size)
+    )
 
 
 def searched_scales(floors: LayerScales, mantissas: Mantissas) -> LayerScales:

@@ -120,11 +120,12 @@ def test_rounding_matches_compressed_tensors(inputs):
 def test_rounding_is_by_token_and_exact_in_16_bits(inputs, device, monkeypatch):
     x = activations(4, 9, 200).bfloat16()
     x[1, 2], x[2, 3, 4] = 0, 3e4
-    scales = torch.tensor(0.011), torch.tensor([0.013])
-    alone = [Rounding(inputs, "", scales)(token.float()) for token in x.flatten(0, 1)]
+    scales = torch.tensor(0.011, device=device), torch.tensor([0.013], device=device)
+    tokens = x.flatten(0, 1).to(device, torch.float32)
+    alone = [Rounding(inputs, "", scales)(token).cpu() for token in tokens]
     monkeypatch.setattr(rounding, "_ELEMENTS_AT_ONCE", 1000)
     given = x.to(device, copy=True)
-    together = Rounding(inputs, "", tuple(scale.to(device) for scale in scales))(given).cpu()
+    together = Rounding(inputs, "", scales)(given).cpu()
     assert (together != torch.stack(alone).view(x.shape).bfloat16()).float().mean() < 2e-3
     assert together.isfinite().all() and together.dtype == x.dtype
     assert together[2, 3, 4].item() == pytest.approx(

@@ -68,7 +68,7 @@ def variant_arguments(call: Call) -> dict[str, Any]:
 UNSPECIALISED = [
     "window", "chunk", "q_scale_stride", "k_scale_stride", "v_scale_stride", "table_stride",
     "q_scale_ptr", "k_scale_ptr", "v_scale_ptr", "table_ptr", "cu_seqlens_ptr", "seq_lens_ptr",
-    "tiles", "splits", "tokens", "num_slots",
+    "tiles", "splits", "tokens", "num_slots", "heads_at_once",
 ]  # fmt: skip
 
 

@@ -40,15 +40,14 @@ class Tiling:
     registers: int | None = None
 
 
-# By padded head size, as measured on an H100. At 128, the register cap lets three programs share a
-# multiprocessor, so that one's softmax overlaps another's products.
+# By padded head size, as measured on an H100. A register cap lets three or four programs
+# share a multiprocessor, so that one's softmax overlaps another's products.
 TILINGS = {
     32: Tiling(64, 128, 4, 3),
-    64: Tiling(64, 128, 4, 3),
+    64: Tiling(64, 128, 4, 3, registers=128),
     128: Tiling(64, 128, 4, 2, registers=168),
     256: Tiling(128, 128, 8, 2),
 }
-HEAD_MAJOR = False
 
 
 def _tiling(block_d: int, itemsize: int, shared_bytes: int) -> Tiling:
@@ -64,11 +63,14 @@ def launch(call: Call, out: Tensor) -> None:
     cache, kv_heads, block_d = call.cache, shared["KV_HEADS"], shared["BLOCK_D"]
     # A 16-bit Q meets 16-bit tiles, which hold every fp8 value exactly.
     dtype = call.q.dtype if call.q_scale is None else cache.dtype
-    tiling = _tiling(block_d, dtype.itemsize, hardware(out.device).shared_memory_per_block_optin)
+    gpu = hardware(out.device)
+    tiling = _tiling(block_d, dtype.itemsize, gpu.shared_memory_per_block_optin)
     tiles = ceil_div(call.max_seq_len, tiling.keys)
     blocks = ceil_div(call.max_query_len * shared["GROUP"], tiling.rows)
     elements = kv_heads * tiles * tiling.keys * block_d
     step = min(len(call.seq_lens), max(1, SCRATCH_BYTES // (2 * elements * dtype.itemsize)), 65535)
+    # Heads run side by side while their tiles fit in the L2 cache together, else one at a time.
+    heads_at_once = kv_heads if 2 * elements * dtype.itemsize < gpu.L2_cache_size else 1
     k_tiles = torch.empty(step * elements // block_d, block_d, dtype=dtype, device=cache.device)
     v_tiles = torch.empty_like(k_tiles).view(-1, tiling.keys)
     for start in range(0, len(call.seq_lens), step):
@@ -79,10 +81,11 @@ def launch(call: Call, out: Tensor) -> None:
             tiles, shared["window"], shared["chunk"], KV_HEADS=kv_heads,
             HEAD_DIM=shared["HEAD_DIM"], PAGE=cache.shape[2], BLOCK_N=tiling.keys, BLOCK_D=block_d,
         )  # fmt: skip
-        _prefill[(blocks * kv_heads, len(lengths))](HEAD_MAJOR=HEAD_MAJOR,
+        _prefill[(blocks * kv_heads, len(lengths))](
             k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_d]),
             v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_d, tiling.keys]),
             out_ptr=out, cu_seqlens_ptr=starts, seq_lens_ptr=lengths, tiles=tiles, **shared,
+            heads_at_once=heads_at_once,
             LOCAL=bool(call.variant.window or call.variant.chunk),
             BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
             num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
@@ -91,7 +94,7 @@ def launch(call: Call, out: Tensor) -> None:
 
 @triton.jit
 def _interleave_keys(x: Value) -> Value:
-    """Reorder each 16 keys (columns) from the way a product leaves them to the way the next takes.
+    """Reorder each 16 columns from the way Q·K leaves them to the way P·V takes them.
 
     A thread gets columns 2t, 2t+1, 8+2t and 9+2t of Q·K, and must give four neighbours to P·V.
     With P and V reordered alike the sum is the same, and no value has to change threads.
@@ -176,17 +179,15 @@ def _prefill(
     cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
     q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
-    q_token_stride: Value, q_head_stride: Value, tiles: Value,
+    q_token_stride: Value, q_head_stride: Value, tiles: Value, heads_at_once: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, LOCAL: tl.constexpr, HEAD_MAJOR: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, LOCAL: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of rows. The query heads that share a KV head are packed into the same block."""
-    kv_head, sequence = tl.program_id(0) % KV_HEADS, tl.program_id(1)
-    order = tl.program_id(0) // KV_HEADS
-    if HEAD_MAJOR:
-        blocks = tl.num_programs(0) // KV_HEADS
-        kv_head, order = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    sequence, per_round = tl.program_id(1), tl.num_programs(0) // KV_HEADS * heads_at_once
+    kv_head = tl.program_id(0) // per_round * heads_at_once + tl.program_id(0) % heads_at_once
+    order = tl.program_id(0) % per_round // heads_at_once
     first_token = tl.load(cu_seqlens_ptr + sequence)
     queries = (tl.load(cu_seqlens_ptr + sequence + 1) - first_token).to(tl.int32)
     # The longest rows start first, so that the short ones fill the end of the launch.

@@ -1,0 +1,73 @@
+"""Short calibration runs on tiny models, and ways to spoil what they wrote."""
+
+import json
+import shutil
+
+import numpy as np
+from safetensors.torch import load_file
+
+import kvcalib
+from tests.support.models import edit_tensors
+
+SCALE_SHARD = "model-kv-scales.safetensors"
+SHORT = {"samples": 4, "max_length": 96}
+
+
+def write_rows(file, lengths, seed=0):
+    random = np.random.default_rng(seed)
+    rows = (random.integers(0, 256, length).tolist() for length in lengths)
+    file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    return file
+
+
+def calibrated(model, output, **options):
+    """Calibrate on a little of the built-in corpus, with no measured check."""
+    defaults = SHORT | {"method": "amax", "no_verify": True, "device": "cpu"}
+    kvcalib.calibrate(model, output, **defaults | options)
+    return output
+
+
+def verified(checkpoint, **options):
+    return kvcalib.verify(checkpoint, **SHORT | {"device": "cpu"} | options)
+
+
+def written_scales(folder):
+    return {
+        name: scale.flatten().tolist() for name, scale in load_file(folder / SCALE_SHARD).items()
+    }
+
+
+def rescaled(checkpoint, output, factor, ending="_scale"):
+    """A copy in which the scales whose names end so are multiplied; None removes them."""
+    shutil.copytree(checkpoint, output)
+
+    def change(scales):
+        for name in [name for name in scales if name.endswith(ending)]:
+            scale = scales.pop(name)
+            if factor is not None:
+                scales[name] = scale * factor
+
+    edit_tensors(output / SCALE_SHARD, change)
+    return output
+
+
+def scale_weights(model, factors):
+    """Multiply the weights whose names end in each key."""
+
+    def change(weights):
+        for ending, factor in factors.items():
+            matching = [name for name in weights if name.endswith(ending)]
+            assert matching, ending
+            for name in matching:
+                weights[name] *= factor
+
+    edit_tensors(model / "model.safetensors", change)
+    return model
+
+
+def codes(result, severity="error"):
+    return {finding.code for finding in result.findings if finding.severity == severity}
+
+
+def layers_with(result, code):
+    return {finding.layer for finding in result.findings if finding.code == code}

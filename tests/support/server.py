@@ -1,0 +1,96 @@
+"""A small OpenAI-compatible server: stock transformers over a paged fp8 cache and the reference."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+import transformers
+
+from kvcalib.attention import reference
+
+PAGE = 16
+
+
+class Engine:
+    """`misreads(phase, prompt, cached)` says when to read the cache without its scales."""
+
+    def __init__(self, model, layers, misreads=lambda phase, prompt, cached: False):
+        transformers.AttentionInterface.register("test-server", attend)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="test-server"
+        )
+        self.layers, self.misreads, self.prompts = layers, misreads, []
+        self.lock = threading.Lock()
+
+    def __call__(self, method, path, headers, request):
+        if method == "GET":
+            return 200, {"data": [{"id": "tiny"}]}
+        assert (path, request["model"], request["temperature"]) == ("/v1/completions", "tiny", 0)
+        with self.lock, torch.no_grad():
+            tokens, logprobs = self.generate(request["prompt"], request["max_tokens"])
+        return 200, {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}]}
+
+    def generate(self, prompt, count):
+        cached = any(earlier[:128] == prompt[:128] for earlier in self.prompts if len(prompt) > 128)
+        self.prompts.append(prompt)
+        state = {"caches": {}, "layers": self.layers, "length": 0}
+        tokens, logprobs, new = [], [], prompt
+        while len(tokens) < count:
+            positions = torch.arange(state["length"], state["length"] + len(new))
+            state["length"] += len(new)
+            state["misread"] = self.misreads("decode" if tokens else "prefill", prompt, cached)
+            inputs = {"input_ids": torch.tensor([new]), "position_ids": positions[None]}
+            logits = self.model(**inputs, use_cache=False, state=state).logits[0, -1]
+            new = [int(logits.argmax())]
+            tokens += new
+            logprobs.append(logits.log_softmax(-1).max().item())
+        return tokens, logprobs
+
+
+def attend(module, q, k, v, mask, *, state, **options):
+    q, k, v = (x[0].transpose(0, 1).contiguous() for x in (q, k, v))
+    own, length = state["layers"][module.layer_idx], state["length"]
+    scales = {f"{kind}_scale": torch.tensor(own.of(kind)) for kind in "kv"}
+    empty = torch.zeros(512 // PAGE, k.shape[1], PAGE, 2 * k.shape[2], dtype=torch.float8_e4m3fn)
+    cache = state["caches"].setdefault(module.layer_idx, empty)
+    reference.write_cache(k, v, cache, torch.arange(length - len(q), length), **scales)
+    if state["misread"]:
+        scales = dict.fromkeys(scales, torch.ones(1))
+    where = torch.arange(len(cache))[None], torch.tensor([0, len(q)]), torch.tensor([length])
+    limits = {"max_query_len": len(q), "max_seq_len": length}
+    out = reference.paged_attention(
+        q, cache, *where, q_scale=torch.tensor(own.q_scale), **limits, **scales
+    )
+    return out[None], None
+
+
+@contextmanager
+def serve(answer):
+    """Serve `answer(method, path, headers, body) -> (status, JSON[, headers])` on the loopback."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, reply, *more = answer(
+                self.command, self.path, self.headers, json.loads(body or "null")
+            )
+            data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            self.send_response(status)
+            for name, value in {"Content-Length": len(data), **(more[0] if more else {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_GET = do_POST = respond
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
