@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import CheckpointError, UnsupportedError
 from . import filenames
+from .collector import collector_paused
 from .decoder import Decoder, describe_decoder
 from .documents import Json as Json
 from .documents import read_document
@@ -84,7 +85,7 @@ class Checkpoint:
 
 def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:
     """Read configs, headers and scale tensors. No weight is read or downloaded."""
-    with reading(model):
+    with reading(model), collector_paused():
         return _read(locate(model, revision))
 
 

@@ -6,13 +6,12 @@ a remote 5 GB shard, and let a shard lose its old scales without its weights ent
 
 import json
 import math
+import struct
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, BinaryIO
-
-import ml_dtypes
-import numpy as np
 
 from ..errors import CheckpointError
 from .files import Files, check_not_pointer
@@ -23,19 +22,10 @@ MAX_SCALE_VALUES = 65_536
 _MAX_AXES = 64
 _METADATA = "__metadata__"
 _CHUNK_BYTES = 64 << 20
-_NUMBERS: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "I64": np.int64,
-    "I32": np.int32,
-    "I8": np.int8,
-    "U8": np.uint8,
-}
-_WIDTHS = {name: np.dtype(dtype).itemsize for name, dtype in _NUMBERS.items()}
+_CODES = {"F64": "d", "F32": "f", "F16": "e", "I64": "q", "I32": "i", "I8": "b", "U8": "B"}
+_FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_WIDTHS = {dtype: struct.calcsize(code) for dtype, code in _CODES.items()}
+_WIDTHS |= {"BF16": 2} | dict.fromkeys(_FP8, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +48,7 @@ class Tensor:
 
 def new_scale(name: str, values: Sequence[float]) -> Tensor:
     """A float32 scale: shape [1], or [heads, 1, 1] as compressed-tensors writes them."""
-    with np.errstate(over="ignore"):  # the audit refuses what float32 cannot hold
-        rounded = tuple(np.array(values, np.float32).tolist())
+    rounded = tuple(array("f", values))
     shape = (1,) if len(rounded) == 1 else (len(rounded), 1, 1)
     return Tensor(name, "F32", shape, None, 0, 4 * len(rounded), rounded)
 
@@ -133,20 +122,29 @@ def with_values(files: Files, scales: Sequence[Tensor]) -> list[Tensor]:
     file, first = scales[0].origin, scales[0].start
     assert file is not None
     for scale in scales:
-        if scale.dtype not in _NUMBERS or math.prod(scale.shape) > MAX_SCALE_VALUES:
+        if scale.dtype not in _WIDTHS or math.prod(scale.shape) > MAX_SCALE_VALUES:
             raise CheckpointError(
                 f"{scale.name} in {files.name}/{file} is {scale.dtype:.20} {list(scale.shape)}. "
                 f"A scale is at most {MAX_SCALE_VALUES:,} numbers.",
                 "Export the checkpoint again.",
             )
     data = files.read(file, first, scales[-1].end - first)
+    return [
+        replace(scale, values=_numbers(scale.dtype, data[scale.start - first : scale.end - first]))
+        for scale in scales
+    ]
 
-    def values(scale: Tensor) -> tuple[float, ...]:
-        stored = np.frombuffer(data[scale.start - first : scale.end - first], _NUMBERS[scale.dtype])
-        with np.errstate(invalid="ignore"):  # a signalling NaN is reported like any other
-            return tuple(stored.astype(np.float64).tolist())
 
-    return [replace(scale, values=values(scale)) for scale in scales]
+def _numbers(dtype: str, data: bytes) -> tuple[float, ...]:
+    """Importing ml_dtypes takes longer than all the rest of a static check, so only fp8 does."""
+    if dtype in _FP8:
+        import ml_dtypes
+        import numpy as np
+
+        return tuple(map(float, np.frombuffer(data, getattr(ml_dtypes, _FP8[dtype]))))
+    if dtype == "BF16":  # the upper half of a float32
+        dtype, data = "F32", b"".join(b"\0\0" + data[i : i + 2] for i in range(0, len(data), 2))
+    return tuple(float(value) for (value,) in struct.iter_unpack(f"<{_CODES[dtype]}", data))
 
 
 def write_shard(stream: BinaryIO, tensors: Sequence[Tensor], files: Files) -> None:
@@ -168,7 +166,7 @@ def write_shard(stream: BinaryIO, tensors: Sequence[Tensor], files: Files) -> No
     stream.write(len(text).to_bytes(8, "little") + text)
     for tensor in tensors:
         if tensor.origin is None:
-            stream.write(np.array(tensor.values, "<f4").tobytes())
+            stream.write(struct.pack(f"<{len(tensor.values)}f", *tensor.values))
             continue
         chunks = (
             files.read(tensor.origin, start, min(_CHUNK_BYTES, tensor.end - start))

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import re
 import shutil
 import sys
 from contextlib import contextmanager, suppress
@@ -109,17 +110,22 @@ def test_the_output_is_as_before_or_complete(tmp_path, mode, interrupt):
         run()
     complete = contents(output)
     assert {"write", "fsync", "rename" if mode == "new" else "exchange"} <= set(operations)
-    outcomes = []
+    outcomes, recovered = [], []
     for step in itertools.count(1):
         reset()
         if not interrupt(step, run):
             break
-        assert contents(output) in (before, complete), (step, operations[step - 1])
+        after = contents(output)
+        assert after in (before, complete), (step, operations[step - 1])
         assert mode == "in-place" or contents(model) == contents(pristine / "model")
-        outcomes.append(contents(output) == complete)
-        run(force=mode == "force" or outcomes[-1])
-        assert contents(output) == complete
-        assert {path.name for path in work.iterdir()} == {"model", name}
+        outcomes.append(after == complete)
+        # Many steps leave the same files, but for the staged folder's random name.
+        state = {re.sub("[0-9a-f]{32}", "", path): data for path, data in contents(work).items()}
+        if state not in recovered:
+            run(force=mode == "force" or after == complete)
+            assert contents(output) == complete
+            assert {path.name for path in work.iterdir()} == {"model", name}
+            recovered.append(state)
     assert len(outcomes) == len(operations) and set(outcomes) == {False, True}
 
 

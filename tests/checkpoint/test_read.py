@@ -7,10 +7,12 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 import kvcalib
 from kvcalib.checkpoint import documents, shards
+from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.errors import CheckpointError, UnsupportedError
 from tests.checkpoint.folders import (
     CONFIG,
@@ -22,7 +24,7 @@ from tests.checkpoint.folders import (
     save_raw,
     save_sparse,
 )
-from tests.support.checkpoints import INDEX, KV_ONLY, write_json
+from tests.support.checkpoints import INDEX, KV_ONLY, add_shard, write_json
 from tests.support.models import edit_json
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
@@ -122,6 +124,18 @@ def test_a_header_that_the_engines_would_refuse_is_named(model, change, words):
     header["model.layers.0.self_attn.k_proj.weight"] |= change
     save_raw(model / FIRST, header, data)
     assert words in refusal(model)
+
+
+FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+@pytest.mark.parametrize("name", [*FLOATS, "int64", "int32", "int8", "uint8"])
+def test_scales_of_any_dtype_read_as_in_torch(model, name):
+    raw = torch.from_numpy(np.random.default_rng(0).integers(0, 256, 4096, np.uint8))
+    values = raw.view(getattr(torch, name))
+    add_shard(model, SCALES, {"model.layers.0.self_attn.q_scale": values})
+    (stored,) = open_checkpoint(model).shards[SCALES]
+    np.testing.assert_array_equal(stored.values, values.double().numpy())
 
 
 def test_limits_are_checked_before_the_bytes_are_read(model):

@@ -7,7 +7,7 @@ from .base import Format, is_fp8_scheme, quantization_config
 __all__ = [
     "Format",
     "format_of",
-    "format_to_write",
+    "formats_to_write",
     "is_fp8_scheme",
     "other_cache_format",
     "quant_method",
@@ -37,13 +37,22 @@ def format_of(checkpoint: Checkpoint) -> Format | None:
     return _FORMATS.get(quant_method(checkpoint) or "")
 
 
-def format_to_write(checkpoint: Checkpoint) -> tuple[Checkpoint, Format | None]:
-    """Quantised weights keep their format. Others get KV-only compressed-tensors, in place of
-    ModelOpt's KV-only config if they have that."""
+def formats_to_write(checkpoint: Checkpoint) -> list[tuple[Checkpoint, Format | None]]:
+    """The formats that could hold new scales, best first, each with the checkpoint to declare in.
+
+    Quantised weights keep their format. Others get KV-only compressed-tensors, in place of a
+    KV-only ModelOpt config. Where transformers cannot load that, ModelOpt's goes before it.
+    """
     if quant_method(checkpoint) == "modelopt" and modelopt.is_kv_only(checkpoint):
         checkpoint = modelopt.without_config(checkpoint)
     own = format_of(checkpoint) if quant_method(checkpoint) else compressed_tensors.FORMAT
-    return checkpoint, own
+    if (
+        own is compressed_tensors.FORMAT
+        and compressed_tensors.is_kv_only(checkpoint)
+        and compressed_tensors.architecture_fault(checkpoint)
+    ):
+        return [(modelopt.with_plain_weights(checkpoint), modelopt.FORMAT), (checkpoint, own)]
+    return [(checkpoint, own)]
 
 
 def other_cache_format(checkpoint: Checkpoint) -> str | None:

@@ -33,6 +33,27 @@ _PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 _WEIGHT_NAMES = ("weight", "weight_packed")
 
 
+def is_kv_only(checkpoint: Checkpoint) -> bool:
+    """Whether the config, if there is one, says nothing of the weights."""
+    block = quantization_config(checkpoint.config) or {}
+    groups = block.get("config_groups") or {}
+    if block.get("transform_config") or block.get("sparsity_config") or type(groups) is not dict:
+        return False
+    return not any(map(_quantises_model, groups.values()))
+
+
+def architecture_fault(checkpoint: Checkpoint) -> str | None:
+    """Why transformers cannot load this model with a compressed-tensors cache, under any names."""
+    # transformers 5.27, quantizers/base.py: MODULES_TO_PATCH_FOR_QUANTIZATION.
+    layers = (module.rpartition(".")[0] for module in checkpoint.decoder.attention.values())
+    if any(f"{layer}.feed_forward.experts.gate_up_proj" in checkpoint.weights for layer in layers):
+        return "under any compressed-tensors config, it leaves Llama 4's fused experts unloaded"
+    if _varies_head_dim(checkpoint.config):
+        releases = "5.17" if is_kv_only(checkpoint) else "it"
+        return f"{releases} raises on a compressed-tensors cache whose head size varies by layer"
+    return None
+
+
 def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
     block = quantization_config(checkpoint.config) or {}
     return {filenames.CONFIG: is_fp8_scheme(block.get("kv_cache_scheme"))}
@@ -50,18 +71,25 @@ def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
     block = (quantization_config(checkpoint.config) or _KV_ONLY) | {"kv_cache_scheme": scheme}
     groups = block.get("config_groups") or {}
     if isinstance(groups, dict):
-        groups = {name: group for name, group in groups.items() if not _is_for_old_scales(group)}
+        groups = {name: group for name, group in groups.items() if _quantises_model(group)}
         if not groups and _varies_head_dim(checkpoint.config):
             # compressed_tensors 0.21 raises on Gemma 4's head sizes. This key makes transformers
-            # load the plain weights without it; engines do not read the key.
+            # 5.27 load the plain weights without it; engines do not read the key.
             block["dequantize"] = True
         if not groups and any(".experts." in name for name in checkpoint.weights):
-            groups = {"no_weights": _NO_MODULE}
+            # SGLang raises for a layer that is neither targeted nor ignored.
+            groups, block["ignore"] = {"no_weights": _NO_MODULE}, ["re:.*"]
     block["config_groups"] = groups
     if block.get("ignore", []) is None:  # vLLM iterates over it
         block["ignore"] = []
     config = with_quantization_config(checkpoint.config, block)
     return with_documents(checkpoint, {filenames.CONFIG: config})
+
+
+def _quantises_model(group: object) -> bool:
+    """Neither a placeholder, ours or another tool's, nor a description of the old scales."""
+    targets = group.get("targets") if isinstance(group, dict) else None
+    return targets not in (_NO_MODULE["targets"], ["re:^$"]) and not _is_for_old_scales(group)
 
 
 def _is_for_old_scales(group: object) -> bool:
@@ -81,12 +109,9 @@ def _varies_head_dim(config: Json) -> bool:
 
 
 def _transformers_fault(checkpoint: Checkpoint, spellings: Sequence[names.Spelling]) -> str | None:
-    weights = checkpoint.weights
-    modules = checkpoint.decoder.attention.values()
-    # transformers 5.27, quantizers/base.py: MODULES_TO_PATCH_FOR_QUANTIZATION.
-    layers = (module.rpartition(".")[0] for module in modules)
-    if any(f"{layer}.feed_forward.experts.gate_up_proj" in weights for layer in layers):
-        return "under any compressed-tensors config, it leaves Llama 4's fused experts unloaded"
+    if fault := architecture_fault(checkpoint):
+        return fault
+    weights, modules = checkpoint.weights, checkpoint.decoder.attention.values()
     # compressed_tensors 0.21, quantization/lifecycle/initialize.py: is_cached_attention_module.
     keys = (f"{m}.{p}.{w}" for m in modules for p in _PROJECTIONS for w in _WEIGHT_NAMES)
     if names.ON_MODULE not in spellings and any(key in weights for key in keys):

@@ -5,21 +5,48 @@ from ..contents import Checkpoint, Json
 from ..edit import with_documents
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
+_SCHEME: Json = {"dynamic": False, "num_bits": 8, "type": "float"}
+# Plain weights, declared so that engines take KV scales. transformers has no ModelOpt quantizer,
+# and so loads the weights as if there were no config.
+_PLAIN_WEIGHTS: Json = {
+    "producer": {"name": "kvcalib"},
+    "quant_method": "modelopt",
+    "quant_algo": "FP8",
+    "ignore": ["*"],
+    "kv_cache_scheme": _SCHEME,
+}
+
 
 def side_block(checkpoint: Checkpoint) -> Json | None:
     return _nested(checkpoint.side_config or {})
 
 
 def is_kv_only(checkpoint: Checkpoint) -> bool:
-    """An export that quantises no weight. Neither vLLM nor SGLang loads its config."""
-    block = quantization_config(checkpoint.config) or {}
-    blocks = (block, _nested(block) or {}, side_block(checkpoint) or {})
-    return not any(settings.get("quant_algo") for settings in blocks)
+    """ModelOpt's export that quantises no weight, which no engine is known to load, or our own."""
+    ours = quantization_config(checkpoint.config) == _PLAIN_WEIGHTS
+    return (ours and checkpoint.side_config is None) or not any(_algorithms(checkpoint))
+
+
+def is_mixed_precision(checkpoint: Checkpoint) -> bool:
+    return "MIXED_PRECISION" in _algorithms(checkpoint)
+
+
+def with_plain_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Replace any quantisation config by one that exempts every weight."""
+    bare = without_config(checkpoint)
+    config = with_quantization_config(bare.config, _PLAIN_WEIGHTS)
+    return with_documents(bare, {filenames.CONFIG: config})
 
 
 def without_config(checkpoint: Checkpoint) -> Checkpoint:
     config = with_quantization_config(checkpoint.config, None)
     return with_documents(checkpoint, {filenames.CONFIG: config, filenames.SIDE_CONFIG: None})
+
+
+def _algorithms(checkpoint: Checkpoint) -> list[object]:
+    block = quantization_config(checkpoint.config) or {}
+    blocks = (block, _nested(block) or {}, side_block(checkpoint) or {})
+    return [settings.get("quant_algo") for settings in blocks]
 
 
 def _nested(document: Json) -> Json | None:
@@ -59,7 +86,7 @@ def _declared(document: Json) -> Json:
         return {"producer": {"name": "modelopt"}} | document | {"quantization": nested}
     flat = _without_layer_map(document) | {
         "quant_method": document.get("quant_method") or "modelopt",
-        "kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"},
+        "kv_cache_scheme": _SCHEME,
     }
     return flat | {"kv_cache_quant_algo": "FP8"} if "kv_cache_quant_algo" in flat else flat
 

@@ -1,0 +1,41 @@
+"""The example script, run for real. llm-compressor pins an older transformers than the tests use,
+so KVCALIB_PEER_PATH gives the folders that hold it, as in PYTHONPATH."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.checkpoints import read_tensors, write_json
+from tests.support.models import save_model
+
+EXAMPLE = Path(__file__).parents[1] / "docs/examples/prepare_model.py"
+PEER_PATH = os.environ.get("KVCALIB_PEER_PATH")
+# One process for all three runs, since importing llm-compressor takes most of the time.
+RUNS = """
+import json, runpy, sys
+main, statuses = runpy.run_path(sys.argv[1])["main"], []
+for extra in (["passed"], ["failed", "--max-kl", "0"], ["refused", "--data", "absent.jsonl"]):
+    sys.argv[1:] = ["model", "--data", "rows.jsonl", *extra]
+    statuses.append(main())
+print(json.dumps(statuses))
+"""
+
+
+@pytest.mark.skipif(not PEER_PATH, reason="KVCALIB_PEER_PATH does not name llm-compressor")
+def test_the_example_quantises_calibrates_and_gates(tmp_path):
+    save_model(tmp_path / "model", max_position_embeddings=128)
+    write_json(tmp_path / "rows.jsonl", {"text": "The quick brown fox jumps over a lazy dog. " * 3})
+    environment = os.environ | {"PYTHONPATH": PEER_PATH, "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", RUNS, EXAMPLE]
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert json.loads(run.stdout.splitlines()[-1]) == [0, 1, 2], run.stderr
+    assert run.stdout.count("vllm serve") == 1 and not (tmp_path / "refused").exists()
+    tensors = read_tensors(tmp_path / "passed")
+    assert tensors["model.layers.0.self_attn.k_proj.weight"].dtype == torch.float8_e4m3fn
+    assert 0 < tensors["model.layers.0.self_attn.k_scale"].item() < 1
