@@ -8,6 +8,7 @@ from ..errors import OptionError
 from ..report.findings import Finding
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint, audit_prediction
+from .conflict import audit_conflict
 from .prediction import Engine, Launch, Prediction
 
 ENGINES = {engine.name: engine for engine in (vllm.ENGINE, sglang.ENGINE, trtllm.ENGINE)}
@@ -44,11 +45,10 @@ def engine_specs(engine: str | Sequence[str]) -> list[str]:
 
 def judge(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
     """Predict each engine's launch, and list everything wrong with it."""
-    predictions = {
-        engine.name: engine.predict(checkpoint, replace(launch, version=version))
-        for engine, version in parse_engines(engines)
-    }
-    findings = list(audit_checkpoint(checkpoint))
-    for prediction in predictions.values():
+    predictions, findings = {}, list(audit_checkpoint(checkpoint))
+    for engine, version in parse_engines(engines):
+        flags = replace(launch, version=version)
+        predictions[engine.name] = prediction = engine.predict(checkpoint, flags)
+        findings += audit_conflict(checkpoint, engine, flags)
         findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
     return Judgement(predictions, tuple(findings))

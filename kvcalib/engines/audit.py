@@ -8,7 +8,7 @@ from itertools import combinations
 from ..checkpoint import filenames
 from ..checkpoint.contents import Checkpoint, StoredScale
 from ..checkpoint.decoder import Decoder
-from ..checkpoint.formats import format_of, other_cache_format, quant_method
+from ..checkpoint.formats import other_cache_format, quant_method
 from ..checkpoint.names import Kind
 from ..dtypes import CacheDtype
 from ..report.findings import Finding
@@ -112,11 +112,6 @@ def _audit_files(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
     if intended and quant_method(checkpoint) is None:
         message = "There are scale tensors, but no quantization_config to give them a place."
         yield Finding("undeclared-scales", "error", message, REPAIR)
-    declarations = _declarations(checkpoint)
-    if len(set(declarations.values())) > 1:
-        yes, no = sorted(declarations, key=lambda file: not declarations[file])
-        message = f"{yes} declares an fp8 cache and {no} does not; engines differ on which wins."
-        yield Finding("config-conflict", "error", message, REPAIR)
 
 
 def _audit_drafts(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -192,11 +187,6 @@ def _outcome(used: LayerScales, kind: Kind) -> str:
     if kind == "v" and used.v_scale == used.k_scale:
         return "uses k_scale for V"
     return "uses another value"
-
-
-def _declarations(checkpoint: Checkpoint) -> dict[str, bool]:
-    own = format_of(checkpoint)
-    return own.declarations(checkpoint) if own else {}
 
 
 def _same(one: Sequence[float], other: Sequence[float]) -> bool:

@@ -8,7 +8,7 @@ from itertools import combinations
 from ..checkpoint import edit
 from ..checkpoint.contents import Checkpoint
 from ..checkpoint.decoder import Decoder
-from ..checkpoint.formats import Format, compressed_tensors, format_to_write, quant_method
+from ..checkpoint.formats import Format, compressed_tensors, formats_to_write, quant_method
 from ..checkpoint.names import Spelling
 from ..checkpoint.shards import Tensor, new_scale
 from ..errors import UnsupportedError
@@ -76,22 +76,25 @@ def _candidates(
 ) -> Iterator[tuple[Checkpoint, _Layout | None]]:
     """Best first. The last has no tensors, for engines that read a side file."""
     per_head = any(len(layer.of(kind)) > 1 for layer in scales for kind in ("q", "k", "v"))
-    bare, own = format_to_write(checkpoint)
-    if per_head and own is not compressed_tensors.FORMAT:
+    formats = formats_to_write(checkpoint)
+    if per_head:
+        formats = [(bare, own) for bare, own in formats if own is compressed_tensors.FORMAT]
+    if not formats:
         raise UnsupportedError(
             f"Only compressed-tensors can hold per-head scales, and {checkpoint.name} has "
             f"{quant_method(checkpoint)} weights.",
             "Use one scale per tensor.",
         )
-    if own is not None:
-        declared = own.declare(bare, per_head)
-        with_query = any(set(layer.q_scale) != {1.0} for layer in scales)
-        drafts = _draft_tensors(checkpoint)
-        for layout in _layouts(checkpoint, own, with_query):
-            tensors = _tensors(checkpoint.decoder, scales, layout, per_head)
-            yield edit.with_scale_tensors(declared, tensors + drafts), layout
+    with_query = any(set(layer.q_scale) != {1.0} for layer in scales)
+    drafts = _draft_tensors(checkpoint)
+    for bare, own in formats:
+        if own is not None:
+            declared = own.declare(bare, per_head)
+            for layout in _layouts(bare, own, with_query):
+                tensors = _tensors(checkpoint.decoder, scales, layout, per_head)
+                yield edit.with_scale_tensors(declared, tensors + drafts), layout
     if not per_head:
-        yield edit.with_scale_tensors(bare, []), None
+        yield edit.with_scale_tensors(formats[-1][0], []), None
 
 
 def _layouts(checkpoint: Checkpoint, own: Format, with_query: bool) -> list[_Layout]:
@@ -137,7 +140,7 @@ def _draft_tensors(checkpoint: Checkpoint) -> list[Tensor]:
 def _caveats(layout: _Layout | None) -> list[Finding]:
     if layout is None or layout.transformers_fault is None:
         return []
-    message = f"transformers gives garbage for this output: {layout.transformers_fault}."
+    message = f"transformers cannot be relied on to load this output: {layout.transformers_fault}."
     fix = "Serve the output with the chosen engines, and keep the source for transformers."
     return [Finding("transformers-incompatible", "warning", message, fix)]
 

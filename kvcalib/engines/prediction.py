@@ -6,6 +6,7 @@ from typing import Literal
 
 from ..checkpoint.contents import Checkpoint, Json
 from ..dtypes import CacheDtype
+from ..errors import OptionError
 from ..report.findings import Finding
 from ..scales import LayerScales
 
@@ -25,6 +26,10 @@ class Launch:
     kv_cache_dtype: str | None = None
     backend: str | None = None
     tp: int = 1
+
+    def __post_init__(self) -> None:
+        if self.tp < 1:
+            raise OptionError(f"--tp is {self.tp}.", "Give a number of ranks, 1 or more.")
 
 
 @dataclass(frozen=True)
@@ -59,3 +64,8 @@ class Engine:
     name: str
     predict: Callable[[Checkpoint, Launch], Prediction]
     side_files: Callable[[Checkpoint, Sequence[LayerScales]], dict[str, Json]] = lambda *_: {}
+
+
+def model_argument(checkpoint: Checkpoint) -> str:
+    """The checkpoint's name in a serve command, where it must not pass for a flag."""
+    return f"./{checkpoint.name}" if checkpoint.name.startswith("-") else checkpoint.name

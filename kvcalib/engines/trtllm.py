@@ -17,7 +17,10 @@ from ..errors import OptionError
 from ..report.findings import Finding, Severity
 from ..scales import LayerScales
 from .audit import RECALIBRATE
-from .prediction import Engine, Launch, Prediction
+from .heads import check_heads
+from .prediction import Engine, Launch, Prediction, model_argument
+from .refusal import LoadFailure
+from .versions import CHECK_LIVE
 
 NAME = "trtllm"
 _FLAGS = {None: None, "auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}  # commands/serve.py
@@ -40,7 +43,6 @@ _WEIGHT_SCHEMES = (
     (4, "float", "tensor_group", "tensor_group"),
     (4, "float", "group", None),
 )
-_LIVE = "Check the running engine with `kvcalib verify --server`."
 _EXPORT = "Export the weights with ModelOpt, or serve the unquantised model."
 _UNCONFIGURED = (
     "TensorRT-LLM uses no fp8 scales, so the unquantised model, with no quantisation config and "
@@ -62,8 +64,8 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         message = "TensorRT-LLM runs an fp8 cache at scale 1.0, whatever the checkpoint holds."
         fix = "The measured check runs at 1.0, and says whether that is safe for this model."
         findings.append(_finding("scales-ignored", "warning", message, fix))
-    model = f"./{checkpoint.name}" if checkpoint.name.startswith("-") else checkpoint.name
-    command = ["trtllm-serve", model, *(["--kv_cache_dtype", flag] if flag else [])]
+    command = ["trtllm-serve", model_argument(checkpoint)]
+    command += ["--kv_cache_dtype", flag] if flag else []
     command += ["--tp_size", str(launch.tp)] if launch.tp > 1 else []
     return Prediction(
         engine=NAME,
@@ -108,18 +110,16 @@ def _check_launch(checkpoint: Checkpoint, launch: Launch) -> None:
         raise OptionError(
             f"--backend {launch.backend} is not modelled for TensorRT-LLM.", "Use TRTLLM."
         )
-    if launch.tp < 1:
-        raise OptionError(f"--tp is {launch.tp}.", "Give a number of ranks, 1 or more.")
 
 
 def _unmodelled(checkpoint: Checkpoint, launch: Launch) -> Iterator[Finding]:
     if launch.version:
         message = f"The TensorRT-LLM model is tied to no release, so not to {launch.version}."
-        yield _finding("unmodelled-version", "warning", message, _LIVE)
+        yield _finding("unmodelled-version", "warning", message, CHECK_LIVE)
     architecture = checkpoint.decoder.architecture
     if not architecture.startswith(_FAMILIES):
         message = f"Whether TensorRT-LLM can serve {architecture or 'this model'} is not modelled."
-        yield _finding("unmodelled-architecture", "warning", message, _LIVE)
+        yield _finding("unmodelled-architecture", "warning", message, CHECK_LIVE)
 
 
 def _check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -156,6 +156,9 @@ def _check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
             'quant_algo".'
         )
         yield _finding("load-uncertain", "warning", message, _UNCONFIGURED)
+    elif ["*"] in (settings.get("ignore"), settings.get("exclude_modules")):
+        message = "Whether TensorRT-LLM loads a config that exempts every weight is not known."
+        yield _finding("load-uncertain", "warning", message, _UNCONFIGURED)
 
 
 def _check_inline(inline: Json) -> Iterator[Finding]:
@@ -164,7 +167,7 @@ def _check_inline(inline: Json) -> Iterator[Finding]:
         yield from _check_compressed_tensors(inline)
     elif method == "fp8" and inline.get("weight_block_size") != [128, 128]:
         message = "TensorRT-LLM is known to load `fp8` weights only in blocks of 128 by 128."
-        yield _finding("load-uncertain", "warning", message, _LIVE)
+        yield _finding("load-uncertain", "warning", message, CHECK_LIVE)
     elif method not in (None, "fp8", "mxfp4", "mxfp8", "nvfp4"):
         yield _failure(f"it has no parser for quant_method {method}", _EXPORT)
 
@@ -190,10 +193,10 @@ def _check_compressed_tensors(inline: Json) -> Iterator[Finding]:
 
 def _check_ranks(checkpoint: Checkpoint, tp: int) -> Iterator[Finding]:
     """_torch/modules/attention.py: __init__."""
-    heads, kv_heads = checkpoint.decoder.num_heads, checkpoint.decoder.num_kv_heads
-    if heads % tp or (kv_heads % tp and tp % kv_heads):
-        reason = f"{heads} query heads and {kv_heads} KV heads do not split over {tp} ranks"
-        yield _failure(reason, "Choose another --tp.")
+    try:
+        check_heads(checkpoint.decoder, tp)
+    except LoadFailure as failure:
+        yield failure.finding(NAME)
 
 
 def _check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -260,8 +263,7 @@ def _finding(code: str, severity: Severity, message: str, fix: str) -> Finding:
 
 
 def _failure(reason: str, fix: str, layer: int | None = None) -> Finding:
-    message = f"TensorRT-LLM does not start: {reason}."
-    return Finding("load-failure", "error", message, fix, NAME, layer)
+    return LoadFailure(reason, fix, layer).finding(NAME)
 
 
 ENGINE = Engine(NAME, predict, side_files)

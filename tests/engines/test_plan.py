@@ -8,11 +8,13 @@ import transformers
 
 from kvcalib.apply import apply
 from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.formats import quant_method
 from kvcalib.engines import judge
 from kvcalib.engines.plan import check_placeable, place_scales
 from kvcalib.engines.prediction import Launch
 from kvcalib.errors import UnsupportedError
 from kvcalib.scales import LayerScales
+from tests.engines.vllm_cases import Case, build
 from tests.support import checkpoints as ck
 from tests.support.models import save_model
 from tests.support.shared import shared
@@ -34,8 +36,11 @@ def test_scales_go_on_the_text_decoders_own_modules(family):
     placed, caveats = place(ck.base_model(family))
     spec = ck.FAMILIES[family]
     assert {scale.module for scale in placed.scales} == {spec.module.format(i) for i in spec.layers}
-    assert suffixes(placed) == set(ck.NAMES["child" if family == "gpt2" else "module"].values())
-    assert bool(caveats) == family.startswith("llama4")
+    as_modelopt = family.startswith(("llama4", "gemma4"))
+    names = ck.NAMES["child" if family == "gpt2" else "projection" if as_modelopt else "module"]
+    assert suffixes(placed) == {*names.values(), names.get("q", "q_scale")}
+    assert quant_method(placed) == ("modelopt" if as_modelopt else "compressed-tensors")
+    assert caveats == []
 
 
 @pytest.mark.parametrize("form", sorted(set(ck.formats()) - {"awq", "gptq", "quark-excluded"}))
@@ -131,9 +136,9 @@ def _logits(folder):
     [
         *((family, "ct", "vllm") for family in ("llama", "gpt2", "phi3", "gemma3n", "gemma4")),
         *((family, "ct", "vllm") for family in ("mixtral", "qwen3_moe", "qwen3_next", "gpt_oss")),
-        *((family, "ct", "vllm") for family in ("deepseek_v3", "gemma3_mm")),
+        *((family, "ct", "vllm") for family in ("deepseek_v3", "gemma3_mm", "llama4")),
         ("llama", "ct-head", "vllm"),
-        ("qwen2", "ct", "vllm sglang"),
+        *((family, "ct", "vllm sglang") for family in ("qwen2", "llama4", "gemma4")),
     ],
 )
 def test_transformers_loads_the_output_with_sound_logits(tmp_path, family, form, engines):
@@ -147,13 +152,43 @@ def test_transformers_loads_the_output_with_sound_logits(tmp_path, family, form,
 
 def test_what_transformers_misloads_is_a_warning(tmp_path):
     pytest.importorskip("compressed_tensors")
-    source = ck.make_checkpoint(tmp_path / "source", "llama4")
+    source = ck.make_checkpoint(tmp_path / "source", "llama4", "ct-head")
     result = apply(source, source, tmp_path / "out")
     assert "transformers-incompatible" in {finding.code for finding in result.findings}
     _, loading = transformers.AutoModelForCausalLM.from_pretrained(
         result.output, output_loading_info=True
     )
     assert any("experts" in key for key in loading["missing_keys"])
+
+
+@pytest.mark.parametrize("family", ["llama4", "gemma4"])
+def test_per_head_scales_return_to_compressed_tensors_with_a_warning(tmp_path, family):
+    source = ck.make_checkpoint(tmp_path / "source", family)
+    output = apply(source, source, tmp_path / "out").output
+    assert quant_method(open_checkpoint(output)) == "modelopt"
+    placed, caveats = place(output, heads=2)
+    assert placed.config["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert "quant_algo" not in placed.config["quantization_config"]
+    assert [caveat.code for caveat in caveats] == ["transformers-incompatible"]
+
+
+def test_quantised_weights_never_move_to_modelopt(tmp_path):
+    groups = {"group_0": {"targets": ["Linear"], "weights": ck.SCHEME}}
+    form = (ck.KV_ONLY | {"config_groups": groups}, None)
+    placed, caveats = place(ck.make_checkpoint(tmp_path / "model", "gemma4", form))
+    assert placed.config["quantization_config"]["config_groups"] == groups
+    assert [caveat.code for caveat in caveats] == ["transformers-incompatible"]
+
+
+@pytest.mark.parametrize("family", ["llama4", "mistral"])
+def test_a_placeholder_that_claims_the_embedding_is_repaired(tmp_path, family):
+    build(Case(family, fault="empty-target"), tmp_path / "source")
+    assert (
+        not judge(open_checkpoint(tmp_path / "source"), ["vllm"], Launch())
+        .predictions["vllm"]
+        .loads
+    )
+    assert apply(tmp_path / "source", tmp_path / "source", tmp_path / "out").ok
 
 
 def test_names_that_transformers_does_not_load_are_a_last_resort(tmp_path):

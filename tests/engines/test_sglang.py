@@ -182,9 +182,7 @@ def test_what_is_not_modelled_says_so(make):
     assert prediction.layers == UNSCALED
 
 
-@pytest.mark.parametrize(
-    "launch", [Launch(kv_cache_dtype="int8"), Launch(backend="FLASH_ATTN"), Launch(tp=0)]
-)
+@pytest.mark.parametrize("launch", [Launch(kv_cache_dtype="int8"), Launch(backend="FLASH_ATTN")])
 def test_unknown_flags(make, launch):
     with pytest.raises(OptionError):
         verdict(make(Case()), launch)
@@ -202,3 +200,13 @@ def test_a_malformed_config_never_passes_at_scale_one(make, case):
     for broken in mutations(make(case)):
         prediction, codes = verdict(broken)
         assert codes or (prediction.loads and prediction.layers != UNSCALED)
+
+
+@pytest.mark.parametrize(
+    ("form", "severity"), [("mixed", "info"), ("modelopt-side-declares", "error")]
+)
+def test_a_kv_key_in_the_side_file_alone_counts_only_for_mixed_precision(tmp_path, form, severity):
+    checkpoint = open_checkpoint(build(Case(format=form), tmp_path / "model"))
+    findings = judge(checkpoint, ["sglang"], Launch()).findings
+    assert [f.severity for f in findings if f.code == "config-conflict"] == [severity]
+    assert all(f.severity == "info" for f in findings) == (severity == "info")

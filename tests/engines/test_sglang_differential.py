@@ -9,18 +9,21 @@ import os
 import random
 import shlex
 import subprocess
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
 import pytest
 
+from kvcalib import apply
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
 from kvcalib.engines.prediction import Launch
 from kvcalib.engines.sglang.loaders import LOADERS
+from tests.engines import config_edits
 from tests.oracles.sglang import cases
 from tests.oracles.sglang.cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
+from tests.support import checkpoints as ck
 from tests.support.shared import SHARED
 
 PYTHON = os.environ.get("KVCALIB_SGLANG_PYTHON")
@@ -31,7 +34,51 @@ COMMON = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="KVCALIB_SGLANG_PYTHON is not set")
 
 
+@dataclass(frozen=True)
+class Edited(Case):
+    """`edit` is a key of `config_edits.EDITS`."""
+
+    edit: str = ""
+
+    def __str__(self):
+        return f"{super().__str__()},{self.edit}"
+
+
+@dataclass(frozen=True)
+class Written:
+    """What `apply` writes for a whole tiny model of one of `ck.FAMILIES`."""
+
+    family: str
+
+    def __str__(self):
+        return f"written,{self.family}"
+
+
+class Saved(Written):
+    """The model as transformers saves it, without keys that the published configs have."""
+
+    def __str__(self):
+        return f"saved,{self.family}"
+
+
+# These run by default too: they are configs that kvcalib writes, and refusals of each kind.
+PINNED = (
+    *map(Written, ("mixtral", "qwen3_moe", "llama4", "gemma4")),
+    Edited("gemma4", edit="dequantize"),
+    Edited(edit="actorder-group"),
+    Edited(edit="unknown-key"),
+    Edited(edit="nothing-ignored"),
+    Edited("gpt2", names="child", edit="scale_attn_by_inverse_layer_idx"),
+)
+
+
 def every_case():
+    yield from (Edited(edit=edit) for edit in (*config_edits.SCHEMES, *config_edits.TARGETS))
+    edits = ("placeholder", "dequantize", *config_edits.ACTIVATIONS)
+    yield from (Edited(model, names="none", edit=edit) for model, edit in product(MODELS, edits))
+    yield from (Edited("gpt2", names="child", edit=key) for key in config_edits.GPT2_KEYS)
+    yield from map(Written, ("llama", "gpt_oss", "llama4_mm"))
+    yield from map(Saved, ("gemma2", "qwen3_next"))
     yield from (Case(*axes) for axes in product(MODELS, ("ct", "plain"), NAMES))
     yield from (Case(m, f, "child", dtype="auto") for m, f in product(MODELS, ("ct", "ct-nested")))
     yield from (Case(model, names="module+child", tp=2) for model in MODELS)
@@ -60,38 +107,53 @@ def every_case():
 
 def chosen_cases():
     # The default MLA backend disregards the scales that the loader, and so the oracle, holds.
-    unique = dict.fromkeys(
-        replace(case, backend="triton") if case.model.startswith("deepseek") else case
+    every = (
+        replace(case, backend="triton") if str(case).startswith("deepseek") else case
         for case in every_case()
     )
+    unique = [case for case in dict.fromkeys(every) if case not in PINNED]
     peers = [path.name for path in sorted(SHARED.glob("checkpoints/*/"))]
     if os.environ.get("KVCALIB_DIFFERENTIAL") == "all":
-        return [*unique, *peers]
-    return [*random.Random(0).sample(list(unique), 160), *peers]
+        return [*PINNED, *unique, *peers]
+    return [*PINNED, *random.Random(0).sample(unique, 40), *peers]
 
 
 CASES = chosen_cases()
 
 
+def build(case, folder):
+    if isinstance(case, str):
+        return SHARED / "checkpoints" / case
+    if isinstance(case, Saved):
+        return ck.base_model(case.family)
+    if isinstance(case, Written):
+        source = ck.make_checkpoint(folder.with_suffix(".source"), case.family)
+        return apply(source, ck.base_model(case.family), folder, engine="sglang").output
+    cases.build(case, folder)
+    if isinstance(case, Edited):
+        config_edits.edit_config(folder, case.edit)
+    return folder
+
+
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(request, tmp_path_factory):
     """For each case: the checkpoint, kvcalib's judgement, and the real loader's answer."""
     root = tmp_path_factory.mktemp("sglang")
+    items = (item for item in request.session.items if item.module is request.module)
+    selected = [item.callspec.params["case"] for item in items if hasattr(item, "callspec")]
     judged, jobs = [], []
-    for number, case in enumerate(CASES):
-        built = isinstance(case, Case)
-        folder = cases.build(case, root / str(number)) if built else SHARED / "checkpoints" / case
-        checkpoint = open_checkpoint(folder)
-        judgement = judge(checkpoint, ["sglang"], case.launch if built else Launch())
+    for number, case in enumerate(selected):
+        checkpoint = open_checkpoint(build(case, root / str(number)))
+        judgement = judge(checkpoint, ["sglang"], getattr(case, "launch", Launch()))
         judged.append((checkpoint, judgement))
         jobs.append(json.dumps(shlex.split(judgement.predictions["sglang"].serve_command)[2:]))
     script = Path(cases.__file__).with_name("load.py")
     run = subprocess.run(
-        [PYTHON, script], input="\n".join(jobs), text=True, capture_output=True, timeout=1200
+        [PYTHON, script], input="\n".join(jobs), text=True, capture_output=True, timeout=3600
     )
     assert run.returncode == 0, run.stderr[-3000:]
     answers = map(json.loads, run.stdout.splitlines())
-    return {case: (*pair, real) for case, pair, real in zip(CASES, judged, answers, strict=True)}
+    return {case: (*pair, real) for case, pair, real in zip(selected, judged, answers, strict=True)}
 
 
 def by_head(ranks, layer, kind, heads):

@@ -110,9 +110,7 @@ def test_only_a_kv_only_config_gets_the_side_file(make):
     assert place_scales(with_block(plain, W8A8), scales, ["trtllm"])[0].side_config is None
 
 
-@pytest.mark.parametrize(
-    "launch", [Launch(kv_cache_dtype="fp8_e5m2"), Launch(backend="fa3"), Launch(tp=0)]
-)
+@pytest.mark.parametrize("launch", [Launch(kv_cache_dtype="fp8_e5m2"), Launch(backend="fa3")])
 def test_unknown_flags(make, launch):
     with pytest.raises(OptionError):
         verdict(make(Case()), launch)

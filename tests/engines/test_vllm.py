@@ -268,7 +268,7 @@ TRIGGERS = {
     "attention-excluded": ("error", {"form": "quark-excluded"}, {}),
     "backend-unsupported": ("error", {"form": "ct-schemeless"}, {"kv_cache_dtype": "fp8_e5m2"}),
     "cache-unquantised": ("error", {"form": "fp8"}, {"kv_cache_dtype": "auto"}),
-    "config-conflict": ("error", {"form": "modelopt-conflict"}, {}),
+    "config-conflict": ("error", {"form": "mixed-side-key"}, {}),
     "conflicting-scales": ("error", {"fault": "duplicate-first"}, {}),
     "draft-layer": ("info", {"num_hidden_layers": 1}, {}),
     "e5m2-cache": ("warning", {"form": "ct-schemeless"}, {"kv_cache_dtype": "fp8_e5m2"}),
@@ -305,10 +305,54 @@ def test_each_code_has_a_checkpoint(make, code):
 
 def test_no_code_lacks_a_trigger():
     root = Path(engines.__file__).parent
-    source = "".join(file.read_text() for file in (root / "audit.py", *root.glob("vllm/*.py")))
+    files = [*root.glob("*.py"), *root.glob("vllm/*.py")]
+    source = "".join(file.read_text() for file in files if file.stem not in ("plan", "trtllm"))
     assert set(re.findall(r'(?:Finding\(\s*|code(?:: str)? ?= ?)"([\w-]+)"', source)) == set(
         TRIGGERS
     )
+
+
+@pytest.mark.parametrize(
+    ("form", "flag", "severity", "outcome"),
+    [
+        ("mixed-side-key", None, "error", "so vllm drops the scales"),
+        ("mixed-side", None, "info", "does not affect this launch"),
+        ("mixed-side", "auto", "error", "leaves the cache in bfloat16"),
+        ("modelopt-conflict", None, "warning", "does not affect this launch"),
+        ("modelopt-conflict", "auto", "error", "leaves the cache in bfloat16"),
+    ],
+)
+def test_two_configs_that_disagree_fail_where_that_does_harm(make, form, flag, severity, outcome):
+    _, findings = verdict(make(form=form), kv_cache_dtype=flag)
+    (conflict,) = (finding for finding in findings if finding.code == "config-conflict")
+    assert (conflict.severity, conflict.engine) == (severity, "vllm")
+    assert outcome in conflict.message
+    assert passes(findings) == (severity != "error")
+
+
+def test_deepseek_is_given_the_command_that_uses_its_scales(make):
+    def fix(folder):
+        return next(f.fix for f in verdict(folder, tp=2)[1] if f.code == "scales-ignored")
+
+    folder = make("deepseek_v3")
+    flags = "--kv-cache-dtype fp8 --tensor-parallel-size 2 --model-impl transformers"
+    assert f"`vllm serve {folder} {flags}`" in fix(folder)
+    assert "vllm serve" not in fix(make("deepseek_v3", "fp8"))
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "cause"),
+    [
+        ({"fault": "actorder-group"}, "actorder 'group'"),
+        ({"fault": "unknown-key"}, "'rounding'"),
+        ({"family": "llama4", "fault": "empty-target"}, "matches the embedding"),
+        ({"family": "qwen3", "fault": "relu"}, "hidden_act = 'silu'"),
+        ({"family": "gpt2", "name": "child", "fault": "reorder_and_upcast_attn"}, "reorder_and"),
+    ],
+)
+def test_a_config_that_vllm_cannot_build_names_its_cause(make, checkpoint, cause):
+    prediction, findings = verdict(make(**checkpoint))
+    assert not prediction.loads and cause in message(findings, "load-failure")
 
 
 def test_a_fault_in_every_layer_has_one_message(make):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.engines import config_edits
 from tests.support import checkpoints as ck
 from tests.support.models import edit_json
 
@@ -81,6 +82,14 @@ def all_cases():
     cases += [Case(family, "ct-head", tp=tp) for family in PER_HEAD_FAMILIES for tp in (1, 2)]
     cases += [Case("gpt2", "ct-head", "child", f, tp=tp) for f in HEAD_FAULTS for tp in (1, 2)]
     cases += [Case(form=form, tp=tp) for form in ("ct", "fp8", "modelopt") for tp in (2, 4)]
+    cases += [Case(fault=fault) for fault in config_edits.SCHEMES]
+    cases += [Case("llama4", fault=fault) for fault in config_edits.TARGETS]
+    for family in ck.FAMILIES:
+        faults_of_kind = ("placeholder", "empty-target", *config_edits.ACTIVATIONS)
+        own = "child" if family == "gpt2" else "module"
+        cases += [Case(family, name=own, fault=fault) for fault in faults_of_kind]
+    cases += [Case("gpt2", name="child", fault=key) for key in config_edits.GPT2_KEYS]
+    cases += [Case("gemma3n", fault="uncorrected-altup")]
     chance = random.Random(0)
     for _ in range(120):
         family, name = chance.choice(TEXT), chance.choice(list(ck.NAMES))
@@ -172,6 +181,8 @@ def _break_files(case, folder, scales):
     elif fault.startswith("duplicate"):
         file = "old.safetensors" if fault == "duplicate-first" else "update.safetensors"
         ck.add_shard(folder, file, {next(iter(scales)): [0.75]})
+    elif fault in config_edits.EDITS:
+        config_edits.edit_config(folder, fault)
     elif fault in CONFIG_FAULTS:
         edit_json(config, lambda c: c["quantization_config"].update(CONFIG_FAULTS[fault]))
     elif fault == "no-groups":

@@ -13,7 +13,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -40,8 +39,6 @@ from tests.support.models import edit_json, edit_tensors
 each_family = pytest.mark.parametrize("name", FAMILIES)
 WEIGHTS = "model.safetensors"
 QUICK = {"method": "amax", "device": "cpu"}
-# Where no checkpoint can satisfy both vLLM and transformers, `calibrate` must say so.
-NOT_FOR_TRANSFORMERS = {"llama4", "llama4_multimodal"}
 DEAF_IN_VLLM = {"deepseek_v3"}
 
 
@@ -123,18 +120,25 @@ def test_the_measured_check_passes(name, case, data):
 
 
 @each_family
-def test_the_output_reloads_in_transformers_or_warns(name, case):
+def test_the_output_reloads_in_transformers(name, case):
     pytest.importorskip("compressed_tensors")
     run = case(name)
-    if name in NOT_FOR_TRANSFORMERS:
-        assert "transformers-incompatible" in codes(run.result)
-        return
     assert "transformers-incompatible" not in codes(run.result)
-    if name.startswith("gemma4") and Version(transformers.__version__) < Version("5.27"):
-        pytest.xfail("this transformers raises on a KV scheme beside head sizes that vary")
-    # transformers rounds K and V with the written scales.
+    # Under compressed-tensors, transformers rounds K and V with the written scales.
     error = stock_logits(load_stock(run.result.output)) - run.logits
     assert error.norm() / run.logits.norm() < 0.12
+
+
+@pytest.mark.parametrize("name", ["llama4", "llama4_multimodal", "gemma4", "gemma4_multimodal"])
+def test_plain_weights_declared_as_modelopt_are_read_as_plain(name, case, data, tmp_path):
+    run = case(name)
+    output = run.result.output
+    assert open_checkpoint(output).config["quantization_config"]["quant_method"] == "modelopt"
+    torch.testing.assert_close(stock_logits(load_stock(output)), run.logits, atol=0, rtol=0)
+    torch.testing.assert_close(runner_logits(output), run.logits, atol=5e-5, rtol=0)
+    again = calibrate(output, tmp_path / "again", data).output
+    assert stored_scales(again) == stored_scales(output)
+    assert open_checkpoint(again).config == open_checkpoint(output).config
 
 
 @each_family

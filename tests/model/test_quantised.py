@@ -38,10 +38,10 @@ def base(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("base"), hidden_size=160, intermediate_size=288)
 
 
-def calibrated(model, output, data, device="cpu"):
+def calibrated(model, output, data, device="cpu", engine="vllm"):
     """[layers, 2]: the ranges that the written K and V scales cover."""
     options = {"method": "amax", "headroom": 2, "dtype": "float32", "no_verify": True}
-    kvcalib.calibrate(model, output, data=data, device=device, **options)
+    kvcalib.calibrate(model, output, data=data, device=device, engine=engine, **options)
     layers = json.loads((output / "kvcalib.json").read_text())["layers"]
     return 448 / 2 * np.array([layer["k_scale"] + layer["v_scale"] for layer in layers])
 
@@ -142,8 +142,8 @@ def assert_nothing_lost(source, output):
         assert leaves(before).items() <= leaves(after).items()
 
 
-def assert_verifies(output, data, device):
-    result = kvcalib.verify(output, data=data, device=device)
+def assert_verifies(output, data, device, engine="vllm"):
+    result = kvcalib.verify(output, data=data, device=device, engine=engine)
     assert result.ok, result.findings
     assert result.quality.kl > 0
 
@@ -151,7 +151,8 @@ def assert_verifies(output, data, device):
 @pytest.mark.parametrize("form", FORMS)
 def test_scales_match_a_dequantised_copy(form, device, base, data, tmp_path):
     model, inputs = quantise(base, tmp_path, form), FORMS[form].inputs
-    ranges = calibrated(model.folder, tmp_path / "out", data, device)
+    engine = "sglang" if form == "ct-int4-actorder" else "vllm"
+    ranges = calibrated(model.folder, tmp_path / "out", data, device, engine)
     expected = stock_ranges(model.twin, load_file(model.folder / "model.safetensors"), inputs)
     # compressed-tensors decompresses NVFP4 to bfloat16 only.
     tolerance = ROUNDED if inputs or form == "ct-nvfp4" else UNROUNDED
@@ -161,8 +162,17 @@ def test_scales_match_a_dequantised_copy(form, device, base, data, tmp_path):
     assert distance(ranges[0], expected[0]) < ROUNDED
     assert distance(ranges, stock_ranges(model.twin if inputs else base)) > ROUNDED
     assert_nothing_lost(model.folder, tmp_path / "out")
-    if form != "ct-int4-actorder":  # current engines have dropped it
-        assert_verifies(tmp_path / "out", data, device)
+    assert_verifies(tmp_path / "out", data, device, engine)
+
+
+def test_weights_ordered_by_group_are_refused_for_vllm(base, data, tmp_path):
+    source = quantise(base, tmp_path, "ct-int4-actorder").folder
+    with pytest.raises(UnsupportedError, match="no longer takes actorder 'group'"):
+        calibrated(source, tmp_path / "out", data)
+    assert not (tmp_path / "out").exists()
+    calibrated(source, tmp_path / "out", data, engine="sglang")
+    result = kvcalib.verify(tmp_path / "out", static=True)
+    assert not result.ok and not result.engines["vllm"].loads
 
 
 @pytest.mark.parametrize(

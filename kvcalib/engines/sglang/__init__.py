@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 from ...checkpoint import filenames
 from ...checkpoint.contents import Checkpoint, Json
-from ...errors import OptionError
 from ...scales import LayerScales
 from ..prediction import Engine, Launch, Prediction
+from ..refusal import LoadFailure
+from ..settings import check_settings
+from ..versions import is_release
 from . import backends, caveats
 from .launch import cache_dtype, cache_flag, check_ranks, serve_command
-from .loaders import LOADERS, SUFFIXES, UNMODELLED, Loader
+from .loaders import LOADERS, REQUIRED, SPELLED_OUT, SUFFIXES, UNMODELLED, Loader
 from .quantization import Quantization, read_quantization
-from .refusal import NAME, LoadFailure
+from .release import MODELLED, NAME
 from .scale_file import read_scale_file, scale_files
 from .tensors import load_tensors
 
@@ -22,10 +24,8 @@ _METHODS_RUN |= {"modelopt_fp8", "modelopt_fp4", "modelopt_mixed"}
 
 def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     """Follow SGLang's start-up: config, model, tensors, scale file, cache dtype, backend."""
-    if launch.tp < 1:
-        raise OptionError(f"--tp is {launch.tp}.", "Give a number of ranks, 1 or more.")
     flag, asked = cache_flag(launch), backends.parse_backend(launch.backend)
-    decoder, version = checkpoint.decoder, launch.version or caveats.VERSION
+    decoder, version = checkpoint.decoder, launch.version or MODELLED
     loader = LOADERS.get(decoder.architecture, UNMODELLED)
     file = filenames.SGLANG_SCALES.get(launch.tp)
     findings = list(caveats.unmodelled(decoder.architecture, version))
@@ -41,10 +41,11 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         if failure:
             raise failure
         check_ranks(checkpoint, quantization.method, launch.tp)
+        _check_config(checkpoint)
         backends.check_backend(decoder, backend, cache)
         layers = load_tensors(checkpoint, loader, quantization.slots and bool(loader.takes))
     except LoadFailure as error:
-        findings.append(error.finding)
+        findings.append(error.finding(NAME))
     else:
         findings += caveats.misread_weights(checkpoint, quantization)
         findings += caveats.lost_scales(decoder.architecture, intake, quantization, backend)
@@ -55,7 +56,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
             findings += faults
         findings += backends.misreadings(decoder, backend, cache, layers)
     confirmed = (
-        caveats.is_modelled(version)
+        is_release(version, MODELLED)
         and decoder.architecture in LOADERS
         and quantization.method in _METHODS_RUN
         and all(scale.suffix in SUFFIXES for scale in checkpoint.scales)
@@ -86,6 +87,14 @@ def side_files(checkpoint: Checkpoint, scales: Sequence[LayerScales]) -> dict[st
     if caveats.intake_of(loader, _read(checkpoint, loader)[0], has_file=False) != "side-file":
         return {}
     return scale_files(checkpoint.decoder, scales)
+
+
+def _check_config(checkpoint: Checkpoint) -> None:
+    architecture = checkpoint.decoder.architecture
+    check_settings(checkpoint, REQUIRED.get(architecture, {}))
+    if (key := SPELLED_OUT.get(architecture)) and key not in checkpoint.config:
+        reason = f"its class for {architecture} needs {key} in {filenames.CONFIG}"
+        raise LoadFailure(reason, "Copy that key from the model's published config.")
 
 
 def _read(checkpoint: Checkpoint, loader: Loader) -> tuple[Quantization, LoadFailure | None]:

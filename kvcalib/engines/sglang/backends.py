@@ -12,7 +12,8 @@ from ...dtypes import CacheDtype
 from ...errors import OptionError
 from ...report.findings import Finding
 from ...scales import LayerScales
-from .refusal import NAME, LoadFailure
+from ..refusal import LoadFailure
+from .release import NAME
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,12 @@ from ...checkpoint.contents import Checkpoint
 from ...report.findings import Finding
 from ..audit import REPAIR
 from ..prediction import Intake
+from ..versions import CHECK_LIVE, check_release
 from .backends import Backend
 from .loaders import LOADERS, Loader
 from .quantization import Quantization
-from .refusal import NAME
+from .release import MODELLED, NAME
 
-VERSION = "1.0.1"
-_LIVE = "Check the running engine with `kvcalib verify --server`."
 _MEASURE = "The measured check runs at 1.0, and says whether that is safe for this model."
 
 
@@ -27,20 +26,14 @@ def intake_of(loader: Loader, quantization: Quantization, has_file: bool) -> Int
     return "ruled-out" if quantization.weights_only else "tensors"
 
 
-def is_modelled(version: str) -> bool:
-    return version.removeprefix("v").partition("+")[0] == VERSION
-
-
 def unmodelled(architecture: str, version: str) -> Iterator[Finding]:
-    if not is_modelled(version):
-        message = f"SGLang {version} is not modelled; this prediction is that of {VERSION}."
-        yield Finding("unmodelled-version", "warning", message, _LIVE, NAME)
+    yield from check_release(NAME, version, MODELLED)
     if architecture not in LOADERS:
         message = (
             f"SGLang's loader for {architecture or 'this model'} is not modelled. It may load the "
             "scales, drop them or crash on them; this prediction assumes 1.0."
         )
-        yield Finding("unmodelled-architecture", "warning", message, _LIVE, NAME)
+        yield Finding("unmodelled-architecture", "warning", message, CHECK_LIVE, NAME)
 
 
 def lost_scales(
@@ -71,10 +64,11 @@ def lost_scales(
 def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Iterator[Finding]:
     """model_loader/loader.py: load_weights_only casts what it finds, and misses nothing absent."""
     stored = any(tensor.dtype.startswith("F8") for tensor in checkpoint.weights.values())
-    if quantization.method in ("fp8", "modelopt_fp8") and not stored:
+    plain = quantization.ignores_all
+    if quantization.method in ("fp8", "modelopt_fp8") and not (stored or plain):
         message = f"SGLang reads the weights as {quantization.method}, but none is stored in fp8."
-    elif quantization.method is None and stored:
-        message = "There are fp8 tensors, but SGLang recognises no config that gives their scales."
+    elif stored and (quantization.method is None or plain):
+        message = "There are fp8 tensors, but SGLang follows no config that gives their scales."
     else:
         return
     fix = "Restore the config that the weights were exported with."

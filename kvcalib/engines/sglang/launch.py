@@ -6,8 +6,9 @@ from ...checkpoint.contents import Checkpoint
 from ...checkpoint.decoder import Decoder
 from ...dtypes import CacheDtype
 from ...errors import OptionError
-from ..prediction import Launch
-from .refusal import LoadFailure
+from ..heads import check_heads
+from ..prediction import Launch, model_argument
+from ..refusal import LoadFailure
 
 # arg_groups/choices.py: BUILT_IN_KV_CACHE_DTYPES, less the integer and block-scaled formats.
 _CACHE_FLAGS = {
@@ -41,17 +42,9 @@ def cache_dtype(flag: str | None, auto_is_fp8: bool, decoder: Decoder) -> CacheD
     return CacheDtype.BFLOAT16 if decoder.model_type.startswith("gemma") else CacheDtype.FLOAT16
 
 
-def splits_over(decoder: Decoder, tp: int) -> bool:
-    """Each attention class divides the query heads, and divides or replicates the KV heads."""
-    kv_heads = decoder.num_kv_heads
-    return decoder.num_heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
-
-
 def check_ranks(checkpoint: Checkpoint, method: str | None, tp: int) -> None:
     decoder, fix = checkpoint.decoder, "Choose another --tp."
-    if not splits_over(decoder, tp):
-        heads = f"{decoder.num_heads} query heads and {decoder.num_kv_heads} KV heads"
-        raise LoadFailure(f"{heads} do not split over {tp} ranks", fix)
+    check_heads(decoder, tp)
     # layers/quantization/marlin_utils.py. GPTQ has no other kernel to fall back on.
     if method == "gptq" and (width := decoder.num_heads * decoder.head_dim // tp) % 128:
         reason = f"its GPTQ kernel needs a multiple of 128 inputs, and a rank's o_proj has {width}"
@@ -61,7 +54,7 @@ def check_ranks(checkpoint: Checkpoint, method: str | None, tp: int) -> None:
 def serve_command(
     checkpoint: Checkpoint, flag: str | None, backend: str | None, tp: int, file: str | None
 ) -> str:
-    name = f"./{checkpoint.name}" if checkpoint.name.startswith("-") else checkpoint.name
+    name = model_argument(checkpoint)
     flags = {
         "--model-path": name,
         "--kv-cache-dtype": flag,

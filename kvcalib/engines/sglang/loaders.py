@@ -6,6 +6,8 @@ SGLang has no common path: a name that one model loads, another drops and a thir
 from dataclasses import dataclass, replace
 from enum import Flag, auto
 
+from ..settings import GELU_TANH, PLAIN_GPT2, SILU, Settings
+
 
 class Name(Flag):
     """Kinds of suffix under an attention module."""
@@ -123,3 +125,21 @@ LOADERS = {
 }
 # Most model files load no scale, so nothing better than 1.0 can be promised for the others.
 UNMODELLED = Loader(follows_config=False)
+
+# Config values without which a class raises as it is built.
+REQUIRED: dict[str, Settings] = {
+    **dict.fromkeys(("LlamaForCausalLM", "MistralForCausalLM", "Phi3ForCausalLM"), SILU),
+    **dict.fromkeys(("Qwen2ForCausalLM", "Qwen2MoeForCausalLM", "Qwen3ForCausalLM"), SILU),
+    **dict.fromkeys(("Qwen2_5_VLForConditionalGeneration", "Qwen3NextForCausalLM"), SILU),
+    **dict.fromkeys(
+        ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"), SILU
+    ),
+    **dict.fromkeys(("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "GraniteForCausalLM"), SILU),
+    **dict.fromkeys(("Glm4ForCausalLM", "Glm4MoeForCausalLM"), SILU),
+    **dict.fromkeys(("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"), GELU_TANH),
+    **dict.fromkeys(("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"), GELU_TANH),
+    "Gemma2ForCausalLM": {**GELU_TANH, "hidden_act": ("gelu_pytorch_tanh",)},
+    "GPT2LMHeadModel": PLAIN_GPT2,
+}
+# Keys that a class reads without a default. Published configs have them; transformers 5 adds none.
+SPELLED_OUT = {"Gemma2ForCausalLM": "hidden_act", "Qwen3NextForCausalLM": "full_attention_interval"}

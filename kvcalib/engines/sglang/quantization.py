@@ -1,15 +1,14 @@
 """Which quantisation class SGLang picks for a config, and what that class gives attention."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ...checkpoint import filenames
 from ...checkpoint.contents import Checkpoint, Json
 from ...checkpoint.formats import quantization_config
 from ...checkpoint.formats.base import is_fp8_scheme
-from .refusal import LoadFailure
+from ..refusal import CORRECT, LoadFailure, json_object
+from .groups import check_groups
 
-_CORRECT = "Correct the quantisation config, or export the checkpoint again."
 # layers/quantization/__init__.py: the other methods on CUDA that give attention no scales.
 _WEIGHTS_ONLY = (
     "auto-round",
@@ -29,19 +28,21 @@ _MARLIN_GROUPS = (-1, 32, 64, 128)  # layers/quantization/marlin_utils.py
 @dataclass(frozen=True)
 class Quantization:
     """`slots`: attention gets k_scale and v_scale parameters. `weights_only`: no config of this
-    method would give it any. `refused_scheme`: a cache scheme is declared, and disregarded."""
+    method would give it any. `refused_scheme`: a cache scheme is declared, and disregarded.
+    `ignores_all`: the config exempts every weight from quantisation."""
 
     method: str | None = None
     slots: bool = False
     auto_is_fp8: bool = False
     weights_only: bool = False
     refused_scheme: bool = False
+    ignores_all: bool = False
 
 
 def read_quantization(checkpoint: Checkpoint, nested: bool) -> Quantization:
     """configs/model_config.py: _parse_quant_hf_config, _verify_quantization."""
     if (top := checkpoint.config.get("quantization_config")) is not None:
-        _object(top, "quantization_config")
+        json_object(top, "quantization_config")
     config = checkpoint.config if nested else checkpoint.config | {"text_config": None}
     block, side = quantization_config(config), checkpoint.side_config
     if block is None:
@@ -53,6 +54,7 @@ def read_quantization(checkpoint: Checkpoint, nested: bool) -> Quantization:
         raise LoadFailure(f"it has no ModelOpt loader for quant_algo {block.get('quant_algo')}")
     method = str(block.get("quant_method", "")).lower()
     if method == "compressed-tensors":
+        check_groups(checkpoint, block)
         return _compressed_tensors(block)
     if method == "fp8":
         return _fp8(block)
@@ -67,21 +69,14 @@ def read_quantization(checkpoint: Checkpoint, nested: bool) -> Quantization:
         return _modelopt(method, side if side and incomplete else block)
     if method in _WEIGHTS_ONLY:
         return Quantization(method, weights_only=True)
-    raise LoadFailure(f"quant_method {method!r} is not one that it is known to load", _CORRECT)
+    raise LoadFailure(f"quant_method {method!r} is not one that it is known to load", CORRECT)
 
 
 def _compressed_tensors(block: Json) -> Quantization:
     """layers/quantization/compressed_tensors/compressed_tensors.py."""
-    for name, group in _object(block.get("config_groups", {}), "config_groups").items():
-        targets = _object(group, f"config_groups.{name}").get("targets")
-        if not isinstance(targets, list) or (
-            targets and not isinstance(group.get("weights"), dict)
-        ):
-            fix = "Calibrate with one scale per tensor; SGLang takes no attention group."
-            raise LoadFailure(f"config_groups.{name} needs both targets and weights", fix)
     if block.get("kv_cache_scheme") is None:
         return Quantization("compressed-tensors")
-    scheme = _object(block["kv_cache_scheme"], "kv_cache_scheme")
+    scheme = json_object(block["kv_cache_scheme"], "kv_cache_scheme")
     static = scheme.get("symmetric", True) and not scheme.get("dynamic")
     accepted = bool(static) and is_fp8_scheme(scheme) and scheme.get("strategy") == "tensor"
     return Quantization("compressed-tensors", accepted, accepted, refused_scheme=not accepted)
@@ -91,23 +86,25 @@ def _fp8(block: Json) -> Quantization:
     """layers/quantization/fp8.py: Fp8Config, which does not read kv_cache_scheme."""
     schemes = ("dynamic",) if block.get("weight_block_size") is not None else ("static", "dynamic")
     if block.get("activation_scheme") not in schemes:
-        raise LoadFailure(f"activation_scheme must be {' or '.join(schemes)}", _CORRECT)
+        raise LoadFailure(f"activation_scheme must be {' or '.join(schemes)}", CORRECT)
     return Quantization("fp8", True, _is_fp8(block.get("kv_cache_quant_algo")))
 
 
 def _quark(block: Json) -> Quantization:
     """layers/quantization/quark/quark.py: from_config, QuarkKVCacheMethod."""
-    group = _object(block.get("export"), "export").get("kv_cache_group")
+    group = json_object(block.get("export"), "export").get("kv_cache_group")
     if not isinstance(group, list):
-        raise LoadFailure("export.kv_cache_group must be a list", _CORRECT)
+        raise LoadFailure("export.kv_cache_group must be a list", CORRECT)
     if group:
-        layers = _object(block.get("layer_quant_config"), "layer_quant_config")
-        first, *rest = (_object(layers.get(str(n)), f"layer_quant_config[{n!r}]") for n in group)
-        cache = _object(first.get("output_tensors"), "the cache's output_tensors")
+        layers = json_object(block.get("layer_quant_config"), "layer_quant_config")
+        first, *rest = (
+            json_object(layers.get(str(n)), f"layer_quant_config[{n!r}]") for n in group
+        )
+        cache = json_object(first.get("output_tensors"), "the cache's output_tensors")
         if any(other != first for other in rest):
-            raise LoadFailure("the entries of kv_cache_group are quantised differently", _CORRECT)
+            raise LoadFailure("the entries of kv_cache_group are quantised differently", CORRECT)
         if (cache.get("dtype"), cache.get("qscheme")) != ("fp8_e4m3", "per_tensor"):
-            raise LoadFailure("a Quark cache must be fp8_e4m3 and per_tensor", _CORRECT)
+            raise LoadFailure("a Quark cache must be fp8_e4m3 and per_tensor", CORRECT)
     return Quantization("quark", slots=True)
 
 
@@ -116,9 +113,9 @@ def _integer_weights(method: str, block: Json, dtype: str) -> Quantization:
     marlin = block.get("bits") in (4, 8) and block.get("group_size") in _MARLIN_GROUPS
     if method == "gptq" and not (marlin and block.get("sym") and block.get("desc_act") is not None):
         reason = "on CUDA it runs only symmetric 4- and 8-bit GPTQ with group_size and desc_act set"
-        raise LoadFailure(reason, _CORRECT)
+        raise LoadFailure(reason, CORRECT)
     if method == "awq" and dtype == "bfloat16" and not (marlin and block.get("zero_point")):
-        raise LoadFailure("its AWQ kernel for this config takes float16 only", _CORRECT)
+        raise LoadFailure("its AWQ kernel for this config takes float16 only", CORRECT)
     return Quantization(method, weights_only=True)
 
 
@@ -127,9 +124,9 @@ def _modelopt_method(document: Json) -> str | None:
     settings = _unwrapped(document)
     algo = settings.get("quant_algo") or ""
     if not isinstance(algo, str):
-        raise LoadFailure("quant_algo must be a string", _CORRECT)
+        raise LoadFailure("quant_algo must be a string", CORRECT)
     if algo == "MIXED_PRECISION":
-        layers = _object(settings.get("quantized_layers") or {}, "quantized_layers").values()
+        layers = json_object(settings.get("quantized_layers") or {}, "quantized_layers").values()
         algos = {str(layer.get("quant_algo")).upper() for layer in layers if type(layer) is dict}
         return "modelopt_mixed" if algos & {"NVFP4", "W4A16_NVFP4"} else "w4afp8"
     return "modelopt_fp4" if "FP4" in algo else {"FP8": "modelopt_fp8", "MXFP8": "mxfp8"}.get(algo)
@@ -142,7 +139,7 @@ def _modelopt(method: str, document: Json) -> Quantization:
     settings, scheme = document, document.get("kv_cache_scheme")
     if document.get("quant_algo") is None:
         where = f"without a quant_algo, `quantization` (as in {filenames.SIDE_CONFIG})"
-        settings, scheme = _object(document.get("quantization"), where), None
+        settings, scheme = json_object(document.get("quantization"), where), None
     accepted = {
         "modelopt_fp8": ("FP8",),
         "modelopt_fp4": ("FP8", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4"),
@@ -150,7 +147,7 @@ def _modelopt(method: str, document: Json) -> Quantization:
         "mxfp8": ("MXFP8",),
     }[method]
     if (algo := settings.get("quant_algo")) not in accepted:
-        raise LoadFailure(f"it has no ModelOpt loader for quant_algo {algo}", _CORRECT)
+        raise LoadFailure(f"it has no ModelOpt loader for quant_algo {algo}", CORRECT)
     cache = settings.get("kv_cache_quant_algo")
     if isinstance(scheme, dict):
         other = None if method == "modelopt_fp8" else "auto"
@@ -160,7 +157,10 @@ def _modelopt(method: str, document: Json) -> Quantization:
     slots = bool(cache) or method in ("modelopt_fp4", "mxfp8")
     # A side file's MXFP8 is read as a request to quantise on the fly, whatever else it says.
     auto_is_fp8 = _is_fp8(cache) and (method != "mxfp8" or settings is document)
-    return Quantization(method, slots, auto_is_fp8, refused_scheme=bool(scheme) and not slots)
+    ignored = settings.get("ignore" if settings is document else "exclude_modules")
+    ignores_all = isinstance(ignored, list) and "*" in ignored
+    refused = bool(scheme) and not slots
+    return Quantization(method, slots, auto_is_fp8, refused_scheme=refused, ignores_all=ignores_all)
 
 
 def _unwrapped(document: Json) -> Json:
@@ -171,9 +171,3 @@ def _unwrapped(document: Json) -> Json:
 def _is_fp8(algo: object) -> bool:
     """mem_cache/kv_cache_dtype.py: configure_kv_cache_dtype."""
     return isinstance(algo, str) and algo.upper() == "FP8"
-
-
-def _object(value: Any, what: str) -> Json:
-    if not isinstance(value, dict):
-        raise LoadFailure(f"{what} must be a JSON object", _CORRECT)
-    return value

@@ -10,8 +10,8 @@ from ...checkpoint.decoder import Decoder
 from ...report.findings import Finding, Severity
 from ...scales import LayerScales
 from ..audit import RECALIBRATE, intended_scales
-from .launch import splits_over
-from .refusal import NAME
+from ..heads import splits_over
+from .release import NAME
 
 _DTYPE = "float8_e4m3fn"
 _WRITE = "Run `kvcalib calibrate --engine sglang`, or `kvcalib apply --engine sglang`."

@@ -5,8 +5,8 @@ import math
 from ...checkpoint.contents import Checkpoint, StoredScale
 from ...scales import LayerScales
 from ..audit import RECALIBRATE
+from ..refusal import LoadFailure
 from .loaders import SUFFIXES, Loader, Name
-from .refusal import LoadFailure
 
 _UNSET = -1.0  # layers/quantization/kv_cache.py: create_weights
 

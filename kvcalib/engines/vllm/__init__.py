@@ -7,14 +7,15 @@ from ...dtypes import CacheDtype
 from ...report.findings import Finding
 from ...scales import LayerScales
 from ..prediction import Engine, Launch, Prediction
+from ..refusal import LoadFailure
+from ..versions import is_release
 from . import backends, parameters
 from .architectures import Architecture, architecture_of
 from .caveats import caveats, intake_of, shadowing_files
 from .launch import auto_model_dtype, cache_dtype, check_launch, serve_command
 from .quantization import Quantization, read_quantization
-from .refusal import NAME, LoadFailure
+from .release import MODELLED, NAME, check_version
 from .routing import route_scales
-from .versions import MODELLED, check_version, is_modelled
 from .weights import check_buildable, check_tower, check_weights, needs_text_only
 
 _SERVED = (backends.FLASH_ATTN, backends.TRITON_ATTN, backends.FLASHMLA)
@@ -33,13 +34,13 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     cache = cache_dtype(launch.kv_cache_dtype or "fp8", False, model_dtype)
     try:
         quantization = read_quantization(checkpoint)
-        findings += caveats(checkpoint, quantization, architecture)
+        findings += caveats(checkpoint, quantization, architecture, launch.tp)
         findings += check_weights(checkpoint, quantization, architecture)
         if launch.kv_cache_dtype is not None:
             cache = cache_dtype(launch.kv_cache_dtype, quantization.auto_is_fp8, model_dtype)
         elif not quantization.auto_is_fp8:
             flags = replace(launch, kv_cache_dtype="fp8")
-        check_buildable(checkpoint, quantization, launch.tp)
+        check_buildable(checkpoint, quantization, architecture, launch.tp)
         findings += [check_tower(launch)] if text_only else []
         asked = backends.parse_backend(launch.backend)
         backend = backends.select_backend(checkpoint, asked, cache, quantization.per_head)
@@ -47,20 +48,22 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
             model_dtype = CacheDtype.BFLOAT16  # see first_request_fault
         layers = _load(checkpoint, quantization, architecture, model_dtype, cache, launch.tp)
     except LoadFailure as failure:
-        findings.append(failure.finding)
+        findings.append(failure.finding(NAME))
     if backend and (fault := backends.first_request_fault(backend, cache, model_dtype)):
         message = f"vLLM loads, then fails when attention first runs: {backend.name} {fault[0]}."
         findings.append(Finding("backend-unsupported", "error", message, fault[1], NAME))
     in_prefill = bool(backend and backend.fp8_query_in_prefill and cache.is_fp8)
     in_decode = bool(backend and backend.fp8_query_in_decode and cache.is_fp8)
-    confirmed = architecture.modelled and is_modelled(version) and backend in (None, *_SERVED)
+    confirmed = (
+        architecture.modelled and is_release(version, MODELLED) and backend in (None, *_SERVED)
+    )
     dtype_flag = None if model_dtype is auto_dtype else model_dtype
     return Prediction(
         engine=NAME,
         version=version,
         loads=layers is not None,
         kv_cache_dtype=cache,
-        serve_command=serve_command(checkpoint.name, flags, dtype_flag, text_only and own_command),
+        serve_command=serve_command(checkpoint, flags, dtype_flag, text_only and own_command),
         layers=layers or (),
         backend=backend.name if backend else "none",
         basis="run" if confirmed else "source",

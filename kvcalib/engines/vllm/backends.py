@@ -10,7 +10,7 @@ from ...checkpoint.contents import Checkpoint
 from ...checkpoint.decoder import text_config
 from ...dtypes import CacheDtype
 from ...errors import OptionError
-from .refusal import LoadFailure
+from ..refusal import LoadFailure
 from .weights import needs_text_only
 
 _E4M3 = (CacheDtype.FP8_E4M3,)

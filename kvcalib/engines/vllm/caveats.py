@@ -5,12 +5,12 @@ from fnmatch import fnmatchcase
 
 from ...checkpoint.contents import Checkpoint
 from ...report.findings import Finding
-from ..prediction import Intake
+from ..prediction import Intake, Launch
+from ..versions import CHECK_LIVE
 from .architectures import Architecture
+from .launch import serve_command
 from .quantization import Quantization
-from .refusal import NAME
-
-_LIVE = "Check the running engine with `kvcalib verify --server`."
+from .release import NAME
 
 
 def shadowing_files(checkpoint: Checkpoint) -> list[str]:
@@ -27,7 +27,7 @@ def intake_of(quantization: Quantization, architecture: Architecture) -> Intake:
 
 
 def caveats(
-    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture, tp: int
 ) -> Iterator[Finding]:
     decoder = checkpoint.decoder
     if not architecture.modelled:
@@ -36,10 +36,10 @@ def caveats(
             f"modelled; the prediction takes it to be like "
             f"{'the one for DeepSeek' if decoder.is_mla else 'the common one'}."
         )
-        yield Finding("unmodelled-architecture", "warning", message, _LIVE, NAME)
+        yield Finding("unmodelled-architecture", "warning", message, CHECK_LIVE, NAME)
     elif quantization.per_head and not decoder.uniform_heads:
         message = "Per-head scales are not modelled where layers differ in their KV head count."
-        yield Finding("unmodelled-architecture", "warning", message, _LIVE, NAME)
+        yield Finding("unmodelled-architecture", "warning", message, CHECK_LIVE, NAME)
     if files := shadowing_files(checkpoint):
         message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
         fix = (
@@ -57,10 +57,7 @@ def caveats(
         yield Finding("scales-ruled-out", "error", message, fix, NAME)
     elif intake == "ignored":
         message = "vLLM's own DeepSeek class drops KV scales under every name, and runs at 1.0."
-        fix = (
-            "The measured check shows whether 1.0 is safe. With compressed-tensors or ModelOpt, "
-            "--model-impl transformers loads the scales."
-        )
+        fix = _transformers_route(checkpoint, quantization, tp)
         yield Finding("scales-ignored", "warning", message, fix, NAME)
     elif quantization.method == "quark":
         message = (
@@ -70,3 +67,15 @@ def caveats(
         for layer, module in decoder.attention.items():
             if not quantization.has_slots(module):
                 yield Finding("attention-excluded", "error", message, fix, NAME, layer)
+
+
+def _transformers_route(checkpoint: Checkpoint, quantization: Quantization, tp: int) -> str:
+    """vLLM's Transformers backend loads the scales, in formats that give MLA layers parameters."""
+    measured = "The measured check shows whether 1.0 is safe."
+    if not quantization.mla_slots:
+        return (
+            f"{measured} --model-impl transformers uses the scales, but only beside unquantised, "
+            "compressed-tensors or ModelOpt weights."
+        )
+    command = serve_command(checkpoint, Launch(kv_cache_dtype="fp8", tp=tp), None, False)
+    return f"Serve with `{command} --model-impl transformers`, which uses the scales. {measured}"

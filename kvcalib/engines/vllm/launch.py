@@ -2,10 +2,11 @@
 
 import shlex
 
+from ...checkpoint.contents import Checkpoint
 from ...checkpoint.decoder import Decoder
 from ...dtypes import CacheDtype
 from ...errors import OptionError
-from ..prediction import Launch
+from ..prediction import Launch, model_argument
 from .backends import parse_backend
 
 # config/cache.py: CacheDType. None defers to the checkpoint.
@@ -26,8 +27,6 @@ def check_launch(launch: Launch) -> None:
             "the per-token, 4-bit and sparse-MLA formats do not use static fp8 scales.",
             f"Use {', '.join(_CACHE_FLAGS)}.",
         )
-    if launch.tp < 1:
-        raise OptionError(f"--tp is {launch.tp}.", "Give a number of ranks, 1 or more.")
     parse_backend(launch.backend)
 
 
@@ -43,7 +42,9 @@ def cache_dtype(flag: str, auto_is_fp8: bool, model_dtype: CacheDtype) -> CacheD
     return _CACHE_FLAGS[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
 
 
-def serve_command(model: str, launch: Launch, dtype: CacheDtype | None, text_only: bool) -> str:
+def serve_command(
+    checkpoint: Checkpoint, launch: Launch, dtype: CacheDtype | None, text_only: bool
+) -> str:
     backend = parse_backend(launch.backend)
     flags = {
         "--kv-cache-dtype": launch.kv_cache_dtype,
@@ -53,4 +54,4 @@ def serve_command(model: str, launch: Launch, dtype: CacheDtype | None, text_onl
     }
     words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
     words += ["--language-model-only"] if text_only else []
-    return shlex.join(["vllm", "serve", f"./{model}" if model.startswith("-") else model, *words])
+    return shlex.join(["vllm", "serve", model_argument(checkpoint), *words])

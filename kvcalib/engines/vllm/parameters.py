@@ -11,8 +11,8 @@ from ...checkpoint.decoder import Decoder
 from ...dtypes import CacheDtype
 from ...scales import LayerScales
 from ..audit import RECALIBRATE
+from ..refusal import LoadFailure
 from .quantization import Quantization
-from .refusal import LoadFailure
 
 Routed = Sequence[tuple[str, StoredScale]]
 _NUMBERS: dict[CacheDtype, Any] = {

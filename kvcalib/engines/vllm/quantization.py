@@ -3,18 +3,16 @@
 Bare file names below are in model_executor/layers/quantization/.
 """
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Literal
 
 from ...checkpoint.contents import Checkpoint, Json
 from ...checkpoint.decoder import Decoder
 from ...checkpoint.formats.base import is_fp8_scheme
-from .refusal import LoadFailure
-
-_CORRECT = "Correct the quantisation config, or export the checkpoint again."
+from ..refusal import CORRECT, LoadFailure, json_object
+from ..schemes import ACTIVATION_FORMATS, check_scheme, matches, patterns
 
 # __init__.py: QuantizationMethods, less the four families that give attention scale parameters.
 _WITHOUT_SCALES = frozenset(
@@ -34,7 +32,8 @@ class Quantization:
     `slots` is the kind of scale parameter that attention layers get: `float32` ones from
     compressed_tensors.py, `model-dtype` ones from kv_cache.py, or none. `auto_is_fp8` is what
     `--kv-cache-dtype auto` gives. `fp8_weights` says that every linear layer outside `excluded`
-    is built as fp8.
+    is built as fp8. `targets` are the patterns of compressed-tensors' weight groups. With
+    `mla_slots`, MLA layers get scale parameters too.
     """
 
     method: str | None = None
@@ -44,6 +43,8 @@ class Quantization:
     knows_head_counts: bool = True
     fp8_weights: bool = False
     excluded: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    mla_slots: bool = False
 
     @property
     def rules_scales_out(self) -> bool:
@@ -60,11 +61,6 @@ class Quantization:
         if self.slots == "float32":
             return self.auto_is_fp8
         return any(self.has_slots(module) for module in decoder.attention.values())
-
-
-def matches(entry: str, name: str) -> bool:
-    """utils/config_utils.py: is_equal_or_regex_match."""
-    return bool(re.match(entry[3:], name)) if entry.startswith("re:") else entry == name
 
 
 def read_quantization(checkpoint: Checkpoint) -> Quantization:
@@ -102,81 +98,98 @@ def _find_block(checkpoint: Checkpoint) -> tuple[Json | None, bool]:
     )
     for rank, block in enumerate(places):
         if block is not None:
-            return _object(block, "the quantisation config"), rank < 2
+            return json_object(block, "the quantisation config"), rank < 2
     return None, False
 
 
 def _method(block: Json) -> str:
     """transformers_utils/model_arch_config_convertor.py: _normalize_quantization_config."""
-    producer = _object(block.get("producer", {}), "producer").get("name")
-    nested = _object(block.get("quantization", {}), "quantization")
+    producer = json_object(block.get("producer", {}), "producer").get("name")
+    nested = json_object(block.get("quantization", {}), "quantization")
     algo = nested.get("quant_algo")
     if algo is not None and (producer == "modelopt" or "modelopt_quant_config" in nested):
         if str(algo).upper() not in _MODELOPT_NAMED:
-            raise LoadFailure(f"it does not know ModelOpt's quant_algo {algo!r}", _CORRECT)
+            raise LoadFailure(f"it does not know ModelOpt's quant_algo {algo!r}", CORRECT)
         return "modelopt"
     method = block.get("quant_method", "")
     if not isinstance(method, str):
-        raise LoadFailure(f"quant_method is {method!r}, not a name", _CORRECT)
+        raise LoadFailure(f"quant_method is {method!r}, not a name", CORRECT)
     return method.lower().replace("compressed_tensors", "compressed-tensors")
 
 
 def _compressed_tensors(block: Json, is_mla: bool) -> Quantization:
     """compressed_tensors/compressed_tensors.py: from_config, validate_kv_cache_scheme."""
-    for name, group in _object(block.get("config_groups", {}), "config_groups").items():
-        targets = _names(_object(group, f"group {name}").get("targets"), f"{name}.targets")
-        if targets and not (len(targets) == 1 and targets[0].endswith("Attention")):
-            _object(group.get("weights"), f"{name}.weights")
-    _names(block.get("ignore", []), "ignore")
-    if _object(block.get("sparsity_config") or {}, "sparsity_config").get("targets"):
+    weights = Quantization(
+        "compressed-tensors",
+        "float32",
+        mla_slots=True,
+        targets=tuple(_weight_targets(block)),
+        excluded=patterns(block.get("ignore", []), "ignore"),
+    )
+    if json_object(block.get("sparsity_config") or {}, "sparsity_config").get("targets"):
         raise LoadFailure("it no longer loads sparse weights", "Use a dense checkpoint.")
     scheme = block.get("kv_cache_scheme")
     if scheme is None:
-        return Quantization("compressed-tensors", "float32")
+        return weights
     if not is_fp8_scheme(scheme):
         raise LoadFailure("kv_cache_scheme is not an 8-bit float", "Run `kvcalib calibrate`.")
     if scheme.get("strategy") not in ("tensor", "attn_head"):
         raise LoadFailure("kv_cache_scheme.strategy must be spelled out as tensor or attn_head")
     if not scheme.get("symmetric"):
         raise LoadFailure("kv_cache_scheme must spell out `symmetric: true`")
-    return Quantization(
-        "compressed-tensors",
-        "float32",
+    return replace(
+        weights,
         auto_is_fp8=not is_mla,  # attention/mla_attention.py does not look at the scheme
         per_head=scheme["strategy"] == "attn_head",
         knows_head_counts="config_groups" in block,
     )
 
 
+def _weight_targets(block: Json) -> Iterator[str]:
+    """compressed_tensors/compressed_tensors.py: _quantization_scheme_map_from_config."""
+    for name, group in json_object(block.get("config_groups", {}), "config_groups").items():
+        targets = patterns(json_object(group, f"group {name}").get("targets"), f"{name}.targets")
+        if not targets or (len(targets) == 1 and targets[0].endswith("Attention")):
+            continue
+        for part in ("weights", "input_activations", "output_activations"):
+            if part == "weights" or group.get(part):
+                check_scheme(group.get(part), f"{name}.{part}", takes_group_order=False)
+        rounds_inputs = (group.get("format") or block.get("format")) in ACTIVATION_FORMATS
+        is_float = str(group["weights"].get("type")).lower() == "float"
+        if rounds_inputs and not is_float and not group.get("input_activations"):
+            raise LoadFailure(f"{name} has unpacked integer weights but no activations", CORRECT)
+        yield from targets
+
+
 def _fp8(block: Json) -> Quantization:
     """fp8.py: Fp8Config. It reads no KV key, so `auto` never gives fp8."""
     activations = block.get("activation_scheme")
     if activations not in ("static", "dynamic"):
-        raise LoadFailure(f"activation_scheme is {activations!r}, not static or dynamic", _CORRECT)
+        raise LoadFailure(f"activation_scheme is {activations!r}, not static or dynamic", CORRECT)
     size = block.get("weight_block_size")
     if size is not None and (type(size) is not list or len(size) != 2 or activations == "static"):
-        raise LoadFailure("block-wise fp8 needs two block sizes and dynamic activations", _CORRECT)
+        raise LoadFailure("block-wise fp8 needs two block sizes and dynamic activations", CORRECT)
     ignored = block.get("ignored_layers") or block.get("modules_to_not_convert") or []
-    excluded = _names(ignored, "ignored_layers")
+    excluded = patterns(ignored, "ignored_layers")
     return Quantization("fp8", "model-dtype", fp8_weights=True, excluded=excluded)
 
 
 def _quark(block: Json) -> Quantization:
     """quark/quark.py: from_config, validate_kv_cache_config. `auto` never gives fp8."""
-    export = _object(block.get("export"), "export")
-    if group := _names(export.get("kv_cache_group"), "export.kv_cache_group"):
-        layers = _object(block.get("layer_quant_config"), "layer_quant_config")
+    export = json_object(block.get("export"), "export")
+    if group := patterns(export.get("kv_cache_group"), "export.kv_cache_group"):
+        layers = json_object(block.get("layer_quant_config"), "layer_quant_config")
         outputs = [
-            _object(entry, f"layer_quant_config.{name}").get("output_tensors")
+            json_object(entry, f"layer_quant_config.{name}").get("output_tensors")
             for name, entry in layers.items()
             if any(fnmatchcase(name, pattern) for pattern in group)
         ]
         if not outputs or any(output != outputs[0] for output in outputs):
-            raise LoadFailure("kv_cache_group needs equal entries in layer_quant_config", _CORRECT)
-        output = _object(outputs[0], "the cache's output_tensors")
+            raise LoadFailure("kv_cache_group needs equal entries in layer_quant_config", CORRECT)
+        output = json_object(outputs[0], "the cache's output_tensors")
         if (output.get("dtype"), output.get("qscheme")) != ("fp8_e4m3", "per_tensor"):
-            raise LoadFailure("Quark's cache must be fp8_e4m3 and per_tensor", _CORRECT)
-    return Quantization("quark", "model-dtype", excluded=_names(block.get("exclude"), "exclude"))
+            raise LoadFailure("Quark's cache must be fp8_e4m3 and per_tensor", CORRECT)
+    return Quantization("quark", "model-dtype", excluded=patterns(block.get("exclude"), "exclude"))
 
 
 def _modelopt(block: Json, side: Json | None) -> Quantization:
@@ -185,16 +198,19 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
     algo = str(block.get("quantization", block).get("quant_algo") or "").upper()
     if algo == "MIXED_PRECISION" and "quantized_layers" not in block:
         # model_loader/weight_utils.py: get_quant_config turns to the side file.
-        if side is None or _object(side.get("producer", {}), "producer").get("name") != "modelopt":
-            raise LoadFailure("mixed precision needs ModelOpt's hf_quant_config.json", _CORRECT)
+        if (
+            side is None
+            or json_object(side.get("producer", {}), "producer").get("name") != "modelopt"
+        ):
+            raise LoadFailure("mixed precision needs ModelOpt's hf_quant_config.json", CORRECT)
         block = side
     if "quantization" in block:
-        settings = _object(block["quantization"], "quantization")
+        settings = json_object(block["quantization"], "quantization")
         cache = settings.get("kv_cache_quant_algo")
         excluded = settings.get("exclude_modules", [])
         required = {"group_size", "kv_cache_quant_algo", "exclude_modules"}
         if "NVFP4" in algo and (absent := sorted(required - settings.keys())):
-            raise LoadFailure(f"NVFP4 needs {' and '.join(absent)} to be given", _CORRECT)
+            raise LoadFailure(f"NVFP4 needs {' and '.join(absent)} to be given", CORRECT)
     else:
         settings = block
         cache = "FP8" if is_fp8_scheme(block.get("kv_cache_scheme")) else None
@@ -202,18 +218,19 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
     if not algo:
         raise LoadFailure("it has no KV-only form of ModelOpt's config, which lacks a quant_algo")
     if algo not in _MODELOPT_ALGOS:
-        raise LoadFailure(f"it does not know ModelOpt's quant_algo {algo!r}", _CORRECT)
+        raise LoadFailure(f"it does not know ModelOpt's quant_algo {algo!r}", CORRECT)
     if not isinstance(cache, str | None):
         raise LoadFailure(f"kv_cache_quant_algo is {cache!r}, not a name")
     mixed = algo == "MIXED_PRECISION"
     if mixed and not settings.get("quantized_layers"):
-        raise LoadFailure("mixed precision needs quantized_layers", _CORRECT)
+        raise LoadFailure("mixed precision needs quantized_layers", CORRECT)
     return Quantization(
         "modelopt",
         None if mixed and not cache else "model-dtype",
         auto_is_fp8=auto_is_fp8,
+        mla_slots=not mixed,
         fp8_weights=algo in _MODELOPT_FP8,
-        excluded=_names(excluded, "the list of excluded modules"),
+        excluded=patterns(excluded, "the list of excluded modules"),
     )
 
 
@@ -225,20 +242,3 @@ def _modelopt_picks_fp8(block: Json) -> bool:
     if isinstance(value, dict):
         return is_fp8_scheme(value) and value.get("dynamic") is False
     return isinstance(value, str) and value.lower() == "fp8"
-
-
-def _object(value: Any, what: str) -> Json:
-    if not isinstance(value, Mapping):
-        raise LoadFailure(f"{what} must be a JSON object", _CORRECT)
-    return dict(value)
-
-
-def _names(value: Any, what: str) -> tuple[str, ...]:
-    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-        raise LoadFailure(f"{what} must be a list of names", _CORRECT)
-    for name in value:
-        try:
-            matches(name, "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise LoadFailure(f"{what} holds a broken pattern, {name!r}", _CORRECT) from error
-    return tuple(value)

@@ -4,9 +4,9 @@ import re
 
 from ...checkpoint.contents import Checkpoint, StoredScale
 from ...checkpoint.decoder import Decoder
+from ..refusal import LoadFailure
 from .architectures import Architecture
 from .quantization import Quantization
-from .refusal import LoadFailure
 
 _PARAMETER = re.compile(r"attn\.([qkv]_scale|[qkv]_zero_point|prob_scale)")
 _CANONICAL = re.compile(r"(attn\.)?[qkv]_(scale|zero_point)")

@@ -7,23 +7,26 @@ from fnmatch import fnmatchcase
 
 from ...checkpoint.contents import Checkpoint
 from ...report.findings import Finding
+from ..heads import check_heads
 from ..prediction import Launch
+from ..refusal import LoadFailure
+from ..schemes import matches
+from ..settings import check_settings
 from .architectures import Architecture
 from .quantization import Quantization
-from .refusal import NAME, LoadFailure
+from .release import NAME
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn", "c_proj")
-_AGAIN = "Export the checkpoint again."
 
 
-def check_buildable(checkpoint: Checkpoint, quantization: Quantization, tp: int) -> None:
-    """config/model.py: verify_with_parallel_config; layers/attention/attention.py: __init__."""
-    heads, kv_heads = checkpoint.decoder.num_heads, checkpoint.decoder.num_kv_heads
-    if heads % kv_heads:
-        raise LoadFailure(f"{heads} query heads cannot share {kv_heads} KV heads", _AGAIN)
-    if heads % tp or (kv_heads % tp and tp % kv_heads):
-        reason = f"{heads} query heads and {kv_heads} KV heads do not split over {tp} ranks"
-        raise LoadFailure(reason, "Choose a --tp that divides the head counts.")
+def check_buildable(
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture, tp: int
+) -> None:
+    """config/model.py: verify_with_parallel_config; each model class's __init__."""
+    check_heads(checkpoint.decoder, tp)
+    check_settings(checkpoint, architecture.requires)
+    if architecture.unnamed_embedding:
+        _check_unnamed_embedding(checkpoint, quantization)
     modules = (module for _, module in _projections(checkpoint))
     if quantization.method is None and any(_has_scale(checkpoint, m) for m in modules):
         raise LoadFailure("the weights are quantised, but it recognises no quantisation config")
@@ -69,6 +72,18 @@ def check_weights(
     fix = "For unquantised weights, remove the quantisation config, then run `kvcalib apply`."
     for layer in sorted(faulty):
         yield Finding("weights-mismatch", "error", message, fix, NAME, layer)
+
+
+def _check_unnamed_embedding(checkpoint: Checkpoint, quantization: Quantization) -> None:
+    """compressed_tensors.py: get_quant_method. A target that matches the empty name claims it."""
+    target = next((target for target in quantization.targets if matches(target, "")), None)
+    ignored = any(matches(entry, "") for entry in quantization.excluded)
+    packed = any(name.endswith("embed_tokens.weight_packed") for name in checkpoint.weights)
+    if target is not None and not ignored and not packed:
+        raise LoadFailure(
+            f"the target {target!r:.80} matches the embedding, which this class leaves unnamed",
+            "Make that target match no empty name. For `re:^$`, `kvcalib apply` does so.",
+        )
 
 
 def _projections(checkpoint: Checkpoint) -> Iterator[tuple[int, str]]:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from ...report.findings import Finding
-from .refusal import NAME
+from ..versions import check_release
 
+NAME = "vllm"
 MODELLED = "0.35.0"
 
 _V1_WITHOUT_FP8 = (
@@ -15,16 +16,10 @@ _V1_WITHOUT_FP8 = (
 _KNOWN_FAULTS = {"0.7.1": _V1_WITHOUT_FP8, "0.7.2": _V1_WITHOUT_FP8}
 
 
-def is_modelled(version: str) -> bool:
-    return version.removeprefix("v").partition("+")[0] == MODELLED
-
-
 def check_version(version: str) -> Iterator[Finding]:
     release = re.match(r"v?(\d+\.\d+\.\d+)", version)
     if release and (fault := _KNOWN_FAULTS.get(release[1])):
         message = f"vLLM {version} has a known fault: {fault}."
         yield Finding("known-engine-fault", "error", message, f"Use vLLM {MODELLED}.", NAME)
-    elif not is_modelled(version):
-        message = f"vLLM {version} is not modelled; this prediction is that of {MODELLED}."
-        fix = "Check the running engine with `kvcalib verify --server`."
-        yield Finding("unmodelled-version", "warning", message, fix, NAME)
+    else:
+        yield from check_release(NAME, version, MODELLED)

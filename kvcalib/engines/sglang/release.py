@@ -1,0 +1,4 @@
+"""The SGLang release that is modelled."""
+
+NAME = "sglang"
+MODELLED = "1.0.1"
