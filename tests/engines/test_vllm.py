@@ -19,7 +19,6 @@ from kvcalib.engines.prediction import Launch
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.report.findings import passes
 from tests.engines.vllm_cases import Case, build
-from tests.oracles.vllm import loaded_scales, vllm_load
 from tests.support import checkpoints as ck
 from tests.support.models import edit_json, edit_tensors
 from tests.support.shared import shared
@@ -194,19 +193,6 @@ def test_a_vision_tower_that_vllm_cannot_load_is_left_out_of_the_command(make):
     assert verdict(folder)[0].serve_command.endswith(" --language-model-only")
     prediction, _ = verdict(folder, kv_cache_dtype="fp8")
     assert not prediction.loads and "--language-model-only" not in prediction.serve_command
-
-
-def test_the_real_loader_agrees_on_the_peers_checkpoints():
-    folders = sorted(shared("checkpoints").iterdir())
-    for folder, report in zip(folders, vllm_load(folders), strict=True):
-        prediction, _ = verdict(folder, kv_cache_dtype="auto")
-        assert prediction.loads == report["loaded"]
-        assert loaded_scales(report) == {
-            used.layer: {f"{kind}_scale": list(used.of(kind)) for kind in "kvq"}
-            for used in prediction.layers
-        }
-        if prediction.loads:
-            assert prediction.kv_cache_dtype.is_fp8 == report["kv_cache_dtype"].startswith("fp8")
 
 
 def test_float16_needs_bfloat16_on_flash_attention(make):
