@@ -115,6 +115,12 @@ def test_one_layout_for_vllm_and_sglang(family):
         assert {(s.k_scale, s.v_scale) for s in prediction.layers} == {((0.5,), (v_scale,))}
 
 
+def test_sglang_takes_fused_experts_only_in_the_multimodal_llama4():
+    assert place(ck.base_model("llama4_mm"), ["vllm", "sglang"])[1] == []
+    with pytest.raises(UnsupportedError, match="fused experts unloaded"):
+        place(ck.base_model("llama4"), ["sglang"])
+
+
 def test_awq_on_sglang_takes_the_side_file_alone(tmp_path):
     folder = ck.make_checkpoint(tmp_path / "model", form="awq", scales={})
     placed, _ = place(folder, ["sglang"])
@@ -138,7 +144,7 @@ def _logits(folder):
         *((family, "ct", "vllm") for family in ("mixtral", "qwen3_moe", "qwen3_next", "gpt_oss")),
         *((family, "ct", "vllm") for family in ("deepseek_v3", "gemma3_mm", "llama4")),
         ("llama", "ct-head", "vllm"),
-        *((family, "ct", "vllm sglang") for family in ("qwen2", "llama4", "gemma4")),
+        *((family, "ct", "vllm sglang") for family in ("qwen2", "mixtral", "gemma4")),
     ],
 )
 def test_transformers_loads_the_output_with_sound_logits(tmp_path, family, form, engines):

@@ -63,7 +63,7 @@ class Saved(Written):
 
 # These run by default too: they are configs that kvcalib writes, and refusals of each kind.
 PINNED = (
-    *map(Written, ("mixtral", "qwen3_moe", "llama4", "gemma4")),
+    *map(Written, ("mixtral", "qwen3_moe", "llama4_mm", "gemma4")),
     Edited("gemma4", edit="dequantize"),
     Edited(edit="actorder-group"),
     Edited(edit="unknown-key"),
@@ -77,7 +77,7 @@ def every_case():
     edits = ("placeholder", "dequantize", *config_edits.ACTIVATIONS)
     yield from (Edited(model, names="none", edit=edit) for model, edit in product(MODELS, edits))
     yield from (Edited("gpt2", names="child", edit=key) for key in config_edits.GPT2_KEYS)
-    yield from map(Written, ("llama", "gpt_oss", "llama4_mm"))
+    yield from map(Written, ("llama", "gpt_oss"))
     yield from map(Saved, ("gemma2", "qwen3_next"))
     yield from (Case(*axes) for axes in product(MODELS, ("ct", "plain"), NAMES))
     yield from (Case(m, f, "child", dtype="auto") for m, f in product(MODELS, ("ct", "ct-nested")))

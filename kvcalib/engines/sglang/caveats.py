@@ -63,6 +63,12 @@ def lost_scales(
 
 def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Iterator[Finding]:
     """model_loader/loader.py: load_weights_only casts what it finds, and misses nothing absent."""
+    # models/llama4.py has only Llama's loader; mllama4.py is the one that splits fused experts.
+    fused = any(name.endswith(".experts.gate_up_proj") for name in checkpoint.weights)
+    if fused and checkpoint.decoder.architecture == "Llama4ForCausalLM":
+        message = "SGLang's text-only Llama 4 class leaves fused experts unloaded, and serves on."
+        fix = "Start from the published, multimodal checkpoint."
+        yield Finding("weights-mismatch", "error", message, fix, NAME)
     stored = any(tensor.dtype.startswith("F8") for tensor in checkpoint.weights.values())
     plain = quantization.ignores_all
     if quantization.method in ("fp8", "modelopt_fp8") and not (stored or plain):
