@@ -28,6 +28,8 @@ def audit_conflict(checkpoint: Checkpoint, engine: Engine, launch: Launch) -> It
         outcome = f"so {engine.name} leaves the cache in {prediction.kv_cache_dtype}"
     elif repr(prediction.layers) != repr(agreed.layers):  # so that NaN equals NaN
         outcome = f"so {engine.name} drops the scales"
+    elif prediction.serve_command != agreed.serve_command and not published:
+        outcome = f"so {engine.name} leaves the cache unquantised unless a flag overrides it"
     else:
         severity = "info" if published else "warning"
         outcome = f"which does not affect this launch of {engine.name}, but can affect others"

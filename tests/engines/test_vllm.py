@@ -304,7 +304,8 @@ def test_no_code_lacks_a_trigger():
         ("mixed-side-key", None, "error", "so vllm drops the scales"),
         ("mixed-side", None, "info", "does not affect this launch"),
         ("mixed-side", "auto", "error", "leaves the cache in bfloat16"),
-        ("modelopt-conflict", None, "warning", "does not affect this launch"),
+        ("modelopt-conflict", None, "error", "unless a flag overrides it"),
+        ("modelopt-conflict", "fp8", "warning", "does not affect this launch"),
         ("modelopt-conflict", "auto", "error", "leaves the cache in bfloat16"),
     ],
 )
