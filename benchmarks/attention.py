@@ -30,6 +30,8 @@ PREFILL = [
     (2, 8192, 16, 256, 16),
 ]
 DECODE = [(1, 131072, 32, 128, 64), (32, 8192, 32, 128, 64), (128, 2048, 32, 128, 64)]
+ERROR_LENGTHS = [1, 2, 7, 16, 64, 129, 257, 512, 1024, 4096, 16384, 65536]
+CHECKED_ROWS = 64
 KV_HEADS = 8
 
 
@@ -56,20 +58,28 @@ def setup(phase: str, batch: int, length: int, heads: int, head_dim: int, page: 
     return problem
 
 
-def last_row_error(problem: Any, out: Tensor) -> float:
+def error(problem: Any, out: Tensor) -> float:
+    """Relative L2 of the last rows, against float32 attention on the same bytes."""
+    rows = min(problem.queries[-1], CHECKED_ROWS)
     expected = problem.attend(
         reference.paged_attention,
-        q=problem.q[-1:],
+        q=fp8.dequantise(problem.q[-rows:], problem.scales["q_scale"]),
+        q_scale=None,
         block_table=problem.table[-1:],
-        cu_seqlens_q=torch.tensor([0, 1], device="cuda"),
+        cu_seqlens_q=torch.tensor([0, rows], device="cuda"),
         seq_lens=torch.tensor(problem.lengths[-1:], device="cuda"),
     )
-    return relative_error(out[-1:], expected)
+    return round(relative_error(out[-rows:], expected), 5)
+
+
+def kernels(problem: Any) -> dict[str, Callable[[], Tensor]]:
+    arguments = problem.arguments()
+    return {"kvcalib": partial(paged_attention, **arguments), "fa3": flash_attention_3(arguments)}
 
 
 def timed(run: Callable[[], object], tera: float) -> dict[str, float]:
     """Rates at the median time, and at its 20th and 80th percentiles."""
-    times = triton.testing.do_bench(run, warmup=50, rep=400, quantiles=[0.5, 0.2, 0.8])
+    times = triton.testing.do_bench(run, warmup=50, rep=600, quantiles=[0.5, 0.2, 0.8])
     rates = (float(f"{tera / ms * 1e3:.4g}") for ms in times)
     return dict(zip(("rate", "rate_fast", "rate_slow"), rates, strict=True))
 
@@ -85,11 +95,15 @@ def measure() -> Iterator[dict[str, Any]]:
                 yield row | {"kernel": "kvcalib"} | timed(problem.write, 3 * elements / 1e12)
                 continue
             work = 2 * batch * heads * length**2 * head_dim if phase == "prefill" else elements
-            arguments = problem.arguments()
-            ours, peer = partial(paged_attention, **arguments), flash_attention_3(arguments)
-            for kernel, run in (("kvcalib", ours), ("fa3", peer)):
-                error = round(last_row_error(problem, run()), 5)
-                yield row | {"kernel": kernel} | timed(run, work / 1e12) | {"error": error}
+            for kernel, run in kernels(problem).items():
+                figures = timed(run, work / 1e12) | {"error": error(problem, run())}
+                yield row | {"kernel": kernel} | figures
+    for phase in ("prefill", "decode"):
+        for length in ERROR_LENGTHS:
+            problem = setup(phase, 1, length, 32, 128, 64)
+            row = {"phase": phase, "batch": 1, "length": length, "head_dim": 128, "page": 64}
+            for kernel, run in kernels(problem).items():
+                yield row | {"kernel": kernel, "error": error(problem, run())}
 
 
 def main() -> None:

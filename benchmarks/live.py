@@ -1,16 +1,17 @@
 """Serve kvcalib's outputs with the real vLLM, and see what `verify --server` makes of each.
 
-    python -m benchmarks.live SCRATCH [--setup 'shell code that puts vllm on the path']
+    python -m benchmarks.live SCRATCH [--mla] [--setup 'shell code that puts vllm on the path']
 
 It also compares the servers' prompt log-probabilities with those of a bfloat16 cache.
 """
 
 import argparse
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import httpx
 import numpy as np
 import torch
 import transformers
@@ -56,9 +57,8 @@ def deepseek(folder: Path) -> Path:
 
 
 def prompt_logprobs(server: Served, rows: list[list[int]]) -> np.ndarray:
-    request = {"prompt": rows, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-    reply = httpx.post(f"{server.url}/v1/completions", json=request, timeout=300, trust_env=False)
-    choices = sorted(reply.raise_for_status().json()["choices"], key=lambda c: c["index"])
+    reply = server.post("completions", prompt=rows, max_tokens=1, prompt_logprobs=0)
+    choices = sorted(reply["choices"], key=lambda choice: choice["index"])
     scored = zip(rows, (choice["prompt_logprobs"] for choice in choices), strict=True)
     return np.array(
         [[p[str(t)]["logprob"] for t, p in zip(r[1:], s[1:], strict=True)] for r, s in scored]
@@ -67,8 +67,9 @@ def prompt_logprobs(server: Served, rows: list[list[int]]) -> np.ndarray:
 
 def check(name: str, server: Served, checkpoint: Path) -> None:
     try:
+        server.wait()
         result = kvcalib.verify(checkpoint, server=server.url)
-    except kvcalib.KvcalibError as error:
+    except (kvcalib.KvcalibError, RuntimeError) as error:
         print(f"{name}: no verdict: {error}")
         return
     sound = any(finding.code == "server-sound" for finding in result.findings)
@@ -81,56 +82,70 @@ def check(name: str, server: Served, checkpoint: Path) -> None:
     )
 
 
+def calibrated(model: str | Path, output: Path, **recipe: Any) -> str:
+    result = kvcalib.calibrate(model, output, force=True, no_verify=True, **recipe)
+    return result.engines["vllm"].serve_command
+
+
+def serve_smollm2(scratch: Path, setup: str) -> None:
+    folder = scratch / "search"
+    sound = calibrated(MODEL, folder)
+    triton = kvcalib.verify(folder, static=True, backend="TRITON_ATTN").engines["vllm"]
+    first = {
+        "search": f"{sound} {EAGER}",
+        "triton": f"{triton.serve_command} {EAGER}",
+        "too-small": f"vllm serve {shrunk(folder, scratch / 'too-small', 30)} {EAGER}",
+        "bfloat16": f"{sound} --kv-cache-dtype bfloat16 {EAGER}",
+    }
+    with ExitStack() as stack:
+        servers = stack.enter_context(serving(first, setup, scratch))
+        advice = kvcalib.verify(folder, max_kl=0.009).advice
+        assert advice is not None
+        print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
+        later = {
+            "skip": f"{advice.serve_command} {GRAPHS}",
+            "amax": f"{calibrated(MODEL, scratch / 'amax', method='amax', headroom=1)} {EAGER}",
+            "align": f"{calibrated(MODEL, scratch / 'align', align=True)} {EAGER}",
+        }
+        servers |= stack.enter_context(serving(later, setup, scratch))
+        for name in ("search", "triton", "too-small"):
+            check(name, servers[name], folder)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = servers["search"].post("chat/completions", messages=question, max_tokens=24)
+        print(first["search"], "->", reply["choices"][0]["message"]["content"])
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        rows = [row for text in outside_texts().values() for row in cut(tokenizer, text, 12, 1024)]
+        with ThreadPoolExecutor() as pool:
+            names = ("bfloat16", "amax", "search", "align", "skip")
+            truth, *others = pool.map(lambda name: prompt_logprobs(servers[name], rows), names)
+        for name, logprobs in zip(names[1:], others, strict=True):
+            # For small differences, half the mean square estimates the KL.
+            halved = ((logprobs - truth) ** 2).mean() / 2
+            print(f"{name}: half the mean squared prompt difference is {halved:.5f}")
+        check("skip", servers["skip"], folder)
+
+
+def serve_mla(scratch: Path, setup: str) -> None:
+    command = f"{calibrated(deepseek(scratch / 'deepseek'), scratch / 'mla')} {EAGER}"
+    commands = {
+        "own-class": command,
+        "transformers": f"{command} {TRANSFORMERS}",
+        "transformers-bfloat16": f"{command} {TRANSFORMERS} --kv-cache-dtype bfloat16",
+    }
+    with serving(commands, setup, scratch) as servers:
+        for name, server in servers.items():
+            check(name, server, scratch / "mla")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--setup", default="")
+    parser.add_argument("--mla", action="store_true", help="serve a tiny DeepSeek instead")
     options = parser.parse_args()
-    scratch = options.scratch
-    scratch.mkdir(parents=True, exist_ok=True)
-
-    def calibrated(name: str, model: str | Path = MODEL, **recipe: Any) -> str:
-        result = kvcalib.calibrate(model, scratch / name, force=True, no_verify=True, **recipe)
-        return result.engines["vllm"].serve_command
-
-    sound, folder = calibrated("search"), scratch / "search"
-    triton = kvcalib.verify(folder, static=True, backend="TRITON_ATTN").engines["vllm"]
-    advice = kvcalib.verify(folder, max_kl=0.009).advice
-    assert advice is not None
-    print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
-    latent = calibrated("mla", deepseek(scratch / "deepseek"))
-    commands = {
-        "search": f"{sound} {EAGER}",
-        "triton": f"{triton.serve_command} {EAGER}",
-        "too-small": f"vllm serve {shrunk(folder, scratch / 'too-small', 30)} {EAGER}",
-        "skip": f"{advice.serve_command} {GRAPHS}",
-        "bfloat16": f"{sound} --kv-cache-dtype bfloat16 {EAGER}",
-        "amax": f"{calibrated('amax', method='amax', headroom=1)} {EAGER}",
-        "align": f"{calibrated('align', align=True)} {EAGER}",
-        "mla-own-class": f"{latent} {EAGER}",
-        "mla-transformers": f"{latent} {TRANSFORMERS} {EAGER}",
-        "mla-transformers-bfloat16": f"{latent} {TRANSFORMERS} --kv-cache-dtype bfloat16 {EAGER}",
-    }
-    with serving(commands, options.setup, scratch) as started:
-        servers = {name: server for name, server in started.items() if server.ready()}
-        print("did not start:", sorted(started.keys() - servers.keys()))
-        question = [{"role": "user", "content": "What is the capital of France, and its river?"}]
-        request = {"messages": question, "max_tokens": 40, "temperature": 0}
-        url = f"{servers['search'].url}/v1/chat/completions"
-        reply = httpx.post(url, json=request, timeout=120, trust_env=False).json()
-        print(commands["search"], "->", reply["choices"][0]["message"]["content"])
-        for name in sorted(servers.keys() - {"amax"}):
-            own = "mla" if name.startswith("mla") else "align" if name == "align" else "search"
-            check(name, servers[name], scratch / own)
-
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        rows = [row for text in outside_texts().values() for row in cut(tokenizer, text, 12, 1024)]
-        truth = prompt_logprobs(servers["bfloat16"], rows)
-        for name in ("amax", "search", "align", "skip"):
-            if name in servers:
-                # For small differences, half the mean square estimates the KL.
-                halved = ((prompt_logprobs(servers[name], rows) - truth) ** 2).mean() / 2
-                print(f"{name}: half the mean squared prompt difference is {halved:.5f}")
+    options.scratch.mkdir(parents=True, exist_ok=True)
+    (serve_mla if options.mla else serve_smollm2)(options.scratch, options.setup)
 
 
 if __name__ == "__main__":

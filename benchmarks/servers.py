@@ -2,18 +2,19 @@
 
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 _SHARING = "--host 127.0.0.1 --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 600000000"
-_FIRST_PORT = 8300
-_START_SECONDS = 200
+_START_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,21 @@ class Served:
     process: subprocess.Popen[bytes]
     deadline: float
 
-    def ready(self) -> bool:
-        """Wait until it answers; False if it exits or takes too long."""
-        while self.process.poll() is None and time.monotonic() < self.deadline:
+    def wait(self) -> None:
+        while self.process.poll() is None:
             with suppress(httpx.HTTPError):
                 if httpx.get(f"{self.url}/health", trust_env=False).is_success:
-                    return True
+                    return
+            if time.monotonic() > self.deadline:
+                break
             time.sleep(1)
-        return False
+        raise RuntimeError(f"the server at {self.url} did not start; see its log")
+
+    def post(self, path: str, **request: Any) -> Any:
+        self.wait()
+        greedy = request | {"temperature": 0}
+        reply = httpx.post(f"{self.url}/v1/{path}", json=greedy, timeout=300, trust_env=False)
+        return reply.raise_for_status().json()
 
 
 @contextmanager
@@ -37,7 +45,9 @@ def serving(commands: Mapping[str, str], setup: str, logs: Path) -> Iterator[dic
     """`setup` is shell code that puts `vllm` on the path."""
     with ExitStack() as stack:
         servers = {}
-        for port, (name, command) in enumerate(commands.items(), _FIRST_PORT):
+        for name, command in commands.items():
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
             log = stack.enter_context((logs / f"{name}.log").open("w"))
             script = f"{setup}\nexec {command} {_SHARING} --port {port}"
             process = subprocess.Popen(

@@ -1,13 +1,12 @@
 """What `calibrate` and `verify` need in order to run a model."""
 
-import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
+from .checkpoint.collector import collector_paused
 from .checkpoint.contents import Checkpoint
 from .data.encode import Encoder
 from .data.rows import Rows
@@ -39,7 +38,7 @@ class Job:
         progress: Progress,
     ) -> "Job":
         """torch and transformers are imported here, once every cheap check has passed."""
-        with _collector_paused(), ThreadPoolExecutor(1) as pool:
+        with collector_paused(), ThreadPoolExecutor(1) as pool:
             from .model.compute import choose_compute, multiply_rate
 
             compute = choose_compute(checkpoint, device, dtype, ranks.local_rank)
@@ -86,15 +85,3 @@ class Job:
     def on_every_rank(self, work: Callable[[int], T]) -> list[T]:
         """Call `work(batch_tokens)` on each rank, with batches that fit its memory."""
         return self.ranks.gather(lambda: self.within_memory(work))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The imports make millions of lasting objects, which the collector would scan many times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -104,11 +104,9 @@ class Output:
         return check_placeable(self._kept, self.recipe.engine, self.recipe.granularity == "head")
 
     def _bytes_to_write(self) -> int:
-        edited = (
-            tuple(f"{m}." for m in self.source.decoder.attention.values())
-            if self.recipe.align
-            else ()
-        )
+        # --align edits Q and K: their projections, fused or not, or their norms.
+        parts = ("q", "k", "c_attn") if self.recipe.align else ()
+        edited = tuple(f"{m}.{p}" for m in self.source.decoder.attention.values() for p in parts)
         return bytes_to_write(self.source, self._preview, self.destination, self.copy, edited)
 
     def _record(self, job: Job, rows: Rows, calibration: "Calibration") -> Json:

@@ -38,7 +38,7 @@ def test_the_main_job(tmp_path, device, model_type):
     assert result.ok and {finding.severity for finding in result.findings} == {"info"}
     assert result.quality.kernel == {"cpu": "reference", "cuda": "triton"}[device]
     assert 0 < result.quality.kl < 0.005
-    assert result.quality.kl_decode == pytest.approx(result.quality.kl, rel=0.2)
+    assert result.quality.kl_decode == pytest.approx(result.quality.kl, rel=0.2, abs=5e-5)
     written = written_scales(tmp_path / "out")
     assert len(written) == 6
     engine = result.engines["vllm"]

@@ -14,7 +14,7 @@ from ..progress import Note, Progress
 T = TypeVar("T")
 
 # More buys no speed, and other work may share the GPU.
-_MOST_ACTIVATION_BYTES = 7 << 30
+_MOST_ACTIVATION_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)

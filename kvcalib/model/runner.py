@@ -25,7 +25,7 @@ from .skeleton import build_skeleton, quiet_transformers, rebuild_buffers
 from .spill import make_shelf
 from .weights import Weights
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 26}
 # Not cuDNN's, which builds a plan for each new shape: ragged batches would wait on every one.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -150,8 +150,8 @@ class Runner:
                 with weights.installed(weights.layer(index), upcoming.result()):
                     for load in loads:
                         self._advance(index, load, load is loads[0], on_trial if cached else None)
-                        # Only once the device has work, since the reader competes for the GIL.
-                        if load is loads[0] and index + 1 < depth:
+                        # An upload holds up launches, so it waits for a backlog on the device.
+                        if load is loads[len(loads) // 4] and index + 1 < depth:
                             upcoming = reader.submit(weights.read, weights.layer(index + 1))
                         progress(next(steps))
                     if after_layer and cached:
@@ -219,6 +219,7 @@ class Runner:
         with torch.no_grad(), quiet_transformers(), ExitStack() as stack:
             if compute.on_gpu:
                 stack.enter_context(torch.cuda.device(compute.device))
+                torch.cuda.empty_cache()  # an earlier pass's blocks are of other sizes
                 stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
             if kernel_for(compute.device) == "triton" and compute.dtype != torch.float32:
                 from .fused import fused_steps

@@ -20,7 +20,7 @@ MAX_ATTENTION_ERROR = 0.20
 
 _RECALIBRATE = "Run `kvcalib calibrate` on text like this."
 _NO_GAIN = "Calibration gains nothing beyond the noise between rows"
-_KEEP_16_BITS = "This engine cannot be given scales: serve this model with a 16-bit cache."
+_KEEP_16_BITS = "This launch cannot be given scales: use one that can, or a 16-bit cache."
 
 
 def judge_quality(quality: Quality, prediction: Prediction, max_kl: float) -> list[Finding]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.rows import Row
+from ..data.select import DEFAULT_LENGTH
 from ..model.attention import Attention
 from .sensitivity import Sensitivity
 
@@ -61,13 +62,16 @@ def output_directions(module: Any, attention: Attention, queries: int, seed: int
 
 
 def sensitivities(attention: Attention, directions: Tensor) -> list[Sensitivity]:
-    """One for each row of the batch, on evenly spaced queries."""
+    """One for each row of the batch, on queries spread along it."""
     cached, samples = attention.cached, []
     rows = (x.split(attention.lengths) for x in (cached.q, cached.k, cached.v))
     for q, k, v in zip(*rows, strict=True):
         length = min(len(q), SAMPLE_TOKENS)
         count = min(length, len(directions))
-        at = (torch.arange(1, count + 1, device=q.device) * length) // count - 1
+        # Evenly spaced over a long row, they would neglect its start, which every request has.
+        power = 2 if length > DEFAULT_LENGTH else 1
+        steps = torch.arange(1, count + 1, device=q.device)
+        at = (steps**power * length // count**power - 1).clamp(min=0)
         seen = slice(length)
         samples.append(
             Sensitivity.of(q[at], k[seen], v[seen], at, directions[:count], attention.variant)

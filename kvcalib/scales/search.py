@@ -21,10 +21,7 @@ Mantissas = dict[Kind, tuple[float, ...]]
 STEPS: dict[Kind, int] = {"q": 32, "k": 32, "v": 8}
 # How far above the smallest allowed scale 1.0 may lie, and still leave small values their digits.
 _UNIT_SCALE_REACH = 16
-_ELEMENTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 26}
-
-
-CROSS = 1.0
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
 
 
 def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: bool) -> Mantissas:
@@ -53,7 +50,7 @@ def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: boo
     of_q = readings("q", lambda sample, scale: rounding_error(sample.q, scale) * sample.by_query)
     of_k = readings("k", latent_effect if latent else k_effect)
     apart = of_q.square().sum(-1)[:, :, None] + of_k.square().sum(-1)[:, None, :]
-    best = (apart + 2 * CROSS * of_q @ of_k.mT).flatten(1).argmin(1)
+    best = (apart + 2 * of_q @ of_k.mT).flatten(1).argmin(1)
     q, k = grids["q"][best // STEPS["k"]], grids["k"][best % STEPS["k"]]
     v = k if latent else grids["v"][readings("v", v_effect).square().sum(-1).argmin(1)]
     return {"q": tuple(q.tolist()), "k": tuple(k.tolist()), "v": tuple(v.tolist())}
@@ -62,9 +59,8 @@ def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: boo
 def in_chunks(candidates: Tensor, sample: Sensitivity) -> Sequence[Tensor]:
     """As many candidates at a time as memory likes, shaped to broadcast over a sample's tensors."""
     size = max(sample.k.numel(), sample.q.numel())
-    return candidates[:, None, None, None].split(
-        max(1, _ELEMENTS_AT_ONCE[sample.q.device.type] // size)
-    )
+    step = max(1, _ELEMENTS_AT_ONCE[sample.q.device.type] // size)
+    return list(candidates[:, None, None, None].split(step))
 
 
 def searched_scales(floors: LayerScales, mantissas: Mantissas) -> LayerScales:

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from kvcalib.attention import reference
+from kvcalib.attention import kernel_for, reference
 from tests.support.paged import make_problem, relative_error
+from tests.support.runs import verified
 
 pytestmark = pytest.mark.gpu
 LENGTHS = [1, 2, 3, 7, 16, 63, 64, 65, 129, 257, 1000, 2048, 8192, 32768, 131072]
@@ -50,3 +51,35 @@ def test_a_kernel_failure_is_never_a_fallback(monkeypatch):
     monkeypatch.setattr("kvcalib.attention.kernels.prefill.launch", fail)
     with pytest.raises(RuntimeError, match="launch failed"):
         make_problem("cuda", [8]).write().attend()
+
+
+def test_a_new_sequence_length_compiles_nothing(monkeypatch):
+    import triton
+
+    def run(lengths):
+        for queries in (lengths, [1] * len(lengths)):
+            make_problem("cuda", lengths, queries, heads=6).write().attend()
+
+    run([5])
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime,
+        "jit_post_compile_hook",
+        lambda **event: compiled.append(event["repr"]),
+    )
+    for lengths in ([16], [17, 2], [128] * 16, [4096], [5001, 3, 77]):
+        run(lengths)
+    assert compiled == []
+    make_problem("cuda", [5], heads=10).write().attend()
+    assert compiled, "the hook sees nothing"
+
+
+def test_a_gpu_without_fp8_units_uses_the_reference_and_says_so(sound, monkeypatch, request):
+    request.addfinalizer(kernel_for.cache_clear)
+    kernel_for.cache_clear()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))
+    monkeypatch.setattr(
+        "kvcalib.attention.kernels.attend", lambda call: pytest.fail("a kernel ran")
+    )
+    result = verified(sound, device="cuda")
+    assert result.ok and result.quality.kernel == "reference"

@@ -4,13 +4,10 @@ import random
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-from kvcalib.attention import fp8, write_cache
-from tests.support.paged import make_problem, relative_error
+from kvcalib.attention import write_cache
+from tests.support.paged import TOLERANCE, make_problem, pytorch_attention, relative_error
 
-# The reference loses only the output's rounding; the kernels round P to fp8 as well.
-TOLERANCE = {"cpu": 0.003, "cuda": 0.01}
 PHASES = {"prefill": None, "decode": [1, 1, 1]}
 VARIANTS = {
     "plain": {},
@@ -21,35 +18,6 @@ VARIANTS = {
     "softmax scale": {"softmax_scale": 0.05},
     "16-bit q": {"q_scale": None},
 }
-
-
-def pytorch_attention(problem, **variant):
-    """PyTorch's own attention in float64, one sequence at a time, with no paging."""
-    scales, dtype = problem.scales | variant, problem.cache.dtype
-    q = problem.q
-    if scales["q_scale"] is not None:
-        q = fp8.dequantise(fp8.quantise_query(q, scales["q_scale"]), scales["q_scale"])
-    k = fp8.dequantise(fp8.quantise(problem.k, scales["k_scale"], dtype), scales["k_scale"])
-    v = fp8.dequantise(fp8.quantise(problem.v, scales["v_scale"], dtype), scales["v_scale"])
-    parts = (q.split(problem.queries), k.split(problem.lengths), v.split(problem.lengths))
-    return torch.cat([one_sequence(*part, **variant) for part in zip(*parts, strict=True)])
-
-
-def one_sequence(q, k, v, window=None, chunk=None, softcap=None, sinks=None, **rest):
-    scale = rest.get("softmax_scale") or q.shape[-1] ** -0.5
-    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
-    keys = torch.arange(len(k), device=q.device)
-    at = keys[len(k) - len(q) :, None]
-    seen = (keys <= at) & (keys > at - (window or len(k)))
-    seen &= keys // (chunk or len(k)) == at // (chunk or len(k))
-    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    scores = q @ k.mT * scale
-    bias = softcap * torch.tanh(scores / softcap) - scores if softcap else torch.zeros_like(scores)
-    bias = bias.masked_fill(~seen, -torch.inf)
-    if sinks is not None:  # one more key, with a fixed score and no value
-        k, v = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
-        bias = torch.cat([bias, sinks.double()[:, None, None].expand(-1, q.shape[1], 1)], -1)
-    return scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(0, 1)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -90,50 +58,6 @@ def test_ragged_shapes_match_pytorch(device, seed):
     variant = {"window": draw.choice([None, None, 1, 200])}
     expected = pytorch_attention(problem, **variant)
     assert relative_error(problem.attend(**variant), expected) < TOLERANCE[device]
-
-
-@pytest.mark.parametrize("name", ["q_scale", "k_scale", "v_scale"])
-@pytest.mark.parametrize("phase", PHASES)
-def test_fault_18_each_scale_is_applied(device, phase, name):
-    problem = make_problem(device, [40, 150, 300], PHASES[phase], per_head=True).write()
-    stored_q = fp8.quantise_query(problem.q, problem.scales["q_scale"])
-    out = problem.attend(q=stored_q)
-    assert out.dtype == torch.bfloat16
-    assert torch.equal(out, problem.attend())
-    assert relative_error(out, pytorch_attention(problem)) < TOLERANCE[device]
-    changed = problem.attend(q=stored_q, **{name: problem.scales[name] * 2})
-    assert relative_error(changed, out) > 0.05
-
-
-@pytest.mark.parametrize("name", ["k_scale", "v_scale"])
-def test_fault_18_each_scale_is_applied_on_write(device, name):
-    before, after = make_problem(device, [40]), make_problem(device, [40])
-    after.scales[name] = after.scales[name] * 2
-    halves = (p.write().cache.view(torch.uint8).chunk(2, -1) for p in (before, after))
-    same = [torch.equal(a, b) for a, b in zip(*halves, strict=True)]
-    assert same == [name != "k_scale", name != "v_scale"]
-
-
-@pytest.mark.parametrize("queries", [1, 4])
-def test_fault_19_error_does_not_grow_with_length(device, queries):
-    errors = []
-    for length in (1024, 131072):
-        problem = make_problem(device, [length], [queries], heads=2, kv_heads=1, page=64).write()
-        problem.q *= 0.05  # near-uniform scores
-        errors.append(relative_error(problem.attend(), pytorch_attention(problem)))
-    assert max(errors) < TOLERANCE[device]
-    assert errors[1] < errors[0] + 0.002
-
-
-@pytest.mark.parametrize("queries", [1, 4])
-def test_fault_20_small_weights_survive_beside_a_sink(device, queries):
-    problem = make_problem(device, [32768], [queries], heads=2, kv_heads=1, page=64)
-    problem.q[..., 0], problem.k[..., 0] = 12, 0
-    problem.k[0], problem.v[0] = 0, 0
-    problem.k[0, :, 0] = 10  # a score of 15: every other key's weight is near 3e-7 of this one's
-    expected = pytorch_attention(problem)
-    assert expected.mean() < 0.05
-    assert relative_error(problem.write().attend(), expected) < TOLERANCE[device]
 
 
 @pytest.mark.parametrize("queries", [1, 30])

@@ -195,7 +195,7 @@ try:
 finally:
     before = bytes_read()
     kvcalib.verify(sys.argv[2], static=True)
-    heavy = sorted({"torch", "transformers"} & set(sys.modules))
+    heavy = sorted({"torch", "transformers", "ml_dtypes"} & set(sys.modules))
     print(json.dumps([bytes_read() - before, heavy]), file=sys.stderr)
 """
     starts = save_70b(tmp_path)

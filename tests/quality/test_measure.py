@@ -25,8 +25,9 @@ def test_kl_equals_that_of_compressed_tensors_own_fake_quantisation(tiny_llama, 
         for folder in (tiny_llama, sound)
     )
     quality = verified(sound, data=data, engine="sglang", backend="flashinfer").quality
-    assert quality.kl == pytest.approx((truth.exp() * (truth - rounded)).sum(-1).mean(), rel=0.1)
-    agreement = (truth.argmax(-1) == rounded.argmax(-1)).float().mean()
+    expected = (truth.exp() * (truth - rounded)).sum(-1).mean().item()
+    assert quality.kl == pytest.approx(expected, rel=0.1)
+    agreement = (truth.argmax(-1) == rounded.argmax(-1)).float().mean().item()
     assert quality.top1_agreement == pytest.approx(agreement, abs=0.03)
 
 

@@ -44,12 +44,10 @@ class Tiling:
 TILINGS = {
     32: Tiling(128, 4, 5, 4),
     64: Tiling(64, 4, 5, 4),
-    128: Tiling(64, 4, 5, 2),
+    128: Tiling(64, 2, 5, 2),
     256: Tiling(32, 4, 5, 2),
     512: Tiling(32, 4, 3, 2),
 }
-PDL = True
-EVICT = ""
 
 
 def launch(call: Call, out: Tensor) -> None:
@@ -63,7 +61,7 @@ def launch(call: Call, out: Tensor) -> None:
     splits = max(1, min(room // programs, ceil_div(keys, 2 * tiling.keys), MAX_SPLITS))
     parts = out.new_empty(tokens * heads * splits * (head_dim + 1), dtype=torch.float32)
     # From Hopper on, the merge can be launched while the splits still run.
-    overlap = gpu.major >= 9 and PDL
+    overlap = gpu.major >= 9
     _decode[(programs, splits)](
         cache_ptr=call.cache, table_ptr=call.block_table, cu_seqlens_ptr=call.cu_seqlens_q,
         seq_lens_ptr=call.seq_lens, out_ptr=out, parts_ptr=parts,
@@ -71,13 +69,13 @@ def launch(call: Call, out: Tensor) -> None:
         head_stride=call.cache.stride(1), slot_stride=call.cache.stride(2), tokens=tokens,
         **shared, PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
         V_START=0 if call.latent_dim else head_dim, ROPE_DIM=rope_dim, BLOCK_R=padded(rope_dim),
-        OVERLAP=overlap, EVICT=EVICT, num_warps=tiling.warps, num_stages=tiling.stages,
+        OVERLAP=overlap, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    if splits > 1:
-        _merge[(tokens * heads, ceil_div(head_dim, 32))](
-            parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32,
-            OVERLAP=overlap, launch_pdl=overlap,
-        )  # fmt: skip
+    # With one split the grid is empty, but the merge is compiled: a longer sequence will need it.
+    _merge[(tokens * heads * (splits > 1), ceil_div(head_dim, 32))](
+        parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32,
+        OVERLAP=overlap, launch_pdl=overlap,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -98,7 +96,7 @@ def _decode(
     block_stride: Value, head_stride: Value, slot_stride: Value, tokens: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     V_START: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One split of one KV head, for up to BLOCK_M of its query heads.
@@ -142,11 +140,9 @@ def _decode(
         live = (positions >= first) & (positions < length)
         offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
         entry = cache_ptr + offsets[:, None]
-        k = tl.load(entry + d, live[:, None] & (d < HEAD_DIM), 0.0, eviction_policy=EVICT)
+        k = tl.load(entry + d, live[:, None] & (d < HEAD_DIM), 0.0)
         pairs_ptr = (entry + V_START).to(tl.pointer_type(tl.uint16))
-        v = tl.load(
-            pairs_ptr + pair, live[:, None] & (pair < HEAD_DIM // 2), 0, eviction_policy=EVICT
-        )
+        v = tl.load(pairs_ptr + pair, live[:, None] & (pair < HEAD_DIM // 2), 0)
         scores = tl.dot(q, k.to(q.dtype).T)
         if ROPE_DIM > 0:
             k_rope = tl.load(entry + r, live[:, None] & in_rope, 0.0)

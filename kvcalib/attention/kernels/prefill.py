@@ -5,6 +5,7 @@ tile is read by many query blocks, so transposing it once into scratch beats doi
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import triton
@@ -50,9 +51,10 @@ TILINGS = {
 }
 
 
-def _tiling(block_d: int, itemsize: int, shared_bytes: int) -> Tiling:
+def _tiling(block_d: int, itemsize: int, gpu: Any) -> Tiling:
     """16-bit tiles, and GPUs with less shared memory, take fewer keys at a time."""
-    tiling = TILINGS[block_d]
+    tiling = TILINGS[block_d] if gpu.major == 9 else replace(TILINGS[block_d], registers=None)
+    shared_bytes = gpu.shared_memory_per_block_optin
     while (tiling.rows + 2 * tiling.stages * tiling.keys) * block_d * itemsize >= shared_bytes:
         tiling = replace(tiling, rows=64, warps=4, keys=tiling.keys // 2)
     return tiling
@@ -64,7 +66,7 @@ def launch(call: Call, out: Tensor) -> None:
     # A 16-bit Q meets 16-bit tiles, which hold every fp8 value exactly.
     dtype = call.q.dtype if call.q_scale is None else cache.dtype
     gpu = hardware(out.device)
-    tiling = _tiling(block_d, dtype.itemsize, gpu.shared_memory_per_block_optin)
+    tiling = _tiling(block_d, dtype.itemsize, gpu)
     tiles = ceil_div(call.max_seq_len, tiling.keys)
     blocks = ceil_div(call.max_query_len * shared["GROUP"], tiling.rows)
     elements = kv_heads * tiles * tiling.keys * block_d
@@ -85,8 +87,7 @@ def launch(call: Call, out: Tensor) -> None:
             k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_d]),
             v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_d, tiling.keys]),
             out_ptr=out, cu_seqlens_ptr=starts, seq_lens_ptr=lengths, tiles=tiles, **shared,
-            heads_at_once=heads_at_once,
-            LOCAL=bool(call.variant.window or call.variant.chunk),
+            heads_at_once=heads_at_once, LOCAL=bool(call.variant.window or call.variant.chunk),
             BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
             num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         )  # fmt: skip
@@ -108,7 +109,8 @@ def _interleave_keys(x: Value) -> Value:
 def _gather(
     cache_ptr: Value, table_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value,
     k_ptr: Value, v_ptr: Value, table_stride: Value,
-    block_stride: Value, head_stride: Value, slot_stride: Value, tiles: Value, window: Value, chunk: Value,
+    block_stride: Value, head_stride: Value, slot_stride: Value,
+    tiles: Value, window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,9 +1,7 @@
 """The scales that an attention layer ends up with, given the tensors routed to it."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...checkpoint.contents import StoredScale
@@ -15,11 +13,6 @@ from ..refusal import LoadFailure
 from .quantization import Quantization
 
 Routed = Sequence[tuple[str, StoredScale]]
-_NUMBERS: dict[CacheDtype, Any] = {
-    CacheDtype.BFLOAT16: ml_dtypes.bfloat16,
-    CacheDtype.FLOAT16: np.float16,
-    CacheDtype.FLOAT32: np.float32,
-}
 
 
 def model_dtype_scales(
@@ -84,9 +77,16 @@ def _single(scale: StoredScale, dtype: CacheDtype) -> float:
 
 
 def _rounded(values: tuple[float, ...], dtype: CacheDtype) -> tuple[float, ...]:
+    """bfloat16 by hand, to nearest even: importing ml_dtypes would take most of a static check."""
     with np.errstate(all="ignore"):
-        narrowed = np.array(values, np.float32).astype(_NUMBERS[dtype])
-    return tuple(narrowed.astype(np.float64).tolist())
+        narrowed = np.array(values, np.float32)
+        if dtype is CacheDtype.BFLOAT16:
+            bits = narrowed.view(np.uint32)
+            upper = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
+            narrowed = np.where(np.isnan(narrowed), narrowed, upper.view(np.float32))
+        elif dtype is CacheDtype.FLOAT16:
+            narrowed = narrowed.astype(np.float16).astype(np.float32)
+        return tuple(narrowed.tolist())
 
 
 def _wrong_length(scale: StoredScale, why: str) -> LoadFailure:
