@@ -7,8 +7,9 @@ from pathlib import Path
 
 from .checkpoint.contents import open_checkpoint
 from .checkpoint.staging import Destination, choose_destination, reserved
+from .data.rows import Rows
 from .data.select import calibration_rows
-from .errors import OptionError
+from .errors import KvcalibError, OptionError
 from .job import Job
 from .options import Source
 from .output import Output
@@ -48,8 +49,8 @@ def calibrate(
 ) -> Result:
     """Options left at None come from `recipe`, or else from the defaults of `Recipe`.
 
-    Raises KvcalibError, with nothing written, if the job cannot be done. If the output is written
-    but fails its check, it stays, and the result's `ok` is False.
+    Raises KvcalibError if the job cannot be done; nothing is then written, unless its `fix` says
+    so. If the output fails its check, it stays, and the result's `ok` is False.
     """
     given = {
         "data": data, "text_column": text_column, "samples": samples, "max_length": max_length,
@@ -73,7 +74,6 @@ def calibrate(
 
         target = Output(source, ranks.from_leader(reserve), chosen, copy)
         job = Job.start(source, device, chosen.dtype, trust_remote_code, ranks, progress)
-        from .quality import check_quality
         from .scales.observe import measure_scales
 
         rows, held_out = calibration_rows(job.encoder, chosen, job.on_gpu, not no_verify)
@@ -84,10 +84,19 @@ def calibrate(
 
         def write_and_prove() -> Result:
             result = target.write(job, rows, calibration)
-            if held_out is None:
-                return result
-            # Alone, since ranks on other nodes may not see the output.
-            alone = replace(job.on(open_checkpoint(Path(target.destination.name))), ranks=Ranks())
-            return check_quality(alone, result, held_out)
+            return result if held_out is None else _prove(job, result, held_out)
 
         return with_report(ranks.from_leader(write_and_prove), target.destination.name, report)
+
+
+def _prove(job: Job, written: Result, held_out: Rows) -> Result:
+    """Measure what is on disk. The leader does so alone: other nodes may not see the output."""
+    from .quality import check_quality
+
+    assert written.output is not None
+    try:
+        alone = replace(job.on(open_checkpoint(written.output)), ranks=Ranks())
+        return check_quality(alone, written, held_out)
+    except KvcalibError as error:
+        error.fix = f"{error.fix} {written.output} was written, but not measured."
+        raise

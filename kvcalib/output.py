@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .checkpoint import edit
 from .checkpoint.contents import Checkpoint, Json, open_checkpoint
 from .checkpoint.formats import quant_method
-from .checkpoint.record import new_record
+from .checkpoint.record import alignments, new_record
 from .checkpoint.space import bytes_to_write, check_space
 from .checkpoint.staging import Destination
 from .checkpoint.write import write_checkpoint
@@ -34,7 +34,7 @@ class Output:
 
     def check_possible(self) -> None:
         """Fail now if the engines could not be satisfied, or the output would not fit."""
-        new_record("calibrate", self.source)
+        alignments(self.source)  # a broken record would otherwise stop the write
         check_space(self._bytes_to_write(), self.destination)
 
     def check_editable(self, job: Job) -> None:
@@ -49,7 +49,7 @@ class Output:
         judgement = judge(
             replace(preview, name=self.destination.name), self.recipe.engine, Launch()
         )
-        first = min(decoder.attention)
+        first, width = min(decoder.attention), decoder.hidden_size
         plan = Plan(
             format=quant_method(preview) or "none",
             tensor_names=tuple(s.tensor.name for s in preview.scales if s.layer == first),
@@ -59,9 +59,7 @@ class Output:
             device=str(job.runner.compute.device),
             dtype=job.precision,
             weight_bytes=job.runner.resident_bytes,
-            hidden_state_bytes=rows.tokens
-            * decoder.hidden_size
-            * job.runner.compute.dtype.itemsize,
+            hidden_state_bytes=rows.tokens * width * job.runner.compute.dtype.itemsize,
             bytes_to_write=self._bytes_to_write(),
         )
         engines = {name: replace(p, layers=()) for name, p in judgement.predictions.items()}

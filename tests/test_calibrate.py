@@ -118,6 +118,14 @@ def test_a_failed_check_keeps_the_output(tmp_path):
     assert kvcalib.verify(tmp_path / "out", static=True).ok
 
 
+def test_a_check_that_cannot_run_says_that_the_output_is_there(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcalib.attention.paged_attention", None)
+    with pytest.raises(DeviceError) as caught:
+        kvcalib.calibrate(tiny_llama, tmp_path / "out", **SHORT)
+    assert "was written, but not measured" in caught.value.fix
+    assert kvcalib.verify(tmp_path / "out", static=True).ok
+
+
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_every_shipped_recipe_runs(tiny_llama, tmp_path, recipe):
     result = kvcalib.calibrate(

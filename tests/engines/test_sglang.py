@@ -102,7 +102,7 @@ def test_each_architecture_takes_its_own_names(make, model, names, layers, expec
         (Case("qwen3", side="one"), {"placeholder-scales"}),
         (Case("qwen3", side="small"), {"scale-file-too-small"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_verdicts(make, case, expected):
     assert verdict(make(case), case.launch)[1] == expected
@@ -125,7 +125,7 @@ def test_verdicts(make, case, expected):
         (Case(backend="trtllm_mha"), "--attention-backend trtllm_mha", "trtllm_mha", (True, False)),
         (Case("gemma4"), "", "triton", (True, True)),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_launch(make, case, flags, backend, fp8_query):
     checkpoint = make(case)
@@ -194,7 +194,7 @@ def test_unknown_flags(make, launch):
         *(Case(format=f) for f in ("ct-w8a8", "fp8", "modelopt-side", "nvfp4", "mixed", "quark")),
         Case(format="gptq", names="none", side="sound"),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_a_malformed_config_never_passes_at_scale_one(make, case):
     for broken in mutations(make(case)):

@@ -73,7 +73,7 @@ def test_no_name_reaches_an_fp8_cache(make, names):
         (Case(format="modelopt-side-undeclared", dtype="auto"), {"cache-unquantised"}),
         (Case("gpt2", "plain", "none"), IGNORED | {"unmodelled-architecture"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_verdicts(make, case, expected):
     assert verdict(make(case), case.launch)[1] == expected

@@ -36,7 +36,6 @@ UNLISTED = {
         "mamba_d_state": 8,
         "mamba_chunk_size": 16,
     },
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 
 OWN_CODE = """
@@ -183,6 +182,16 @@ def own_model(sound, tmp_path, monkeypatch):
     yield save
     for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
         del sys.modules[name]
+
+
+def test_a_softmax_scale_for_each_layer_is_reproduced_though_vllm_refuses_it(calibrate, tmp_path):
+    source = save_family(
+        tmp_path / "source", Family("gpt2", {"scale_attn_by_inverse_layer_idx": True})
+    )
+    logits, _ = stock_run(load_stock(source))
+    torch.testing.assert_close(runner_logits(source), logits, atol=5e-5, rtol=0)
+    with pytest.raises(UnsupportedError, match="vLLM does not start"):
+        calibrate(source)
 
 
 @pytest.mark.parametrize("model_type", UNLISTED)
