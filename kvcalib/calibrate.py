@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .checkpoint.contents import open_checkpoint
 from .checkpoint.staging import Destination, choose_destination, reserved
-from .data.rows import Rows
-from .data.select import calibration_rows
 from .errors import KvcalibError, OptionError
 from .job import Job
 from .options import Source
@@ -18,6 +17,9 @@ from .ranks import Ranks, joined
 from .recipe import load_recipe
 from .report.page import check_report_path, with_report
 from .report.results import Result
+
+if TYPE_CHECKING:
+    from .data.rows import Rows
 
 
 def calibrate(
@@ -74,6 +76,7 @@ def calibrate(
 
         target = Output(source, ranks.from_leader(reserve), chosen, copy)
         job = Job.start(source, device, chosen.dtype, trust_remote_code, ranks, progress)
+        from .data.select import calibration_rows
         from .scales.observe import measure_scales
 
         rows, held_out = calibration_rows(job.encoder, chosen, job.on_gpu, not no_verify)
@@ -89,7 +92,7 @@ def calibrate(
         return with_report(ranks.from_leader(write_and_prove), target.destination.name, report)
 
 
-def _prove(job: Job, written: Result, held_out: Rows) -> Result:
+def _prove(job: Job, written: Result, held_out: "Rows") -> Result:
     """Measure what is on disk. The leader does so alone: other nodes may not see the output."""
     from .quality import check_quality
 

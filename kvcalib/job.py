@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from .checkpoint.collector import collector_paused
 from .checkpoint.contents import Checkpoint
-from .data.encode import Encoder
-from .data.rows import Rows
 from .progress import Note, Progress
 from .ranks import Ranks
 
 if TYPE_CHECKING:
+    from .data.encode import Encoder
+    from .data.rows import Rows
     from .model.runner import Runner
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _EFFICIENCY = 0.6  # of the rate of one large product, over a whole model
 @dataclass(frozen=True)
 class Job:
     runner: "Runner"
-    encoder: Encoder
+    encoder: "Encoder"
     ranks: Ranks
     progress: Progress
 
@@ -39,6 +39,7 @@ class Job:
     ) -> "Job":
         """torch and transformers are imported here, once every cheap check has passed."""
         with collector_paused(), ThreadPoolExecutor(1) as pool:
+            from .data.encode import Encoder
             from .model.compute import choose_compute, multiply_rate
 
             compute = choose_compute(checkpoint, device, dtype, ranks.local_rank)
@@ -67,7 +68,7 @@ class Job:
     def precision(self) -> str:
         return str(self.runner.compute.dtype).removeprefix("torch.")
 
-    def announce(self, doing: str, rows: Rows, token_passes: float) -> None:
+    def announce(self, doing: str, rows: "Rows", token_passes: float) -> None:
         """Say what is used, and roughly how long the weights' arithmetic on it will take."""
         from .model.compute import multiply_rate
 

@@ -12,7 +12,6 @@ from .checkpoint.record import alignments, new_record
 from .checkpoint.space import bytes_to_write, check_space
 from .checkpoint.staging import Destination
 from .checkpoint.write import write_checkpoint
-from .data.rows import Rows
 from .engines import judge
 from .engines.plan import check_placeable, place_scales
 from .engines.prediction import Launch
@@ -22,6 +21,7 @@ from .report.findings import Finding
 from .report.results import Plan, Result
 
 if TYPE_CHECKING:
+    from .data.rows import Rows
     from .scales.observe import Calibration
 
 
@@ -43,7 +43,7 @@ class Output:
 
             check_alignable(job)
 
-    def plan(self, job: Job, rows: Rows) -> Result:
+    def plan(self, job: Job, rows: "Rows") -> Result:
         """The engines' verdicts on made-up scales, which are left out, and the job's sizes."""
         preview, decoder = self._preview, self.source.decoder
         judgement = judge(
@@ -66,7 +66,7 @@ class Output:
         findings = (*check_tokens(self.recipe, rows.sha256()), *judgement.findings)
         return Result(findings, engines, plan=plan)
 
-    def write(self, job: Job, rows: Rows, calibration: "Calibration") -> Result:
+    def write(self, job: Job, rows: "Rows", calibration: "Calibration") -> Result:
         """Write the checkpoint, and judge what is then on disk."""
         from .align.rewrite import check_unchanged, with_turns
 
@@ -107,7 +107,7 @@ class Output:
         edited = tuple(f"{m}.{p}" for m in self.source.decoder.attention.values() for p in parts)
         return bytes_to_write(self.source, self._preview, self.destination, self.copy, edited)
 
-    def _record(self, job: Job, rows: Rows, calibration: "Calibration") -> Json:
+    def _record(self, job: Job, rows: "Rows", calibration: "Calibration") -> Json:
         tokens = {"origin": rows.origin, "rows": len(rows.rows), "count": rows.tokens}
         layers = [
             asdict(scales) | {f"{kind}_amax": max(amax) for kind, amax in seen.amax.items()}

@@ -138,6 +138,7 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--headroom" in done.stdout and "kvcalib.recipe" in imported
     assert not imported & {
+        "numpy",
         "torch",
         "transformers",
         "datasets",

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ...checkpoint.contents import StoredScale
 from ...checkpoint.decoder import Decoder
 from ...dtypes import CacheDtype
@@ -67,6 +65,8 @@ def per_head_scales(
 def _group_maxima(scale: StoredScale, values: tuple[float, ...], group: int) -> tuple[float, ...]:
     if not values or len(values) % group:
         raise _wrong_length(scale, f"which do not divide into groups of {group} query heads")
+    import numpy as np
+
     return tuple(np.reshape(values, (-1, group)).max(axis=1).tolist())
 
 
@@ -78,6 +78,8 @@ def _single(scale: StoredScale, dtype: CacheDtype) -> float:
 
 def _rounded(values: tuple[float, ...], dtype: CacheDtype) -> tuple[float, ...]:
     """bfloat16 by hand, to nearest even: importing ml_dtypes would take most of a static check."""
+    import numpy as np  # late, as it would be a quarter of the time of `--help`
+
     with np.errstate(all="ignore"):
         narrowed = np.array(values, np.float32)
         if dtype is CacheDtype.BFLOAT16:
