@@ -7,7 +7,6 @@ sides get the same fp8 Q, and everything that a call launches is timed.
 """
 
 import argparse
-import csv
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,8 @@ from torch import Tensor
 
 from kvcalib.attention import fp8, paged_attention, reference
 from tests.support.paged import make_problem, relative_error
+
+from .table import write_csv
 
 # (batch, length, query heads, head size, page size); always 8 KV heads.
 PREFILL = [
@@ -119,10 +120,7 @@ def main() -> None:
         print(*row.values(), sep="\t", flush=True)
         rows.append(row | host)
     if options.csv:
-        with options.csv.open("w", newline="") as stream:
-            writer = csv.DictWriter(stream, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        write_csv(options.csv, rows)
 
 
 if __name__ == "__main__":

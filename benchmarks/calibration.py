@@ -8,7 +8,6 @@ kept in SCRATCH/logs.
 """
 
 import argparse
-import csv
 import os
 import shutil
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 
 from .process import bytes_written, measure_process
 from .random_model import write_model, write_rows
+from .table import write_csv
 
 KVCALIB = (sys.executable, "-m", "kvcalib")
 PEER = (sys.executable, Path(__file__).with_name("peer_calibration.py"))
@@ -65,18 +65,15 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--peer-path", help="a folder to put on the peer's PYTHONPATH")
-    parser.add_argument("--csv", type=Path, help="also append the rows here")
+    parser.add_argument("--csv", type=Path, help="also write the rows here")
     options = parser.parse_args()
     (options.scratch / "logs").mkdir(parents=True, exist_ok=True)
+    rows = []
     for name in options.jobs:
-        row = run_job(name, options.scratch, options.peer_path)
-        print(row, flush=True)
+        rows.append(run_job(name, options.scratch, options.peer_path))
+        print(rows[-1], flush=True)
         if options.csv:
-            with options.csv.open("a", newline="") as stream:
-                writer = csv.DictWriter(stream, list(row), lineterminator="\n")
-                if not stream.tell():
-                    writer.writeheader()
-                writer.writerow(row)
+            write_csv(options.csv, rows)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ on a GPU, with only its attention replaced; so an edit of the weights pays for i
 """
 
 import argparse
-import csv
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from kvcalib.model.attention import Attention
 from kvcalib.quality.cache import Fp8Cache
 from kvcalib.quality.interval import confidence_interval
 
+from .table import write_csv
 from .texts import cut, outside_texts, save_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -106,10 +106,7 @@ def main() -> None:
                 table.append(row | {key: round(value, 2) for key, value in figures.items()})
             print(*(" ".join(map(str, row.values())) for row in table[-len(kls) :]), sep="\n")
     if options.csv:
-        with options.csv.open("w", newline="") as stream:
-            writer = csv.DictWriter(stream, list(table[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(table)
+        write_csv(options.csv, table)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 from ..checkpoint import filenames
@@ -60,7 +60,7 @@ def by_kv_head(scale: StoredScale, decoder: Decoder) -> tuple[float, ...]:
 def audit_checkpoint(checkpoint: Checkpoint) -> Iterator[Finding]:
     intended = intended_scales(checkpoint)
     yield from audit_values(checkpoint, intended)
-    yield from _audit_placeholders(intended)
+    yield from _audit_placeholders(checkpoint, intended)
     yield from _audit_files(checkpoint, intended)
     yield from _audit_drafts(checkpoint)
 
@@ -91,13 +91,20 @@ def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
             yield Finding("conflicting-scales", "error", message, fix, layer=layer)
 
 
-def _audit_placeholders(intended: Intended) -> Iterator[Finding]:
+def placeholder_layers(checkpoint: Checkpoint, values: Mapping[int, set[float]]) -> list[int]:
+    """Layers whose scales are all 1.0, unless kvcalib's search chose that for only some."""
+    at_one = [layer for layer in values if values[layer] == {1.0}]
+    chosen = filenames.RECORD in checkpoint.other_files and len(at_one) < len(values)
+    return [] if chosen else at_one
+
+
+def _audit_placeholders(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding]:
     values: dict[int, set[float]] = defaultdict(set)
     for (layer, kind), scales in intended.items():
         if kind != "q":
             values[layer].update(value for scale in scales for value in scale.values)
     message = "The K and V scales are exactly 1.0: placeholders, not a calibration."
-    for layer in (layer for layer in values if values[layer] == {1.0}):
+    for layer in placeholder_layers(checkpoint, values):
         yield Finding("placeholder-scales", "warning", message, RECALIBRATE, layer=layer)
 
 

@@ -4,13 +4,15 @@ import random
 import pytest
 import torch
 
+import kvcalib
 from kvcalib.attention import fp8
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
 from kvcalib.scales import LayerScales, sampling
 from kvcalib.scales.search import search_mantissas, searched_scales
 from kvcalib.scales.sensitivity import Sensitivity, rounding_error
-from tests.support.runs import calibrated, written_scales
+from tests.support.models import save_model
+from tests.support.runs import calibrated, layers_with, written_scales
 
 VARIANT = Variant(0.25)
 AT = torch.arange(200)
@@ -98,3 +100,16 @@ def test_stretched_rows_span_the_context_in_order():
     assert far and all(p[0] == 0 and (p[1:] > p[:-1]).all() and p[-1] < 8192 for p in positions)
     assert max(p[-1] for p in positions) > 6000
     assert sampling.stretched(rows, 128, seed=0) == ([], [])
+
+
+@pytest.mark.parametrize(("engine", "model_type"), [("vllm", "llama"), ("sglang", "qwen3")])
+def test_a_chosen_scale_of_one_is_no_placeholder(tmp_path, monkeypatch, engine, model_type):
+    def ones_in_layer_0(floors, mantissas):
+        return searched_scales(floors, mantissas) if floors.layer else LayerScales(0)
+
+    monkeypatch.setattr("kvcalib.scales.observe.searched_scales", ones_in_layer_0)
+    model = save_model(tmp_path / "model", model_type)
+    out = calibrated(model, tmp_path / "out", method="search", engine=engine)
+    assert kvcalib.verify(out, static=True, strict=True, engine=engine).ok
+    (out / "kvcalib.json").unlink()
+    assert layers_with(kvcalib.verify(out, static=True, engine=engine), "placeholder-scales") == {0}

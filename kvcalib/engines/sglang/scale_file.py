@@ -9,7 +9,7 @@ from ...checkpoint.contents import Checkpoint, Json
 from ...checkpoint.decoder import Decoder
 from ...report.findings import Finding, Severity
 from ...scales import LayerScales
-from ..audit import RECALIBRATE, intended_scales
+from ..audit import RECALIBRATE, intended_scales, placeholder_layers
 from ..heads import splits_over
 from .release import NAME
 
@@ -97,7 +97,13 @@ def _by_head(by_rank: list[float], decoder: Decoder) -> tuple[float, ...]:
 
 def _audit(checkpoint: Checkpoint, file: str, ranks: list[dict[int, float]]) -> Iterator[Finding]:
     intended = intended_scales(checkpoint)
-    for layer in checkpoint.decoder.attention:
+    layers = checkpoint.decoder.attention
+    placeholders = {
+        layer
+        for rank in ranks
+        for layer in placeholder_layers(checkpoint, {i: {rank[i]} for i in layers})
+    }
+    for layer in layers:
         values = [rank[layer] for rank in ranks]
         stored = intended.get((layer, "k"), []) + intended.get((layer, "v"), [])
         needed = max((value for scale in stored for value in scale.values), default=0.0)
@@ -106,7 +112,7 @@ def _audit(checkpoint: Checkpoint, file: str, ranks: list[dict[int, float]]) -> 
             code, fault = "invalid-scale", "is not a finite, positive float32"
         elif needed < math.inf and min(values) < needed * (1 - _ROUNDING):
             code, fault = "scale-file-too-small", "is below the larger of its K and V scales"
-        elif 1.0 in values:
+        elif layer in placeholders:
             code, severity, fault = "placeholder-scales", "warning", "is exactly 1.0"
         else:
             continue

@@ -6,10 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ...dtypes import E4M3_MAX
 from .scheme import Inputs
 
-_FP8_MAX = 448.0
-_SMALLEST_FP8_SCALE = 1 / (_FP8_MAX * 512)  # vLLM 0.35, input_quant_fp8.py
+_SMALLEST_FP8_SCALE = 1 / (E4M3_MAX * 512)  # vLLM 0.35, input_quant_fp8.py
 _TINY = torch.finfo(torch.float32).tiny
 _ELEMENTS_AT_ONCE = 1 << 26  # bounds the float32 copy at 256 MB
 
@@ -44,7 +44,7 @@ class Rounding:
         scale, zero_point = self._static if self.inputs.static else self._dynamic(x)
         steps = x * scale.reciprocal()
         if self.inputs.element == "fp8":
-            steps = steps.clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+            steps = steps.clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
         elif zero_point is None:
             steps.round_().clamp_(-128, 127)
         else:
@@ -58,7 +58,7 @@ class Rounding:
             return scale, (-128 - low / scale).round_()
         amax = torch.maximum(high, -low)
         if self.inputs.element == "fp8":
-            return (amax / _FP8_MAX).clamp_(min=_SMALLEST_FP8_SCALE), None
+            return (amax / E4M3_MAX).clamp_(min=_SMALLEST_FP8_SCALE), None
         return (amax / 127).clamp_(min=_TINY), None
 
     @cached_property
