@@ -14,9 +14,9 @@ import typer
 
 import kvcalib
 from kvcalib.errors import KvcalibError, OptionError
+from kvcalib.options import HELD_OUT_SAMPLES
 from kvcalib.ranks import launched_rank
 from kvcalib.recipe import shipped_recipes
-from kvcalib.verify import DEFAULT_SAMPLES
 
 from . import flags
 
@@ -91,7 +91,7 @@ def verify(
     served_model: flags.ServedModel = None,
     data: flags.Data = None,
     text_column: flags.TextColumn = None,
-    samples: flags.HeldOutSamples = DEFAULT_SAMPLES,
+    samples: flags.HeldOutSamples = HELD_OUT_SAMPLES,
     max_length: flags.MaxLength = None,
     seed: flags.Seed = None,
     static: flags.Static = False,

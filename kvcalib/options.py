@@ -8,6 +8,7 @@ from typing import Any
 from .errors import OptionError
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+HELD_OUT_SAMPLES = 16
 Source = str | PathLike[str]
 
 

@@ -18,8 +18,6 @@ from .report.findings import Finding, passes
 from .report.page import check_report_path, with_report
 from .report.results import Result
 
-DEFAULT_SAMPLES = 16
-
 
 def verify(
     checkpoint: str | Path,
@@ -32,7 +30,7 @@ def verify(
     static: bool = False,
     data: options.Source | Sequence[options.Source] | None = None,
     text_column: str | None = None,
-    samples: int = DEFAULT_SAMPLES,
+    samples: int = options.HELD_OUT_SAMPLES,
     max_length: int | None = None,
     seed: int | None = None,
     max_kl: float | None = None,

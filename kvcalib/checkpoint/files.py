@@ -12,7 +12,7 @@ from . import filenames
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _POINTER = b"version https://git-lfs"
-_RESTORE = "Download or copy the file again."
+RESTORE = "Download or copy the file again."
 
 
 class Files(Protocol):
@@ -80,7 +80,7 @@ class Folder:
             while len(data) < length and (more := stream.read(length - len(data))):
                 data += more
         if len(data) < length:
-            raise CheckpointError(f"{self.name}/{file} shrank while it was read.", _RESTORE)
+            raise CheckpointError(f"{self.name}/{file} shrank while it was read.", RESTORE)
         return data
 
     def fetch(self, files: Iterable[str]) -> Path:
@@ -91,7 +91,7 @@ class Folder:
         if path.is_symlink():
             fix = "Copy a folder out of the hub cache with `cp -L`, which follows its links."
             return CheckpointError(f"{path} is a broken link to {path.readlink()}.", fix)
-        return CheckpointError(f"{path} is missing.", _RESTORE)
+        return CheckpointError(f"{path} is missing.", RESTORE)
 
 
 def locate(model: str | Path, revision: str | None = None) -> Files:

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any, BinaryIO
 
 from ..errors import CheckpointError
-from .files import Files, check_not_pointer
+from .files import RESTORE, Files, check_not_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MAX_NAME_LENGTH = 1024
@@ -114,7 +114,7 @@ def _entry(name: str, entry: dict[str, Any], file: str, base: int) -> Tensor:
 
 
 def _broken(files: Files, file: str, fault: str) -> CheckpointError:
-    return CheckpointError(f"{files.name}/{file} {fault}.", "Download or copy the file again.")
+    return CheckpointError(f"{files.name}/{file} {fault}.", RESTORE)
 
 
 def with_values(files: Files, scales: Sequence[Tensor]) -> list[Tensor]:

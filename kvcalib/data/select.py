@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from ..errors import DataError, OptionError
+from ..options import HELD_OUT_SAMPLES
 from ..recipe import Recipe
 from .content import content_of
 from .encode import Encoder
@@ -18,7 +19,6 @@ from .sample import Drawn, draw
 from .sources import public_name
 
 DEFAULT_LENGTH = 2048
-HELD_OUT_SAMPLES = 16
 
 Part = Literal["calibration", "heldout"]
 _ORIGINS = {"calibration": "the built-in corpus", "heldout": "the built-in held-out text"}

@@ -199,33 +199,30 @@ def test_scales_take_the_published_names_of_text_attention_alone(name, case):
         assert own == pytest.approx(due, rel=1e-6)
 
 
-def test_a_draft_layer_gets_no_scales_and_is_reported(case, data, tmp_path):
-    run = case("qwen3_next")
+def calibrate_with_draft(run, draft, projection, data, tmp_path):
+    """The draft is a copy of layer 2, with a projection that only drafts have."""
     source = shutil.copytree(run.source, tmp_path / "source")
 
     def add_draft(tensors):
         for name in [name for name in tensors if name.startswith("model.layers.2.")]:
-            tensors[name.replace("model.layers.2.", "mtp.layers.0.")] = tensors[name].clone()
-        tensors["mtp.fc.weight"] = torch.ones(128, 256)
+            tensors[name.replace("model.layers.2.", draft)] = tensors[name].clone()
+        tensors[projection] = torch.ones(128, 256)
 
     edit_tensors(source / WEIGHTS, add_draft)
-    result = calibrate(source, tmp_path / "output", data)
+    return calibrate(source, tmp_path / "output", data)
+
+
+def test_a_draft_layer_gets_no_scales_and_is_reported(case, data, tmp_path):
+    run = case("qwen3_next")
+    result = calibrate_with_draft(run, "mtp.layers.0.", "mtp.fc.weight", data, tmp_path)
     assert result.ok, result.findings
     assert stored_scales(result.output) == stored_scales(run.result.output)
     assert len([finding for finding in result.findings if "mtp.layers.0" in finding.message]) == 1
 
 
 def test_a_draft_layer_numbered_after_the_last_is_left_out(case, data, tmp_path):
-    run = case("deepseek_v3")
-    source = shutil.copytree(run.source, tmp_path / "source")
-
-    def add_draft(tensors):
-        for name in [name for name in tensors if name.startswith("model.layers.2.")]:
-            tensors[name.replace("layers.2.", "layers.3.")] = tensors[name].clone()
-        tensors["model.layers.3.eh_proj.weight"] = torch.ones(128, 256)
-
-    edit_tensors(source / WEIGHTS, add_draft)
-    result = calibrate(source, tmp_path / "output", data)
+    run, draft = case("deepseek_v3"), "model.layers.3."
+    result = calibrate_with_draft(run, draft, f"{draft}eh_proj.weight", data, tmp_path)
     assert stored_scales(result.output) == stored_scales(run.result.output)
 
 
