@@ -92,7 +92,9 @@ def faithful(job: Job, launch: Prediction, rows: Rows) -> None:
     report("kvcalib", job)
     with mock.patch("kvcalib.attention.paged_attention", peer):
         report("FlashAttention-3", job)
-    report("CPU reference", Job.start(job.runner.checkpoint, "cpu", "auto", False, Ranks(), silent))
+    for dtype in ("float32", "bfloat16"):
+        on_cpu = Job.start(job.runner.checkpoint, "cpu", dtype, False, Ranks(), silent)
+        report(f"CPU reference in {dtype}", on_cpu)
 
 
 def main() -> None:

@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--calibrate-on", help="a kind of text; by default the built-in corpus")
+    parser.add_argument("--max-length", type=int, help="of the built-in corpus's rows")
     parser.add_argument("--rows", type=int, default=32, help="of 1,024 tokens; a quarter of 8,192")
     parser.add_argument("--csv", type=Path)
     options = parser.parse_args()
@@ -86,9 +87,8 @@ def main() -> None:
     truth, models = load(options.model, torch.float32), {"no fp8": load(options.model, DTYPE)}
     for name in options.methods:
         folder = options.scratch / name.replace("/", "-")
-        result = kvcalib.calibrate(
-            options.model, folder, data=data, force=True, no_verify=True, **METHODS[name]
-        )
+        recipe = METHODS[name] | {"data": data, "max_length": options.max_length}
+        result = kvcalib.calibrate(options.model, folder, force=True, no_verify=True, **recipe)
         cache = Fp8Cache.of(result.engines["vllm"], "prefill")
         if "1.0" not in models:
             models["1.0"] = load(options.model, DTYPE, cache.unscaled())
