@@ -71,10 +71,10 @@ def calibrate(
             destination = choose_destination(source.files, output, in_place=in_place, force=force)
             if not dry_run:
                 stack.enter_context(reserved(destination))
-            Output(source, destination, chosen, copy).check_possible()
             return destination
 
         target = Output(source, ranks.from_leader(reserve), chosen, copy)
+        ranks.from_leader(target.check_possible)
         job = Job.start(source, device, chosen.dtype, trust_remote_code, ranks, progress)
         from .data.select import calibration_rows
         from .scales.observe import measure_scales

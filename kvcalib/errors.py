@@ -2,6 +2,13 @@
 
 from .report.findings import Finding
 
+# Remedies that several faults share.
+CALIBRATE_UNQUANTISED = (
+    "Calibrate the unquantised model, then move its scales with `kvcalib apply`."
+)
+MATCH_CONFIG = "Use the config.json that belongs to these weights."
+CHECK_SHARDS = "Check that the shards are complete and that config.json belongs to them."
+
 
 class KvcalibError(Exception):
     """Names the fault in its message and the remedy in `fix`."""

@@ -15,6 +15,7 @@ from ..errors import UnsupportedError
 from ..report.findings import Finding
 from ..scales import LayerScales
 from . import judge, parse_engines
+from .audit import OTHER_WEIGHTS
 from .prediction import Launch
 
 
@@ -153,7 +154,7 @@ def _refusal(
     if not objections:
         return UnsupportedError(
             f"{opening} {quant_method(checkpoint)} weights have no place for them.",
-            "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark weights.",
+            OTHER_WEIGHTS,
         )
     shared = [first for first in objections[0] if all(first in rest for rest in objections)]
     if shared:

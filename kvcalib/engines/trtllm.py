@@ -16,7 +16,7 @@ from ..dtypes import CacheDtype
 from ..errors import OptionError
 from ..report.findings import Finding, Severity
 from ..scales import LayerScales
-from .audit import RECALIBRATE
+from .audit import MEASURE_AT_ONE, RECALIBRATE
 from .heads import check_heads
 from .prediction import Engine, Launch, Prediction, model_argument
 from .refusal import LoadFailure
@@ -62,8 +62,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     if loads and fp8:
         # _torch/modules/attention.py hands scales to the kernel only for an NVFP4 cache.
         message = "TensorRT-LLM runs an fp8 cache at scale 1.0, whatever the checkpoint holds."
-        fix = "The measured check runs at 1.0, and says whether that is safe for this model."
-        findings.append(_finding("scales-ignored", "warning", message, fix))
+        findings.append(_finding("scales-ignored", "warning", message, MEASURE_AT_ONE))
     command = ["trtllm-serve", model_argument(checkpoint)]
     command += ["--kv_cache_dtype", flag] if flag else []
     command += ["--tp_size", str(launch.tp)] if launch.tp > 1 else []

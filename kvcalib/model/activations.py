@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..errors import UnsupportedError
+from ..errors import CALIBRATE_UNQUANTISED, UnsupportedError
 from .encodings.rounding import Rounding
 
 # Those whose arguments begin with the input and the weight.
@@ -72,7 +72,7 @@ class _ExpertInputs(TorchFunctionMode):
         if self.unmet and not failed:
             raise UnsupportedError(
                 f"kvcalib cannot round the inputs of {min(self.unmet)} as the engine does.",
-                "Calibrate the unquantised model, then move its scales with `kvcalib apply`.",
+                CALIBRATE_UNQUANTISED,
             )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

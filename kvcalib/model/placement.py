@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 
 from ..checkpoint.contents import Checkpoint
-from ..errors import CheckpointError
+from ..errors import CHECK_SHARDS, CheckpointError
 
 # Constants that older exports saved, and that today's models compute.
 _LEGACY_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$")
@@ -94,7 +94,7 @@ def check_complete(
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise CheckpointError(
                 f"{checkpoint.name} {fault} {names[0]}{more}, going by {type(model).__name__}.",
-                "Check that the shards are complete and that config.json belongs to them.",
+                CHECK_SHARDS,
             )
 
 

@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
 
 from ..checkpoint.contents import Checkpoint
-from ..errors import CheckpointError, UnsupportedError
+from ..errors import MATCH_CONFIG, CheckpointError, UnsupportedError
 from .activations import round_inputs
 from .compute import Compute
 from .encodings import plan_weights
@@ -159,7 +159,7 @@ class Weights:
         if match is None:
             raise UnsupportedError(
                 f"{type(self.model).__name__} has no module for the weights of {on_disk}.",
-                "Use the config.json that belongs to these weights.",
+                MATCH_CONFIG,
             )
         return match[0]
 
@@ -185,8 +185,7 @@ class Weights:
 
     def _refuse_mismatch(self, fault: str) -> NoReturn:
         raise CheckpointError(
-            f"{self.checkpoint.name} does not match its config: {fault}.",
-            "Use the config.json that belongs to these weights.",
+            f"{self.checkpoint.name} does not match its config: {fault}.", MATCH_CONFIG
         )
 
     def _guard_absent_weights(self) -> None:

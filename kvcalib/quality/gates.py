@@ -3,7 +3,6 @@
 Every test is written so that NaN fails it.
 """
 
-import math
 from collections.abc import Iterator
 
 from ..checkpoint.names import KINDS
@@ -33,7 +32,7 @@ def judge_quality(quality: Quality, prediction: Prediction, max_kl: float) -> li
     if not takes_scales:
         findings.append(_unit_scale(quality, prediction.engine, passes(findings)))
     elif passes(findings) and quality.gain_interval:
-        findings.append(_gain(quality, quality.gain_interval, prediction.engine))
+        findings.append(_gain(quality, prediction.engine))
     return findings
 
 
@@ -97,11 +96,11 @@ def _unit_scale(quality: Quality, engine: str, safe: bool) -> Finding:
     return Finding("unit-scale-unsafe", "error", message, _KEEP_16_BITS, engine)
 
 
-def _gain(quality: Quality, interval: tuple[float, float], engine: str) -> Finding:
+def _gain(quality: Quality, engine: str) -> Finding:
     figures = f"the KL is {quality.kl:.3g} with these scales and {quality.kl_unscaled:.3g} at 1.0."
-    if interval[0] > 0 or not math.isfinite(quality.kl_unscaled):
+    if quality.against_unscaled == "better":
         return Finding("gain", "info", f"Calibration helps: {figures}", "", engine)
-    worse = interval[1] < 0
+    worse = quality.against_unscaled == "worse"
     verdict = "Scale 1.0 does better on this text" if worse else _NO_GAIN
     message = f"{verdict}: {figures}"
     fix = "The scales still guard against values beyond 448. --align may gain more."

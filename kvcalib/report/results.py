@@ -71,6 +71,14 @@ class Quality:
     layers: tuple[LayerQuality, ...]
     positions: tuple[PositionQuality, ...]
 
+    @property
+    def against_unscaled(self) -> Literal["better", "worse", "alike"]:
+        """How these scales compare with 1.0, beyond the noise between rows."""
+        low, high = self.gain_interval or (0.0, 0.0)
+        if low > 0 or not math.isfinite(self.kl_unscaled):
+            return "better"
+        return "worse" if high < 0 else "alike"
+
 
 @dataclass(frozen=True)
 class LayerCost:

@@ -83,9 +83,9 @@ def gain(quality: Quality, prediction: Prediction) -> str:
     if ends is None:
         return "There are too few rows to tell a gain over scale 1.0 from noise."
     evidence = f"The gain is {figure(unscaled - kl)} ({interval(ends)})."
-    if ends[0] > 0 and unscaled > 0:
+    if quality.against_unscaled == "better" and unscaled > 0:
         return f"These scales cut the KL by {percent(1 - kl / unscaled)} from scale 1.0. {evidence}"
-    if ends[1] < 0:
+    if quality.against_unscaled == "worse":
         loss = f"{figure(kl - unscaled)} ({interval((-ends[1], -ends[0]))})"
         return f"These scales do worse than scale 1.0. The loss is {loss}."
     return f"These scales gain nothing beyond the noise between rows. {evidence}"

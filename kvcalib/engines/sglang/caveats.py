@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 from ...checkpoint.contents import Checkpoint
 from ...report.findings import Finding
-from ..audit import REPAIR
+from ..audit import MEASURE_AT_ONE, OTHER_WEIGHTS, REPAIR
 from ..prediction import Intake
 from ..versions import CHECK_LIVE, check_release
 from .backends import Backend
 from .loaders import LOADERS, Loader
 from .quantization import Quantization
 from .release import MODELLED, NAME
-
-_MEASURE = "The measured check runs at 1.0, and says whether that is safe for this model."
 
 
 def intake_of(loader: Loader, quantization: Quantization, has_file: bool) -> Intake:
@@ -42,16 +40,15 @@ def lost_scales(
     """`intake` is the loader's, before the backend has its say."""
     if not backend.applies_scales:
         message = f"SGLang's {backend.name} backend ignores this model's scales, and runs at 1.0."
-        yield Finding("scales-ignored", "warning", message, _MEASURE, NAME)
+        yield Finding("scales-ignored", "warning", message, MEASURE_AT_ONE, NAME)
     elif intake == "ignored" and architecture in LOADERS:
         message = f"SGLang builds {architecture} without KV scales: any checkpoint runs at 1.0."
-        yield Finding("scales-ignored", "warning", message, _MEASURE, NAME)
+        yield Finding("scales-ignored", "warning", message, MEASURE_AT_ONE, NAME)
     elif intake == "ruled-out":
         message = (
             f"SGLang takes no KV scales for {architecture} with {quantization.method} weights."
         )
-        fix = "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark weights."
-        yield Finding("scales-ruled-out", "error", message, fix, NAME)
+        yield Finding("scales-ruled-out", "error", message, OTHER_WEIGHTS, NAME)
     elif intake == "tensors" and quantization.refused_scheme:
         message = (
             "SGLang disregards this kv_cache_scheme and every scale with it: it takes only an "

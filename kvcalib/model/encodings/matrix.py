@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoint import shards
-from ...errors import CheckpointError
+from ...errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
 from .decode import apply_by_tile, int4_unpacker, unpack_fp4, unpack_integers
 from .scheme import PER_CHANNEL, PER_TENSOR, Scheme, unsupported
 from .weight import Stored
@@ -61,7 +61,7 @@ class Matrix:
             if (header := headers.get(self.beside(role))) is None:
                 raise CheckpointError(
                     f"{self.header.name} is quantised, but {self.beside(role)} is missing.",
-                    "Check that the shards are complete and that config.json belongs to them.",
+                    CHECK_SHARDS,
                 )
             if header.dtype not in dtypes or header.shape not in shapes:
                 raise _misfit(header, f"{dtypes[0]} {list(shapes[0])}")
@@ -143,5 +143,5 @@ class Matrix:
 def _misfit(header: shards.Tensor, due: str) -> CheckpointError:
     return CheckpointError(
         f"{header.name} is {header.dtype} {list(header.shape)}, but the config calls for {due}.",
-        "Use the config.json that belongs to these weights.",
+        MATCH_CONFIG,
     )

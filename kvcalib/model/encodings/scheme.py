@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import translate
 from typing import Any, Literal
 
-from ...errors import CheckpointError, UnsupportedError
+from ...errors import CALIBRATE_UNQUANTISED, CheckpointError, UnsupportedError
 
 # The rows and columns of an [out, in] matrix that share one scale. None spans the whole axis.
 Tile = tuple[int | None, int | None]
@@ -55,10 +55,7 @@ Schemes = Callable[[str], Scheme | None]
 
 
 def unsupported(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"kvcalib cannot read {what}.",
-        "Calibrate the unquantised model, then move its scales with `kvcalib apply`.",
-    )
+    return UnsupportedError(f"kvcalib cannot read {what}.", CALIBRATE_UNQUANTISED)
 
 
 def setting(block: Any, key: str, kind: type) -> Any:
