@@ -53,12 +53,13 @@ def test_a_kernel_failure_is_never_a_fallback(monkeypatch):
         make_problem("cuda", [8]).write().attend()
 
 
-def test_a_new_sequence_length_compiles_nothing(monkeypatch):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_new_sequence_length_compiles_nothing(monkeypatch, head_dim):
     import triton
 
     def run(lengths):
         for queries in (lengths, [1] * len(lengths)):
-            make_problem("cuda", lengths, queries, heads=6).write().attend()
+            make_problem("cuda", lengths, queries, heads=6, head_dim=head_dim).write().attend()
 
     run([5])
     compiled = []
@@ -67,10 +68,10 @@ def test_a_new_sequence_length_compiles_nothing(monkeypatch):
         "jit_post_compile_hook",
         lambda **event: compiled.append(event["repr"]),
     )
-    for lengths in ([16], [17, 2], [128] * 16, [4096], [5001, 3, 77]):
+    for lengths in ([16], [17, 2], [128] * 16, [4096], [5001, 3, 77], [9000, 1]):
         run(lengths)
     assert compiled == []
-    make_problem("cuda", [5], heads=10).write().attend()
+    make_problem("cuda", [5], heads=10, head_dim=head_dim).write().attend()
     assert compiled, "the hook sees nothing"
 
 

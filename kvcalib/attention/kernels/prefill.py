@@ -1,8 +1,4 @@
-"""Prefill: gather the pages into tiles once, then run flash attention on fp8 tensor cores.
-
-The fp8 matrix units need V with the keys contiguous, and the cache holds it the other way. Each
-tile is read by many query blocks, so transposing it once into scratch beats doing so in the loop.
-"""
+"""Prefill: gather the pages into tiles once, then run flash attention on fp8 tensor cores."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,13 +19,17 @@ from .common import (
     ceil_div,
     first_visible,
     hardware,
+    padded,
     round_query,
-    tile_offsets,
     variant_arguments,
 )
+from .gather import gather_tiles, interleave_keys
+from .softmax import locate_block, weigh
 
 # A ragged batch is padded to its longest sequence, so large ones go a few sequences at a time.
 SCRATCH_BYTES = 1 << 30
+# The specialised kernel is slower to start a block, and wins from about this many queries.
+LONG_QUERIES = 8192
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,20 @@ def _tiling(block_d: int, itemsize: int, gpu: Any) -> Tiling:
     return tiling
 
 
+def can_specialise(call: Call) -> bool:
+    """Whether the warp-specialised kernel covers this call, whatever its lengths."""
+    variant = call.variant
+    return (
+        hardware(call.q.device).major == 9
+        and triton.__version__.startswith("3.6.")  # Gluon's interface changes between releases
+        and padded(call.value_dim) == 128
+        and call.cache.dtype == torch.float8_e4m3fn
+        and call.q_scale is not None
+        and not (variant.window or variant.chunk or variant.softcap)
+        and variant.sinks is None
+    )
+
+
 def launch(call: Call, out: Tensor) -> None:
     shared = variant_arguments(call)
     cache, kv_heads, block_d = call.cache, shared["KV_HEADS"], shared["BLOCK_D"]
@@ -68,7 +82,9 @@ def launch(call: Call, out: Tensor) -> None:
     gpu = hardware(out.device)
     tiling = _tiling(block_d, dtype.itemsize, gpu)
     tiles = ceil_div(call.max_seq_len, tiling.keys)
-    blocks = ceil_div(call.max_query_len * shared["GROUP"], tiling.rows)
+    # The kernel that is given no rows still compiles, so that no later length has to wait for it.
+    rows, both = call.max_query_len * shared["GROUP"], can_specialise(call)
+    long_rows = rows if both and call.max_query_len >= LONG_QUERIES else 0
     elements = kv_heads * tiles * tiling.keys * block_d
     step = min(len(call.seq_lens), max(1, SCRATCH_BYTES // (2 * elements * dtype.itemsize)), 65535)
     # Heads run side by side while their tiles fit in the L2 cache together, else one at a time.
@@ -78,63 +94,24 @@ def launch(call: Call, out: Tensor) -> None:
     for start in range(0, len(call.seq_lens), step):
         table, lengths = call.block_table[start : start + step], call.seq_lens[start : start + step]
         starts = call.cu_seqlens_q[start:]
-        _gather[(tiles * kv_heads, len(lengths))](
+        gather_tiles[(tiles * kv_heads, len(lengths))](
             cache, table, starts, lengths, k_tiles, v_tiles, table.stride(0), *cache.stride()[:3],
             tiles, shared["window"], shared["chunk"], KV_HEADS=kv_heads,
             HEAD_DIM=shared["HEAD_DIM"], PAGE=cache.shape[2], BLOCK_N=tiling.keys, BLOCK_D=block_d,
         )  # fmt: skip
-        _prefill[(blocks * kv_heads, len(lengths))](
+        arguments = shared | {"out_ptr": out, "cu_seqlens_ptr": starts, "seq_lens_ptr": lengths}
+        arguments |= {"tiles": tiles, "heads_at_once": heads_at_once}
+        if both:
+            from . import specialised
+
+            specialised.launch(k_tiles, v_tiles, long_rows, len(lengths), arguments)
+        _prefill[(ceil_div(rows - long_rows, tiling.rows) * kv_heads, len(lengths))](
             k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_d]),
             v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_d, tiling.keys]),
-            out_ptr=out, cu_seqlens_ptr=starts, seq_lens_ptr=lengths, tiles=tiles, **shared,
-            heads_at_once=heads_at_once, LOCAL=bool(call.variant.window or call.variant.chunk),
+            **arguments, LOCAL=bool(call.variant.window or call.variant.chunk),
             BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
             num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
         )  # fmt: skip
-
-
-@triton.jit
-def _interleave_keys(x: Value) -> Value:
-    """Reorder each 16 columns from the way Q·K leaves them to the way P·V takes them.
-
-    A thread gets columns 2t, 2t+1, 8+2t and 9+2t of Q·K, and must give four neighbours to P·V.
-    With P and V reordered alike the sum is the same, and no value has to change threads.
-    """
-    rows: tl.constexpr = x.shape[0]
-    keys: tl.constexpr = x.shape[1]
-    return x.reshape(rows, keys // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, keys)
-
-
-@triton.jit(do_not_specialize=UNSPECIALISED)
-def _gather(
-    cache_ptr: Value, table_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value,
-    k_ptr: Value, v_ptr: Value, table_stride: Value,
-    block_stride: Value, head_stride: Value, slot_stride: Value,
-    tiles: Value, window: Value, chunk: Value,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
-    """Copy one tile: K as [keys, d] and V as [d, keys]. Unused slots, maybe NaN, become zero."""
-    tile, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    sequence = tl.program_id(1).to(tl.int64)
-    length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
-    queries = tl.load(cu_seqlens_ptr + sequence + 1) - tl.load(cu_seqlens_ptr + sequence)
-    first = first_visible(length - queries.to(tl.int32), window, chunk)
-    if (tile * BLOCK_N < length) & (tile >= first // BLOCK_N):
-        n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
-        positions = tile * BLOCK_N + n
-        live = (positions >= first) & (positions < length)
-        table_ptr += sequence * table_stride
-        offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
-        entry = cache_ptr + head.to(tl.int64) * head_stride + offsets[:, None] + d[None, :]
-        mask = live[:, None] & (d < HEAD_DIM)[None, :]
-        k = tl.load(entry, mask, 0.0).to(k_ptr.dtype.element_ty)
-        v = tl.load(entry + HEAD_DIM, mask, 0.0).to(v_ptr.dtype.element_ty).T
-        if v.dtype.is_fp8():
-            v = _interleave_keys(v)
-        base = ((sequence * KV_HEADS + head) * tiles + tile) * (BLOCK_N * BLOCK_D)
-        tl.store(k_ptr + base + n[:, None] * BLOCK_D + d[None, :], k)
-        tl.store(v_ptr + base + d[:, None] * BLOCK_N + n[None, :], v)
 
 
 @triton.jit
@@ -144,7 +121,7 @@ def _attend_tiles(
     positions: Value, firsts: Value, scale: Value, softcap: Value,
     MASKED: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> tuple[Value, Value, Value, Value]:  # fmt: skip
-    """Online softmax. `acc` and `total` are in units of 2**(base - 8); `top` is the best logit."""
+    """Add a run of tiles to the running sums: `acc` of weighted values, `total` of weights."""
     for tile in range(start, end):
         k = k_tiles.load([(origin + tile) * BLOCK_N, 0])
         scores, factor = cap_scores(tl.dot(q, k.T), scale, softcap)
@@ -154,20 +131,13 @@ def _attend_tiles(
             if firsts is not None:
                 visible &= keys >= firsts[:, None]
             scores = tl.where(visible, scores, -float("inf"))
-        # P is rounded relative to its own tile's peak, not the row's. Beside an attention sink,
-        # whole tiles of small weights would otherwise underflow fp8.
-        peak = tl.max(scores, 1) * factor
-        top = tl.maximum(top, peak)
-        rebased = tl.maximum(peak, top - 40.0)
-        carry = tl.exp2(base - rebased)
-        base = rebased
-        p = tl.exp2(scores * factor - (base - 8.0)[:, None])
+        p, carry, base, top = weigh(scores, tl.max(scores, 1), factor, base, top)
         rounded = p.to(q.dtype)
         # On the diagonal a few keys may take all the weight, so their rounding must cancel in
         # the normaliser. Further back it averages out, and the conversion is not worth its time.
         total = total * carry + tl.sum(rounded.to(tl.float32) if MASKED else p, 1)
         if q.dtype.is_fp8():
-            rounded = _interleave_keys(rounded)
+            rounded = interleave_keys(rounded)
         v = v_tiles.load([(origin + tile) * q.shape[1], 0])
         # Two levels: Hopper's fp8 units accumulate in less than float32, and drift if left to
         # carry the sum from tile to tile.
@@ -187,13 +157,10 @@ def _prefill(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of rows. The query heads that share a KV head are packed into the same block."""
-    sequence, per_round = tl.program_id(1), tl.num_programs(0) // KV_HEADS * heads_at_once
-    kv_head = tl.program_id(0) // per_round * heads_at_once + tl.program_id(0) % heads_at_once
-    order = tl.program_id(0) % per_round // heads_at_once
-    first_token = tl.load(cu_seqlens_ptr + sequence)
-    queries = (tl.load(cu_seqlens_ptr + sequence + 1) - first_token).to(tl.int32)
-    # The longest rows start first, so that the short ones fill the end of the launch.
-    block = tl.cdiv(queries * GROUP, BLOCK_M) - 1 - order
+    sequence = tl.program_id(1)
+    kv_head, block, first_token, queries = locate_block(
+        cu_seqlens_ptr, heads_at_once, KV_HEADS, GROUP, BLOCK_M
+    )
     if block < 0:
         return
     cached = tl.load(seq_lens_ptr + sequence).to(tl.int32) - queries

@@ -1,0 +1,54 @@
+"""Copy a paged cache into the tiles that prefill reads.
+
+The fp8 matrix units need V with the keys contiguous, and the cache holds it the other way. Each
+tile is read by many query blocks, so transposing it once into scratch beats doing so in the loop.
+"""
+
+import triton
+import triton.language as tl
+
+from .common import UNSPECIALISED, Value, first_visible, tile_offsets
+
+
+@triton.jit
+def interleave_keys(x: Value) -> Value:
+    """Reorder each 16 columns from the way Q·K leaves them to the way P·V takes them.
+
+    A thread gets columns 2t, 2t+1, 8+2t and 9+2t of Q·K, and must give four neighbours to P·V.
+    With P and V reordered alike the sum is the same, and no value has to change threads.
+    """
+    rows: tl.constexpr = x.shape[0]
+    keys: tl.constexpr = x.shape[1]
+    return x.reshape(rows, keys // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, keys)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def gather_tiles(
+    cache_ptr: Value, table_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value,
+    k_ptr: Value, v_ptr: Value, table_stride: Value,
+    block_stride: Value, head_stride: Value, slot_stride: Value,
+    tiles: Value, window: Value, chunk: Value,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Copy one tile: K as [keys, d] and V as [d, keys]. Unused slots, maybe NaN, become zero."""
+    tile, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    sequence = tl.program_id(1).to(tl.int64)
+    length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
+    queries = tl.load(cu_seqlens_ptr + sequence + 1) - tl.load(cu_seqlens_ptr + sequence)
+    first = first_visible(length - queries.to(tl.int32), window, chunk)
+    if (tile * BLOCK_N < length) & (tile >= first // BLOCK_N):
+        n, d = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
+        positions = tile * BLOCK_N + n
+        live = (positions >= first) & (positions < length)
+        table_ptr += sequence * table_stride
+        offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
+        entry = cache_ptr + head.to(tl.int64) * head_stride + offsets[:, None] + d[None, :]
+        mask = live[:, None] & (d < HEAD_DIM)[None, :]
+        k = tl.load(entry, mask, 0.0).to(k_ptr.dtype.element_ty)
+        v = tl.load(entry + HEAD_DIM, mask, 0.0).to(v_ptr.dtype.element_ty).T
+        if v.dtype.is_fp8():
+            v = interleave_keys(v)
+        base = ((sequence * KV_HEADS + head) * tiles + tile) * (BLOCK_N * BLOCK_D)
+        tl.store(k_ptr + base + n[:, None] * BLOCK_D + d[None, :], k)
+        tl.store(v_ptr + base + d[:, None] * BLOCK_N + n[None, :], v)
