@@ -28,7 +28,7 @@ from .softmax import locate_block, weigh
 
 # A ragged batch is padded to its longest sequence, so large ones go a few sequences at a time.
 SCRATCH_BYTES = 1 << 30
-# The specialised kernel is slower to start a block, and wins from about this many queries.
+# The specialised kernel is slower to start a block, and level at about half this many queries.
 LONG_QUERIES = 8192
 
 

@@ -78,6 +78,7 @@ def _attend_tiles(
         p = interleave_keys(p.to(gl.float8e4nv))
         weighted = _start_product(_as_operand(p, PRODUCT), values.index(stage), PRODUCT)
         # The matrix units sum the weights too, which spares the busier units an addition a score.
+        # Widening `p` to sum it instead gives NaN here: ptxas moves the rounding past that use.
         weights = _start_product(_as_operand(p, NARROW), ones, NARROW)
         weighted, weights = hopper.warpgroup_mma_wait(0, [weighted, weights])
         mbarrier.arrive(freed.index(stage))
