@@ -22,7 +22,8 @@ def main(source: str, target: str) -> None:
             mine = [row for row in rows if (row["phase"], row["kernel"]) == (phase, kernel)]
             places = [index + offset for index in range(len(mine))]
             rates = [float(row["rate"]) for row in mine]
-            axes.bar_label(axes.bar(places, rates, 0.4, label=label, color=colour), fmt="%.3g")
+            bars = axes.bar(places, rates, 0.4, label=label, color=colour)
+            axes.bar_label(bars, fmt="{:,.0f}" if phase == "prefill" else "{:.2f}")
         names = [f"{r['batch']} x {int(r['length']):,}\nhead {r['head_dim']}" for r in mine]
         axes.set_xticks(range(len(names)), names)
         axes.axhline(CEILINGS[phase], color="black", linestyle="--", label="ceiling")
