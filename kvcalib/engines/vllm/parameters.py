@@ -1,5 +1,8 @@
 """The scales that an attention layer ends up with, given the tensors routed to it."""
 
+import math
+import struct
+from array import array
 from collections.abc import Sequence
 
 from ...checkpoint.contents import StoredScale
@@ -65,9 +68,8 @@ def per_head_scales(
 def _group_maxima(scale: StoredScale, values: tuple[float, ...], group: int) -> tuple[float, ...]:
     if not values or len(values) % group:
         raise _wrong_length(scale, f"which do not divide into groups of {group} query heads")
-    import numpy as np
-
-    return tuple(np.reshape(values, (-1, group)).max(axis=1).tolist())
+    parts = (values[start : start + group] for start in range(0, len(values), group))
+    return tuple(math.nan if any(map(math.isnan, part)) else max(part) for part in parts)
 
 
 def _single(scale: StoredScale, dtype: CacheDtype) -> float:
@@ -77,18 +79,24 @@ def _single(scale: StoredScale, dtype: CacheDtype) -> float:
 
 
 def _rounded(values: tuple[float, ...], dtype: CacheDtype) -> tuple[float, ...]:
-    """bfloat16 by hand, to nearest even: importing ml_dtypes would take most of a static check."""
-    import numpy as np  # late, as it would be a quarter of the time of `--help`
+    """To nearest even, by hand: importing numpy or ml_dtypes would slow every static check."""
+    narrow = {CacheDtype.BFLOAT16: _bfloat16, CacheDtype.FLOAT16: _float16}.get(dtype, float)
+    return tuple(map(narrow, array("f", values)))
 
-    with np.errstate(all="ignore"):
-        narrowed = np.array(values, np.float32)
-        if dtype is CacheDtype.BFLOAT16:
-            bits = narrowed.view(np.uint32)
-            upper = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
-            narrowed = np.where(np.isnan(narrowed), narrowed, upper.view(np.float32))
-        elif dtype is CacheDtype.FLOAT16:
-            narrowed = narrowed.astype(np.float16).astype(np.float32)
-        return tuple(narrowed.tolist())
+
+def _bfloat16(value: float) -> float:
+    if math.isnan(value):
+        return value
+    bits = int.from_bytes(struct.pack(">f", value))
+    upper = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16
+    return float(struct.unpack(">f", upper.to_bytes(4))[0])
+
+
+def _float16(value: float) -> float:
+    try:
+        return float(struct.unpack("e", struct.pack("e", value))[0])
+    except OverflowError:
+        return math.copysign(math.inf, value)
 
 
 def _wrong_length(scale: StoredScale, why: str) -> LoadFailure:
