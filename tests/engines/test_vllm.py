@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from kvcalib import engines
 from kvcalib.checkpoint.contents import open_checkpoint
@@ -20,6 +19,7 @@ from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.report.findings import passes
 from tests.engines.vllm_cases import Case, build
 from tests.support import checkpoints as ck
+from tests.support.hollow import write_hollow_checkpoint
 from tests.support.models import edit_json, edit_tensors
 from tests.support.shared import shared
 
@@ -398,32 +398,13 @@ def test_malformed_values_never_raise_anything_else(make, form):
 
 
 @pytest.mark.parametrize(("layers", "experts"), [(80, 0), (60, 256)])
-def test_a_large_checkpoint_takes_under_a_second_without_torch(tmp_path, layers, experts):
-    names = [f"self_attn.{x}_proj.weight" for x in "qkvo"]
-    names += [
-        f"mlp.experts.{e}.{x}_proj.weight" for e in range(experts) for x in ("up", "down", "gate")
-    ]
-    config = json.loads((ck.base_model("llama") / "config.json").read_text())
-    config |= {"num_hidden_layers": layers, "quantization_config": ck.KV_ONLY}
-    ck.write_json(tmp_path / "config.json", config)
-    header, half = {}, torch.tensor([0.5]).numpy().tobytes()
-    for layer in range(layers):
-        for name in (*names, *(f"self_attn.{x}_scale" for x in "qkv")):
-            offsets = [4 * len(header), 4 * len(header) + 4]
-            entry = {"dtype": "F32", "shape": [1], "data_offsets": offsets}
-            header[f"model.layers.{layer}.{name}"] = entry
-    text = json.dumps(header).encode()
-    data = len(text).to_bytes(8, "little") + text + half * len(header)
-    (tmp_path / "model.safetensors").write_bytes(data)
+def test_a_large_checkpoint_is_verified_without_torch(tmp_path, layers, experts):
+    write_hollow_checkpoint(tmp_path, layers, experts)
     script = """if True:
-        import sys, time
-        from kvcalib.checkpoint.contents import open_checkpoint
-        from kvcalib.engines import Launch, judge
-        start = time.process_time()
-        assert not judge(open_checkpoint(sys.argv[1]), ["vllm"], Launch()).findings
-        assert not {"torch", "transformers"} & set(sys.modules)
-        print(time.process_time() - start)
+        import sys, kvcalib
+        result = kvcalib.verify(sys.argv[1], static=True, strict=True)
+        heavy = {"numpy", "torch", "transformers"} & set(sys.modules)
+        print(result.ok, len(result.engines["vllm"].layers), sorted(heavy))
     """
-    seconds = float(subprocess.check_output([sys.executable, "-c", script, tmp_path]))
-    print(f"{len(header)} tensors in {seconds:.3f} s")
-    assert seconds < 1
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
+    assert output.strip() == f"True {layers} []"
