@@ -404,7 +404,7 @@ def test_a_large_checkpoint_is_verified_without_torch(tmp_path, layers, experts)
         import sys, kvcalib
         result = kvcalib.verify(sys.argv[1], static=True, strict=True)
         heavy = {"numpy", "torch", "transformers"} & set(sys.modules)
-        print(result.ok, len(result.engines["vllm"].layers), sorted(heavy))
+        print(result.ok, len(result.engines["vllm"].layers), len(result.findings), sorted(heavy))
     """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
-    assert output.strip() == f"True {layers} []"
+    assert output.strip() == f"True {layers} 0 []"
