@@ -1,6 +1,7 @@
 """The arguments of an attention call, checked before anything is launched.
 
-The checks read shapes, dtypes and strides only, so they never wait for the GPU.
+The checks read shapes, dtypes and strides only, so they never wait for the GPU. A decode step
+can take less time than its launch, so a message is built only when its check fails.
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor
 from .fp8 import FP8_DTYPES, QUERY_DTYPE
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_CACHES = tuple(FP8_DTYPES.values())
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Variant:
     def __post_init__(self) -> None:
         for name in ("softmax_scale", "window", "chunk", "softcap"):
             value = getattr(self, name)
-            _require(value is None or value > 0, f"{name} must be positive, not {value}")
+            if not (value is None or value > 0):
+                raise ValueError(f"{name} must be positive, not {value}")
 
     def first_visible(self, positions: Tensor) -> Tensor:
         """The first key that a query at each position sees."""
@@ -71,27 +74,25 @@ class Call:
         q, cache, table, sinks = self.q, self.cache, self.block_table, self.variant.sinks
         _check_cache(cache, q_scale=self.q_scale, k_scale=self.k_scale, v_scale=self.v_scale)
         _check_heads("q", q, cache, (*_FLOATS, QUERY_DTYPE), self.latent_dim is not None)
-        _require(0 < self.value_dim <= q.shape[2], "latent_dim must be within a cache entry")
-        _require(
-            q.shape[1] > 0 and q.shape[1] % cache.shape[1] == 0,
-            f"{q.shape[1]} query heads do not divide among {cache.shape[1]} KV heads",
-        )
+        (tokens, heads, width), (_, kv_heads, page, _) = q.shape, cache.shape
+        _require(0 < self.value_dim <= width, "latent_dim must be within a cache entry")
+        if not heads or heads % kv_heads:
+            raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads")
         _require(q.dtype != QUERY_DTYPE or self.q_scale is not None, "an fp8 q needs its q_scale")
         _require(table.ndim == 2, "block_table must be [batch, blocks]")
-        _check_indices("block_table", table, table.shape, cache)
-        _check_indices("cu_seqlens_q", self.cu_seqlens_q, (len(table) + 1,), cache)
-        _check_indices("seq_lens", self.seq_lens, (len(table),), cache)
+        batch, blocks = table.shape
+        _check_indices("block_table", table, (batch, blocks), cache)
+        _check_indices("cu_seqlens_q", self.cu_seqlens_q, (batch + 1,), cache)
+        _check_indices("seq_lens", self.seq_lens, (batch,), cache)
         _require(
-            0 <= self.max_query_len <= self.max_seq_len <= table.shape[1] * cache.shape[2],
+            0 <= self.max_query_len <= self.max_seq_len <= blocks * page,
             "need max_query_len <= max_seq_len <= the tokens that a row of block_table holds",
         )
-        _require(
-            len(q) <= len(table) * self.max_query_len, "q exceeds batch * max_query_len tokens"
-        )
+        _require(tokens <= batch * self.max_query_len, "q exceeds batch * max_query_len tokens")
         if sinks is not None:
             _check_dtype("sinks", sinks, _FLOATS, cache)
             _require(
-                sinks.shape == q.shape[1:2] and sinks.is_contiguous(),
+                sinks.shape == (heads,) and sinks.is_contiguous(),
                 "sinks must be a contiguous [heads]",
             )
 
@@ -101,7 +102,8 @@ class Call:
 
     def new_output(self) -> Tensor:
         dtype = torch.bfloat16 if self.q.dtype == QUERY_DTYPE else self.q.dtype
-        return self.q.new_empty((*self.q.shape[:2], self.value_dim), dtype=dtype)
+        tokens, heads, _ = self.q.shape
+        return self.q.new_empty((tokens, heads, self.value_dim), dtype=dtype)
 
 
 def check_write(
@@ -114,16 +116,16 @@ def check_write(
         (k, v), v_scale = k.chunk(2, -1), k_scale
     _check_heads("k", k, cache, _FLOATS, latent=False)
     _check_heads("v", v, cache, _FLOATS, latent=False)
-    _require(
-        k.shape == v.shape and k.shape[1] == cache.shape[1],
-        f"k and v must both be [tokens, {cache.shape[1]}, head_dim], as the cache's heads are",
-    )
+    if k.shape != v.shape or k.shape[1] != cache.shape[1]:
+        raise ValueError(
+            f"k and v must both be [tokens, {cache.shape[1]}, head_dim], as the cache's heads are"
+        )
     _check_indices("slots", slots, k.shape[:1], cache)
     return k, v, v_scale
 
 
 def _check_cache(cache: Tensor, **scales: Tensor | None) -> None:
-    _check_dtype("cache", cache, tuple(FP8_DTYPES.values()), cache)
+    _check_dtype("cache", cache, _CACHES, cache)
     _require(
         cache.ndim == 4 and cache.stride(-1) == 1 and cache.numel() > 0,
         "cache must be [blocks, kv_heads, block_size, 2 * head_dim] with its last axis contiguous",
@@ -131,7 +133,8 @@ def _check_cache(cache: Tensor, **scales: Tensor | None) -> None:
     for name, scale in scales.items():
         if scale is not None:
             _check_dtype(name, scale, (torch.float32,), cache)
-            _require(scale.shape in ((1,), cache.shape[1:2]), f"{name} must be [1] or [kv_heads]")
+            if scale.shape != (1,) and scale.shape != cache.shape[1:2]:
+                raise ValueError(f"{name} must be [1] or [kv_heads]")
 
 
 def _check_heads(
@@ -139,16 +142,16 @@ def _check_heads(
 ) -> None:
     _check_dtype(name, x, dtypes, cache)
     width = cache.shape[3] / (1 if latent else 2)
-    _require(
-        x.ndim == 3 and x.shape[2] == width and x.stride(-1) == 1,
-        f"{name} must be [tokens, heads, {width:g}] with its last axis contiguous",
-    )
+    if x.ndim != 3 or x.shape[2] != width or x.stride(-1) != 1:
+        raise ValueError(f"{name} must be [tokens, heads, {width:g}] with its last axis contiguous")
 
 
 def _check_indices(name: str, x: Tensor, shape: tuple[int, ...], cache: Tensor) -> None:
     _check_dtype(name, x, (torch.int32, torch.int64), cache)
-    _require(x.shape == shape, f"{name} must have shape {list(shape)}, not {list(x.shape)}")
-    _require(x.shape[-1] <= 1 or x.stride(-1) == 1, f"the last axis of {name} must be contiguous")
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
+    if shape[-1] > 1 and x.stride(-1) != 1:
+        raise ValueError(f"the last axis of {name} must be contiguous")
 
 
 def _check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], cache: Tensor) -> None:

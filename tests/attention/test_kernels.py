@@ -54,14 +54,15 @@ def test_a_kernel_failure_is_never_a_fallback(monkeypatch):
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_a_new_sequence_length_compiles_nothing(monkeypatch, head_dim):
+@pytest.mark.parametrize(("first", "heads"), [(5, 6), (9000, 18)])
+def test_a_new_sequence_length_compiles_nothing(monkeypatch, head_dim, first, heads):
     import triton
 
     def run(lengths):
         for queries in (lengths, [1] * len(lengths)):
-            make_problem("cuda", lengths, queries, heads=6, head_dim=head_dim).write().attend()
+            make_problem("cuda", lengths, queries, heads=heads, head_dim=head_dim).write().attend()
 
-    run([5])
+    run([first])
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime,
@@ -71,7 +72,7 @@ def test_a_new_sequence_length_compiles_nothing(monkeypatch, head_dim):
     for lengths in ([16], [17, 2], [128] * 16, [4096], [5001, 3, 77], [9000, 1]):
         run(lengths)
     assert compiled == []
-    make_problem("cuda", [5], heads=10, head_dim=head_dim).write().attend()
+    make_problem("cuda", [5], heads=heads + 4, head_dim=head_dim).write().attend()
     assert compiled, "the hook sees nothing"
 
 

@@ -1,5 +1,6 @@
 """What the kernels share: scales, query rounding, visibility and page addressing."""
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ LOG2E = tl.constexpr(1.4426950408889634)
 # Stands for "no key yet". Unlike -inf, it can be subtracted from itself.
 NO_SCORE = tl.constexpr(-1.0e30)
 _NO_LIMIT = 1 << 30
+_configurations: set[Hashable] = set()
 
 
 def padded(head_dim: int) -> int:
@@ -28,6 +30,16 @@ def padded(head_dim: int) -> int:
 @cache
 def hardware(device: torch.device) -> Any:
     return torch.cuda.get_device_properties(device)
+
+
+def is_new(*configuration: Hashable) -> bool:
+    """True the first time only.
+
+    A kernel that only other lengths need is then launched on an empty grid, which compiles it.
+    """
+    new = configuration not in _configurations
+    _configurations.add(configuration)
+    return new
 
 
 def ceil_div(a: int, b: int) -> int:

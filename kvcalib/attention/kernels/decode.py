@@ -22,6 +22,7 @@ from .common import (
     ceil_div,
     first_visible,
     hardware,
+    is_new,
     padded,
     round_query,
     tile_offsets,
@@ -62,20 +63,21 @@ def launch(call: Call, out: Tensor) -> None:
     parts = out.new_empty(tokens * heads * splits * (head_dim + 1), dtype=torch.float32)
     # From Hopper on, the merge can be launched while the splits still run.
     overlap = gpu.major >= 9
+    block_stride, head_stride, slot_stride, _ = call.cache.stride()
     _decode[(programs, splits)](
         cache_ptr=call.cache, table_ptr=call.block_table, cu_seqlens_ptr=call.cu_seqlens_q,
         seq_lens_ptr=call.seq_lens, out_ptr=out, parts_ptr=parts,
-        table_stride=call.block_table.stride(0), block_stride=call.cache.stride(0),
-        head_stride=call.cache.stride(1), slot_stride=call.cache.stride(2), tokens=tokens,
+        table_stride=call.block_table.stride(0), block_stride=block_stride,
+        head_stride=head_stride, slot_stride=slot_stride, tokens=tokens,
         **shared, PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
         V_START=0 if call.latent_dim else head_dim, ROPE_DIM=rope_dim, BLOCK_R=padded(rope_dim),
         OVERLAP=overlap, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    # With one split the grid is empty, but the merge is compiled: a longer sequence will need it.
-    _merge[(tokens * heads * (splits > 1), ceil_div(head_dim, 32))](
-        parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32,
-        OVERLAP=overlap, launch_pdl=overlap,
-    )  # fmt: skip
+    if splits > 1 or is_new("merge", out.device, out.dtype, head_dim):
+        _merge[(tokens * heads * (splits > 1), ceil_div(head_dim, 32))](
+            parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32,
+            OVERLAP=overlap, launch_pdl=overlap,
+        )  # fmt: skip
 
 
 @triton.jit

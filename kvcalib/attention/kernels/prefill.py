@@ -19,6 +19,7 @@ from .common import (
     ceil_div,
     first_visible,
     hardware,
+    is_new,
     padded,
     round_query,
     variant_arguments,
@@ -82,9 +83,10 @@ def launch(call: Call, out: Tensor) -> None:
     gpu = hardware(out.device)
     tiling = _tiling(block_d, dtype.itemsize, gpu)
     tiles = ceil_div(call.max_seq_len, tiling.keys)
-    # The kernel that is given no rows still compiles, so that no later length has to wait for it.
     rows, both = call.max_query_len * shared["GROUP"], can_specialise(call)
     long_rows = rows if both and call.max_query_len >= LONG_QUERIES else 0
+    q, indices = call.q, (call.cu_seqlens_q.dtype, call.seq_lens.dtype)
+    new = both and is_new("prefill", q.device, q.dtype, q.shape[1:], q.stride(), kv_heads, indices)
     elements = kv_heads * tiles * tiling.keys * block_d
     step = min(len(call.seq_lens), max(1, SCRATCH_BYTES // (2 * elements * dtype.itemsize)), 65535)
     # Heads run side by side while their tiles fit in the L2 cache together, else one at a time.
@@ -101,17 +103,18 @@ def launch(call: Call, out: Tensor) -> None:
         )  # fmt: skip
         arguments = shared | {"out_ptr": out, "cu_seqlens_ptr": starts, "seq_lens_ptr": lengths}
         arguments |= {"tiles": tiles, "heads_at_once": heads_at_once}
-        if both:
+        if long_rows or new:
             from . import specialised
 
             specialised.launch(k_tiles, v_tiles, long_rows, len(lengths), arguments)
-        _prefill[(ceil_div(rows - long_rows, tiling.rows) * kv_heads, len(lengths))](
-            k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_d]),
-            v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_d, tiling.keys]),
-            **arguments, LOCAL=bool(call.variant.window or call.variant.chunk),
-            BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
-            num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
-        )  # fmt: skip
+        if not long_rows or new:
+            _prefill[(ceil_div(rows - long_rows, tiling.rows) * kv_heads, len(lengths))](
+                k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_d]),
+                v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_d, tiling.keys]),
+                **arguments, LOCAL=bool(call.variant.window or call.variant.chunk),
+                BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
+                num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+            )  # fmt: skip
 
 
 @triton.jit
