@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from kvcalib.attention import fp8, paged_attention, reference
@@ -49,6 +50,19 @@ def flash_attention_3(arguments: dict[str, Any]) -> Callable[[], Tensor]:
         True, -1, -1, 0.0, True, None, 0, None, 0, None, 1, 0, None,
     )  # fmt: skip
     return lambda: torch.ops._vllm_fa3_C.fwd(*positional)[0]
+
+
+@triton.jit
+def _sum_words(words_ptr: tl.tensor, sums_ptr: tl.tensor, WORDS: tl.constexpr) -> None:
+    block = tl.program_id(0)
+    tl.store(sums_ptr + block, tl.sum(tl.load(words_ptr + block * WORDS + tl.arange(0, WORDS))))
+
+
+def plain_read(cache: Tensor) -> Callable[[], object]:
+    """One pass over the cache's bytes in memory order: what this card can do at this size."""
+    words = cache.transpose(1, 2).view(torch.int32).view(-1, 8192)
+    sums = words.new_empty(len(words))
+    return partial(_sum_words[(len(words),)], words, sums, words.shape[1], num_warps=8)
 
 
 def setup(phase: str, batch: int, length: int, heads: int, head_dim: int, page: int) -> Any:
@@ -99,6 +113,8 @@ def measure() -> Iterator[dict[str, Any]]:
             for kernel, run in kernels(problem).items():
                 figures = timed(run, work / 1e12) | {"error": error(problem, run())}
                 yield row | {"kernel": kernel} | figures
+            if phase == "decode":
+                yield row | {"kernel": "read"} | timed(plain_read(problem.cache), work / 1e12)
     for phase in ("prefill", "decode"):
         for length in ERROR_LENGTHS:
             problem = setup(phase, 1, length, 32, 128, 64)
