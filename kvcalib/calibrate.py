@@ -68,7 +68,9 @@ def calibrate(
     with joined() as ranks, ExitStack() as stack:
 
         def reserve() -> Destination:
-            destination = choose_destination(source.files, output, in_place=in_place, force=force)
+            destination = choose_destination(
+                source.files, output, in_place=in_place, force=force, data=chosen.data
+            )
             if not dry_run:
                 stack.enter_context(reserved(destination))
             return destination

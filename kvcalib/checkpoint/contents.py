@@ -117,7 +117,8 @@ def _read(files: Files) -> Checkpoint:
 
 
 def is_mistral_native(file: str) -> bool:
-    return file in filenames.MISTRAL_NATIVE or file.startswith("consolidated")
+    weights = file.removesuffix(".index.json").endswith((".safetensors", ".pth"))
+    return file in filenames.MISTRAL_NATIVE or (file.startswith("consolidated") and weights)
 
 
 def _read_shard(files: Files, file: str) -> tuple[Tensor, ...]:

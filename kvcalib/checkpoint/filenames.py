@@ -56,21 +56,17 @@ COMPANIONS = (
 # Configs whose `auto_map` may name the model's own Python files.
 AUTO_MAPS = (CONFIG, "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
-# Patterns of the entries that belong to a checkpoint, and would be stale beside another.
+# Each lists the shards of one copy of the weights.
+INDEXES = (INDEX, "consolidated.safetensors.index.json", "pytorch_model.bin.index.json")
+
+# What loaders read as part of a checkpoint, and would be stale beside another.
 PARTS = (
     *DOCUMENTS,
     *(file for file in COMPANIONS if file != "README.md"),
     *MISTRAL_NATIVE,
-    CHAT_TEMPLATES,
-    "*.safetensors",
-    "*.index.json",
-    "pytorch_model*.bin",
-    "consolidated*",
+    *INDEXES,
+    LONE_SHARD,
+    "pytorch_model.bin",
     "adapter_config.json",
-    "adapter_model.bin",
     "quant_config.json",
-    "tokenizer.model*",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
 )

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..errors import OutputError
@@ -64,11 +63,6 @@ def check_movable(name: str, path: Path) -> None:
 
 def is_occupied(path: Path) -> bool:
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
-
-
-def is_checkpoint_part(entry: str) -> bool:
-    """Whether a loader might take a folder's entry for part of the model. --force drops those."""
-    return any(fnmatchcase(entry, pattern) for pattern in filenames.PARTS)
 
 
 def _hops(link: Path) -> Iterator[Path]:

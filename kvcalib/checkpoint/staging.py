@@ -6,7 +6,7 @@ import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,12 +23,16 @@ _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
 
 @dataclass(frozen=True)
 class Destination:
-    """`name` is the folder as the user gave it; `path` is absolute, with links resolved."""
+    """`name` is the folder as the user gave it; `path` is absolute, with links resolved.
+
+    `data` holds the paths of the run's own data, which is never removed, whatever its name.
+    """
 
     name: str
     path: Path
     in_place: bool
     force: bool
+    data: frozenset[Path] = frozenset()
 
     @property
     def stage(self) -> Path:
@@ -42,6 +46,7 @@ def choose_destination(
     in_place: bool,
     force: bool,
     donor: Files | None = None,
+    data: Sequence[str] = (),
 ) -> Destination:
     """Refuse whatever would lose data, before any work is done. `donor` is a second input."""
     if in_place == (output is not None):
@@ -60,7 +65,8 @@ def choose_destination(
         elif other != folder:
             guards.check_not_linked(name, path, other)
         guards.check_movable(name, path)
-    return Destination(name, path, in_place, force)
+    data_paths = frozenset(Path(os.path.realpath(source)) for source in data)
+    return Destination(name, path, in_place, force, data_paths)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Put an edited checkpoint on disk, sharing the source's weight files where they are unchanged."""
 
 import fcntl
+import filecmp
 import os
 import shutil
 from collections import Counter
@@ -14,7 +15,7 @@ from . import filenames
 from .contents import Checkpoint, Json
 from .documents import write_document
 from .files import check_not_pointer
-from .guards import is_checkpoint_part
+from .replaced import checkpoint_files
 from .shards import write_shard
 from .staging import Destination, staged, working_folder_in
 
@@ -56,9 +57,9 @@ def write_checkpoint(
             (new / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(old / file, new / file)
         write_document(new / filenames.RECORD, record | approve(new))
-        kept = _take_over(source, destination, new)
+        replaced = _take_over(source, destination, new)
         _check_unchanged(source)
-        notes = list(_notes(source, {*others, *origins.values()}, kept, destination))
+        notes = [*replaced, *_notes(source, {*others, *origins.values()}, destination)]
     counts = ", ".join(f"{count} {how}" for how, count in (+outcomes).items())
     fix = "A hard link shares its bytes with the source: use --copy before editing either."
     message = " ".join([f"Weight files: {counts}.", *notes])
@@ -100,44 +101,58 @@ def _share(source: Path, target: Path, *, copy: bool) -> str:
 
 
 def _take_over(source: Checkpoint, destination: Destination, new: Path) -> list[str]:
-    """Carry into `new` what the folder that it replaces holds besides the old checkpoint."""
+    """Carry into `new` all but the old checkpoint's files, and say what was removed and kept."""
     old = destination.path
     if not old.is_dir() or not (destination.in_place or destination.force):
         return []
-    kept = []
-    for entry in sorted(old.iterdir()):
-        twin = new / entry.name
-        if destination.in_place:
-            dropped = entry.name in source.documents or entry.name in source.shards
-            if twin.exists() and entry.exists() and twin.stat().st_nlink == 1:
+    if destination.in_place:
+        removed = {old / file for file in (*source.documents, *source.shards, filenames.RECORD)}
+        for entry in old.iterdir():
+            if (twin := new / entry.name).exists() and entry.exists() and twin.stat().st_nlink == 1:
                 shutil.copymode(entry, twin)
-        else:
-            dropped = is_checkpoint_part(entry.name)
-        if not dropped and not twin.exists():
-            _carry(entry, twin)
-            kept.append(entry.name)
-    return kept
+    else:
+        removed = checkpoint_files(old) - destination.data
+    kept = [
+        name
+        for entry in sorted(old.iterdir())
+        if (name := _carry(entry, new / entry.name, removed))
+    ]
+    if destination.in_place:
+        return []
+    lists = {"Removed": sorted(str(path.relative_to(old)) for path in removed), "Kept": kept}
+    return [
+        f"{verb} from the replaced folder: {', '.join(names)}."
+        for verb, names in lists.items()
+        if names
+    ]
 
 
-def _carry(old: Path, new: Path) -> None:
-    """By hard link, so that a log that is still open goes on in the new folder."""
+def _carry(old: Path, new: Path, removed: set[Path]) -> str | None:
+    """By hard link, so that a log that is still open goes on. Returns the entry's new name."""
+    is_folder = old.is_dir() and not old.is_symlink()
+    entries = sorted(old.iterdir()) if is_folder else []
+    if old in removed or (entries and removed.issuperset(entries)):
+        return None
+    if old.is_file() and new.is_file() and filecmp.cmp(old, new, shallow=False):
+        return None
+    while os.path.lexists(new) and not (is_folder and new.name == filenames.CHAT_TEMPLATES):
+        new = new.with_name(f"{new.name}.old")
     if old.is_symlink():
         new.symlink_to(old.readlink())
-    elif old.is_dir():
-        new.mkdir()
-        for entry in old.iterdir():
-            _carry(entry, new / entry.name)
+    elif is_folder:
+        new.mkdir(exist_ok=True)
+        for entry in entries:
+            _carry(entry, new / entry.name, removed)
         shutil.copystat(old, new)
     else:
         try:
             os.link(old, new)
         except PermissionError:  # another user's file, or a file system without hard links
             shutil.copy2(old, new)
+    return old.name if new.name == old.name else f"{old.name} (now {new.name})"
 
 
-def _notes(
-    source: Checkpoint, used: set[str | None], kept: list[str], destination: Destination
-) -> Iterator[str]:
+def _notes(source: Checkpoint, used: set[str | None], destination: Destination) -> Iterator[str]:
     if not destination.in_place:
         folders = (path for path in source.files.fetch(()).iterdir() if path.is_dir())
         entries = {*source.shards, *source.other_files}
@@ -145,8 +160,6 @@ def _notes(
         entries -= {*source.listed, *used, filenames.RECORD, f"{filenames.CHAT_TEMPLATES}/"}
         if left_out := sorted(entry for entry in entries if not entry.startswith(".")):
             yield f"Left out: {', '.join(left_out)}."
-        if kept:
-            yield f"Kept from the replaced folder: {', '.join(kept)}."
     if source.files.offline:
         yield "The hub was not reached, so the output has only the files that were cached."
     if working_folder_in(destination.path):

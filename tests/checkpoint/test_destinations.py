@@ -155,6 +155,64 @@ def test_force_drops_the_old_checkpoint_and_keeps_the_rest(model):
     )
 
 
+@pytest.mark.parametrize(
+    "file",
+    [
+        "consolidated_chats.jsonl",
+        "consolidated_eval/scores.json",
+        "embeddings.safetensors",
+        "search.index.json",
+        "modeling_notes.py",
+        "tokenizer.model.bak",
+        "pytorch_model_ema.bin",
+        "adapter_model.safetensors",
+        "vocab.txt/words",
+        "additional_chat_templates/notes.md",
+    ],
+)
+def test_force_keeps_what_only_looks_like_part_of_a_checkpoint(model, file):
+    path = lone(Path("out")) / file
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("mine")
+    result = kvcalib.apply(model, model, "out", force=True)
+    assert result.ok and path.read_text() == "mine"
+    removed = "Removed from the replaced folder: config.json, model.safetensors, tokenizer.json."
+    assert any(removed in finding.message for finding in result.findings)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "README.md", FIRST])
+def test_force_renames_a_file_whose_name_the_output_needs(model, name):
+    old = save_folder(Path("out"), {"model-old.safetensors": weights(0)})
+    (old / name).write_text("mine")
+    if name != FIRST:
+        (model / name).write_text("the model's")
+    result = kvcalib.apply(model, model, "out", force=True)
+    assert (old / name).read_bytes() == (model / name).read_bytes()
+    assert (old / f"{name}.old").read_text() == "mine"
+    assert any(f"{name} (now {name}.old)" in finding.message for finding in result.findings)
+
+
+def test_force_removes_the_code_and_templates_that_the_old_checkpoint_names(model):
+    old = lone(Path("out"))
+    (old / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["own.T", null]}}')
+    (old / "own.py").write_text("from .helper import x")
+    (old / "helper.py").write_text("x = 1")
+    (old / "additional_chat_templates").mkdir()
+    (old / "additional_chat_templates/tools.jinja").write_text("stale")
+    kvcalib.apply(model, model, "out", force=True)
+    assert contents("out") == contents(kvcalib.apply(model, model, "fresh").output)
+
+
+@pytest.mark.parametrize("name", ["consolidated_chats.jsonl", "vocab.txt"])
+def test_force_never_removes_the_run_s_own_data(tiny_llama, tmp_path, name):
+    data = lone(tmp_path / "out") / name
+    text = '{"text": "one row"}\n' if name.endswith(".jsonl") else "one row\n"
+    data.write_text(text)
+    options = {"data": data, "method": "amax", "no_verify": True, "force": True}
+    kvcalib.calibrate(tiny_llama, tmp_path / "out", **options)
+    assert data.read_text() == text
+
+
 @pytest.mark.parametrize("can_link", [True, False])
 def test_in_place_keeps_everything_but_what_it_edits(model, monkeypatch, can_link):
     def refuse(*paths):
