@@ -18,16 +18,16 @@ import kvcalib
 from kvcalib.attention import fp8
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record
+from kvcalib.commands.recipe import Recipe
 from kvcalib.data.rows import Rows
 from kvcalib.data.select import verification_rows
-from kvcalib.engines.prediction import Prediction
-from kvcalib.job import Job
+from kvcalib.evaluation.advice import rank_layers
+from kvcalib.evaluation.cache import Fp8Cache
+from kvcalib.evaluation.measure import measure, measure_kl
+from kvcalib.prediction import Prediction
 from kvcalib.progress import silent
-from kvcalib.quality.advice import rank_layers
-from kvcalib.quality.cache import Fp8Cache
-from kvcalib.quality.measure import measure, measure_kl
-from kvcalib.ranks import Ranks
-from kvcalib.recipe import Recipe
+from kvcalib.runtime.job import Job
+from kvcalib.runtime.ranks import Ranks
 from kvcalib.scales import LayerScales
 
 FACTORS = (0.25, 0.5, 0.65, 0.8, 1, 2, 256, 1024, 4096, 16384)

@@ -17,9 +17,9 @@ from torch import Tensor
 
 import kvcalib
 from kvcalib.attention.call import Variant
-from kvcalib.model.attention import Attention
-from kvcalib.quality.cache import Fp8Cache
-from kvcalib.quality.interval import confidence_interval
+from kvcalib.evaluation.cache import Fp8Cache
+from kvcalib.evaluation.interval import confidence_interval
+from kvcalib.runtime.attention import Attention
 
 from .table import write_csv
 from .texts import cut, outside_texts, save_rows

@@ -13,10 +13,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import kvcalib
+from kvcalib.commands.recipe import shipped_recipes
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.options import HELD_OUT_SAMPLES
-from kvcalib.ranks import launched_rank
-from kvcalib.recipe import shipped_recipes
+from kvcalib.runtime.ranks import launched_rank
 
 from . import flags
 

@@ -10,12 +10,12 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from kvcalib.engines.prediction import Prediction
+from kvcalib.findings import Finding, FindingGroup, group_findings, layer_faults, spans
+from kvcalib.prediction import Prediction
 from kvcalib.report import tables, wording
-from kvcalib.report.findings import Finding, Folded, fold, layer_faults, spans
-from kvcalib.report.results import Quality, Result
 from kvcalib.report.tables import Table
 from kvcalib.report.wording import figure, printable
+from kvcalib.results import Quality, Result
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
 _MOST_ROWS = 12  # of a layer table, so that the verdict and its causes share a screen
@@ -34,7 +34,7 @@ def render(result: Result) -> None:
 
 def render_failure(finding: Finding) -> None:
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-    _print(console, _finding(console, Folded(finding)))
+    _print(console, _finding(console, FindingGroup(finding)))
 
 
 def _print(console: Console, block: Block) -> None:
@@ -57,8 +57,10 @@ def _blocks(console: Console, result: Result) -> Iterator[Block]:
     if result.server:
         yield [_grid(tables.server_table(result.server))]
     # The gravest come last, beside the verdict.
-    folded = sorted(fold(result.findings), key=lambda f: -list(_STYLES).index(f.finding.severity))
-    yield [line for entry in folded for line in _finding(console, entry)]
+    groups = sorted(
+        group_findings(result.findings), key=lambda f: -list(_STYLES).index(f.finding.severity)
+    )
+    yield [line for entry in groups for line in _finding(console, entry)]
     yield _verdict(console, result)
 
 
@@ -123,7 +125,7 @@ def _quality(console: Console, prediction: Prediction, quality: Quality) -> Bloc
     ]
 
 
-def _finding(console: Console, entry: Folded) -> Block:
+def _finding(console: Console, entry: FindingGroup) -> Block:
     finding, place = entry.finding, f" ({entry.place})" if entry.place else ""
     label = (f"{finding.severity} {finding.code}", _STYLES[finding.severity])
     line = _line(console, f"{place}: {finding.message}", label)

@@ -1,13 +1,13 @@
 """Calibrate fp8 KV-cache scales, and prove that the engine will load them and answer well."""
 
-from .apply import apply
-from .calibrate import calibrate
-from .errors import KvcalibError
-from .progress import Note, Step
-from .report.findings import Finding
-from .report.results import Quality, Result
-from .verify import verify
-from .version import __version__
+from kvcalib.commands.apply import apply
+from kvcalib.commands.calibrate import calibrate
+from kvcalib.commands.verify import verify
+from kvcalib.errors import KvcalibError
+from kvcalib.findings import Finding
+from kvcalib.progress import Note, Step
+from kvcalib.results import Quality, Result
+from kvcalib.version import __version__
 
 __all__ = [
     "Finding",

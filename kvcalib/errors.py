@@ -1,6 +1,6 @@
 """The exception family: each means that a job could not be done (exit status 2)."""
 
-from .report.findings import Finding
+from kvcalib.findings import Code, Finding
 
 # Remedies that several faults share.
 CALIBRATE_UNQUANTISED = (
@@ -13,7 +13,7 @@ CHECK_SHARDS = "Check that the shards are complete and that config.json belongs 
 class KvcalibError(Exception):
     """Names the fault in its message and the remedy in `fix`."""
 
-    code = "internal-error"
+    code = Code.INTERNAL_ERROR
 
     def __init__(self, message: str, fix: str = "") -> None:
         super().__init__(message)
@@ -21,36 +21,36 @@ class KvcalibError(Exception):
 
     @property
     def finding(self) -> Finding:
-        return Finding(self.code, "error", str(self), self.fix)
+        return self.code.finding(str(self), self.fix)
 
 
 class OptionError(KvcalibError):
-    code = "bad-option"
+    code = Code.BAD_OPTION
 
 
 class CheckpointError(KvcalibError):
-    code = "bad-checkpoint"
+    code = Code.BAD_CHECKPOINT
 
 
 class DataError(KvcalibError):
-    code = "bad-data"
+    code = Code.BAD_DATA
 
 
 class UnsupportedError(KvcalibError):
-    code = "unsupported"
+    code = Code.UNSUPPORTED
 
 
 class ActivationError(KvcalibError):
-    code = "non-finite-activation"
+    code = Code.NON_FINITE_ACTIVATION
 
 
 class DeviceError(KvcalibError):
-    code = "device-failure"
+    code = Code.DEVICE_FAILURE
 
 
 class OutputError(KvcalibError):
-    code = "cannot-write"
+    code = Code.CANNOT_WRITE
 
 
 class ServerError(KvcalibError):
-    code = "server-unusable"
+    code = Code.SERVER_UNUSABLE

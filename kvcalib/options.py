@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from os import PathLike, fsencode, fspath
 from typing import Any
 
-from .errors import OptionError
+from kvcalib.errors import OptionError
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 HELD_OUT_SAMPLES = 16

@@ -8,8 +8,8 @@ from huggingface_hub import hf_hub_download
 
 import kvcalib
 from tests.oracles.vllm import loaded_scales, vllm_load
+from tests.support.fixtures import FIXTURES
 from tests.support.runs import scale_weights
-from tests.support.shared import shared
 
 pytestmark = pytest.mark.hub
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -27,11 +27,11 @@ def outputs(tmp_path_factory):
 
 
 def test_amax_matches_both_peers(tmp_path, device):
-    golden = json.loads(shared("golden/smollm2-scales.json").read_text())
+    golden = json.loads((FIXTURES / "golden/smollm2-scales.json").read_text())
     result = kvcalib.calibrate(
         SMOLLM2,
         tmp_path / "out",
-        data=shared("golden/smollm2-tokens.jsonl"),
+        data=(FIXTURES / "golden/smollm2-tokens.jsonl"),
         method="amax",
         headroom=1,
         dtype="float32",

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..dtypes import CacheDtype
+from kvcalib.cache_format import FORMATS, QUERY_FORMAT
 
-FP8_DTYPES = {CacheDtype.FP8_E4M3: torch.float8_e4m3fn, CacheDtype.FP8_E5M2: torch.float8_e5m2}
-QUERY_DTYPE = torch.float8_e4m3fn
+FP8_DTYPES = {dtype: getattr(torch, held.torch_dtype) for dtype, held in FORMATS.items()}
+QUERY_DTYPE: torch.dtype = getattr(torch, QUERY_FORMAT.torch_dtype)
 
 
 def by_head(scale: Tensor, heads: int) -> Tensor:

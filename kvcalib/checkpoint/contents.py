@@ -8,15 +8,16 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
-from ..errors import CheckpointError, UnsupportedError
+from kvcalib.errors import CheckpointError, UnsupportedError
+
 from . import filenames
-from .collector import collector_paused
 from .decoder import Decoder, describe_decoder
 from .documents import Json as Json
 from .documents import read_document
-from .files import Files, locate, reading
+from .gc_pause import gc_paused
 from .names import ScaleName, parse_scale_name
-from .shards import Tensor, read_header, with_values
+from .shards import TensorInfo, read_header, with_values
+from .source.folder import Files, locate, reading
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class StoredScale(ScaleName):
     """A scale tensor, and the shard that holds it."""
 
     file: str
-    tensor: Tensor
+    tensor: TensorInfo
 
     @property
     def values(self) -> tuple[float, ...]:
@@ -42,7 +43,7 @@ class Checkpoint:
     name: str
     files: Files
     documents: Mapping[str, Json]
-    shards: Mapping[str, tuple[Tensor, ...]]
+    shards: Mapping[str, tuple[TensorInfo, ...]]
     other_files: tuple[str, ...]
 
     @property
@@ -71,7 +72,7 @@ class Checkpoint:
         )
 
     @cached_property
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self) -> dict[str, TensorInfo]:
         """Every tensor of the listed shards that is not a KV scale."""
         scales = {scale.tensor.name for scale in self.scales}
         tensors = (tensor for file in self.listed for tensor in self.shards[file])
@@ -85,7 +86,7 @@ class Checkpoint:
 
 def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:
     """Read configs, headers and scale tensors. No weight is read or downloaded."""
-    with reading(model), collector_paused():
+    with reading(model), gc_paused():
         return _read(locate(model, revision))
 
 
@@ -121,15 +122,15 @@ def is_mistral_native(file: str) -> bool:
     return file in filenames.MISTRAL_NATIVE or (file.startswith("consolidated") and weights)
 
 
-def _read_shard(files: Files, file: str) -> tuple[Tensor, ...]:
-    tensors: list[Tensor] = []
+def _read_shard(files: Files, file: str) -> tuple[TensorInfo, ...]:
+    tensors: list[TensorInfo] = []
     for are_scales, group in groupby(read_header(files, file), _is_scale):
         run = list(group)
         tensors += with_values(files, run) if are_scales else run
     return tuple(tensors)
 
 
-def _is_scale(tensor: Tensor) -> bool:
+def _is_scale(tensor: TensorInfo) -> bool:
     return parse_scale_name(tensor.name) is not None
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import CheckpointError, UnsupportedError
+from kvcalib.errors import CheckpointError, UnsupportedError
+
 from .names import ScaleName
 
 _ATTENTION = re.compile(
@@ -22,7 +23,7 @@ _MAX_COUNT = 1 << 40
 class Decoder:
     """`attention` maps each layer that has a KV cache to its attention module's name on disk.
 
-    `donors` maps a layer that reads another layer's cache to that layer. `draft` lists the
+    `kv_sharing` maps a layer that reads another layer's cache to that layer. `draft` lists the
     attention modules of speculative (MTP) layers, which are not part of the main model.
     Without `uniform_heads`, some layers have another count of KV heads than `num_kv_heads`.
     """
@@ -38,7 +39,7 @@ class Decoder:
     dtype: str
     is_mla: bool
     attention: Mapping[int, str]
-    donors: Mapping[int, int]
+    kv_sharing: Mapping[int, int]
     draft: tuple[str, ...]
     hidden_size: int = 0
     uniform_heads: bool = True
@@ -109,7 +110,7 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         dtype=_dtype(config, tensors),
         is_mla=bool(count("kv_lora_rank")),
         attention=dict(sorted(attention.items())),
-        donors=_donors(layer_types, shared),
+        kv_sharing=_kv_sharing(layer_types, shared),
         draft=tuple(draft),
         hidden_size=hidden_size,
         uniform_heads=_has_uniform_heads(text),
@@ -155,7 +156,7 @@ def _dtype(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:
     return next((str(d) for d in declared if d in floats.values()), next(stored, "float32"))
 
 
-def _donors(layer_types: Any, shared: int) -> dict[int, int]:
+def _kv_sharing(layer_types: Any, shared: int) -> dict[int, int]:
     """Each of the last `shared` layers reads the last earlier layer of its own type."""
     if not shared:
         return {}

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
-from .files import Files, check_not_pointer
+from kvcalib.errors import CheckpointError
+
+from .source.folder import Files, check_not_pointer
 
 Json = dict[str, Any]
 

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ..errors import CheckpointError
+from kvcalib.errors import CheckpointError
+
 from . import filenames
 from .contents import Checkpoint, Json, is_mistral_native
-from .shards import Tensor
+from .shards import TensorInfo
 
 _OTHER_WEIGHTS = (
     ".safetensors",
@@ -21,7 +22,7 @@ _OTHER_WEIGHTS = (
 )
 
 
-def with_scale_tensors(checkpoint: Checkpoint, scales: Sequence[Tensor]) -> Checkpoint:
+def with_scale_tensors(checkpoint: Checkpoint, scales: Sequence[TensorInfo]) -> Checkpoint:
     """Drop every old scale, wherever it is, and put `scales` in one added, indexed shard."""
     old = {scale.tensor.name for scale in checkpoint.scales}
     kept = {
@@ -76,7 +77,7 @@ def _free_name(file: str, taken: set[str]) -> str:
     return file
 
 
-def _index(checkpoint: Checkpoint, shards: Mapping[str, tuple[Tensor, ...]]) -> Json:
+def _index(checkpoint: Checkpoint, shards: Mapping[str, tuple[TensorInfo, ...]]) -> Json:
     weight_map: dict[str, str] = {}
     for file, tensors in shards.items():
         for tensor in tensors:

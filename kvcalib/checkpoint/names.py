@@ -2,10 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
-Kind = Literal["q", "k", "v"]
-KINDS: tuple[Kind, ...] = ("q", "k", "v")
+from kvcalib.scales import KINDS, Kind
 
 # Suffixes that kvcalib can write, by the place where they put the scale.
 Spelling = dict[Kind, str]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ..errors import CheckpointError
-from ..version import __version__
+from kvcalib.errors import CheckpointError
+from kvcalib.version import __version__
+
 from . import filenames
 from .contents import Checkpoint, Json
 from .documents import read_document

@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, BinaryIO
 
-from ..errors import CheckpointError
-from .files import RESTORE, Files, check_not_pointer
+from kvcalib.errors import CheckpointError
+
+from .source.folder import RESTORE, Files, check_not_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MAX_NAME_LENGTH = 1024
@@ -29,7 +30,7 @@ _WIDTHS |= {"BF16": 2} | dict.fromkeys(_FP8, 1)
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class TensorInfo:
     """A tensor that is not loaded. `values` is filled for KV scales only.
 
     `origin` is the source file whose bytes `start` to `end` hold it, or None for a new scale.
@@ -46,14 +47,14 @@ class Tensor:
     transform: Callable[[bytes], bytes] | None = None
 
 
-def new_scale(name: str, values: Sequence[float]) -> Tensor:
+def new_scale(name: str, values: Sequence[float]) -> TensorInfo:
     """A float32 scale: shape [1], or [heads, 1, 1] as compressed-tensors writes them."""
     rounded = tuple(array("f", values))
     shape = (1,) if len(rounded) == 1 else (len(rounded), 1, 1)
-    return Tensor(name, "F32", shape, None, 0, 4 * len(rounded), rounded)
+    return TensorInfo(name, "F32", shape, None, 0, 4 * len(rounded), rounded)
 
 
-def read_header(files: Files, file: str) -> tuple[Tensor, ...]:
+def read_header(files: Files, file: str) -> tuple[TensorInfo, ...]:
     """List a shard's tensors in file order, having checked that the file holds them all."""
     size = files.size(file)
     header, position = _header(files, file, size)
@@ -98,7 +99,7 @@ def _header(files: Files, file: str, size: int) -> tuple[dict[str, Any], int]:
     return header, 8 + length
 
 
-def _entry(name: str, entry: dict[str, Any], file: str, base: int) -> Tensor:
+def _entry(name: str, entry: dict[str, Any], file: str, base: int) -> TensorInfo:
     dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
     if len(name) > MAX_NAME_LENGTH or not name.isprintable():
         raise ValueError(f"a name is at most {MAX_NAME_LENGTH:,} printable characters")
@@ -110,14 +111,14 @@ def _entry(name: str, entry: dict[str, Any], file: str, base: int) -> Tensor:
     width = _WIDTHS.get(dtype)
     if end < start or (width and end - start != width * math.prod(shape)):
         raise ValueError(f"{dtype} {shape} does not take {end - start:,} bytes")
-    return Tensor(name, dtype, tuple(shape), file, base + start, base + end)
+    return TensorInfo(name, dtype, tuple(shape), file, base + start, base + end)
 
 
 def _broken(files: Files, file: str, fault: str) -> CheckpointError:
     return CheckpointError(f"{files.name}/{file} {fault}.", RESTORE)
 
 
-def with_values(files: Files, scales: Sequence[Tensor]) -> list[Tensor]:
+def with_values(files: Files, scales: Sequence[TensorInfo]) -> list[TensorInfo]:
     """Read scales that lie side by side in one shard at once: on the hub, a read is a request."""
     file, first = scales[0].origin, scales[0].start
     assert file is not None
@@ -147,7 +148,7 @@ def _numbers(dtype: str, data: bytes) -> tuple[float, ...]:
     return tuple(float(value) for (value,) in struct.iter_unpack(f"<{_CODES[dtype]}", data))
 
 
-def write_shard(stream: BinaryIO, tensors: Sequence[Tensor], files: Files) -> None:
+def write_shard(stream: BinaryIO, tensors: Sequence[TensorInfo], files: Files) -> None:
     """Write new scales from memory, and stream every other tensor's bytes from `files`."""
     origin = tensors[0].origin
     old = _header(files, origin, files.size(origin))[0] if origin else {}

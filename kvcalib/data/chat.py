@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import DataError
+from kvcalib.errors import DataError
+
 from .json_files import parse_json
 
 Message = dict[str, Any]

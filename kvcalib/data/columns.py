@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import lru_cache
 
-from ..errors import DataError
+from kvcalib.errors import DataError
 
 WHOLE = ("input_ids", "messages", "conversations", "conversation", "text")
 PROMPTS = ("prompt", "instruction", "question", "input")

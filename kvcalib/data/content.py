@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
+from kvcalib.errors import DataError
+
 from .chat import Chat, read_messages
 from .columns import CHOSEN, CONTEXTS, PROMPTS, RESPONSES, SYSTEMS, WHOLE, find_columns
 from .json_files import parse_json

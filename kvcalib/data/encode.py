@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import filenames
-from ..checkpoint.contents import Checkpoint
-from ..errors import DataError
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.errors import DataError
+
 from .chat import Chat, render, transcript
 from .content import Content
 from .rows import Row
@@ -87,7 +88,7 @@ class Encoder:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        from ..model.skeleton import quiet_transformers
+        from kvcalib.runtime.meta_model import quiet_transformers
 
         checkpoint = self.checkpoint
         fix = 'Restore the tokenizer files, or give --data with "input_ids".'

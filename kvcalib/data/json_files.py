@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError
+from kvcalib.errors import DataError
+
 from .lines import open_text, read_lines
 from .records import Record
 from .sources import FORMATS

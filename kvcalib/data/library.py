@@ -10,7 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..errors import DataError, KvcalibError
+from kvcalib.errors import DataError, KvcalibError
+
 from .columns import wanted_columns
 from .lines import not_utf8
 from .records import Record

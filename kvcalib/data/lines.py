@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from ..errors import DataError
+from kvcalib.errors import DataError
+
 from .records import MAX_ROW, check_size
 from .sources import FORMATS
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from ..errors import DataError
+from kvcalib.errors import DataError
+
 from .json_files import read_json, read_json_lines
 from .library import read_hub, read_parquet, read_saved
 from .records import Record

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import DataError
+from kvcalib.errors import DataError
 
 MAX_ROW = 32 * 2**20
 

@@ -7,8 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from ..errors import DataError
-from ..recipe import Recipe
+from kvcalib.commands.recipe import Recipe
+from kvcalib.errors import DataError
+
 from .content import Content, content_of
 from .read import read_records
 from .sources import HUB

@@ -8,9 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from ..errors import DataError, OptionError
-from ..options import HELD_OUT_SAMPLES
-from ..recipe import Recipe
+from kvcalib.commands.recipe import Recipe
+from kvcalib.errors import DataError, OptionError
+from kvcalib.options import HELD_OUT_SAMPLES
+
 from .content import content_of
 from .encode import Encoder
 from .json_files import read_json_lines

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from ..errors import DataError
+from kvcalib.errors import DataError
+
 from .columns import FIX, readable
 from .library import read_csv
 from .lines import ENCODING, read_lines

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..checkpoint.contents import Checkpoint
-from ..errors import OptionError
-from ..report.findings import Finding
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.errors import OptionError
+from kvcalib.findings import Finding
+from kvcalib.prediction import Prediction
+
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint, audit_prediction
 from .conflict import audit_conflict
-from .prediction import Engine, Launch, Prediction
+from .engine import Engine, Launch
 
 ENGINES = {engine.name: engine for engine in (vllm.ENGINE, sglang.ENGINE, trtllm.ENGINE)}
 

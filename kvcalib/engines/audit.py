@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
-from ..checkpoint import filenames
-from ..checkpoint.contents import Checkpoint, StoredScale
-from ..checkpoint.decoder import Decoder
-from ..checkpoint.formats import other_cache_format, quant_method
-from ..checkpoint.names import Kind
-from ..dtypes import CacheDtype
-from ..report.findings import Finding
-from ..scales import LayerScales
-from .prediction import Prediction
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint, StoredScale
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.checkpoint.formats import other_cache_format, quant_method
+from kvcalib.findings import Code, Finding
+from kvcalib.prediction import Prediction
+from kvcalib.scales import Kind, LayerScales
 
 MEASURE_AT_ONE = "The measured check runs at 1.0, and says whether that is safe for this model."
 OTHER_WEIGHTS = "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark weights."
@@ -72,11 +71,11 @@ def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
     decoder = checkpoint.decoder
     if other := other_cache_format(checkpoint):
         message = f"The config declares a cache of another format ({other}): no scale is for fp8."
-        yield Finding("other-cache-format", "error", message, RECALIBRATE)
+        yield Code.OTHER_CACHE_FORMAT.finding(message, RECALIBRATE)
     for scale in dict.fromkeys(scale for scales in intended.values() for scale in scales):
         if bad := [value for value in scale.values if not 0 < value < math.inf]:
             message = f"{scale.suffix} is {bad[0]:g}; a scale must be finite and positive."
-            yield Finding("invalid-scale", "error", message, RECALIBRATE, layer=scale.layer)
+            yield Code.INVALID_SCALE.finding(message, RECALIBRATE, layer=scale.layer)
         heads = decoder.num_heads if scale.role == "q" else decoder.num_kv_heads
         if len(scale.values) not in (1, heads) and (decoder.uniform_heads or not scale.values):
             per = "query" if scale.role == "q" else "KV"
@@ -84,13 +83,13 @@ def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
                 f"{scale.suffix} has {len(scale.values)} values; it needs one, or {heads} "
                 f"(one per {per} head)."
             )
-            yield Finding("scale-shape", "error", message, RECALIBRATE, layer=scale.layer)
+            yield Code.SCALE_SHAPE.finding(message, RECALIBRATE, layer=scale.layer)
     for (layer, kind), scales in intended.items():
         if not all(_same(one.values, other.values) for one, other in combinations(scales, 2)):
             places = " and ".join(f"{scale.suffix} in {scale.file}" for scale in scales)
             message = f"{places} disagree on {kind}_scale; the one loaded last wins."
             fix = "Remove the stale tensor, or run `kvcalib calibrate`."
-            yield Finding("conflicting-scales", "error", message, fix, layer=layer)
+            yield Code.CONFLICTING_SCALES.finding(message, fix, layer=layer)
 
 
 def placeholder_layers(checkpoint: Checkpoint, values: Mapping[int, set[float]]) -> list[int]:
@@ -107,7 +106,7 @@ def _audit_placeholders(checkpoint: Checkpoint, intended: Intended) -> Iterator[
             values[layer].update(value for scale in scales for value in scale.values)
     message = "The K and V scales are exactly 1.0: placeholders, not a calibration."
     for layer in placeholder_layers(checkpoint, values):
-        yield Finding("placeholder-scales", "warning", message, RECALIBRATE, layer=layer)
+        yield Code.PLACEHOLDER_SCALES.finding(message, RECALIBRATE, layer=layer)
 
 
 def _audit_files(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding]:
@@ -117,10 +116,10 @@ def _audit_files(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
         # An unlisted copy of a weight shard, whose scales all have listed twins, is a backup.
         if file in needed or all(tensor.name in names for tensor in checkpoint.shards[file]):
             message = f"{file} holds scales, but {filenames.INDEX} omits it: engines skip it."
-            yield Finding("unlisted-shard", "error", message, REPAIR)
+            yield Code.UNLISTED_SHARD.finding(message, REPAIR)
     if intended and quant_method(checkpoint) is None:
         message = "There are scale tensors, but no quantization_config to give them a place."
-        yield Finding("undeclared-scales", "error", message, REPAIR)
+        yield Code.UNDECLARED_SCALES.finding(message, REPAIR)
 
 
 def _audit_drafts(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -133,7 +132,7 @@ def _audit_drafts(checkpoint: Checkpoint) -> Iterator[Finding]:
             else "has no usable scales, so speculative decoding runs it at 1.0"
         )
         fix = "A draft's scales change how often it is accepted, not the model's answers."
-        yield Finding("draft-layer", "info", f"The draft (MTP) layer {module} {state}.", fix)
+        yield Code.DRAFT_LAYER.finding(f"The draft (MTP) layer {module} {state}.", fix)
 
 
 def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator[Finding]:
@@ -141,19 +140,19 @@ def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator
     if prediction.loads and not cache.is_fp8:
         message = f"This launch leaves the cache in {cache}, not fp8."
         fix = "Drop --kv-cache-dtype from this check, and serve with the command that it prints."
-        yield Finding("cache-unquantised", "error", message, fix, engine)
+        yield Code.CACHE_UNQUANTISED.finding(message, fix, engine)
         return
     if prediction.loads and cache is CacheDtype.FP8_E5M2:
         message = "An e5m2 cache keeps two mantissa bits, so it rounds twice as coarsely as e4m3."
-        yield Finding("e5m2-cache", "warning", message, "Use an e4m3 cache, with scales.", engine)
-    if prediction.intake != "tensors":
+        yield Code.E5M2_CACHE.finding(message, "Use an e4m3 cache, with scales.", engine)
+    if prediction.scale_route != "tensors":
         return
     intended = intended_scales(checkpoint)
     if any(kind != "q" for _, kind in intended):
         yield from _audit_layers(checkpoint.decoder, intended, prediction)
     elif prediction.loads:
         message = "The checkpoint has no KV scales: the fp8 cache runs at 1.0 in every layer."
-        yield Finding("uncalibrated", "error", message, RECALIBRATE, engine)
+        yield Code.UNCALIBRATED.finding(message, RECALIBRATE, engine)
 
 
 def _audit_layers(
@@ -164,10 +163,10 @@ def _audit_layers(
     for layer in decoder.attention:
         used = in_use.get(layer)
         for kind in cached_kinds(decoder):
-            if (layer, kind) not in intended and layer not in decoder.donors:
+            if (layer, kind) not in intended and layer not in decoder.kv_sharing:
                 outcome = f", so {engine} {_outcome(used, kind)}" if used else ""
                 message = f"{kind}_scale is missing{outcome}."
-                yield Finding("missing-scale", "error", message, RECALIBRATE, engine, layer)
+                yield Code.MISSING_SCALE.finding(message, RECALIBRATE, engine, layer)
         if used is None:
             continue
         queries: tuple[Kind, ...] = ("q",) if prediction.reads_q_scale else ()
@@ -176,18 +175,18 @@ def _audit_layers(
             if stored and not any(_same(by_kv_head(s, decoder), used.of(kind)) for s in stored):
                 message = f"{engine} does not use {stored[0].suffix} as stored: it "
                 message += f"{_outcome(used, kind)}."
-                yield Finding("scale-dropped", "error", message, REPAIR, engine, layer)
-        donor = in_use.get(decoder.donors.get(layer, layer), used)
+                yield Code.SCALE_DROPPED.finding(message, REPAIR, engine, layer)
+        donor = in_use.get(decoder.kv_sharing.get(layer, layer), used)
         if donor is not used and (used.k_scale, used.v_scale) != (donor.k_scale, donor.v_scale):
             message = (
                 f"This layer reads the cache of layer {donor.layer}, but with K or V scales "
                 "other than those it was written with."
             )
-            yield Finding("shared-cache-mismatch", "error", message, REPAIR, engine, layer)
+            yield Code.SHARED_CACHE_MISMATCH.finding(message, REPAIR, engine, layer)
         if queries and (layer, "q") not in intended:
             message = f"There is no q_scale, so {engine} rounds Q to fp8 at 1.0, whatever it logs."
             fix = "That is safe while |Q| stays within 448, which the measured check tests."
-            yield Finding("missing-q-scale", "info", message, fix, engine, layer)
+            yield Code.MISSING_Q_SCALE.finding(message, fix, engine, layer)
 
 
 def _outcome(used: LayerScales, kind: Kind) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from ..checkpoint import filenames
-from ..checkpoint.contents import Checkpoint
-from ..checkpoint.formats import format_of, modelopt
-from ..report.findings import Finding, Severity
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.formats import format_of, modelopt
+from kvcalib.findings import Finding, Severity
+
 from .audit import REPAIR
-from .prediction import Engine, Launch
+from .engine import Engine, Launch
 
 
 def audit_conflict(checkpoint: Checkpoint, engine: Engine, launch: Launch) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """How attention heads split over tensor-parallel ranks, which is the same in every engine."""
 
-from ..checkpoint.decoder import Decoder
+from kvcalib.checkpoint.decoder import Decoder
+
 from .refusal import LoadFailure
 
 

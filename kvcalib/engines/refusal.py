@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..checkpoint.contents import Json
-from ..report.findings import Finding
+from kvcalib.checkpoint.contents import Json
+from kvcalib.findings import Finding
+
 from .audit import REPAIR
 
 CORRECT = "Correct the quantisation config, or export the checkpoint again."

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from ..checkpoint.contents import Checkpoint
-from ..checkpoint.decoder import text_config
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import text_config
+
 from .refusal import LoadFailure
 
 # The values that a class takes for each key.

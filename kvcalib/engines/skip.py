@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..checkpoint.decoder import Decoder
-from ..errors import OptionError
-from ..report.findings import spans
-from .prediction import Prediction
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.errors import OptionError
+from kvcalib.findings import spans
+from kvcalib.prediction import Prediction
 
 FLAG = "--kv-cache-dtype-skip-layers"
 
@@ -27,8 +27,10 @@ def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) ->
         )
     if prediction.loads:  # those that it skips already
         wanted |= set(decoder.attention) - {scales.layer for scales in prediction.layers}
-    owners = {decoder.donors.get(layer, layer) for layer in wanted}
-    skipped = [layer for layer in decoder.attention if decoder.donors.get(layer, layer) in owners]
+    owners = {decoder.kv_sharing.get(layer, layer) for layer in wanted}
+    skipped = [
+        layer for layer in decoder.attention if decoder.kv_sharing.get(layer, layer) in owners
+    ]
     command = f"{prediction.serve_command.partition(f' {FLAG} ')[0]} {FLAG}"
     return replace(
         prediction,

@@ -7,18 +7,20 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..checkpoint import filenames
-from ..checkpoint.contents import Checkpoint, Json
-from ..checkpoint.formats import other_cache_format, quantization_config
-from ..checkpoint.formats.base import is_fp8_scheme
-from ..checkpoint.names import ON_PROJECTION
-from ..dtypes import CacheDtype
-from ..errors import OptionError
-from ..report.findings import Finding, Severity
-from ..scales import LayerScales
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.formats import other_cache_format, quantization_config
+from kvcalib.checkpoint.formats.base import is_fp8_scheme
+from kvcalib.checkpoint.names import ON_PROJECTION
+from kvcalib.errors import OptionError
+from kvcalib.findings import Finding, Severity
+from kvcalib.prediction import Prediction
+from kvcalib.scales import LayerScales
+
 from .audit import MEASURE_AT_ONE, RECALIBRATE
+from .engine import Engine, Launch, model_argument
 from .heads import check_heads
-from .prediction import Engine, Launch, Prediction, model_argument
 from .refusal import LoadFailure
 from .versions import CHECK_LIVE
 
@@ -75,7 +77,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         layers=tuple(LayerScales(layer) for layer in decoder.attention if loads),
         backend="TRTLLM",
         basis="source",
-        intake="ignored",
+        scale_route="ignored",
         reads_q_scale=False,
         # Its kernels were not read, so the worse case is taken.
         fp8_query_in_prefill=fp8,

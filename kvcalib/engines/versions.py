@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..report.findings import Finding
+from kvcalib.findings import Code, Finding
+
 from .refusal import TITLES
 
 CHECK_LIVE = "Check the running engine with `kvcalib verify --server`."
@@ -17,4 +18,4 @@ def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]
         message = (
             f"{TITLES[engine]} {version} is not modelled; this prediction is that of {modelled}."
         )
-        yield Finding("unmodelled-version", "warning", message, CHECK_LIVE, engine)
+        yield Code.UNMODELLED_VERSION.finding(message, CHECK_LIVE, engine)

@@ -7,12 +7,13 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup, escape
 
-from ..engines.prediction import Prediction
-from ..version import __version__
+from kvcalib.findings import Severity, group_findings, layer_faults, spans
+from kvcalib.prediction import Prediction
+from kvcalib.results import Quality, Result
+from kvcalib.version import __version__
+
 from . import tables, wording
-from .findings import Severity, fold, layer_faults, spans
 from .plots import Plot, error_plots, range_plots
-from .results import Quality, Result
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def render_page(result: Result, name: str) -> str:
         name=name,
         result=result,
         verdict=_verdict(result),
-        findings=fold(result.findings),
+        findings=group_findings(result.findings),
         sections=[_section(result, engine) for engine, p in result.engines.items() if p.layers],
         server_faults={g.prompts: "error" for g in result.server or () if not g.gap <= g.limit},
         tables=tables,

@@ -8,10 +8,10 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..errors import OptionError, OutputError
-from ..ranks import launched_rank
-from .findings import Finding
-from .results import Result
+from kvcalib.errors import OptionError, OutputError
+from kvcalib.findings import Code
+from kvcalib.results import Result
+from kvcalib.runtime.ranks import launched_rank
 
 _CHECK_PATH = "Check the path, its permissions and the free space."
 
@@ -52,7 +52,7 @@ def with_report(result: Result, name: str, report: str | Path | None) -> Result:
     except Exception as error:
         message = f"The report {report} was not written: {_reason(error)}."
         fix = _CHECK_PATH if isinstance(error, OSError) else getattr(error, "fix", "")
-        return result.adding([Finding("report-not-written", "warning", message, fix)])
+        return result.adding([Code.REPORT_NOT_WRITTEN.finding(message, fix)])
     return result
 
 

@@ -16,10 +16,12 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from ..checkpoint.names import KINDS
-from ..engines.prediction import Prediction
-from .results import LayerQuality, PositionQuality, Quality
-from .windows import UNSCALED, Span, Window, element_type, windows
+from kvcalib.cache_format import FORMATS
+from kvcalib.prediction import Prediction
+from kvcalib.results import LayerQuality, PositionQuality, Quality
+from kvcalib.scales import KINDS
+
+from .windows import Span, Window, element_type, windows
 
 _INK, _GREY, _GRID = "#17212f", "#5d6878", "#e8ebf0"
 _BLUE, _PALE, _PALEST = "#2f66c4", "#a9c4ee", "#dde8f9"
@@ -61,14 +63,14 @@ def range_plots(prediction: Prediction, quality: Quality | None) -> list[Plot]:
     """One for each of Q, K and V that is held in fp8, on a common axis."""
     by_kind = {kind: windows(prediction, quality, kind) for kind in KINDS}
     dtypes = {kind: dtype for kind in KINDS if (dtype := element_type(prediction, kind))}
-    sizes = [UNSCALED[dtype][1] for dtype in dtypes.values()]
+    sizes = [FORMATS[dtype].largest for dtype in dtypes.values()]
     for window in (window for found in by_kind.values() for window in found):
         sizes += window.some_head or ()
         sizes += [window.seen.amax] if window.seen and 0 < window.seen.amax < math.inf else []
     return [
         _plot(
             f"{kind.upper()} in {dtype.removeprefix('fp8_')}",
-            partial(_ranges, by_kind[kind], UNSCALED[dtype][1], (min(sizes), max(sizes))),
+            partial(_ranges, by_kind[kind], FORMATS[dtype].largest, (min(sizes), max(sizes))),
         )
         for kind, dtype in dtypes.items()
         if by_kind[kind]

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..checkpoint.names import KINDS
-from ..engines.prediction import Prediction
-from .results import Advice, LayerQuality, Plan, Quality, ServerGap
+from kvcalib.prediction import Prediction
+from kvcalib.results import Advice, LayerQuality, Plan, Quality, ServerGap
+from kvcalib.scales import KINDS
+
 from .wording import figure, percent, scale, size
 
 

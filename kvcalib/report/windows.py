@@ -3,18 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from ..checkpoint.names import Kind
-from ..dtypes import E4M3_MAX, CacheDtype
-from ..engines.prediction import Prediction
-from .results import Quality, TensorQuality
+from kvcalib.cache_format import FORMATS, CacheDtype
+from kvcalib.prediction import Prediction
+from kvcalib.results import Quality, TensorQuality
+from kvcalib.scales import Kind
 
 Span = tuple[float, float]
-
-# From the smallest subnormal to the largest finite value.
-UNSCALED: dict[CacheDtype, Span] = {
-    CacheDtype.FP8_E4M3: (2.0**-9, E4M3_MAX),
-    CacheDtype.FP8_E5M2: (2.0**-16, 57344.0),
-}
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,7 @@ def windows(prediction: Prediction, quality: Quality | None, kind: Kind) -> list
     dtype = element_type(prediction, kind)
     if dtype is None:
         return []
-    least, most = UNSCALED[dtype]
+    least, most = FORMATS[dtype].smallest, FORMATS[dtype].largest
     seen = {layer.layer: getattr(layer, kind) for layer in quality.layers} if quality else {}
     found = []
     for layer in prediction.layers:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from ..checkpoint.names import KINDS
-from ..engines.prediction import Prediction
-from .results import Quality, Result
+from kvcalib.prediction import Prediction
+from kvcalib.results import Quality, Result
+from kvcalib.scales import KINDS
 
 BASES = {"run": "checked against a run of the engine", "source": "from reading the engine"}
 

@@ -46,7 +46,7 @@ def solve(problem, variant):
 
 @every_variant
 @both_phases
-def test_fault_18_each_scale_is_applied(device, variant, queries):
+def test_each_scale_is_applied(device, variant, queries):
     problem = pose(device, variant, 40, queries)
     options, expected = solve(problem, variant)
     out = problem.attend(**options)
@@ -60,7 +60,7 @@ def test_fault_18_each_scale_is_applied(device, variant, queries):
 
 
 @pytest.mark.parametrize("name", ["k_scale", "v_scale"])
-def test_fault_18_each_scale_is_applied_on_write(device, name):
+def test_each_scale_is_applied_on_write(device, name):
     before, after = make_problem(device, [40]), make_problem(device, [40])
     after.scales[name] = after.scales[name] * 2
     halves = (p.write().cache.view(torch.uint8).chunk(2, -1) for p in (before, after))
@@ -70,7 +70,7 @@ def test_fault_18_each_scale_is_applied_on_write(device, name):
 
 @every_variant
 @both_phases
-def test_fault_19_error_does_not_grow_with_length(device, variant, queries):
+def test_error_does_not_grow_with_length(device, variant, queries):
     errors = []
     for length in (1024, 131072 if device == "cuda" or variant == "plain" else 8192):
         problem = pose(device, variant, length, queries)
@@ -83,7 +83,7 @@ def test_fault_19_error_does_not_grow_with_length(device, variant, queries):
 
 @every_variant
 @both_phases
-def test_fault_20_small_weights_survive_beside_a_sink(device, variant, queries):
+def test_small_weights_survive_beside_a_sink(device, variant, queries):
     problem = pose(device, variant, 32768 if device == "cuda" else 4096, queries)
     problem.q *= 0.3
     problem.q[..., 0], problem.k[..., 0] = 12, 0

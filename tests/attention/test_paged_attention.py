@@ -69,7 +69,7 @@ def test_pages_behind_the_window_may_be_freed(device, queries):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float8_e4m3fnuz])
-def test_fault_a_a_cache_of_another_dtype_is_refused(device, dtype):
+def test_a_cache_of_another_dtype_is_refused(device, dtype):
     problem = make_problem(device, [8])
     problem.cache = torch.empty_like(problem.cache, dtype=dtype)
     with pytest.raises(TypeError, match="cache must be"):

@@ -51,9 +51,9 @@ def test_ragged_batches_match_pytorch(launched, group, head_dim, dtype):
 @pytest.mark.parametrize(
     "fault",
     [
-        faults.test_fault_18_each_scale_is_applied,
-        faults.test_fault_19_error_does_not_grow_with_length,
-        faults.test_fault_20_small_weights_survive_beside_a_sink,
+        faults.test_each_scale_is_applied,
+        faults.test_error_does_not_grow_with_length,
+        faults.test_small_weights_survive_beside_a_sink,
     ],
 )
 def test_known_faults(launched, fault):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import kvcalib
-from kvcalib.checkpoint import staging
-from kvcalib.checkpoint.files import locate
+from kvcalib.checkpoint.source.folder import locate
+from kvcalib.checkpoint.write import staging
 from kvcalib.errors import CheckpointError, OptionError, OutputError
 from tests.checkpoint.folders import FIRST, INDEX, calibrated, contents, k_scale, lone, weights
 from tests.checkpoint.folders import save as save_folder

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import kvcalib
-from kvcalib.checkpoint import files, staging, write
+from kvcalib.checkpoint.source import folder as source_folder
+from kvcalib.checkpoint.write import staging, writer
 from kvcalib.errors import CheckpointError, KvcalibError, OutputError
 from tests.checkpoint.folders import SECOND, calibrated, contents, k_scale, lone
 from tests.support.checkpoints import base_model
@@ -41,8 +42,8 @@ def interrupted(step, fault):
             name = function.__name__ if owner in ("posix", "fcntl", "io", "_io") else None
         else:
             return
-        reads = frame.f_code.co_filename == files.__file__ or (
-            name == "open" and frame.f_back.f_code.co_filename == files.__file__
+        reads = frame.f_code.co_filename == source_folder.__file__ or (
+            name == "open" and frame.f_back.f_code.co_filename == source_folder.__file__
         )
         if name and not reads and (seen or name == "mkdir"):
             seen.append(name)
@@ -139,7 +140,7 @@ def test_calibrate_that_fails_between_weights_and_config_leaves_nothing(tmp_path
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(OutputError, match="No space left"):
-        patch.setattr(write, "write_document", full)
+        patch.setattr(writer, "write_document", full)
         kvcalib.calibrate(model, output, **options)
     assert contents(tmp_path) == {} and contents(model) == before
 

@@ -20,8 +20,8 @@ import kvcalib
 from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.edit import with_scale_tensors
-from kvcalib.checkpoint.space import bytes_to_write
-from kvcalib.checkpoint.staging import choose_destination
+from kvcalib.checkpoint.write.space import bytes_to_write
+from kvcalib.checkpoint.write.staging import choose_destination
 from tests.checkpoint.folders import (
     CONFIG,
     FIRST,

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.commands.recipe import load_recipe
 from kvcalib.data.encode import Encoder
 from kvcalib.data.select import calibration_rows
 from kvcalib.errors import KvcalibError
-from kvcalib.recipe import load_recipe
 from tests.support.checkpoints import base_model
 
 

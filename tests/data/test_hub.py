@@ -2,8 +2,8 @@
 
 import pytest
 
+from kvcalib.commands.recipe import load_recipe
 from kvcalib.data.sources import resolve
-from kvcalib.recipe import load_recipe
 
 datasets = pytest.importorskip("datasets")
 

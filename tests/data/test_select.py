@@ -8,10 +8,10 @@ import pytest
 
 import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.commands.recipe import Recipe, load_recipe
 from kvcalib.data.encode import Encoder
 from kvcalib.data.select import calibration_rows, verification_rows
 from kvcalib.errors import DataError
-from kvcalib.recipe import Recipe, load_recipe
 from tests.support.checkpoints import base_model
 from tests.support.models import save_model
 

@@ -7,12 +7,12 @@ import pytest
 from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
-from kvcalib.engines.plan import place_scales
-from kvcalib.engines.prediction import Launch
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.layout import place_scales
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.scales import LayerScales
 from tests.oracles.sglang.cases import MODELS, Case, build, mutations, scale
-from tests.support.shared import shared
+from tests.support.fixtures import FIXTURES
 
 SOUND = tuple(LayerScales(i, (scale("k", i),), (scale("v", i),)) for i in (0, 1))
 UNSCALED = (LayerScales(0), LayerScales(1))
@@ -44,7 +44,7 @@ def verdict(checkpoint, launch=None, engine="sglang"):
     ],
 )
 def test_peers_checkpoints(name, expected):
-    assert verdict(open_checkpoint(shared(f"checkpoints/{name}")))[1] == expected
+    assert verdict(open_checkpoint(FIXTURES / f"checkpoints/{name}"))[1] == expected
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_scale_files_hold_the_larger_scale_for_each_fitting_size(make):
     written = {tp for tp, file in filenames.SGLANG_SCALES.items() if file in placed.documents}
     assert written == {1, 2, 4}  # four query heads
     prediction, codes = verdict(placed, Launch(tp=2))
-    assert (codes, prediction.intake) == (set(), "side-file")
+    assert (codes, prediction.scale_route) == (set(), "side-file")
     assert prediction.layers == (LayerScales(0, (0.5,), (0.5,)), LayerScales(1, (0.75,), (0.75,)))
     path = f"{placed.name}/{filenames.SGLANG_SCALES[2]}"
     assert shlex.split(prediction.serve_command)[-2:] == ["--quantization-param-path", path]

@@ -18,13 +18,13 @@ import pytest
 from kvcalib import apply
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
-from kvcalib.engines.prediction import Launch
+from kvcalib.engines.engine import Launch
 from kvcalib.engines.sglang.loaders import LOADERS
 from tests.engines import config_edits
 from tests.oracles.sglang import cases
 from tests.oracles.sglang.cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
 from tests.support import checkpoints as ck
-from tests.support.shared import SHARED
+from tests.support.fixtures import FIXTURES
 
 PYTHON = os.environ.get("KVCALIB_SGLANG_PYTHON")
 FLAGS = (None, "auto", "fp8", "fp8_e5m2", "bfloat16")
@@ -112,7 +112,7 @@ def chosen_cases():
         for case in every_case()
     )
     unique = [case for case in dict.fromkeys(every) if case not in PINNED]
-    peers = [path.name for path in sorted(SHARED.glob("checkpoints/*/"))]
+    peers = [path.name for path in sorted(FIXTURES.glob("checkpoints/*/"))]
     if os.environ.get("KVCALIB_DIFFERENTIAL") == "all":
         return [*PINNED, *unique, *peers]
     return [*PINNED, *random.Random(0).sample(unique, 40), *peers]
@@ -123,7 +123,7 @@ CASES = chosen_cases()
 
 def build(case, folder):
     if isinstance(case, str):
-        return SHARED / "checkpoints" / case
+        return FIXTURES / "checkpoints" / case
     if isinstance(case, Saved):
         return ck.base_model(case.family)
     if isinstance(case, Written):

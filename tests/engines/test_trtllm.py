@@ -3,12 +3,12 @@ import pytest
 from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
-from kvcalib.engines.plan import place_scales
-from kvcalib.engines.prediction import Launch
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.layout import place_scales
 from kvcalib.errors import OptionError
 from kvcalib.scales import LayerScales
 from tests.oracles.sglang.cases import AUTO_FP8, FORMATS, W8A8, Case, build, mutations
-from tests.support.shared import shared
+from tests.support.fixtures import FIXTURES
 
 IGNORED = {"scales-ignored"}
 
@@ -43,7 +43,7 @@ def with_block(checkpoint, block):
     ],
 )
 def test_peers_checkpoints(name, expected, flagged):
-    prediction, codes = verdict(open_checkpoint(shared(f"checkpoints/{name}")))
+    prediction, codes = verdict(open_checkpoint(FIXTURES / f"checkpoints/{name}"))
     assert codes == expected
     assert prediction.loads == ("load-failure" not in expected)
     assert prediction.serve_command.endswith("--kv_cache_dtype fp8") == flagged
@@ -53,7 +53,7 @@ def test_peers_checkpoints(name, expected, flagged):
 def test_no_name_reaches_an_fp8_cache(make, names):
     prediction, codes = verdict(make(Case(format="modelopt", names=names)))
     assert prediction.layers == (LayerScales(0), LayerScales(1))
-    assert (codes, prediction.intake, prediction.basis) == (IGNORED, "ignored", "source")
+    assert (codes, prediction.scale_route, prediction.basis) == (IGNORED, "ignored", "source")
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 
 from kvcalib import engines
+from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.dtypes import CacheDtype
 from kvcalib.engines import judge
-from kvcalib.engines.prediction import Launch
+from kvcalib.engines.engine import Launch
 from kvcalib.errors import KvcalibError, OptionError
-from kvcalib.report.findings import passes
+from kvcalib.findings import passes
 from tests.engines.vllm_cases import Case, build
 from tests.support import checkpoints as ck
+from tests.support.fixtures import FIXTURES
 from tests.support.hollow import write_hollow_checkpoint
 from tests.support.models import edit_json, edit_tensors
-from tests.support.shared import shared
 
 LAST = "model.layers.1.self_attn"
 
@@ -68,7 +68,7 @@ def make(tmp_path):
     ],
 )
 def test_the_peers_checkpoints(name, expected, flagged):
-    prediction, findings = verdict(shared(f"checkpoints/{name}"))
+    prediction, findings = verdict(FIXTURES / f"checkpoints/{name}")
     assert codes(findings) == expected
     assert ("--kv-cache-dtype fp8" in prediction.serve_command) == flagged
 

@@ -9,12 +9,12 @@ import pytest
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
-from kvcalib.engines.prediction import Launch
-from kvcalib.report.findings import passes
+from kvcalib.engines.engine import Launch
+from kvcalib.findings import passes
 from tests.engines.vllm_cases import MULTIMODAL, Case, all_cases, build
 from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
 from tests.support.checkpoints import FAMILIES
-from tests.support.shared import SHARED
+from tests.support.fixtures import FIXTURES
 
 # One refusal of each kind, and the configs that kvcalib writes for experts and for Llama 4.
 PINNED = (
@@ -40,7 +40,7 @@ def chosen_cases():
 
 
 CASES = chosen_cases()
-PEERS = sorted(SHARED.glob("checkpoints/*/"))
+PEERS = sorted(FIXTURES.glob("checkpoints/*/"))
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_prediction_equals_the_loader_and_wrong_scales_never_pass(case, outcomes
     assert repr(predicted_scales(prediction)) == repr(real)  # exact, and NaN equals NaN
     if not (cache.startswith("fp8") and holds(case, real, sound)):
         # An engine that takes no scales from anyone is a warning, for the measured check to judge.
-        assert not passes(judgement.findings, strict=prediction.intake == "ignored")
+        assert not passes(judgement.findings, strict=prediction.scale_route == "ignored")
 
 
 def predicted_scales(prediction):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from kvcalib.dtypes import CacheDtype
+from kvcalib.cache_format import CacheDtype
 from kvcalib.engines.vllm.parameters import _rounded
 
 EDGES = [0.0, 65504.0, 65519.0, 65520.0, 2.0**-25, 3.4e38, 1e300, math.inf, math.nan]

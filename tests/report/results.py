@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from kvcalib.dtypes import CacheDtype
-from kvcalib.engines.prediction import Prediction
-from kvcalib.report.findings import Finding
-from kvcalib.report.results import (
+from kvcalib.cache_format import CacheDtype
+from kvcalib.findings import Finding
+from kvcalib.prediction import Prediction
+from kvcalib.results import (
     Advice,
     LayerCost,
     LayerQuality,

@@ -9,13 +9,13 @@ import matplotlib
 import pytest
 import torch
 
-from kvcalib.dtypes import CacheDtype
+from kvcalib.cache_format import CacheDtype
+from kvcalib.findings import Finding
 from kvcalib.report import wording
 from kvcalib.report.document import render_page
-from kvcalib.report.findings import Finding
 from kvcalib.report.plots import range_plots
-from kvcalib.report.results import Result
 from kvcalib.report.windows import windows
+from kvcalib.results import Result
 from kvcalib.scales import LayerScales
 from tests.report import results
 

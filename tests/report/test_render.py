@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 import pytest
-from kvcalib.cli.render import render
 
-from kvcalib.report.findings import Finding
-from kvcalib.report.results import Result
+from kvcalib.cli.render import render
+from kvcalib.findings import Finding
+from kvcalib.results import Result
 from kvcalib.scales import LayerScales
 from tests.report import results
 

@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.model.attention import Attention
-from kvcalib.model.compute import choose_compute
-from kvcalib.model.runner import Runner
 from kvcalib.progress import silent
+from kvcalib.runtime.attention import Attention
+from kvcalib.runtime.compute import choose_compute
+from kvcalib.runtime.runner import Runner
 
 from . import models
 from .models import SIZES, edit_tensors, save_tokenizer
@@ -36,7 +36,7 @@ class Family:
     settings: dict = field(default_factory=dict)
     module: str = "model.layers.{}.self_attn"
     layers: tuple[int, ...] = (0, 1)
-    donors: dict[int, int] = field(default_factory=dict)
+    kv_sharing: dict[int, int] = field(default_factory=dict)
     wrapper: dict | None = None
     rename: tuple[str, str] | None = None
 
@@ -69,7 +69,7 @@ _SHARING = {
     "final_logit_softcapping": 3.0,
 }
 _GEMMA4 = _SHARING | {"global_head_dim": 64, "pad_token_id": 0}
-_SHARED = {"layers": (0, 1, 2, 3), "donors": {2: 0, 3: 1}}
+_SHARED = {"layers": (0, 1, 2, 3), "kv_sharing": {2: 0, 3: 1}}
 _DEEPSEEK = {
     "num_hidden_layers": 3,
     "num_key_value_heads": 4,

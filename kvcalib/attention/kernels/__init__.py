@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..call import Call
+from kvcalib.attention.call import Call
+
 from . import decode, prefill
 
 MAX_HEAD_DIM = 256

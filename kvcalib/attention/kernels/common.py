@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..call import Call
+from kvcalib.attention.call import Call
 
 # Any run-time argument of a kernel. Triton would take `int` to mean 32 bits, too few for a
 # stride, and `float` to mean never None.

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..call import Call
+from kvcalib.attention.call import Call
+
 from .common import (
     LOG2E,
     NO_SCORE,

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..call import Call
+from kvcalib.attention.call import Call
+
 from .common import (
     LOG2E,
     NO_SCORE,

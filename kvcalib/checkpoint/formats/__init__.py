@@ -1,6 +1,7 @@
 """Formats say where a scale is stored: tensor names and config keys. Engines say what follows."""
 
-from ..contents import Checkpoint
+from kvcalib.checkpoint.contents import Checkpoint
+
 from . import compressed_tensors, fp8, modelopt, quark
 from .base import Format, is_fp8_scheme, quantization_config
 

@@ -5,8 +5,8 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from ..contents import Checkpoint, Json
-from ..names import Spelling
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.names import Spelling
 
 _PLACES = (
     ("quantization_config",),

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from .. import filenames, names
-from ..contents import Checkpoint, Json
-from ..decoder import text_config
-from ..edit import with_documents
+from kvcalib.checkpoint import filenames, names
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.decoder import text_config
+from kvcalib.checkpoint.edit import with_documents
+
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
 _KV_ONLY: Json = {

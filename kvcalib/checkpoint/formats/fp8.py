@@ -1,8 +1,9 @@
 """`quant_method: fp8`: AutoFP8's format, and the block-wise one of DeepSeek and Qwen."""
 
-from .. import filenames, names
-from ..contents import Checkpoint
-from ..edit import with_documents
+from kvcalib.checkpoint import filenames, names
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.edit import with_documents
+
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
 

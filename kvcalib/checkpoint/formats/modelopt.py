@@ -1,8 +1,9 @@
 """NVIDIA ModelOpt: a block in config.json, the side file hf_quant_config.json, or both."""
 
-from .. import filenames, names
-from ..contents import Checkpoint, Json
-from ..edit import with_documents
+from kvcalib.checkpoint import filenames, names
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.edit import with_documents
+
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
 _SCHEME: Json = {"dynamic": False, "num_bits": 8, "type": "float"}

@@ -2,8 +2,9 @@
 
 from fnmatch import fnmatchcase
 
-from .. import filenames, names
-from ..contents import Checkpoint, Json
+from kvcalib.checkpoint import filenames, names
+from kvcalib.checkpoint.contents import Checkpoint, Json
+
 from .base import Format, quantization_config
 
 

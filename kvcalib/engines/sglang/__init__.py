@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from ...checkpoint import filenames
-from ...checkpoint.contents import Checkpoint, Json
-from ...scales import LayerScales
-from ..prediction import Engine, Launch, Prediction
-from ..refusal import LoadFailure
-from ..settings import check_settings
-from ..versions import is_release
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.engines.engine import Engine, Launch
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.settings import check_settings
+from kvcalib.engines.versions import is_release
+from kvcalib.prediction import Prediction
+from kvcalib.scales import LayerScales
+
 from . import backends, caveats
 from .launch import cache_dtype, cache_flag, check_ranks, serve_command
 from .loaders import LOADERS, REQUIRED, SPELLED_OUT, SUFFIXES, UNMODELLED, Loader
@@ -30,9 +32,9 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     file = filenames.SGLANG_SCALES.get(launch.tp)
     findings = list(caveats.unmodelled(decoder.architecture, version))
     quantization, failure = _read(checkpoint, loader)
-    intake = caveats.intake_of(loader, quantization, file in checkpoint.documents)
+    scale_route = caveats.scale_route_of(loader, quantization, file in checkpoint.documents)
     auto_is_fp8 = quantization.auto_is_fp8 and loader.follows_config
-    if flag is None and (intake == "side-file" or not auto_is_fp8):
+    if flag is None and (scale_route == "side-file" or not auto_is_fp8):
         flag = "fp8_e4m3"
     cache = cache_dtype(flag, auto_is_fp8, decoder)
     backend = backends.select_backend(decoder, asked, cache)
@@ -48,10 +50,10 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         findings.append(error.finding(NAME))
     else:
         findings += caveats.misread_weights(checkpoint, quantization)
-        findings += caveats.lost_scales(decoder.architecture, intake, quantization, backend)
+        findings += caveats.lost_scales(decoder.architecture, scale_route, quantization, backend)
         if not backend.applies_scales:
             layers = tuple(LayerScales(used.layer) for used in layers)
-        elif intake == "side-file":
+        elif scale_route == "side-file":
             layers, faults = read_scale_file(checkpoint, launch.tp, flag)
             findings += faults
         findings += backends.misreadings(decoder, backend, cache, layers)
@@ -63,7 +65,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         and asked is None
         and not decoder.is_mla
     )
-    passed = file if intake == "side-file" and file in checkpoint.documents else None
+    passed = file if scale_route == "side-file" and file in checkpoint.documents else None
     return Prediction(
         engine=NAME,
         version=version,
@@ -73,7 +75,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         layers=layers,
         backend=backend.name,
         basis="run" if confirmed else "source",
-        intake=intake if backend.applies_scales else "ignored",
+        scale_route=scale_route if backend.applies_scales else "ignored",
         reads_q_scale=False,
         fp8_query_in_prefill=backend.fp8_query_in_prefill and cache.is_fp8,
         fp8_query_in_decode=backend.fp8_query_in_decode and cache.is_fp8,
@@ -84,7 +86,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
 def side_files(checkpoint: Checkpoint, scales: Sequence[LayerScales]) -> dict[str, Json]:
     """The --quantization-param-path files, where SGLang has no other route."""
     loader = LOADERS.get(checkpoint.decoder.architecture, UNMODELLED)
-    if caveats.intake_of(loader, _read(checkpoint, loader)[0], has_file=False) != "side-file":
+    if caveats.scale_route_of(loader, _read(checkpoint, loader)[0], has_file=False) != "side-file":
         return {}
     return scale_files(checkpoint.decoder, scales)
 

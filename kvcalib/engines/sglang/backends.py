@@ -7,12 +7,13 @@ rounds Q to fp8 does so at 1.0.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...checkpoint.decoder import Decoder
-from ...dtypes import CacheDtype
-from ...errors import OptionError
-from ...report.findings import Finding
-from ...scales import LayerScales
-from ..refusal import LoadFailure
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.errors import OptionError
+from kvcalib.findings import Code, Finding
+from kvcalib.scales import LayerScales
+
 from .release import NAME
 
 
@@ -107,7 +108,7 @@ def misreadings(
         else:
             continue
         message = f"SGLang's {backend.name} backend {fault}."
-        yield Finding("cache-misread", "error", message, fix, NAME, used.layer)
+        yield Code.CACHE_MISREAD.finding(message, fix, NAME, used.layer)
 
 
 def _allowed(decoder: Decoder) -> tuple[str, ...]:

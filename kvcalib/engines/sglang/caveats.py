@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
-from ...checkpoint.contents import Checkpoint
-from ...report.findings import Finding
-from ..audit import MEASURE_AT_ONE, OTHER_WEIGHTS, REPAIR
-from ..prediction import Intake
-from ..versions import CHECK_LIVE, check_release
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.engines.audit import MEASURE_AT_ONE, OTHER_WEIGHTS, REPAIR
+from kvcalib.engines.versions import CHECK_LIVE, check_release
+from kvcalib.findings import Code, Finding
+from kvcalib.prediction import ScaleRoute
+
 from .backends import Backend
 from .loaders import LOADERS, Loader
 from .quantization import Quantization
 from .release import MODELLED, NAME
 
 
-def intake_of(loader: Loader, quantization: Quantization, has_file: bool) -> Intake:
+def scale_route_of(loader: Loader, quantization: Quantization, has_file: bool) -> ScaleRoute:
     """The file cannot be added to a layer that has parameters: torch rejects a float for one."""
     if loader.takes and quantization.slots:
         return "tensors"
@@ -31,31 +32,31 @@ def unmodelled(architecture: str, version: str) -> Iterator[Finding]:
             f"SGLang's loader for {architecture or 'this model'} is not modelled. It may load the "
             "scales, drop them or crash on them; this prediction assumes 1.0."
         )
-        yield Finding("unmodelled-architecture", "warning", message, CHECK_LIVE, NAME)
+        yield Code.UNMODELLED_ARCHITECTURE.finding(message, CHECK_LIVE, NAME)
 
 
 def lost_scales(
-    architecture: str, intake: Intake, quantization: Quantization, backend: Backend
+    architecture: str, scale_route: ScaleRoute, quantization: Quantization, backend: Backend
 ) -> Iterator[Finding]:
-    """`intake` is the loader's, before the backend has its say."""
+    """`scale_route` is the loader's, before the backend has its say."""
     if not backend.applies_scales:
         message = f"SGLang's {backend.name} backend ignores this model's scales, and runs at 1.0."
-        yield Finding("scales-ignored", "warning", message, MEASURE_AT_ONE, NAME)
-    elif intake == "ignored" and architecture in LOADERS:
+        yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
+    elif scale_route == "ignored" and architecture in LOADERS:
         message = f"SGLang builds {architecture} without KV scales: any checkpoint runs at 1.0."
-        yield Finding("scales-ignored", "warning", message, MEASURE_AT_ONE, NAME)
-    elif intake == "ruled-out":
+        yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
+    elif scale_route == "ruled-out":
         message = (
             f"SGLang takes no KV scales for {architecture} with {quantization.method} weights."
         )
-        yield Finding("scales-ruled-out", "error", message, OTHER_WEIGHTS, NAME)
-    elif intake == "tensors" and quantization.refused_scheme:
+        yield Code.SCALES_RULED_OUT.finding(message, OTHER_WEIGHTS, NAME)
+    elif scale_route == "tensors" and quantization.refused_scheme:
         message = (
             "SGLang disregards this kv_cache_scheme and every scale with it: it takes only an "
             "object for 8-bit float, static, symmetric, with one scale per tensor."
         )
         fix = f"{REPAIR} For per-head scales, calibrate with `--granularity tensor`."
-        yield Finding("scheme-ignored", "error", message, fix, NAME)
+        yield Code.SCHEME_IGNORED.finding(message, fix, NAME)
 
 
 def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Iterator[Finding]:
@@ -65,7 +66,7 @@ def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Itera
     if fused and checkpoint.decoder.architecture == "Llama4ForCausalLM":
         message = "SGLang's text-only Llama 4 class leaves fused experts unloaded, and serves on."
         fix = "Start from the published, multimodal checkpoint."
-        yield Finding("weights-mismatch", "error", message, fix, NAME)
+        yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME)
     stored = any(tensor.dtype.startswith("F8") for tensor in checkpoint.weights.values())
     plain = quantization.ignores_all
     if quantization.method in ("fp8", "modelopt_fp8") and not (stored or plain):
@@ -75,4 +76,4 @@ def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Itera
     else:
         return
     fix = "Restore the config that the weights were exported with."
-    yield Finding("weights-mismatch", "error", message, fix, NAME)
+    yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME)

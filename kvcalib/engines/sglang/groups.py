@@ -6,9 +6,9 @@ Files are in layers/quantization/compressed_tensors/.
 import re
 from collections.abc import Iterator
 
-from ...checkpoint.contents import Checkpoint, Json
-from ..refusal import LoadFailure, json_object
-from ..schemes import ACTIVATION_FORMATS, check_scheme, matches, patterns
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
+from kvcalib.engines.refusal import LoadFailure, json_object
 
 # utils.py: is_activation_quantization_format
 _READS_INPUTS = (*ACTIVATION_FORMATS, "mxfp4-pack-quantized", "pack-quantized", "mxfp8-quantized")

@@ -2,13 +2,13 @@
 
 import shlex
 
-from ...checkpoint.contents import Checkpoint
-from ...checkpoint.decoder import Decoder
-from ...dtypes import CacheDtype
-from ...errors import OptionError
-from ..heads import check_heads
-from ..prediction import Launch, model_argument
-from ..refusal import LoadFailure
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.engine import Launch, model_argument
+from kvcalib.engines.heads import check_heads
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.errors import OptionError
 
 # arg_groups/choices.py: BUILT_IN_KV_CACHE_DTYPES, less the integer and block-scaled formats.
 _CACHE_FLAGS = {

@@ -6,7 +6,7 @@ SGLang has no common path: a name that one model loads, another drops and a thir
 from dataclasses import dataclass, replace
 from enum import Flag, auto
 
-from ..settings import GELU_TANH, PLAIN_GPT2, SILU, Settings
+from kvcalib.engines.settings import GELU_TANH, PLAIN_GPT2, SILU, Settings
 
 
 class Name(Flag):

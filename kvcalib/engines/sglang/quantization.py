@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from ...checkpoint import filenames
-from ...checkpoint.contents import Checkpoint, Json
-from ...checkpoint.formats import quantization_config
-from ...checkpoint.formats.base import is_fp8_scheme
-from ..refusal import CORRECT, LoadFailure, json_object
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.formats import quantization_config
+from kvcalib.checkpoint.formats.base import is_fp8_scheme
+from kvcalib.engines.refusal import CORRECT, LoadFailure, json_object
+
 from .groups import check_groups
 
 # layers/quantization/__init__.py: the other methods on CUDA that give attention no scales.

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...checkpoint import filenames
-from ...checkpoint.contents import Checkpoint, Json
-from ...checkpoint.decoder import Decoder
-from ...report.findings import Finding, Severity
-from ...scales import LayerScales
-from ..audit import RECALIBRATE, intended_scales, placeholder_layers
-from ..heads import splits_over
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.audit import RECALIBRATE, intended_scales, placeholder_layers
+from kvcalib.engines.heads import splits_over
+from kvcalib.findings import Code, Finding, Severity
+from kvcalib.scales import LayerScales
+
 from .release import NAME
 
 _DTYPE = "float8_e4m3fn"
@@ -48,11 +49,11 @@ def read_scale_file(
             "rank(s): it runs at 1.0."
         )
         fix = _WRITE if file else f"Use one of --tp {', '.join(map(str, filenames.SGLANG_SCALES))}."
-        return unscaled, [Finding("scale-file-missing", "error", message, fix, NAME)]
+        return unscaled, [Code.SCALE_FILE_MISSING.finding(message, fix, NAME)]
     if flag != "fp8_e4m3":
         message = f"SGLang reads {file} only with --kv-cache-dtype fp8_e4m3, so it runs at 1.0."
         fix = "Spell out --kv-cache-dtype fp8_e4m3."
-        return unscaled, [Finding("scale-file-unread", "error", message, fix, NAME)]
+        return unscaled, [Code.SCALE_FILE_UNREAD.finding(message, fix, NAME)]
     ranks, findings = [], []
     for rank in range(tp):
         try:
@@ -60,7 +61,7 @@ def read_scale_file(
         except ValueError as fault:
             ranks.append(dict.fromkeys(range(decoder.num_layers), 1.0))
             message = f"SGLang rejects {file} and runs at 1.0, though it logs success: {fault}."
-            findings.append(Finding("scale-file-invalid", "error", message, _WRITE, NAME))
+            findings.append(Code.SCALE_FILE_INVALID.finding(message, _WRITE, NAME))
     findings = list(dict.fromkeys(findings)) or list(_audit(checkpoint, file, ranks))
     values = {i: _by_head([rank[i] for rank in ranks], decoder) for i in decoder.attention}
     return tuple(LayerScales(layer, both, both) for layer, both in values.items()), findings

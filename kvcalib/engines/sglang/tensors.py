@@ -2,10 +2,11 @@
 
 import math
 
-from ...checkpoint.contents import Checkpoint, StoredScale
-from ...scales import LayerScales
-from ..audit import RECALIBRATE
-from ..refusal import LoadFailure
+from kvcalib.checkpoint.contents import Checkpoint, StoredScale
+from kvcalib.engines.audit import RECALIBRATE
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.scales import LayerScales
+
 from .loaders import SUFFIXES, Loader, Name
 
 _UNSET = -1.0  # layers/quantization/kv_cache.py: create_weights

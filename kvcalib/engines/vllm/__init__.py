@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
-from ...checkpoint.contents import Checkpoint
-from ...dtypes import CacheDtype
-from ...report.findings import Finding
-from ...scales import LayerScales
-from ..prediction import Engine, Launch, Prediction
-from ..refusal import LoadFailure
-from ..versions import is_release
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.engines.engine import Engine, Launch
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.versions import is_release
+from kvcalib.findings import Code
+from kvcalib.prediction import Prediction
+from kvcalib.scales import LayerScales
+
 from . import backends, parameters
 from .architectures import Architecture, architecture_of
-from .caveats import caveats, intake_of, shadowing_files
+from .caveats import caveats, scale_route_of, shadowing_files
 from .launch import auto_model_dtype, cache_dtype, check_launch, serve_command
 from .quantization import Quantization, read_quantization
 from .release import MODELLED, NAME, check_version
@@ -51,7 +53,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         findings.append(failure.finding(NAME))
     if backend and (fault := backends.first_request_fault(backend, cache, model_dtype)):
         message = f"vLLM loads, then fails when attention first runs: {backend.name} {fault[0]}."
-        findings.append(Finding("backend-unsupported", "error", message, fault[1], NAME))
+        findings.append(Code.BACKEND_UNSUPPORTED.finding(message, fault[1], NAME))
     in_prefill = bool(backend and backend.fp8_query_in_prefill and cache.is_fp8)
     in_decode = bool(backend and backend.fp8_query_in_decode and cache.is_fp8)
     confirmed = (
@@ -67,7 +69,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         layers=layers or (),
         backend=backend.name if backend else "none",
         basis="run" if confirmed else "source",
-        intake=intake_of(quantization, architecture),
+        scale_route=scale_route_of(quantization, architecture),
         reads_q_scale=in_prefill or in_decode,
         fp8_query_in_prefill=in_prefill,
         fp8_query_in_decode=in_decode,

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ...checkpoint.decoder import Decoder
-from ..settings import GELU_TANH, PLAIN_GPT2, SILU, Settings
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.settings import GELU_TANH, PLAIN_GPT2, SILU, Settings
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Architecture:
     `unnamed_embedding`, it builds its embedding under the name "" (llama.py: LlamaModel).
     """
 
-    loader: Literal["lenient", "strict", "skips", "deaf"] = "lenient"
+    loader: Literal["lenient", "strict", "skips", "drops"] = "lenient"
     stems: tuple[str, ...] = ()
     hybrid: bool = False
     skips_draft: bool = False
@@ -37,7 +37,7 @@ _GATED: Settings = {
 _PLAIN = Architecture()
 _GEMMA = Architecture(requires=_GATED)
 _MULTIMODAL = replace(_GEMMA, stems=("language_model.model.layers", "model.language_model.layers"))
-_DEEPSEEK = Architecture("deaf", skips_draft=True, requires=SILU)
+_DEEPSEEK = Architecture("drops", skips_draft=True, requires=SILU)
 _LLAMA4 = Architecture("strict", unnamed_embedding=True)
 
 ARCHITECTURES = {
@@ -77,6 +77,6 @@ ARCHITECTURES = {
 
 def architecture_of(decoder: Decoder) -> Architecture:
     """An unlisted class is taken to load as most do or, with MLA, as DeepSeek's does."""
-    loader: Literal["deaf", "lenient"] = "deaf" if decoder.is_mla else "lenient"
+    loader: Literal["drops", "lenient"] = "drops" if decoder.is_mla else "lenient"
     guess = Architecture(loader, hybrid=True, skips_draft=True, modelled=False)
     return ARCHITECTURES.get(decoder.architecture, guess)

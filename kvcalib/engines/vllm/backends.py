@@ -6,11 +6,12 @@ Files are in v1/attention/backends/.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...checkpoint.contents import Checkpoint
-from ...checkpoint.decoder import text_config
-from ...dtypes import CacheDtype
-from ...errors import OptionError
-from ..refusal import LoadFailure
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import text_config
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.errors import OptionError
+
 from .weights import needs_text_only
 
 _E4M3 = (CacheDtype.FP8_E4M3,)

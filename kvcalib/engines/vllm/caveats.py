@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from ...checkpoint.contents import Checkpoint
-from ...report.findings import Finding
-from ..prediction import Intake, Launch
-from ..versions import CHECK_LIVE
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.versions import CHECK_LIVE
+from kvcalib.findings import Code, Finding
+from kvcalib.prediction import ScaleRoute
+
 from .architectures import Architecture
 from .launch import serve_command
 from .quantization import Quantization
@@ -20,10 +22,10 @@ def shadowing_files(checkpoint: Checkpoint) -> list[str]:
     return [file for file in checkpoint.other_files if fnmatchcase(file, pattern)]
 
 
-def intake_of(quantization: Quantization, architecture: Architecture) -> Intake:
+def scale_route_of(quantization: Quantization, architecture: Architecture) -> ScaleRoute:
     if quantization.rules_scales_out:
         return "ruled-out"
-    return "ignored" if architecture.loader == "deaf" else "tensors"
+    return "ignored" if architecture.loader == "drops" else "tensors"
 
 
 def caveats(
@@ -36,29 +38,29 @@ def caveats(
             f"modelled; the prediction takes it to be like "
             f"{'the one for DeepSeek' if decoder.is_mla else 'the common one'}."
         )
-        yield Finding("unmodelled-architecture", "warning", message, CHECK_LIVE, NAME)
+        yield Code.UNMODELLED_ARCHITECTURE.finding(message, CHECK_LIVE, NAME)
     elif quantization.per_head and not decoder.uniform_heads:
         message = "Per-head scales are not modelled where layers differ in their KV head count."
-        yield Finding("unmodelled-architecture", "warning", message, CHECK_LIVE, NAME)
+        yield Code.UNMODELLED_ARCHITECTURE.finding(message, CHECK_LIVE, NAME)
     if files := shadowing_files(checkpoint):
         message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
         fix = (
             "Write a new folder with `kvcalib apply -o`, which leaves that file out, or serve "
             "with --load-format hf --config-format hf."
         )
-        yield Finding("shadowed-weights", "error", message, fix, NAME)
-    intake = intake_of(quantization, architecture)
-    if intake == "ruled-out":
+        yield Code.SHADOWED_WEIGHTS.finding(message, fix, NAME)
+    scale_route = scale_route_of(quantization, architecture)
+    if scale_route == "ruled-out":
         message = f"With {quantization.method} weights vLLM takes no KV scales, and runs at 1.0."
         fix = (
             "Use unquantised, compressed-tensors (W4A16 too), fp8, ModelOpt or Quark weights; or "
             "serve AWQ and GPTQ with SGLang, which reads scales from a file (--engine sglang)."
         )
-        yield Finding("scales-ruled-out", "error", message, fix, NAME)
-    elif intake == "ignored":
+        yield Code.SCALES_RULED_OUT.finding(message, fix, NAME)
+    elif scale_route == "ignored":
         message = "vLLM's own DeepSeek class drops KV scales under every name, and runs at 1.0."
         fix = _transformers_route(checkpoint, quantization, tp)
-        yield Finding("scales-ignored", "warning", message, fix, NAME)
+        yield Code.SCALES_IGNORED.finding(message, fix, NAME)
     elif quantization.method == "quark":
         message = (
             "An entry of Quark's `exclude` matches this attention module, so it has no scales."
@@ -66,7 +68,7 @@ def caveats(
         fix = "Narrow that entry of `exclude` to the projections, such as `re:.*self_attn.*_proj`."
         for layer, module in decoder.attention.items():
             if not quantization.has_slots(module):
-                yield Finding("attention-excluded", "error", message, fix, NAME, layer)
+                yield Code.ATTENTION_EXCLUDED.finding(message, fix, NAME, layer)
 
 
 def _transformers_route(checkpoint: Checkpoint, quantization: Quantization, tp: int) -> str:

@@ -2,11 +2,12 @@
 
 import shlex
 
-from ...checkpoint.contents import Checkpoint
-from ...checkpoint.decoder import Decoder
-from ...dtypes import CacheDtype
-from ...errors import OptionError
-from ..prediction import Launch, model_argument
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.engine import Launch, model_argument
+from kvcalib.errors import OptionError
+
 from .backends import parse_backend
 
 # config/cache.py: CacheDType. None defers to the checkpoint.

@@ -5,12 +5,13 @@ import struct
 from array import array
 from collections.abc import Sequence
 
-from ...checkpoint.contents import StoredScale
-from ...checkpoint.decoder import Decoder
-from ...dtypes import CacheDtype
-from ...scales import LayerScales
-from ..audit import RECALIBRATE
-from ..refusal import LoadFailure
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.contents import StoredScale
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.audit import RECALIBRATE
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.scales import LayerScales
+
 from .quantization import Quantization
 
 Routed = Sequence[tuple[str, StoredScale]]

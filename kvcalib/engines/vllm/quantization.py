@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from ...checkpoint.contents import Checkpoint, Json
-from ...checkpoint.decoder import Decoder
-from ...checkpoint.formats.base import is_fp8_scheme
-from ..refusal import CORRECT, LoadFailure, json_object
-from ..schemes import ACTIVATION_FORMATS, check_scheme, matches, patterns
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.checkpoint.formats.base import is_fp8_scheme
+from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
+from kvcalib.engines.refusal import CORRECT, LoadFailure, json_object
 
 # __init__.py: QuantizationMethods, less the four families that give attention scale parameters.
 _WITHOUT_SCALES = frozenset(

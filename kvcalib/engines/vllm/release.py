@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from ...report.findings import Finding
-from ..versions import check_release
+from kvcalib.engines.versions import check_release
+from kvcalib.findings import Code, Finding
 
 NAME = "vllm"
 MODELLED = "0.35.0"
@@ -20,6 +20,6 @@ def check_version(version: str) -> Iterator[Finding]:
     release = re.match(r"v?(\d+\.\d+\.\d+)", version)
     if release and (fault := _KNOWN_FAULTS.get(release[1])):
         message = f"vLLM {version} has a known fault: {fault}."
-        yield Finding("known-engine-fault", "error", message, f"Use vLLM {MODELLED}.", NAME)
+        yield Code.KNOWN_ENGINE_FAULT.finding(message, f"Use vLLM {MODELLED}.", NAME)
     else:
         yield from check_release(NAME, version, MODELLED)

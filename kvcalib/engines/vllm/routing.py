@@ -2,9 +2,10 @@
 
 import re
 
-from ...checkpoint.contents import Checkpoint, StoredScale
-from ...checkpoint.decoder import Decoder
-from ..refusal import LoadFailure
+from kvcalib.checkpoint.contents import Checkpoint, StoredScale
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.refusal import LoadFailure
+
 from .architectures import Architecture
 from .quantization import Quantization
 
@@ -39,7 +40,7 @@ def route_scales(
             continue
         suffix = _renamed(scale, quantization)
         known = _is_attention(scale, decoder, architecture)
-        heard = known and architecture.loader != "deaf"
+        heard = known and architecture.loader != "drops"
         parameter = _parameter(suffix, scale, quantization) if heard else None
         if parameter:
             routed[scale.layer].append((parameter, scale))
@@ -101,7 +102,7 @@ def _is_dropped(
     handed_over = scale.module.startswith("model.")
     if architecture.loader == "skips":
         return handed_over and not re.search(r"[qkv]_proj", suffix)
-    if architecture.loader == "deaf":  # model_loader/weight_utils.py: maybe_remap_kv_scale_name
+    if architecture.loader == "drops":  # model_loader/weight_utils.py: maybe_remap_kv_scale_name
         return handed_over and not suffix.endswith(("output_scale", "prob_scale"))
     if architecture.loader == "strict" or quantization.method is None:
         return False

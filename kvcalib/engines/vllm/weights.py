@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from ...checkpoint.contents import Checkpoint
-from ...report.findings import Finding
-from ..heads import check_heads
-from ..prediction import Launch
-from ..refusal import LoadFailure
-from ..schemes import matches
-from ..settings import check_settings
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.engines.config_groups import matches
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.heads import check_heads
+from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.settings import check_settings
+from kvcalib.findings import Code, Finding
+
 from .architectures import Architecture
 from .quantization import Quantization
 from .release import NAME
@@ -45,7 +46,7 @@ def check_tower(launch: Launch) -> Finding:
     fix = "Serve with --language-model-only; for images, start from the published checkpoint."
     if launch.kv_cache_dtype is not None:
         raise LoadFailure(reason, fix)
-    return Finding("text-only", "warning", f"vLLM can serve text alone: {reason}.", fix, NAME)
+    return Code.TEXT_ONLY.finding(f"vLLM can serve text alone: {reason}.", fix, NAME)
 
 
 def check_weights(
@@ -57,7 +58,7 @@ def check_weights(
             f"The config has {decoder.num_layers} layers, and the listed shards hold attention "
             f"weights for {len(decoder.attention)}."
         )
-        yield Finding("weights-mismatch", "error", message, "Restore the missing shard.", NAME)
+        yield Code.WEIGHTS_MISMATCH.finding(message, "Restore the missing shard.", NAME)
     if not quantization.fp8_weights:
         return
     faulty = {
@@ -71,7 +72,7 @@ def check_weights(
     )
     fix = "For unquantised weights, remove the quantisation config, then run `kvcalib apply`."
     for layer in sorted(faulty):
-        yield Finding("weights-mismatch", "error", message, fix, NAME, layer)
+        yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME, layer)
 
 
 def _check_unnamed_embedding(checkpoint: Checkpoint, quantization: Quantization) -> None:

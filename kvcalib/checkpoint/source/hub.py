@@ -1,0 +1,177 @@
+"""A Hugging Face repository, read by file name: some mirrors do not answer listing calls."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from kvcalib.checkpoint import filenames
+from kvcalib.errors import CheckpointError
+
+from .folder import Folder
+from .remote_code import remote_code
+
+_KNOWN = (
+    *filenames.DOCUMENTS,
+    *filenames.COMPANIONS,
+    *filenames.MISTRAL_NATIVE,
+    filenames.LONE_SHARD,
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass(frozen=True)
+class Repository:
+    """`failure` says why the hub is not being asked, if only the cached `snapshot` is read."""
+
+    name: str
+    revision: str
+    snapshot: Path
+    known: tuple[str, ...] = ()
+    failure: CheckpointError | None = None
+
+    @property
+    def offline(self) -> bool:
+        return self.failure is not None
+
+    def listing(self) -> tuple[str, ...]:
+        return self.known
+
+    def changed(self) -> list[str]:
+        return []
+
+    def exists(self, file: str) -> bool:
+        if self._cached(file) or self.offline:
+            return self._cached(file)
+        with self._asking(file):
+            try:
+                _metadata(self.name, file, self.revision)
+            except errors.HfHubHTTPError as error:
+                # Only a plain "no" means absent: a lost chat template must not pass for one.
+                if error.response.status_code == 404:
+                    return False
+                raise
+        return True
+
+    def size(self, file: str) -> int:
+        if self._cached(file):
+            return Folder(str(self.snapshot)).size(file)
+        with self._asking(file):
+            return _metadata(self.name, file, self.revision).size or 0
+
+    def read(self, file: str, start: int, length: int) -> bytes:
+        if self._cached(file):
+            return Folder(str(self.snapshot)).read(file, start, length)
+        if not length:
+            return b""
+        wanted = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+        with (
+            self._asking(file),
+            hub.get_session().stream(
+                "GET",
+                hub.hf_hub_url(self.name, file, revision=self.revision),
+                headers=build_hf_headers() | wanted,
+                timeout=60,
+            ) as response,
+        ):
+            hub.hf_raise_for_status(response)
+            if response.status_code == 206:
+                return bytes(response.read())
+        raise CheckpointError(
+            f"The hub ignored a request for a byte range of {self.name}/{file}.",
+            f"Download the model first: hf download {self.name}",
+        )
+
+    def fetch(self, files: Iterable[str]) -> Path:
+        def download(file: str) -> None:
+            with self._asking(file):
+                hub.hf_hub_download(self.name, file, revision=self.revision)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(download, [file for file in files if not self._cached(file)]))
+        return self.snapshot
+
+    def _cached(self, file: str) -> bool:
+        return (self.snapshot / file).is_file()
+
+    @contextmanager
+    def _asking(self, file: str) -> Iterator[None]:
+        if self.failure:
+            raise CheckpointError(f"{self.failure} Its {file} is not cached.", self.failure.fix)
+        with _explained(self.name, file):
+            yield
+
+
+def open_repository(name: str, revision: str | None) -> Repository:
+    """Pin the revision to a commit, and find which of the well-known files it has."""
+    repository = _pinned(name, revision)
+    with ThreadPoolExecutor(8) as pool:
+        there = zip(_KNOWN, pool.map(repository.exists, _KNOWN), strict=True)
+        known = {file for file, exists in there if exists}
+    if repository.offline:
+        if filenames.INDEX not in known:
+            repository.size(filenames.LONE_SHARD)  # not cached is not the same as absent
+        known.update(Folder(str(repository.snapshot)).listing())
+    known |= remote_code(replace(repository, known=tuple(known)), repository.exists)
+    return replace(repository, known=tuple(sorted(known)))
+
+
+def _pinned(name: str, revision: str | None) -> Repository:
+    """Like transformers, take the cached copy when the hub does not answer for the config."""
+    try:
+        with _explained(name, filenames.CONFIG):
+            _metadata(name, filenames.CONFIG, revision)  # fails at once, where a download retries
+            snapshot = Path(hub.hf_hub_download(name, filenames.CONFIG, revision=revision)).parent
+    except CheckpointError as failure:
+        if isinstance(failure.__cause__, errors.HFValidationError | errors.RevisionNotFoundError):
+            raise
+        cached = hub.try_to_load_from_cache(name, filenames.CONFIG, revision=revision)
+        if not isinstance(cached, str):
+            raise
+        return Repository(name, Path(cached).parent.name, Path(cached).parent, failure=failure)
+    return Repository(name, snapshot.name, snapshot)
+
+
+def _metadata(name: str, file: str, revision: str | None) -> hub.HfFileMetadata:
+    url = hub.hf_hub_url(name, file, revision=revision)
+    return hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+
+
+@contextmanager
+def _explained(name: str, file: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{name} is gated on the Hugging Face Hub.",
+            "Accept its terms on the model's page, then run `hf auth login` or set HF_TOKEN.",
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise CheckpointError(
+            f"{name} is neither a folder here nor a model on the Hugging Face Hub.",
+            "Check the spelling. A private model needs `hf auth login` or HF_TOKEN.",
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(f"{name} has no such revision.", "Check --revision.") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise CheckpointError(
+            f"{name} has no {file} on the Hugging Face Hub.",
+            "Give a complete checkpoint in Hugging Face format.",
+        ) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise CheckpointError(
+            f"{name} is no folder here, and HF_HUB_OFFLINE forbids asking the Hugging Face Hub.",
+            f"Unset it, or fill the cache first: hf download {name}",
+        ) from error
+    except Exception as error:  # the hub client's transport errors share no base class
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise CheckpointError(
+            f"{name} is no folder here, and the Hugging Face Hub did not give its {file}: {cause}.",
+            "Check the spelling, the network, HF_ENDPOINT and the hub cache's free space.",
+        ) from error

@@ -1,0 +1,1 @@
+"""Putting a checkpoint on disk, whole or not at all."""

@@ -1,0 +1,216 @@
+"""Every option that decides the scales, once. Flags and YAML both fill it."""
+
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from kvcalib import options
+from kvcalib.checkpoint import filenames
+from kvcalib.data.json_files import unique_keys
+from kvcalib.data.sources import HUB, public_name, resolve
+from kvcalib.engines import engine_specs
+from kvcalib.errors import OptionError
+from kvcalib.findings import Code, Finding
+
+METHODS = ("search", "amax")
+GRANULARITIES = ("tensor", "head")
+MAX_YAML_BYTES = 64 * 2**10
+MAX_JSON_BYTES = 64 * 2**20  # a record also holds statistics for every layer
+MAX_DEPTH = 8
+_LAYOUT = "Write one `name: value` on each line."
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The tokens of the run that a recipe repeats, and its rows if they were built-in ones."""
+
+    sha256: str
+    builtin_rows: int | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """No `data` means the built-in corpus. No `max_length` means 2,048, or a shorter context."""
+
+    data: tuple[str, ...] = ()
+    text_column: str | None = None
+    samples: int = 512
+    max_length: int | None = None
+    seed: int = 0
+    method: str = "search"
+    headroom: float = 2.0
+    granularity: str = "tensor"
+    align: bool = False
+    engine: tuple[str, ...] = ("vllm",)
+    dtype: str = "auto"
+    recorded: Recorded | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in ("data", "engine"):
+            object.__setattr__(self, name, options.several(name, getattr(self, name)))
+        engine_specs(self.engine)
+        options.check_count("samples", self.samples)
+        options.check_count("seed", self.seed, 0)
+        options.check_choice("method", self.method, METHODS)
+        options.check_number("headroom", self.headroom, 1)
+        options.check_choice("granularity", self.granularity, GRANULARITIES)
+        options.check_switch("align", self.align)
+        options.check_choice("dtype", self.dtype, options.DTYPES)
+        if self.max_length is not None:
+            options.check_count("max_length", self.max_length)
+        if self.text_column is not None:
+            options.check_text("text_column", self.text_column)
+
+    def to_json(self) -> dict[str, Any]:
+        """Local data is named without its path, which is private to one machine."""
+        settings = {name: getattr(self, name) for name in OPTIONS}
+        return settings | {"data": [public_name(source) for source in self.data]}
+
+
+OPTIONS = tuple(option.name for option in fields(Recipe) if not option.kw_only)
+
+
+def shipped_recipes() -> dict[str, str]:
+    """Each recipe's YAML text, by name."""
+    entries = sorted(files("kvcalib.recipes").iterdir(), key=lambda entry: entry.name)
+    recipes = (entry for entry in entries if entry.name.endswith(".yaml"))
+    return {entry.name.removesuffix(".yaml"): entry.read_text("utf-8") for entry in recipes}
+
+
+def load_recipe(recipe: options.Source | None, overrides: Mapping[str, Any]) -> Recipe:
+    """Read a shipped recipe, a file or an output's record. An override that is not None wins."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    if "data" in given:
+        given["data"] = tuple(map(resolve, options.several("data", given["data"])))
+    if recipe is None:
+        return Recipe(**given)
+    if isinstance(recipe, str) and (text := shipped_recipes().get(recipe)):
+        return replace(_validated(recipe, _parse_yaml(recipe, text.encode()).items()), **given)
+    path, document = _read(recipe)
+    if "format_version" in document:
+        return replace(_from_record(str(path), document, given), **given)
+    chosen = _validated(str(path), document.items())
+    data = tuple(resolve(source, path.parent) for source in chosen.data)
+    return replace(replace(chosen, data=data), **given)
+
+
+def check_tokens(recipe: Recipe, sha256: str) -> list[Finding]:
+    """Warn if a run that repeats a record has other tokens than the record's."""
+    if recipe.recorded is None or recipe.recorded.sha256 == sha256:
+        return []
+    message = "The tokens are not those of the recorded run, so the scales may differ from its."
+    fix = "Use the same data in the same order, the same data options and the same tokenizer."
+    return [Code.TOKENS_DIFFER.finding(message, fix)]
+
+
+def _read(recipe: options.Source) -> tuple[Path, dict[str, Any]]:
+    options.several("recipe", [recipe])
+    path = Path(recipe)
+    try:
+        path = path / filenames.RECORD if path.is_dir() else path
+        is_json = path.suffix.lower() == ".json"
+        limit = MAX_JSON_BYTES if is_json else MAX_YAML_BYTES
+        with path.open("rb") as stream:
+            content = stream.read(limit + 1)
+    except OSError as error:
+        names = list(shipped_recipes())
+        raise OptionError(
+            f"Cannot read the recipe {path}: {error.strerror}.",
+            _suggest(str(recipe), names) + f"Give a file, or one of {', '.join(names)}.",
+        ) from error
+    if len(content) > limit:
+        raise OptionError(f"{path} is over the limit of {limit:,} bytes for a recipe.", _LAYOUT)
+    return path, (_parse_json if is_json else _parse_yaml)(str(path), content)
+
+
+def _parse_json(name: str, content: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(content, object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{name} is not valid JSON: {error}.", "Correct the file.") from error
+    if not isinstance(document, dict):
+        raise OptionError(f"{name} holds no options.", "Give one JSON object.")
+    return document
+
+
+def _parse_yaml(name: str, content: bytes) -> dict[str, Any]:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """Decimal numbers only: YAML 1.1 reads 0512 as 330, and 1:30 as 90."""
+
+    Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+    Loader.add_constructor("tag:yaml.org,2002:float", lambda _, node: float(node.value))
+    try:
+        # Events come one at a time, so the limits hold before anything is built.
+        depth = 0
+        for event in yaml.parse(content, Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise OptionError(f"{name} nests deeper than the limit of {MAX_DEPTH}.", _LAYOUT)
+            if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None):
+                raise OptionError(f"{name} has a YAML alias or tag.", "Write the plain value.")
+        root, loader = yaml.compose(content, Loader), Loader("")
+        if not isinstance(root, yaml.MappingNode):
+            raise OptionError(f"{name} holds no options.", _LAYOUT)
+        pairs = [[loader.construct_document(node) for node in pair] for pair in root.value]
+        return unique_keys([(str(key), value) for key, value in pairs])
+    except yaml.reader.ReaderError as error:
+        raise OptionError(
+            f"{name} is not UTF-8 text, at position {error.position}.", "Save it as UTF-8."
+        ) from error
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise OptionError(f"{name} is not a valid recipe: {cause}", _LAYOUT) from error
+
+
+def _validated(name: str, items: Iterable[tuple[str, Any]]) -> Recipe:
+    settings = {}
+    for key, value in items:
+        option = key.replace("-", "_")
+        if option not in OPTIONS:
+            fix = _suggest(option, OPTIONS) + f"The options are {', '.join(OPTIONS)}."
+            raise OptionError(f"{name} has the unknown option {key!r:.80}.", fix)
+        if option in settings:
+            raise OptionError(f"In {name}, the key {key!r} is given twice.", "Remove one.")
+        settings[option] = value
+    try:
+        return Recipe(**{key: value for key, value in settings.items() if value is not None})
+    except OptionError as error:
+        raise OptionError(f"In {name}, {error}", error.fix) from error
+
+
+def _from_record(name: str, record: dict[str, Any], given: Mapping[str, Any]) -> Recipe:
+    match record.get("calibration", record):
+        case {
+            "recipe": dict(settings),
+            "tokens": {"rows": int(rows), "sha256": str(sha256)},
+        } as run if rows > 0:
+            # `auto` means another precision on another device.
+            precision = {"dtype": run.get("compute_dtype") or settings.get("dtype")}
+            recipe = _validated(name, (settings | precision).items())
+        case _:
+            raise OptionError(
+                f"{name} records no calibration to repeat.",
+                f"Give the {filenames.RECORD} of a checkpoint whose scales kvcalib measured.",
+            )
+    if not given.get("data") and not all(source.startswith(HUB) for source in recipe.data):
+        raise OptionError(
+            f"{name} was calibrated on {', '.join(recipe.data)}, and keeps no paths.",
+            "Name each source again with --data, in that order.",
+        )
+    same_rows = all(
+        given[key] == getattr(recipe, key) for key in given.keys() & {"samples", "max_length"}
+    )
+    return replace(
+        recipe, recorded=Recorded(sha256, rows if same_rows and not recipe.data else None)
+    )
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    return "".join(f"Did you mean {m}? " for m in difflib.get_close_matches(word.lower(), known, 1))

@@ -1,0 +1,167 @@
+"""Choose tensor names and config by asking the engine models that `verify` uses."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from kvcalib.checkpoint import edit
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.checkpoint.formats import Format, compressed_tensors, formats_to_write, quant_method
+from kvcalib.checkpoint.names import Spelling
+from kvcalib.checkpoint.shards import TensorInfo, new_scale
+from kvcalib.errors import UnsupportedError
+from kvcalib.findings import Code, Finding
+from kvcalib.scales import LayerScales
+
+from . import judge, parse_engines
+from .audit import OTHER_WEIGHTS
+from .engine import Launch
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """K and V go under each of `spellings`; Q goes under `query`, or nowhere."""
+
+    spellings: tuple[Spelling, ...]
+    query: str | None
+    transformers_fault: str | None
+
+
+def place_scales(
+    checkpoint: Checkpoint, scales: Sequence[LayerScales], engines: Sequence[str]
+) -> tuple[Checkpoint, list[Finding]]:
+    """The best way of storing `scales` that satisfies every engine, and any caveats of that way.
+
+    A layer that reads another's cache gets that layer's K and V scales. A q_scale of 1.0 in every
+    layer means that there is none. Raises UnsupportedError, with the engines' objections, if no
+    way satisfies them all.
+    """
+    scales = _with_donors(checkpoint.decoder, scales)
+    chosen = parse_engines(engines)
+    objections: list[list[Finding]] = []
+    for candidate, layout in _candidates(checkpoint, scales):
+        for engine, _ in chosen:
+            candidate = edit.with_documents(candidate, engine.side_files(candidate, scales))
+        judgement = judge(candidate, engines, Launch())
+        errors = [finding for finding in judgement.findings if finding.severity == "error"]
+        scale_routes = {prediction.scale_route for prediction in judgement.predictions.values()}
+        if not errors and (layout or "side-file" in scale_routes):
+            return candidate, _caveats(layout)
+        if errors and (layout or not objections):
+            objections.append(errors)
+    raise _refusal(checkpoint, engines, objections)
+
+
+def check_placeable(
+    checkpoint: Checkpoint, engines: Sequence[str], per_head: bool = False
+) -> Checkpoint:
+    """Place made-up scales, so as to fail now if real ones could not be placed after the run."""
+    count = checkpoint.decoder.num_kv_heads if per_head else 1
+    k, v, q = ((value,) * count for value in (0.5, 0.25, 0.125))
+    scales = [LayerScales(layer, k, v, q) for layer in checkpoint.decoder.attention]
+    return place_scales(checkpoint, scales, engines)[0]
+
+
+def _with_donors(decoder: Decoder, scales: Sequence[LayerScales]) -> list[LayerScales]:
+    layers = {layer.layer: layer for layer in scales}
+    for layer, donor in decoder.kv_sharing.items():
+        if layer in decoder.attention and donor in layers:
+            own = layers.get(layer, LayerScales(layer))
+            layers[layer] = replace(layers[donor], layer=layer, q_scale=own.q_scale)
+    return [layers[layer] for layer in sorted(layers)]
+
+
+def _candidates(
+    checkpoint: Checkpoint, scales: Sequence[LayerScales]
+) -> Iterator[tuple[Checkpoint, _Layout | None]]:
+    """Best first. The last has no tensors, for engines that read a side file."""
+    per_head = any(len(layer.of(kind)) > 1 for layer in scales for kind in ("q", "k", "v"))
+    formats = formats_to_write(checkpoint)
+    if per_head:
+        formats = [(bare, own) for bare, own in formats if own is compressed_tensors.FORMAT]
+    if not formats:
+        raise UnsupportedError(
+            f"Only compressed-tensors can hold per-head scales, and {checkpoint.name} has "
+            f"{quant_method(checkpoint)} weights.",
+            "Use one scale per tensor.",
+        )
+    with_query = any(set(layer.q_scale) != {1.0} for layer in scales)
+    drafts = _draft_tensors(checkpoint)
+    for bare, own in formats:
+        if own is not None:
+            declared = own.declare(bare, per_head)
+            for layout in _layouts(bare, own, with_query):
+                tensors = _tensors(checkpoint.decoder, scales, layout, per_head)
+                yield edit.with_scale_tensors(declared, tensors + drafts), layout
+    if not per_head:
+        yield edit.with_scale_tensors(formats[-1][0], []), None
+
+
+def _layouts(checkpoint: Checkpoint, own: Format, with_query: bool) -> list[_Layout]:
+    """By merit: loads in transformers; has q_scale; has no alias; the format's own name."""
+    layouts = [
+        _Layout(spellings, query, own.transformers_fault(checkpoint, spellings))
+        for count in (1, 2)
+        for spellings in combinations(own.spellings, count)
+        for query in (*dict.fromkeys(s["q"] for s in spellings if with_query), None)
+    ]
+    return sorted(layouts, key=lambda layout: (bool(layout.transformers_fault), not layout.query))
+
+
+def _tensors(
+    decoder: Decoder, scales: Sequence[LayerScales], layout: _Layout, per_head: bool
+) -> list[TensorInfo]:
+    def spread(values: tuple[float, ...], heads: int) -> list[float]:
+        repeats = max(heads // len(values), 1) if per_head else 1
+        return [value for value in values for _ in range(repeats)]
+
+    named = {}
+    for layer in scales:
+        module = decoder.attention[layer.layer]
+        if layout.query:
+            named[f"{module}.{layout.query}"] = spread(layer.q_scale, decoder.num_heads)
+        for spelling in layout.spellings:
+            named[f"{module}.{spelling['k']}"] = spread(layer.k_scale, decoder.num_kv_heads)
+            named[f"{module}.{spelling['v']}"] = spread(layer.v_scale, decoder.num_kv_heads)
+    return [new_scale(name, values) for name, values in named.items()]
+
+
+def _draft_tensors(checkpoint: Checkpoint) -> list[TensorInfo]:
+    """Draft layers are not calibrated, so they keep whatever usable scales they came with."""
+    kept = {
+        scale.tensor.name: scale.values
+        for scale in checkpoint.scales
+        if scale.module in checkpoint.decoder.draft and len(scale.values) == 1
+        if 0 < scale.values[0] < math.inf
+    }
+    return [new_scale(name, values) for name, values in kept.items()]
+
+
+def _caveats(layout: _Layout | None) -> list[Finding]:
+    if layout is None or layout.transformers_fault is None:
+        return []
+    message = f"transformers cannot be relied on to load this output: {layout.transformers_fault}."
+    fix = "Serve the output with the chosen engines, and keep the source for transformers."
+    return [Code.TRANSFORMERS_INCOMPATIBLE.finding(message, fix)]
+
+
+def _refusal(
+    checkpoint: Checkpoint, engines: Sequence[str], objections: Sequence[Sequence[Finding]]
+) -> UnsupportedError:
+    """Lead with a fault that every layout shares; failing that, give each engine's first."""
+    opening = f"No way of storing scales in {checkpoint.name} satisfies {' and '.join(engines)}."
+    if not objections:
+        return UnsupportedError(
+            f"{opening} {quant_method(checkpoint)} weights have no place for them.",
+            OTHER_WEIGHTS,
+        )
+    shared = [first for first in objections[0] if all(first in rest for rest in objections)]
+    if shared:
+        return UnsupportedError(f"{opening} {shared[0].message}", shared[0].fix)
+    by_engine: dict[str | None, str] = {}
+    for errors in objections:
+        by_engine.setdefault(errors[0].engine, errors[0].message)
+    fix = "Write one checkpoint for each engine." if len(engines) > 1 else objections[0][0].fix
+    return UnsupportedError(" ".join([opening, *by_engine.values()]), fix)

@@ -1,0 +1,99 @@
+"""Which layers to leave in 16 bits, when an fp8 cache in all of them costs too much."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from kvcalib.data.rows import Rows
+from kvcalib.engines.skip import skipping
+from kvcalib.prediction import Prediction
+from kvcalib.results import Advice, LayerCost
+from kvcalib.runtime.attention import Attention, real_tokens
+from kvcalib.runtime.job import Job
+from kvcalib.runtime.runner import Trial
+from kvcalib.runtime.tally import Tally, combine
+
+from .cache import Fp8Cache
+from .measure import measure_kl
+
+_SETS_PER_PASS = 4
+
+
+def advise(job: Job, prediction: Prediction, rows: Rows, kl: float, max_kl: float) -> Advice | None:
+    """The fewest of the costliest layers whose measured KL meets `max_kl`; None if it takes all."""
+    cache, decoder = Fp8Cache.of(prediction, "prefill"), job.runner.checkpoint.decoder
+    ranking = rank_layers(job, cache, rows, kl)
+
+    def launch(count: int) -> Prediction:
+        return skipping(prediction, decoder, [cost.layer for cost in ranking[:count]])
+
+    # The estimates say where to look; only measurements close the bracket.
+    left = accumulate(
+        (cost.estimated_kl for cost in ranking), lambda rest, cost: rest - cost, initial=kl
+    )
+    guess = next((count for count, rest in enumerate(left) if rest <= max_kl), len(ranking))
+    fails, meets = 0, len(ranking)
+    measured: dict[int, float] = {}
+    counts: Sequence[int] = range(guess - 1, guess - 1 + _SETS_PER_PASS)
+    while meets - fails > 1:
+        counts = sorted({min(max(count, fails + 1), meets - 1) for count in counts})
+        kls = measure_kl(job, [Fp8Cache.of(launch(count), "prefill") for count in counts], rows)
+        measured |= dict(zip(counts, kls, strict=True))
+        meets = min([meets, *(count for count in counts if measured[count] <= max_kl)])
+        fails = max([fails, *(count for count in counts if count < meets)])
+        step = (meets - fails) / (_SETS_PER_PASS + 1)
+        counts = [fails + round(step * (index + 1)) for index in range(_SETS_PER_PASS)]
+    advised = launch(meets)
+    if not advised.layers:
+        return None
+    skipped = sorted(set(decoder.attention) - {layer.layer for layer in advised.layers})
+    owners = set(decoder.attention) - set(decoder.kv_sharing)
+    return Advice(
+        skip_layers=tuple(skipped),
+        kl=measured[meets],
+        cache_growth=len(owners.intersection(skipped)) / len(owners),
+        serve_command=advised.serve_command,
+        ranking=tuple(ranking),
+    )
+
+
+def rank_layers(job: Job, cache: Fp8Cache, rows: Rows, kl: float) -> list[LayerCost]:
+    """Share `kl` among the layers, costliest first, from one pass.
+
+    Each layer is run on unquantised inputs with and without fp8. Its share follows the squared
+    change in its output, relative to each token's hidden state, which the later norms see.
+    """
+
+    def work(batch_tokens: int) -> Tally:
+        tally = Tally()
+
+        def try_fp8(trial: Trial) -> None:
+            exact, rounded = (
+                _by_token(trial, trial.run(attend)) for attend in (Attention.unquantised, cache.run)
+            )
+            change = (rounded - exact).square().sum(-1) / exact.square().sum(-1)
+            tally.add(trial.layer, change.nan_to_num(0).sum())
+
+        job.runner.run(
+            job.ranks.share(rows.rows),
+            {0: Attention.unquantised},
+            batch_tokens=batch_tokens,
+            stage="Ranking layers",
+            progress=job.progress,
+            on_trial=try_fp8,
+        )
+        return tally.on_host()
+
+    totals = combine(job.on_every_rank(work))
+    whole = float(sum(totals.values())) or 1.0
+    costs = [LayerCost(s.layer, kl * float(totals[s.layer]) / whole) for s in cache.layers]
+    return sorted(costs, key=lambda cost: -cost.estimated_kl)
+
+
+def _by_token(trial: Trial, hidden: Tensor | None) -> Tensor:
+    """[tokens, width]. Some models carry several hidden states side by side, on a leading axis."""
+    assert hidden is not None
+    merged = torch.cat(hidden.unbind(0), -1) if hidden.ndim == 4 else hidden
+    return real_tokens(merged, trial.batch.lengths).float()

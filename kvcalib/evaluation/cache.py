@@ -1,0 +1,145 @@
+"""Attention as an engine does it: write K and V to a paged fp8 cache, then read them from there."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from kvcalib import attention as kernels
+from kvcalib.attention.fp8 import FP8_DTYPES
+from kvcalib.cache_format import CacheDtype
+from kvcalib.errors import DeviceError
+from kvcalib.prediction import Prediction
+from kvcalib.runtime.attention import Attention
+from kvcalib.runtime.compute import is_out_of_memory
+from kvcalib.scales import KINDS, Kind, LayerScales
+
+Phase = Literal["prefill", "decode"]
+
+PAGE = 64  # vLLM's default block size
+MOST_DECODE_STEPS = 4096  # in one row; each step reads the row's whole cache
+
+
+@dataclass(frozen=True)
+class Fp8Cache:
+    """One way of running the model. Engines that agree on all of this share one stream.
+
+    A layer that is not in `layers` keeps its cache in 16 bits.
+    """
+
+    dtype: CacheDtype
+    layers: tuple[LayerScales, ...]
+    phase: Phase
+    fp8_query: bool
+
+    @staticmethod
+    def of(prediction: Prediction, phase: Phase) -> "Fp8Cache":
+        fp8_query = {
+            "prefill": prediction.fp8_query_in_prefill,
+            "decode": prediction.fp8_query_in_decode,
+        }
+        return Fp8Cache(prediction.kv_cache_dtype, prediction.layers, phase, fp8_query[phase])
+
+    def unscaled(self) -> "Fp8Cache":
+        return replace(self, layers=tuple(LayerScales(layer.layer) for layer in self.layers))
+
+    def scales(self, attention: Attention) -> dict[Kind, Tensor]:
+        own = next(layer for layer in self.layers if layer.layer == attention.layer)
+        scales = {kind: _on_device(own.of(kind), attention.q.device) for kind in KINDS}
+        return scales | {"v": scales["k"]} if attention.latent else scales
+
+    def covers(self, layer: int) -> bool:
+        return any(scales.layer == layer for scales in self.layers)
+
+    def run(self, attention: Attention) -> Tensor:
+        """What the model gets back from this layer's attention."""
+        if not self.covers(attention.layer):
+            return attention.unquantised()
+        return attention.output(self.attend(attention))
+
+    def attend(self, attention: Attention) -> Tensor:
+        """[real tokens, heads, dim]. In decode, each token is one teacher-forced query."""
+        try:
+            return self._attend(attention)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise DeviceError(
+                f"fp8 attention failed in layer {attention.layer}: {type(error).__name__}: {error}",
+                "kvcalib never falls back by itself; --device cpu runs the reference.",
+            ) from error
+
+    def _attend(self, attention: Attention) -> Tensor:
+        cached, variant, scales = attention.cached, attention.variant, self.scales(attention)
+        pages = _pages(attention.lengths, cached.q.device)
+        k, v = cached.k.contiguous(), None if attention.latent else cached.v.contiguous()
+        width = k.shape[2] if attention.latent else 2 * k.shape[2]
+        # Unwritten slots hold NaN, so that reading one cannot go unnoticed.
+        shape = (pages.table.numel(), k.shape[1], PAGE, width)
+        cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(FP8_DTYPES[self.dtype])
+        kernels.write_cache(k, v, cache, pages.slots, k_scale=scales["k"], v_scale=scales["v"])
+
+        def call(q: Tensor, table: Tensor, starts: Tensor, lengths: Tensor, most: int) -> Tensor:
+            if not self.fp8_query and q.dtype == torch.float32:
+                q = q.bfloat16()
+            return kernels.paged_attention(
+                q.contiguous(), cache, table, starts, lengths,
+                max_query_len=most, max_seq_len=max(attention.lengths),
+                q_scale=scales["q"] if self.fp8_query else None,
+                k_scale=scales["k"], v_scale=scales["v"],
+                softmax_scale=variant.softmax_scale, window=variant.window, chunk=variant.chunk,
+                softcap=variant.softcap, sinks=variant.sinks,
+                latent_dim=cached.v.shape[2] if attention.latent else None,
+            )  # fmt: skip
+
+        def prefill() -> Tensor:
+            return call(cached.q, pages.table, pages.starts, pages.lengths, max(attention.lengths))
+
+        if self.phase == "prefill":
+            return prefill()
+        steps = pages.decode_steps
+        one_each = torch.arange(len(steps) + 1, dtype=torch.int32, device=steps.device)
+        tables = pages.table[pages.rows[steps]]
+        decoded = call(cached.q[steps], tables, one_each, pages.positions[steps] + 1, 1)
+        return decoded if len(steps) == len(cached.q) else prefill().index_copy_(0, steps, decoded)
+
+
+def is_decoded(positions: Tensor, row_lengths: Tensor) -> Tensor:
+    """Every token of a short row is a decode step; of a long one, evenly spaced tokens."""
+    stride = (row_lengths + MOST_DECODE_STEPS - 1) // MOST_DECODE_STEPS
+    return (row_lengths - 1 - positions) % stride == 0
+
+
+@dataclass(frozen=True)
+class _Pages:
+    """A batch's shuffled pages. `rows`, `positions` and `slots` have one entry for each token."""
+
+    table: Tensor
+    starts: Tensor
+    lengths: Tensor
+    rows: Tensor
+    positions: Tensor
+    slots: Tensor
+    decode_steps: Tensor
+
+
+@lru_cache(maxsize=256)
+def _pages(row_lengths: tuple[int, ...], device: torch.device) -> _Pages:
+    lengths, starts = torch.tensor(row_lengths), torch.tensor([0, *accumulate(row_lengths)])
+    count = len(lengths) * -(-max(row_lengths) // PAGE)
+    table = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(len(lengths), -1)
+    rows = torch.repeat_interleave(lengths)
+    positions = torch.arange(len(rows)) - starts[rows]
+    slots = table[rows, positions // PAGE] * PAGE + positions % PAGE
+    steps = is_decoded(positions, lengths[rows]).nonzero().flatten()
+    parts = (table, starts, lengths, rows, positions, slots)
+    small = [x.to(device, torch.int32) for x in parts]
+    return _Pages(*[*small, steps.to(device)])
+
+
+@lru_cache(maxsize=64)
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)

@@ -1,0 +1,173 @@
+"""Findings: one fact about a checkpoint, with a stable code that docs/findings.md explains."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from itertools import groupby
+from typing import Literal, get_args
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A message leaves its layer's number to `layer`, so that equal faults group into one line."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    engine: str | None = None
+    layer: int | None = None
+
+
+class Code(StrEnum):
+    """Every finding's code, with its usual severity. A test holds docs/findings.md to this."""
+
+    severity: Severity
+
+    def __new__(cls, code: str, severity: Severity) -> "Code":
+        member = str.__new__(cls, code)
+        member._value_, member.severity = code, severity
+        return member
+
+    def finding(
+        self,
+        message: str,
+        fix: str = "",
+        engine: str | None = None,
+        layer: int | None = None,
+        *,
+        severity: Severity | None = None,
+    ) -> Finding:
+        return Finding(self.value, severity or self.severity, message, fix, engine, layer)
+
+    # Stored scales and config
+    UNCALIBRATED = "uncalibrated", "error"
+    MISSING_SCALE = "missing-scale", "error"
+    INVALID_SCALE = "invalid-scale", "error"
+    SCALE_SHAPE = "scale-shape", "error"
+    CONFLICTING_SCALES = "conflicting-scales", "error"
+    OTHER_CACHE_FORMAT = "other-cache-format", "error"
+    UNDECLARED_SCALES = "undeclared-scales", "error"
+    UNLISTED_SHARD = "unlisted-shard", "error"
+    CONFIG_CONFLICT = "config-conflict", "error"
+    PLACEHOLDER_SCALES = "placeholder-scales", "warning"
+    MISSING_Q_SCALE = "missing-q-scale", "info"
+    DRAFT_LAYER = "draft-layer", "info"
+
+    # Any engine
+    LOAD_FAILURE = "load-failure", "error"
+    BACKEND_UNSUPPORTED = "backend-unsupported", "error"
+    CACHE_UNQUANTISED = "cache-unquantised", "error"
+    SCALE_DROPPED = "scale-dropped", "error"
+    SHARED_CACHE_MISMATCH = "shared-cache-mismatch", "error"
+    SCALES_RULED_OUT = "scales-ruled-out", "error"
+    WEIGHTS_MISMATCH = "weights-mismatch", "error"
+    SCALES_IGNORED = "scales-ignored", "warning"
+    E5M2_CACHE = "e5m2-cache", "warning"
+    UNMODELLED_ARCHITECTURE = "unmodelled-architecture", "warning"
+    UNMODELLED_VERSION = "unmodelled-version", "warning"
+
+    # vLLM
+    KNOWN_ENGINE_FAULT = "known-engine-fault", "error"
+    SHADOWED_WEIGHTS = "shadowed-weights", "error"
+    ATTENTION_EXCLUDED = "attention-excluded", "error"
+    TEXT_ONLY = "text-only", "warning"
+
+    # SGLang
+    SCHEME_IGNORED = "scheme-ignored", "error"
+    CACHE_MISREAD = "cache-misread", "error"
+    SCALE_FILE_MISSING = "scale-file-missing", "error"
+    SCALE_FILE_UNREAD = "scale-file-unread", "error"
+    SCALE_FILE_INVALID = "scale-file-invalid", "error"
+    SCALE_FILE_TOO_SMALL = "scale-file-too-small", "error"
+
+    # TensorRT-LLM
+    UNDEPLOYABLE_CACHE = "undeployable-cache", "error"
+    LOAD_UNCERTAIN = "load-uncertain", "warning"
+
+    # Measured quality
+    HIGH_KL = "high-kl", "error"
+    HIGH_DECODE_KL = "high-decode-kl", "error"
+    CLIPPING = "clipping", "error"
+    UNDERFLOW = "underflow", "error"
+    QUERY_OVERFLOW = "query-overflow", "error"
+    PREFILL_MISMATCH = "prefill-mismatch", "error"
+    DECODE_MISMATCH = "decode-mismatch", "error"
+    UNIT_SCALE_UNSAFE = "unit-scale-unsafe", "error"
+    ATTENTION_ERROR = "attention-error", "warning"
+    LENGTH_NOT_REACHED = "length-not-reached", "warning"
+    UNIT_SCALE_SAFE = "unit-scale-safe", "info"
+    GAIN = "gain", "info"
+    NO_GAIN = "no-gain", "info"
+    SKIP_LAYERS = "skip-layers", "info"
+    NOT_MEASURED = "not-measured", "info"
+
+    # A live server
+    SERVER_MISMATCH = "server-mismatch", "error"
+    SERVER_SOUND = "server-sound", "info"
+
+    # Writing
+    TRANSFORMERS_INCOMPATIBLE = "transformers-incompatible", "warning"
+    OTHER_MODEL_TYPE = "other-model-type", "warning"
+    TOKENS_DIFFER = "tokens-differ", "warning"
+    REPORT_NOT_WRITTEN = "report-not-written", "warning"
+    WEIGHT_FILES = "weight-files", "info"
+    ALIGNED = "aligned", "info"
+
+    # Jobs that cannot be done
+    BAD_OPTION = "bad-option", "error"
+    BAD_CHECKPOINT = "bad-checkpoint", "error"
+    BAD_DATA = "bad-data", "error"
+    UNSUPPORTED = "unsupported", "error"
+    NON_FINITE_ACTIVATION = "non-finite-activation", "error"
+    DEVICE_FAILURE = "device-failure", "error"
+    CANNOT_WRITE = "cannot-write", "error"
+    SERVER_UNUSABLE = "server-unusable", "error"
+    INTERNAL_ERROR = "internal-error", "error"
+
+
+@dataclass(frozen=True)
+class FindingGroup:
+    """A finding, and all the layers that it was made for."""
+
+    finding: Finding
+    layers: tuple[int, ...] = ()
+
+    @property
+    def place(self) -> str:
+        """Such as `vllm, layers 0-3, 7`. Empty for a finding about the whole job."""
+        noun = "layers" if len(self.layers) > 1 else "layer"
+        layers = f"{noun} {spans(self.layers)}" if self.layers else None
+        return ", ".join(filter(None, [self.finding.engine, layers]))
+
+
+def passes(findings: Iterable[Finding], *, strict: bool = False) -> bool:
+    failing = ("error", "warning") if strict else ("error",)
+    return not any(finding.severity in failing for finding in findings)
+
+
+def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
+    """One entry for a fault that repeats over layers. The gravest come first."""
+    layers: dict[Finding, set[int]] = defaultdict(set)
+    for finding in findings:
+        layers[replace(finding, layer=None)] |= set() if finding.layer is None else {finding.layer}
+    groups = [FindingGroup(finding, tuple(sorted(numbers))) for finding, numbers in layers.items()]
+    return sorted(groups, key=lambda entry: get_args(Severity).index(entry.finding.severity))
+
+
+def layer_faults(findings: Iterable[Finding], engine: str) -> dict[int, Severity]:
+    """The gravest error or warning of each layer that has one under this engine."""
+    own = (f for f in findings if f.engine in (engine, None) and f.severity != "info")
+    return {
+        n: entry.finding.severity for entry in reversed(group_findings(own)) for n in entry.layers
+    }
+
+
+def spans(layers: Iterable[int]) -> str:
+    """Spell layer numbers compactly: `0-3, 7`."""
+    runs = groupby(enumerate(sorted(set(layers))), key=lambda pair: pair[1] - pair[0])
+    groups = [[layer for _, layer in run] for _, run in runs]
+    return ", ".join(f"{g[0]}-{g[-1]}" if len(g) > 1 else str(g[0]) for g in groups)

@@ -1,0 +1,45 @@
+"""What an engine will do with a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kvcalib.cache_format import CacheDtype
+from kvcalib.findings import Finding
+from kvcalib.scales import LayerScales
+
+# How scales could reach this engine, given the architecture and weight format at hand:
+#   tensors    from the checkpoint, under the right names and config
+#   side-file  only from a file named on the command line
+#   ignored    not at all, for this architecture or backend: it runs at 1.0
+#   ruled-out  not at all, because of the weight format
+ScaleRoute = Literal["tensors", "side-file", "ignored", "ruled-out"]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What `serve_command` does.
+
+    `layers` holds the values in use after the engine's renaming, fallbacks and reductions, by KV
+    head across all ranks. It is empty if the checkpoint does not load. `basis` says whether this
+    case was checked against a run of the engine or rests on reading its source. `findings` are
+    those particular to the engine; `audit` adds the ones that all engines share.
+    """
+
+    engine: str
+    version: str
+    loads: bool
+    kv_cache_dtype: CacheDtype
+    serve_command: str
+    layers: tuple[LayerScales, ...]
+    backend: str
+    basis: Literal["run", "source"]
+    scale_route: ScaleRoute
+    reads_q_scale: bool
+    fp8_query_in_prefill: bool
+    fp8_query_in_decode: bool
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def intake(self) -> ScaleRoute:
+        """`scale_route`, under the name that release 0.1 gave it."""
+        return self.scale_route

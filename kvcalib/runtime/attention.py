@@ -1,0 +1,109 @@
+"""One layer's attention call on one batch, as the model sees it and as an engine caches it.
+
+Tensors are [rows, tokens, heads, dim]. Rows are padded on the right, where causal attention keeps
+the padding from every real token.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvcalib.attention.call import Variant
+from kvcalib.attention.exact import exact_attention
+
+_WIDEST_FLASH_HEAD = 256
+
+
+@dataclass(frozen=True)
+class Latent:
+    """MLA's normalised latent, and the weight that expands it to each head's K and V."""
+
+    values: Tensor
+    up_projection: Tensor
+
+
+@dataclass(frozen=True)
+class Cached:
+    """The real tokens' Q, K and V, [tokens, heads, dim], as an engine quantises them.
+
+    For MLA, K is the latent followed by the positional key, V is a view of that latent, and Q has
+    absorbed K's up-projection.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Q and K are taken after norm and RoPE, and Q before the softmax scale."""
+
+    layer: int
+    lengths: tuple[int, ...]
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    variant: Variant
+    latent: Latent | None = None
+
+    @cached_property
+    def cached(self) -> Cached:
+        if self.latent is None:
+            return Cached(*(real_tokens(x, self.lengths) for x in (self.q, self.k, self.v)))
+        to_key, _ = self._up_projections
+        _, plain, rank = to_key.shape
+        latent = self.latent.values.reshape(*self.k.shape[:2], 1, rank)
+        k = real_tokens(torch.cat([latent, self.k[:, :, :1, plain:]], -1), self.lengths)
+        q = real_tokens(self.q, self.lengths)
+        absorbed = torch.einsum("thd,hdr->thr", q[..., :plain], to_key)
+        return Cached(torch.cat([absorbed, q[..., plain:]], -1), k, k[..., :rank])
+
+    def output(self, attended: Tensor) -> Tensor:
+        """Turn the attention of `cached` into what the model expects back."""
+        attended = attended.to(self.q.dtype)
+        if self.latent is not None:
+            attended = torch.einsum("thr,hdr->thd", attended, self._up_projections[1])
+        rows, width = self.q.shape[:2]
+        if len(attended) == rows * width:
+            return attended.reshape(rows, width, *attended.shape[1:])
+        return torch.nn.utils.rnn.pad_sequence(list(attended.split(self.lengths)), batch_first=True)
+
+    def unquantised(self) -> Tensor:
+        """The model's own result."""
+        variant = self.variant
+        if variant.window or variant.chunk or variant.softcap or variant.sinks is not None:
+            return replace(self, latent=None).exact()
+        q, k, v = (x.transpose(1, 2) for x in (self.q, self.k, self.v))
+        # Beyond flash attention's reach, the one kernel with linear memory takes no grouped heads.
+        if q.is_cuda and (q.dtype == torch.float32 or q.shape[3] > _WIDEST_FLASH_HEAD):
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scale = variant.softmax_scale
+        out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2)
+
+    def exact(self) -> Tensor:
+        """The model's result by way of `cached`, in float32 arithmetic."""
+        rows = (x.split(self.lengths) for x in (self.cached.q, self.cached.k, self.cached.v))
+        attended = [
+            exact_attention(q, k, v, torch.arange(len(q)), self.variant)
+            for q, k, v in zip(*rows, strict=True)
+        ]
+        return self.output(torch.cat(attended))
+
+    @property
+    def _up_projections(self) -> tuple[Tensor, Tensor]:
+        """[heads, dim, rank] for K's non-positional part, and for V."""
+        assert self.latent is not None
+        by_head = self.latent.up_projection.unflatten(0, (self.q.shape[2], -1))
+        return by_head[:, : -self.v.shape[3]], by_head[:, -self.v.shape[3] :]
+
+
+def real_tokens(x: Tensor, lengths: tuple[int, ...]) -> Tensor:
+    """Drop the padding of [rows, tokens, ...], leaving the rows end to end."""
+    if min(lengths) == x.shape[1]:
+        return x.flatten(0, 1)
+    return torch.cat([row[:length] for row, length in zip(x, lengths, strict=True)])

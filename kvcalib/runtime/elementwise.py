@@ -1,0 +1,59 @@
+"""Triton kernels for RoPE and SwiGLU. Each passes over its tensors once, computing in float32."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvcalib.attention.kernels.common import Value, ceil_div, padded
+
+_ELEMENTS_PER_PROGRAM = 4096
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate [rows, heads, tokens, dim] by [1, tokens, dim], pairing channel i with i + dim / 2."""
+    rows, heads, tokens, dim = x.shape
+    out = x.new_empty(rows, tokens, heads, dim)
+    block_d = padded(dim // 2)
+    block = _ELEMENTS_PER_PROGRAM // (2 * block_d)
+    _rope[(ceil_div(rows * tokens * heads, block),)](
+        x, cos.contiguous(), sin.contiguous(), out, rows * tokens * heads, tokens, *x.stride()[:3],
+        HEADS=heads, HALF=dim // 2, BLOCK=block, BLOCK_D=block_d,
+    )  # fmt: skip
+    return out.transpose(1, 2)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) * up, written over `gate`."""
+    gate, count = gate.contiguous(), gate.numel()
+    grid = (ceil_div(count, _ELEMENTS_PER_PROGRAM),)
+    _swiglu[grid](gate, up.contiguous(), count, BLOCK=_ELEMENTS_PER_PROGRAM, num_warps=8)
+    return gate
+
+
+@triton.jit(do_not_specialize=["count", "tokens"])
+def _rope(
+    x_ptr: Value, cos_ptr: Value, sin_ptr: Value, out_ptr: Value, count: Value, tokens: Value,
+    row_stride: Value, head_stride: Value, token_stride: Value,
+    HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    row, token = (index // HEADS // tokens).to(tl.int64), (index // HEADS % tokens).to(tl.int64)
+    d = tl.arange(0, BLOCK_D)[None, :]
+    real = (index < count) & (d < HALF)
+    x_ptr += (
+        row * row_stride + (index % HEADS).to(tl.int64) * head_stride + token * token_stride + d
+    )
+    low, high = tl.load(x_ptr, real).to(tl.float32), tl.load(x_ptr + HALF, real).to(tl.float32)
+    cos_ptr += token * 2 * HALF + d
+    sin_ptr += token * 2 * HALF + d
+    out_ptr += index.to(tl.int64) * 2 * HALF + d
+    tl.store(out_ptr, low * tl.load(cos_ptr, real) - high * tl.load(sin_ptr, real), real)
+    turned = high * tl.load(cos_ptr + HALF, real) + low * tl.load(sin_ptr + HALF, real)
+    tl.store(out_ptr + HALF, turned, real)
+
+
+@triton.jit
+def _swiglu(gate_ptr: Value, up_ptr: Value, count: Value, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_ptr + at, at < count).to(tl.float32)
+    tl.store(gate_ptr + at, gate * tl.sigmoid(gate) * tl.load(up_ptr + at, at < count), at < count)

@@ -1,0 +1,205 @@
+"""Move one part of a checkpoint's weights into the skeleton at a time."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import LoadStateDictConfig
+
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.errors import MATCH_CONFIG, CheckpointError, UnsupportedError
+from kvcalib.weights import stored_weights
+from kvcalib.weights.activations import round_inputs
+
+from .compute import Compute
+from .intercept import check_interceptable
+from .mask import STATIC_ONLY
+from .weight_map import check_complete, place_weights
+
+_ATTENTION = re.compile(r"(?P<layers>.*?)\.(?P<index>\d+)\.\w+")
+
+
+class WeightLoader:
+    """Knows which stored tensors make each parameter. A part is a list of Weight names."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Any, compute: Compute) -> None:
+        self.checkpoint, self.model, self.compute = checkpoint, model, compute
+        self.encoded = stored_weights(checkpoint)
+        self._upload_stream = torch.cuda.Stream(compute.device) if compute.on_gpu else None
+        self._rules = get_model_conversion_mapping(model)
+        self._expected = model.state_dict()
+        self._places = place_weights(list(self.encoded), model, self._rules, self._expected)
+        self.attention_paths = {
+            layer: self._attention_path(module)
+            for layer, module in checkpoint.decoder.attention.items()
+        }
+        self.layers_path = next(iter(self.attention_paths.values())).rsplit(".", 2)[0]
+        self.decoder_path = self.layers_path.rpartition(".")[0]
+        head = model.get_output_embeddings()
+        self._head_path = next(path for path, module in model.named_modules() if module is head)
+        self._ties = dict(model.all_tied_weights_keys)
+        self._has_towers = model.config.get_text_config() is not model.config
+        for path in self.attention_paths.values():
+            check_interceptable(model.get_submodule(path))
+        needed = [target for target in self._expected if self._is_text(target)]
+        check_complete(checkpoint, model, self._places, needed)
+        self._parts: dict[int | None, list[str]] = defaultdict(list)
+        for name, place in self._places.items():
+            if place.target in self._expected and self._is_text(place.target):
+                self._check_stored_shape(name)
+                self._parts[self._layer_of(place.target)].append(name)
+        self._guard_absent_weights()
+
+    def layer(self, index: int) -> list[str]:
+        return self._parts[index]
+
+    def outer(self, with_head: bool) -> list[str]:
+        """The embeddings, the final norm and, if wanted or tied to them, the output head."""
+        if with_head or self._ties:
+            return self._parts[None]
+        head = f"{self._head_path}."
+        return [
+            name for name in self._parts[None] if not self._places[name].target.startswith(head)
+        ]
+
+    def read(self, part: Iterable[str]) -> dict[str, Tensor]:
+        """Bring a part's stored tensors to the device. Safe beside running work, on any thread."""
+        by_file = defaultdict(list)
+        for name in (stored for weight in part for stored in self.encoded[weight].parts):
+            by_file[str(self.checkpoint.weights[name].origin)].append(name)
+        folder, device = self.checkpoint.files.fetch(by_file), self.compute.device
+        stored: dict[str, Tensor] = {}
+        with self._upload_stream or nullcontext():
+            for file, names in by_file.items():
+                with safe_open(folder / file, "pt") as shard:
+                    stored |= {name: shard.get_tensor(name).to(device) for name in names}
+        return stored
+
+    @contextmanager
+    def installed(self, part: list[str], stored: dict[str, Tensor]) -> Iterator[None]:
+        """Give the model these weights for the length of the block. Empties `stored`."""
+        targets = {target for name in part for target in self._places[name].targets}
+        with ExitStack() as undo:
+            undo.callback(self._release, targets)
+            self._fuse_experts([name for name in part if self._places[name].slot], stored)
+            self._load([name for name in part if not self._places[name].slot], stored)
+            roundings = {
+                self._places[name].target: rounding(stored)
+                for name in part
+                if (rounding := self.encoded[name].input_rounding)
+            }
+            self._wait_for_gpu()
+            stored.clear()
+            for pair in self._ties.items():
+                for empty, loaded in (pair, pair[::-1]):
+                    if loaded in targets and empty not in targets:
+                        self._set(empty, self.model.get_parameter(loaded))
+                        targets.add(empty)
+            round_inputs(self.model, roundings, undo)
+            yield
+
+    def _fuse_experts(self, names: list[str], stored: dict[str, Tensor]) -> None:
+        """Decode each expert straight into its place: stacking would hold them all three times."""
+        fused: dict[str, Tensor] = {}
+        for name in names:
+            target, slot = self._places[name].target, self._places[name].slot
+            assert slot is not None
+            if target not in fused:
+                fused[target] = torch.empty_like(self._expected[target], device=self.compute.device)
+                self._set(target, fused[target])
+            room, matrix = (
+                slot.of(fused[target]),
+                self.encoded[name].decode(stored, self.compute.dtype),
+            )
+            self._check_shape(name, matrix.shape, room.shape)
+            room.copy_(matrix)
+
+    def _load(self, names: list[str], stored: dict[str, Tensor]) -> None:
+        tensors = {name: self.encoded[name].decode(stored, self.compute.dtype) for name in names}
+        config = LoadStateDictConfig(
+            weight_mapping=self._rules,
+            device_map={"": self.compute.device},
+            dtype=self.compute.dtype,
+            dtype_plan=self.model._get_dtype_plan(self.compute.dtype),
+        )
+        report, _ = loading.convert_and_load_state_dict_in_model(self.model, tensors, config)
+        for name, trace in report.conversion_errors.items():
+            if "out of memory" in trace or "can't allocate memory" in trace:
+                raise torch.OutOfMemoryError(trace)  # transformers keeps only the text
+            self._refuse_mismatch(f"the stored parts of {name} do not fit together")
+        for name, got, due in sorted(report.mismatched_keys):
+            self._check_shape(name, got, due)
+
+    def _wait_for_gpu(self) -> None:
+        """Before freeing uploaded tensors: the side stream may overwrite their memory at once."""
+        if self.compute.on_gpu:
+            torch.cuda.current_stream(self.compute.device).synchronize()
+
+    def _release(self, targets: set[str]) -> None:
+        self._wait_for_gpu()
+        for target in targets:
+            self._set(target, self._expected[target])
+
+    def _set(self, target: str, value: Tensor) -> None:
+        path, _, name = target.rpartition(".")
+        module = self.model.get_submodule(path)
+        is_buffer = name in module._buffers
+        setattr(module, name, value if is_buffer else nn.Parameter(value, requires_grad=False))
+
+    def _attention_path(self, on_disk: str) -> str:
+        inside = (p.target for name, p in self._places.items() if name.startswith(f"{on_disk}."))
+        match = _ATTENTION.match(next((t for t in inside if t in self._expected), ""))
+        if match is None:
+            raise UnsupportedError(
+                f"{type(self.model).__name__} has no module for the weights of {on_disk}.",
+                MATCH_CONFIG,
+            )
+        return match[0]
+
+    def _layer_of(self, target: str) -> int | None:
+        rest = target.removeprefix(f"{self.layers_path}.")
+        return None if rest == target else int(rest.partition(".")[0])
+
+    def _is_text(self, target: str) -> bool:
+        prefixes = (f"{self.decoder_path}.", f"{self._head_path}.")
+        return not self._has_towers or target.startswith(prefixes)
+
+    def _check_stored_shape(self, name: str) -> None:
+        """Where the header tells, fail now and not when the run reaches this layer."""
+        place = self._places[name]
+        if self.encoded[name].parts == (name,) and (place.slot or not place.converted):
+            due = self._expected[place.target]
+            due = place.slot.of(due) if place.slot else due
+            self._check_shape(name, self.checkpoint.weights[name].shape, due.shape)
+
+    def _check_shape(self, name: str, got: Sequence[int], due: Sequence[int]) -> None:
+        if list(got) != list(due):
+            self._refuse_mismatch(f"{name} is {list(got)}, not {list(due)}")
+
+    def _refuse_mismatch(self, fault: str) -> NoReturn:
+        raise CheckpointError(
+            f"{self.checkpoint.name} does not match its config: {fault}.", MATCH_CONFIG
+        )
+
+    def _guard_absent_weights(self) -> None:
+        """A product with a weight left on the meta device can give garbage and no error."""
+
+        def refuse(fault: str, *_: object) -> NoReturn:
+            raise UnsupportedError(f"{type(self.model).__name__} {fault}.", STATIC_ONLY)
+
+        for tied, source in self._ties.items():
+            if self._is_text(tied) and self._layer_of(tied) != self._layer_of(source):
+                refuse(f"shares {source} with another layer")
+        for path in {t.rpartition(".")[0] for t in self._expected if not self._is_text(t)}:
+            module = self.model.get_submodule(path)
+            if not self.decoder_path.startswith(path):
+                fault = f"runs {path}, which is outside its text decoder, on text"
+                module.register_forward_pre_hook(partial(refuse, fault))

@@ -1,0 +1,69 @@
+"""Name the pattern of a model's attention mask, so that the mask itself is never built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from kvcalib.attention.call import Variant
+from kvcalib.errors import UnsupportedError
+
+STATIC_ONLY = "kvcalib cannot calibrate or measure this model; `verify --static` still works."
+
+_PROBED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Stands in for a mask tensor, which would take 17 GB at 131,072 tokens.
+
+    A model that computes with it has a pattern or a bias that this cannot describe.
+    """
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def __getitem__(self, index: object) -> "Mask":
+        whole = (Ellipsis, slice(None), slice(0, None))
+        parts = index if isinstance(index, tuple) else (index,)
+        return self if all(not isinstance(p, Tensor) and p in whole for p in parts) else _refuse()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        _refuse()
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        _refuse()
+
+
+def describe_mask(
+    q_length: int,
+    mask_function: Callable[..., Tensor],
+    device: torch.device,
+    local_size: int | None = None,
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Mask | None:
+    """The pattern that the model's mask function draws; None if it is none of ours."""
+    if attention_mask is not None and not attention_mask.all():
+        return None
+    rows = torch.linspace(0, q_length - 1, _PROBED_ROWS, device=device).round().long()[:, None]
+    keys = torch.arange(q_length, device=device)[None, :]
+    zero = torch.zeros(1, 1, dtype=torch.long, device=device)
+    visible = mask_function(zero, zero, rows, keys)
+    local_size = local_size or None  # Qwen2-MoE makes a mask of window 0 that no layer uses
+    for mask in (Mask(), Mask(window=local_size), Mask(chunk=local_size)):
+        first = Variant(1.0, mask.window, mask.chunk).first_visible(rows)
+        if (visible == ((keys <= rows) & (keys >= first))).all():
+            return mask
+    return None
+
+
+def _refuse() -> NoReturn:
+    raise UnsupportedError(
+        "The model computes with its attention mask, as ALiBi and sparse attention do.", STATIC_ONLY
+    )

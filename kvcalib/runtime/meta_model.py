@@ -1,0 +1,141 @@
+"""The model's own transformers class, with no weights: every parameter is on the meta device."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.utils import logging as transformers_logging
+
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.errors import UnsupportedError
+
+from .compute import Compute
+from .intercept import IMPLEMENTATION
+
+_QUANTISATION_KEYS = ("quantization_config", "compression_config")
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """transformers logs and draws bars on its own, and has only process-wide switches for that."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity(logging.ERROR)
+    hook = transformers_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="transformers")
+            yield
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        transformers_logging.set_verbosity(verbosity)
+
+
+def build_meta_model(checkpoint: Checkpoint, compute: Compute, trust_remote_code: bool) -> Any:
+    """The quantisation config is left out: it would make transformers round K and V itself."""
+    decoder, code = checkpoint.decoder, checkpoint.config.get("auto_map")
+    auto_class = next((n for n in _AUTO_CLASSES if isinstance(code, dict) and n in code), None)
+    remote_code = bool(auto_class) and trust_remote_code
+    # A class of the checkpoint's own may borrow the model_type of one that it does not behave like.
+    known = decoder.model_type in transformers.CONFIG_MAPPING
+    foreign = auto_class and decoder.architecture and decoder.architecture not in dir(transformers)
+    if not remote_code and (foreign or not known):
+        absent = decoder.architecture if known else decoder.model_type
+        raise UnsupportedError(
+            f"transformers {transformers.__version__} has no {absent!r} model.",
+            "Read the checkpoint's own code, then pass --trust-remote-code to run it."
+            if auto_class
+            else "Upgrade transformers.",
+        )
+    try:
+        with torch.device("meta"):
+            if remote_code:
+                model = _from_remote_code(checkpoint, compute.dtype, str(auto_class))
+            else:
+                model = _from_library(checkpoint, compute.dtype)
+    except Exception as error:  # a config can upset a model's constructor in any way
+        cause = str(error).strip().partition("\n")[0]
+        if isinstance(error, KeyError) and error.args == (IMPLEMENTATION,):
+            cause = "its attention does not use transformers' attention interface."
+        raise UnsupportedError(
+            f"Cannot build the model of {checkpoint.name}/{filenames.CONFIG}: {cause}",
+            "Leave out --trust-remote-code, to use transformers' own class."
+            if remote_code and known and not foreign
+            else "Check the config, and that this transformers release supports the model.",
+        ) from error
+    return model.eval().requires_grad_(False)
+
+
+def rebuild_buffers(model: Any, root: torch.nn.Module, device: torch.device) -> None:
+    """Compute the buffers that no checkpoint stores, such as RoPE's frequencies."""
+    buffers = {
+        f"{path}.{name}": (module, name)
+        for path, module in root.named_modules()
+        for name in module._non_persistent_buffers_set
+        if module._buffers[name] is not None
+    }
+    for module, name in buffers.values():
+        blank = torch.zeros_like(getattr(module, name), device="cpu")
+        setattr(module, name, blank.fill_(torch.nan) if blank.is_floating_point() else blank)
+    # Some models fill their layers' buffers when the decoder as a whole is initialised.
+    for module in dict.fromkeys([*(module for module, _ in buffers.values()), root]):
+        _owner(model, module)._init_weights(module)
+    for path, (module, name) in buffers.items():
+        if getattr(module, name).isnan().any():
+            raise UnsupportedError(
+                f"{type(model).__name__} does not say how to compute {path}.",
+                "The model's _init_weights must rebuild its non-persistent buffers.",
+            )
+        setattr(module, name, getattr(module, name).to(device))
+
+
+def _owner(model: Any, module: torch.nn.Module) -> Any:
+    """The innermost pretrained model around a module: only its initialiser knows that module."""
+    models = [m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)]
+    return next(m for m in reversed(models) if any(inner is module for inner in m.modules()))
+
+
+def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    config = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type].from_dict(
+        _unquantised_settings(checkpoint)
+    )
+    options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION, "trust_remote_code": False}
+    multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if type(config) in multimodal and "ForCausalLM" not in checkpoint.decoder.architecture:
+        return transformers.AutoModelForImageTextToText.from_config(config, **options)
+    return transformers.AutoModelForCausalLM.from_config(config, **options)
+
+
+def _from_remote_code(checkpoint: Checkpoint, dtype: torch.dtype, auto_class: str) -> Any:
+    """Not through the Auto classes, which would register this code for the rest of the process."""
+    files, code = checkpoint.files, checkpoint.config["auto_map"]
+
+    def own(name: str) -> Any:
+        return get_class_from_dynamic_module(code[name], files.name, revision=files.revision)
+
+    if "AutoConfig" in code:
+        config_class = own("AutoConfig")
+    else:
+        config_class = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type]
+    config = config_class.from_dict(_unquantised_settings(checkpoint))
+    return own(auto_class)._from_config(config, dtype=dtype, attn_implementation=IMPLEMENTATION)
+
+
+def _unquantised_settings(checkpoint: Checkpoint) -> Json:
+    # transformers saves an infinity as {"__float__": "Infinity"}.
+    settings: Json = transformers.PreTrainedConfig._decode_special_floats(
+        deepcopy(checkpoint.config)
+    )
+    for block in (settings, settings.get("text_config") or {}):
+        for key in _QUANTISATION_KEYS:
+            block.pop(key, None)
+    return settings

@@ -1,0 +1,116 @@
+"""How each weight format stores a tensor, and how it rounds the activations that meet it.
+
+A format's module turns its config into a WeightScheme for each module. All else is common to them.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from kvcalib.checkpoint import shards
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.formats import quant_method
+from kvcalib.checkpoint.projections import LATENT_UP, PACKED
+from kvcalib.errors import CheckpointError
+
+from . import compressed_tensors, fp8, modelopt, quark
+from .matrix import FLOATS, Matrix
+from .rounding import Rounding
+from .scheme import Inputs, SchemeLookup, unsupported
+from .weight import Stored, Weight, plain
+
+__all__ = ["Weight", "stored_weights"]
+
+_FORMATS: dict[str | None, Callable[[Checkpoint], SchemeLookup]] = {
+    None: lambda checkpoint: lambda module: None,
+    "compressed-tensors": compressed_tensors.schemes,
+    "fp8": fp8.schemes,
+    "modelopt": modelopt.schemes,
+    "quark": quark.schemes,
+}
+_COMPANION = re.compile(r"(_scale(_inv|_2)?|_zero_point|_g_idx|_shape|\.(attn|attention)\.bias)$")
+_STACKED = re.compile(r"\.feed_forward\.experts\.(gate_up|down)_proj$")
+_PROJECTION = re.compile(r"\.([qkvo]|qkv|gate|up|gate_up|down)_proj\.weight$")
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+(?=\.)")
+
+
+def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
+    """Group the stored tensors under the names that the unquantised model would give them.
+
+    Every tensor of `checkpoint.weights` is a part of exactly one Weight. One that no scheme calls
+    for stands alone, so that the loader reports it as unused. Reads headers and configs only.
+    """
+    method = quant_method(checkpoint)
+    if method not in _FORMATS:
+        raise unsupported(f"the {method} weights of {checkpoint.name}")
+    plan = {}
+    for (fused, inputs), matrices in _fused(checkpoint, _FORMATS[method](checkpoint)).items():
+        rounding = _input_rounding(fused, inputs, matrices)
+        for matrix in matrices:
+            plan[matrix.name] = Weight(matrix.parts(checkpoint.weights), matrix.decode, rounding)
+    taken = {part for weight in plan.values() for part in weight.parts}
+    for name in sorted(checkpoint.weights.keys() - taken):
+        if name in plan:
+            raise CheckpointError(
+                f"{checkpoint.name} has {name} both packed and unpacked.",
+                "Remove the shards of the other export.",
+            )
+        plan[name] = plain(name)
+    return plan
+
+
+def _fused(
+    checkpoint: Checkpoint, schemes: SchemeLookup
+) -> dict[tuple[str, Inputs | None], list[Matrix]]:
+    """The quantised weights, by the matrix that vLLM fuses them into. A layer's experts are one."""
+    groups = defaultdict(list)
+    for module, matrix in _matrices(checkpoint, schemes):
+        parent, _, leaf = _EXPERT.sub("", module).rpartition(".")
+        groups[f"{parent}.{PACKED.get(leaf, leaf)}", matrix.scheme.inputs].append(matrix)
+    return groups
+
+
+def _matrices(checkpoint: Checkpoint, schemes: SchemeLookup) -> Iterator[tuple[str, Matrix]]:
+    """The tensors and the config must agree on what is quantised: engines go by the config."""
+    layers = {module.rpartition(".")[0] for module in checkpoint.decoder.attention.values()}
+    in_decoder = tuple(f"{layer}." for layer in layers)
+    for name, header in checkpoint.weights.items():
+        module, _, leaf = name.rpartition(".")
+        if header.dtype in (*FLOATS, "I64", "BOOL") or _COMPANION.search(name):
+            if _PROJECTION.search(name) and name.startswith(in_decoder) and schemes(module):
+                raise _disagreement(checkpoint, header, "quantises it")
+            continue
+        if _STACKED.search(name) and quant_method(checkpoint) == "modelopt":
+            module = name
+        elif leaf not in ("weight", "weight_packed"):
+            raise unsupported(f"{header.dtype} weights such as {name}")
+        if (scheme := schemes(module)) is None:
+            raise _disagreement(checkpoint, header, "leaves it unquantised")
+        yield module, Matrix(header, scheme)
+
+
+def _input_rounding(
+    fused: str, inputs: Inputs | None, matrices: list[Matrix]
+) -> Callable[[Stored], Rounding] | None:
+    # MLA caches the input of kv_b_proj as it is, and decodes with that weight dequantised.
+    if inputs is None or fused.endswith((f".{LATENT_UP}", ".embed_tokens")):
+        return None
+    scales = [matrix.beside("input_scale") for matrix in matrices if inputs.static]
+    offset = inputs.static and not inputs.symmetric
+    zero_points = [matrix.beside("input_zero_point") for matrix in matrices if offset]
+    return partial(_rounding, inputs, fused, scales, zero_points)
+
+
+def _rounding(
+    inputs: Inputs, fused: str, scales: list[str], zero_points: list[str], stored: Stored
+) -> Rounding:
+    read = stored.__getitem__
+    return Rounding(inputs, fused, tuple(map(read, scales)), tuple(map(read, zero_points)))
+
+
+def _disagreement(checkpoint: Checkpoint, header: shards.TensorInfo, claim: str) -> CheckpointError:
+    return CheckpointError(
+        f"{header.name} is {header.dtype}, but the config of {checkpoint.name} {claim}.",
+        "Use the config that belongs to these weights, and check its list of ignored modules.",
+    )

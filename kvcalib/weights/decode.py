@@ -1,0 +1,61 @@
+"""From stored values to an [..., out, in] matrix, in place where possible and with no host sync."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcalib.errors import UnsupportedError
+
+from .scheme import Tile
+
+# An e2m1 number's bits, moved into an e4m3 byte, read as this fraction of its value.
+_FP4_AS_FP8 = 2.0**-6
+
+
+def apply_by_tile(
+    operation: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, grid: Tensor, tile: Tile
+) -> None:
+    """Run an in-place operation between each tile and its entry of `grid`.
+
+    The last tile of either axis may be short. A 16-bit matrix meets a float32 grid in float32.
+    """
+    rows, columns = matrix.shape[-2:]
+    height, width = tile[0] or rows, tile[1] or columns
+    if 1 < height < rows:
+        grid = grid.repeat_interleave(height, dim=-2)[..., :rows, :]
+    whole = columns // width
+    tiles = matrix[..., : whole * width].unflatten(-1, (whole, width))
+    operation(tiles, grid[..., :whole, None])
+    if columns % width:
+        operation(matrix[..., whole * width :], grid[..., whole:])
+
+
+def unpack_fp4(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """Two e2m1 numbers a byte, the low half first. A look-up table would need 8-byte indices."""
+    low = ((packed & 0x08) << 4) | ((packed & 0x07) << 2)
+    high = (packed & 0x80) | ((packed & 0x70) >> 2)
+    pairs = torch.stack((low, high), dim=-1).flatten(-2)
+    return pairs.view(torch.float8_e4m3fn).to(dtype).div_(_FP4_AS_FP8)
+
+
+def unpack_integers(packed: Tensor, bits: int, shape: tuple[int, int], axis: int) -> Tensor:
+    """compressed-tensors' int32 words, packed along `axis`, as int8."""
+    if bits == 8:  # its general routine waits for the device, and whole bytes need none
+        words = packed.movedim(axis, 1).contiguous().unsqueeze(-1)
+        values = (words.view(torch.uint8) ^ 0x80).view(torch.int8).flatten(1)
+        return values[:, : shape[axis]].movedim(1, axis)
+    unpacked: Tensor = int4_unpacker()(packed, bits, torch.Size(shape), packed_dim=axis)
+    return unpacked
+
+
+def int4_unpacker() -> Any:
+    try:
+        from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+    except ImportError as error:
+        raise UnsupportedError(
+            f"Packed INT4 weights need the compressed-tensors package: {error}.",
+            "Run `pip install 'compressed-tensors>=0.20'`.",
+        ) from error
+    return unpack_from_int32

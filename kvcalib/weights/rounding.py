@@ -1,0 +1,81 @@
+"""Activations as an 8-bit matrix product sees them: quantised, then scaled back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvcalib.cache_format import E4M3
+
+from .scheme import Inputs
+
+_SMALLEST_FP8_SCALE = 1 / (E4M3.largest * 512)  # vLLM 0.35, input_quant_fp8.py
+_TINY = torch.finfo(torch.float32).tiny
+_ELEMENTS_AT_ONCE = 1 << 26  # bounds the float32 copy at 256 MB
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Maps [..., channels] to the same shape and dtype. No token's result depends on another's.
+
+    `matrix` names what the engine fuses this weight into. `scales` and `zero_points` are the
+    static ones of all of that matrix's parts.
+    """
+
+    inputs: Inputs
+    matrix: str
+    scales: tuple[Tensor, ...] = ()
+    zero_points: tuple[Tensor, ...] = ()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        channels = x.shape[-1]
+        width = min(self.inputs.group or channels, channels)
+        if channels % width:
+            return self(torch.nn.functional.pad(x, (0, -channels % width)))[..., :channels]
+        groups = x.reshape(-1, width)
+        rounded = torch.empty_like(groups)
+        step = max(1, _ELEMENTS_AT_ONCE // width)
+        for part, out in zip(groups.split(step), rounded.split(step), strict=True):
+            self._round(part, out)
+        return rounded.view(x.shape)
+
+    def _round(self, x: Tensor, out: Tensor) -> None:
+        # A float32 scale that has axes makes each product float32, with no copy of x before it.
+        scale, zero_point = self._static if self.inputs.static else self._dynamic(x)
+        steps = x * scale.reciprocal()
+        if self.inputs.element == "fp8":
+            steps = steps.clamp_(-E4M3.largest, E4M3.largest).to(torch.float8_e4m3fn)
+        elif zero_point is None:
+            steps.round_().clamp_(-128, 127)
+        else:
+            steps.round_().clamp_(-128 - zero_point, 127 - zero_point)
+        out.copy_(steps).mul_(scale)
+
+    def _dynamic(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        low, high = (bound.float() for bound in x.aminmax(dim=-1, keepdim=True))
+        if not self.inputs.symmetric:
+            scale = ((high - low) / 255).clamp_(min=_TINY)
+            return scale, (-128 - low / scale).round_()
+        amax = torch.maximum(high, -low)
+        if self.inputs.element == "fp8":
+            return (amax / E4M3.largest).clamp_(min=_SMALLEST_FP8_SCALE), None
+        return (amax / 127).clamp_(min=_TINY), None
+
+    @cached_property
+    def _static(self) -> tuple[Tensor, Tensor | None]:
+        """One range that covers every part's (vLLM 0.35, kernels/linear/scaled_mm/cutlass.py)."""
+        scales = _joined(self.scales)
+        if not self.zero_points:
+            scale = scales.amax(0, keepdim=True)
+            # An unusable scale would zero every input unnoticed. NaN stops the run.
+            return scale.where(scale > 0, torch.nan), None
+        zero_points = _joined(self.zero_points)
+        high = (scales * (127 - zero_points)).amax(0, keepdim=True)
+        low = (scales * (-128 - zero_points)).amin(0, keepdim=True)
+        scale = (high - low) / 255
+        return scale.where(scale > 0, torch.nan), (-128 - low / scale).trunc_()
+
+
+def _joined(values: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([value.reshape(1) for value in values]).float()
