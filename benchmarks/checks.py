@@ -18,12 +18,12 @@ import kvcalib
 from kvcalib.attention import fp8
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record
-from kvcalib.commands.recipe import Recipe
 from kvcalib.data.rows import Rows
 from kvcalib.data.select import verification_rows
 from kvcalib.evaluation.advice import rank_layers
 from kvcalib.evaluation.cache import Fp8Cache
 from kvcalib.evaluation.measure import measure, measure_kl
+from kvcalib.options import Recipe
 from kvcalib.prediction import Prediction
 from kvcalib.progress import silent
 from kvcalib.runtime.job import Job

@@ -1,61 +1,272 @@
-"""Checks on option values, whether they come from flags, a recipe or a Python call."""
+"""Every option, once. Flags, recipes and Python calls all fill these models."""
 
-import sys
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from os import PathLike, fsencode, fspath
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic.fields import FieldInfo
 
 from kvcalib.errors import OptionError
 
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-HELD_OUT_SAMPLES = 16
+T = TypeVar("T")
 Source = str | PathLike[str]
 
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if type(value) is not int or value < least:
-        raise _wrong(name, value, f"a whole number of at least {least}")
-
-
-def check_number(name: str, value: object, least: float) -> None:
-    numeric = isinstance(value, int | float) and not isinstance(value, bool)
-    if not numeric or not least <= value <= sys.float_info.max:  # type: ignore[operator]
-        raise _wrong(name, value, f"a number of at least {least:g}")
+DEFAULT_LENGTH = 2048
+HELD_OUT_SAMPLES = 16
+MAX_KL = 0.05
 
 
-def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise _wrong(name, value, f"one of {', '.join(choices)}")
+@dataclass(frozen=True)
+class Flag:
+    """How an option shows in --help. Without `names`, the flag is named after the field."""
+
+    panel: Literal["Output", "Data", "Scales", "Engine", "Verdict", "Running"]
+    help: str
+    metavar: str | None = None
+    names: tuple[str, ...] = ()
 
 
-def check_switch(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise _wrong(name, value, "true or false")
+@dataclass(frozen=True)
+class Argument:
+    """An option that is given by its place."""
+
+    help: str
 
 
-def check_text(name: str, value: object) -> None:
-    if not isinstance(value, str) or not value:
-        raise _wrong(name, value, "text")
+@dataclass(frozen=True)
+class Expects:
+    """Completes "Give ..." when a value is refused."""
+
+    text: str
 
 
-def several(name: str, value: object) -> tuple[str, ...]:
-    """A repeatable option, given once or as a list."""
-    values: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(item, str | PathLike) and _is_name(fspath(item)) for item in values):
-        raise _wrong(name, value, "a name or a list of names")
-    return tuple(fspath(item) for item in values)
-
-
-def _is_name(text: str) -> bool:
+def _name(value: Any) -> Any:
     """An empty path would mean the current folder, and the system takes none with a NUL."""
-    try:
-        return bool(text) and b"\0" not in fsencode(text)
-    except UnicodeEncodeError:
-        return False
+    if not isinstance(value, str | PathLike) or not fspath(value) or b"\0" in fsencode(value):
+        raise ValueError(value)
+    return value
 
 
-def _wrong(name: str, value: object, due: str) -> OptionError:
-    shown = (
-        f"{value!r:.80}" if isinstance(value, str | int | float | None) else type(value).__name__
-    )
-    return OptionError(f"{name.replace('_', '-')} is {shown}.", f"Give {due}.")
+def _names(value: Any) -> tuple[str, ...]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return tuple(fspath(_name(item)) for item in values)
+
+
+def _as_given(value: Any) -> Any:
+    """What a path names is checked where it is opened, with a message that suits it."""
+    if not isinstance(value, str | PathLike):
+        raise ValueError(value)
+    return value
+
+
+def _one_of(*choices: str) -> Expects:
+    return Expects(f"one of {', '.join(choices)}")
+
+
+Count = Annotated[int, Field(strict=True, ge=1), Expects("a whole number of at least 1")]
+Index = Annotated[int, Field(strict=True, ge=0), Expects("a whole number of at least 0")]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Switch = Annotated[bool, BeforeValidator(bool)]
+Text = Annotated[str, Field(strict=True, min_length=1), Expects("text")]
+Location = Annotated[Source, PlainValidator(_as_given), Expects("a path or a name")]
+Name = Annotated[Source, PlainValidator(_name), Expects("a name")]
+Names = Annotated[tuple[str, ...], PlainValidator(_names), Expects("a name or a list of names")]
+Model = Annotated[Location, Argument("A folder, or a Hugging Face model id.")]
+
+
+class Options(BaseModel):
+    """A value of None leaves an option at its default. A wrong one raises OptionError."""
+
+    # Each command builds only the validators that it uses.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**{name: value for name, value in values.items() if value is not None})
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            raise self._refusal(name, values.get(name)) from None
+
+    @classmethod
+    def public(cls) -> dict[str, FieldInfo]:
+        """The options that users give, under the names that they use."""
+        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
+        return {name: f for name, f in fields.items() if marker(f, Flag) or marker(f, Argument)}
+
+    @classmethod
+    def _refusal(cls, name: str, value: object) -> Exception:
+        if (field := cls.public().get(name)) is None:
+            return TypeError(f"unexpected keyword argument {name!r}")
+        plain = isinstance(value, str | int | float | None)
+        shown = f"{value!r:.80}" if plain else type(value).__name__
+        expects = marker(field, Expects) or Expects("another value")
+        return OptionError(f"{name.replace('_', '-')} is {shown}.", f"Give {expects.text}.")
+
+
+class DataOptions(Options):
+    """Which rows run through the model."""
+
+    data: Annotated[
+        Names,
+        Flag(
+            "Data",
+            "File, folder or hub OWNER/NAME[:CONFIG[:SPLIT]]; repeatable. Default: built in.",
+            "SOURCE",
+        ),
+    ] = ()
+    text_column: Annotated[
+        Text | None, Expects("text"), Flag("Data", "The field that holds the text.", "NAME")
+    ] = None
+    samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = 512
+    max_length: Annotated[
+        Count | None,
+        Expects("a whole number of at least 1"),
+        Flag("Data", f"Cut rows here. Default: {DEFAULT_LENGTH}, or a shorter context.", "N"),
+    ] = None
+    seed: Annotated[Index, Flag("Data", "Seed for the choice of rows.", "N")] = 0
+
+
+class EngineOptions(Options):
+    engine: Annotated[
+        Names, Flag("Engine", "vllm, sglang or trtllm; repeatable.", "NAME[==VERSION]")
+    ] = ("vllm",)
+
+
+class PrecisionOptions(Options):
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        _one_of("auto", "float32", "bfloat16", "float16"),
+        Flag("Running", "Compute in float32, bfloat16 or float16.", "NAME"),
+    ] = "auto"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The tokens of the run that a recipe repeats, and its rows if they were built-in ones."""
+
+    sha256: str
+    builtin_rows: int | None
+
+
+class Recipe(PrecisionOptions, EngineOptions, DataOptions):
+    """The options that decide the scales. A YAML file or an earlier output can give them."""
+
+    method: Annotated[
+        Literal["search", "amax"],
+        _one_of("search", "amax"),
+        Flag("Scales", "search: least error. amax: headroom * amax / 448.", "NAME"),
+    ] = "search"
+    headroom: Annotated[
+        Number,
+        Field(ge=1),
+        Expects("a number of at least 1"),
+        Flag("Scales", "Room above the largest value seen.", "X"),
+    ] = 2.0
+    granularity: Annotated[
+        Literal["tensor", "head"],
+        _one_of("tensor", "head"),
+        Flag("Scales", "One scale for each tensor, or for each head.", "tensor|head"),
+    ] = "tensor"
+    align: Annotated[
+        bool,
+        Field(strict=True),
+        Expects("true or false"),
+        Flag("Scales", "Edit Q and K weights to round better.", names=("--align/--no-align",)),
+    ] = False
+    recorded: Recorded | None = None
+
+
+class RunOptions(PrecisionOptions):
+    """How a model is fetched and run, and where its report goes."""
+
+    device: Annotated[Text, Flag("Running", "cpu, cuda or cuda:N.", "NAME")] = "auto"
+    revision: Annotated[str | None, Flag("Running", "A hub branch, tag or commit.", "REV")] = None
+    trust_remote_code: Annotated[
+        Switch, Flag("Running", "Run the Python code in the checkpoint.")
+    ] = False
+    report: Annotated[
+        Location | None, Flag("Output", "Also write a page with plots.", "FILE.html")
+    ] = None
+
+
+class OutputOptions(Options):
+    output: Annotated[
+        Location | None, Flag("Output", "Folder to write.", "DIR", ("--output", "-o"))
+    ] = None
+    in_place: Annotated[Switch, Flag("Output", "Replace MODEL, in one atomic step.")] = False
+    force: Annotated[Switch, Flag("Output", "Replace a checkpoint at the output.")] = False
+    # pydantic's models have a method named `copy`.
+    copy_weights: Annotated[
+        Switch, Field(alias="copy"), Flag("Output", "Copy weight files instead of linking them.")
+    ] = False
+
+
+class CalibrateOptions(Recipe, RunOptions, OutputOptions):
+    model: Model
+    recipe: Annotated[
+        Name | None, Flag("Scales", "Options from YAML or a kvcalib.json; flags win.", "NAME|FILE")
+    ] = None
+    dry_run: Annotated[Switch, Flag("Output", "Print the plan; run and write nothing.")] = False
+    no_verify: Annotated[Switch, Flag("Verdict", "Skip the measured check.")] = False
+
+
+class VerifyOptions(RunOptions, DataOptions, EngineOptions):
+    checkpoint: Model
+    samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = HELD_OUT_SAMPLES
+    kv_cache_dtype: Annotated[
+        str | None, Flag("Engine", "Judge a launch with this flag, not the printed one.", "DTYPE")
+    ] = None
+    backend: Annotated[str | None, Flag("Engine", "The engine's attention backend.", "NAME")] = None
+    tp: Annotated[Count, Flag("Engine", "Tensor-parallel size.", "N")] = 1
+    skip_layer: Annotated[
+        tuple[int, ...],
+        Expects("a list of layer numbers"),
+        Flag("Engine", "Judge vLLM with this layer in 16 bits; repeatable.", "N"),
+    ] = ()
+    server: Annotated[
+        str | None, Flag("Engine", "Also check this live server. Key: KVCALIB_API_KEY.", "URL")
+    ] = None
+    served_model: Annotated[
+        str | None, Flag("Engine", "The model's name on the server.", "NAME")
+    ] = None
+    static: Annotated[Switch, Flag("Verdict", "Read configs and scales only.")] = False
+    max_kl: Annotated[
+        Number,
+        Field(ge=0),
+        Expects("a number of at least 0"),
+        Flag("Verdict", "Most KL, in nats a token.", "X"),
+    ] = MAX_KL
+    strict: Annotated[Switch, Flag("Verdict", "Fail on warnings too.")] = False
+
+
+class ApplyOptions(EngineOptions, OutputOptions):
+    source: Annotated[Location, Argument("The checkpoint to take the scales from.")]
+    model: Model
+
+
+def marker(field: FieldInfo, kind: type[T]) -> T | None:
+    """The field's Flag, Argument or Expects."""
+    return next((item for item in reversed(field.metadata) if isinstance(item, kind)), None)
+
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def takes(options: type[Options]) -> Callable[[Command], Command]:
+    """Show a command's `**flags` as the keyword arguments that they are, to help() and editors."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *named, _ = signature.parameters.values()
+        flags: Sequence[inspect.Parameter] = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            for name, field in options.public().items()
+            if name not in signature.parameters
+        ]
+        command.__signature__ = signature.replace(parameters=[*named, *flags])  # type: ignore[attr-defined]
+        return command
+
+    return decorate

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvcalib.commands.recipe import Recipe
 from kvcalib.data.rows import Rows
+from kvcalib.options import Recipe
 from kvcalib.runtime.attention import Attention
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.runner import Lane, LayerDone, Trial

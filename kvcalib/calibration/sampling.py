@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvcalib.data.rows import Row
-from kvcalib.data.select import DEFAULT_LENGTH
+from kvcalib.options import DEFAULT_LENGTH
 from kvcalib.runtime.attention import Attention
 
 from .sensitivity import Sensitivity

@@ -16,10 +16,11 @@ from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
 from kvcalib.engines.layout import check_placeable, place_scales
 from kvcalib.findings import Code, Finding
+from kvcalib.options import Recipe
 from kvcalib.results import Plan, Result
 from kvcalib.runtime.job import Job
 
-from .recipe import Recipe, check_tokens
+from .recipe import check_tokens, recipe_json
 
 if TYPE_CHECKING:
     from kvcalib.calibration.observe import Calibration
@@ -115,7 +116,7 @@ class Output:
             for seen, scales in zip(calibration.ranges, calibration.scales, strict=True)
         ]
         return new_record("calibrate", self.source, ("torch", "transformers")) | {
-            "recipe": self.recipe.to_json(),
+            "recipe": recipe_json(self.recipe),
             "compute_dtype": job.precision,
             "tokens": tokens | {"longest_row": rows.longest, "sha256": rows.sha256()},
             "layers": layers,

@@ -1,77 +1,25 @@
-"""Every option that decides the scales, once. Flags and YAML both fill it."""
+"""Recipes: options from a shipped name, a YAML or JSON file, or an earlier output's record."""
 
 import difflib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from kvcalib import options
 from kvcalib.checkpoint import filenames
 from kvcalib.data.json_files import unique_keys
 from kvcalib.data.sources import HUB, public_name, resolve
 from kvcalib.engines import engine_specs
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code, Finding
+from kvcalib.options import Recipe, Recorded, Source
 
-METHODS = ("search", "amax")
-GRANULARITIES = ("tensor", "head")
 MAX_YAML_BYTES = 64 * 2**10
 MAX_JSON_BYTES = 64 * 2**20  # a record also holds statistics for every layer
 MAX_DEPTH = 8
+OPTIONS = tuple(Recipe.public())
 _LAYOUT = "Write one `name: value` on each line."
-
-
-@dataclass(frozen=True)
-class Recorded:
-    """The tokens of the run that a recipe repeats, and its rows if they were built-in ones."""
-
-    sha256: str
-    builtin_rows: int | None
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """No `data` means the built-in corpus. No `max_length` means 2,048, or a shorter context."""
-
-    data: tuple[str, ...] = ()
-    text_column: str | None = None
-    samples: int = 512
-    max_length: int | None = None
-    seed: int = 0
-    method: str = "search"
-    headroom: float = 2.0
-    granularity: str = "tensor"
-    align: bool = False
-    engine: tuple[str, ...] = ("vllm",)
-    dtype: str = "auto"
-    recorded: Recorded | None = field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        for name in ("data", "engine"):
-            object.__setattr__(self, name, options.several(name, getattr(self, name)))
-        engine_specs(self.engine)
-        options.check_count("samples", self.samples)
-        options.check_count("seed", self.seed, 0)
-        options.check_choice("method", self.method, METHODS)
-        options.check_number("headroom", self.headroom, 1)
-        options.check_choice("granularity", self.granularity, GRANULARITIES)
-        options.check_switch("align", self.align)
-        options.check_choice("dtype", self.dtype, options.DTYPES)
-        if self.max_length is not None:
-            options.check_count("max_length", self.max_length)
-        if self.text_column is not None:
-            options.check_text("text_column", self.text_column)
-
-    def to_json(self) -> dict[str, Any]:
-        """Local data is named without its path, which is private to one machine."""
-        settings = {name: getattr(self, name) for name in OPTIONS}
-        return settings | {"data": [public_name(source) for source in self.data]}
-
-
-OPTIONS = tuple(option.name for option in fields(Recipe) if not option.kw_only)
 
 
 def shipped_recipes() -> dict[str, str]:
@@ -81,21 +29,20 @@ def shipped_recipes() -> dict[str, str]:
     return {entry.name.removesuffix(".yaml"): entry.read_text("utf-8") for entry in recipes}
 
 
-def load_recipe(recipe: options.Source | None, overrides: Mapping[str, Any]) -> Recipe:
-    """Read a shipped recipe, a file or an output's record. An override that is not None wins."""
-    given = {key: value for key, value in overrides.items() if value is not None}
+def load_recipe(recipe: Source | None, flags: Mapping[str, Any]) -> Recipe:
+    """The recipe's options, but for those that `flags` gives."""
+    parsed = Recipe(**{name: flags.get(name) for name in OPTIONS})
+    engine_specs(parsed.engine)
+    given = {name: getattr(parsed, name) for name in parsed.model_fields_set}
     if "data" in given:
-        given["data"] = tuple(map(resolve, options.several("data", given["data"])))
-    if recipe is None:
-        return Recipe(**given)
-    if isinstance(recipe, str) and (text := shipped_recipes().get(recipe)):
-        return replace(_validated(recipe, _parse_yaml(recipe, text.encode()).items()), **given)
-    path, document = _read(recipe)
-    if "format_version" in document:
-        return replace(_from_record(str(path), document, given), **given)
-    chosen = _validated(str(path), document.items())
-    data = tuple(resolve(source, path.parent) for source in chosen.data)
-    return replace(replace(chosen, data=data), **given)
+        given["data"] = tuple(map(resolve, parsed.data))
+    return _open(recipe, given).model_copy(update=given)
+
+
+def recipe_json(recipe: Recipe) -> dict[str, Any]:
+    """For kvcalib.json. Local data is named without its path, which is private to one machine."""
+    settings = {name: getattr(recipe, name) for name in OPTIONS}
+    return settings | {"data": [public_name(source) for source in recipe.data]}
 
 
 def check_tokens(recipe: Recipe, sha256: str) -> list[Finding]:
@@ -107,8 +54,20 @@ def check_tokens(recipe: Recipe, sha256: str) -> list[Finding]:
     return [Code.TOKENS_DIFFER.finding(message, fix)]
 
 
-def _read(recipe: options.Source) -> tuple[Path, dict[str, Any]]:
-    options.several("recipe", [recipe])
+def _open(recipe: Source | None, given: Mapping[str, Any]) -> Recipe:
+    if recipe is None:
+        return Recipe()
+    if isinstance(recipe, str) and (text := shipped_recipes().get(recipe)):
+        return _validated(recipe, _parse_yaml(recipe, text.encode()).items())
+    path, document = _read(recipe)
+    if "format_version" in document:
+        return _from_record(str(path), document, given)
+    chosen = _validated(str(path), document.items())
+    data = tuple(resolve(source, path.parent) for source in chosen.data)
+    return chosen.model_copy(update={"data": data})
+
+
+def _read(recipe: Source) -> tuple[Path, dict[str, Any]]:
     path = Path(recipe)
     try:
         path = path / filenames.RECORD if path.is_dir() else path
@@ -180,9 +139,11 @@ def _validated(name: str, items: Iterable[tuple[str, Any]]) -> Recipe:
             raise OptionError(f"In {name}, the key {key!r} is given twice.", "Remove one.")
         settings[option] = value
     try:
-        return Recipe(**{key: value for key, value in settings.items() if value is not None})
+        recipe = Recipe(**settings)
+        engine_specs(recipe.engine)
     except OptionError as error:
         raise OptionError(f"In {name}, {error}", error.fix) from error
+    return recipe
 
 
 def _from_record(name: str, record: dict[str, Any], given: Mapping[str, Any]) -> Recipe:
@@ -207,9 +168,8 @@ def _from_record(name: str, record: dict[str, Any], given: Mapping[str, Any]) ->
     same_rows = all(
         given[key] == getattr(recipe, key) for key in given.keys() & {"samples", "max_length"}
     )
-    return replace(
-        recipe, recorded=Recorded(sha256, rows if same_rows and not recipe.data else None)
-    )
+    recorded = Recorded(sha256, rows if same_rows and not recipe.data else None)
+    return recipe.model_copy(update={"recorded": recorded})
 
 
 def _suggest(word: str, known: Iterable[str]) -> str:

@@ -11,13 +11,14 @@ from kvcalib.engines.engine import Launch
 from kvcalib.engines.skip import skipping
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.findings import Code, passes
+from kvcalib.options import Recipe
 from kvcalib.progress import Progress, silent
 from kvcalib.report.page import check_report_path, with_report
 from kvcalib.results import Result
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.ranks import joined
 
-from .recipe import Recipe, load_recipe
+from .recipe import load_recipe
 
 
 def verify(
@@ -53,9 +54,7 @@ def verify(
     chosen = load_recipe(
         None, overrides | {"max_length": max_length, "engine": engine, "dtype": dtype}
     )
-    options.check_count("tp", tp)
-    if max_kl is not None:
-        options.check_number("max_kl", max_kl, 0)
+    options.VerifyOptions(checkpoint=checkpoint, tp=tp, max_kl=max_kl)
     if static and (server or chosen.data or max_kl is not None):
         raise OptionError(
             "--static runs no model, so it takes no --server, --data or --max-kl.", "Drop one."

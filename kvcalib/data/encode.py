@@ -88,7 +88,7 @@ class Encoder:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        from kvcalib.runtime.meta_model import quiet_transformers
+        from .quiet import quiet_transformers
 
         checkpoint = self.checkpoint
         fix = 'Restore the tokenizer files, or give --data with "input_ids".'

@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from kvcalib.commands.recipe import Recipe
 from kvcalib.errors import DataError
+from kvcalib.options import DataOptions
 
 from .content import Content, content_of
 from .read import read_records
@@ -25,7 +25,7 @@ class Drawn:
     content: Content
 
 
-def draw(recipe: Recipe, spare: int = 0, *, from_end: bool = False) -> tuple[list[Drawn], int]:
+def draw(recipe: DataOptions, spare: int = 0, *, from_end: bool = False) -> tuple[list[Drawn], int]:
     """Up to `samples + spare` rows, and the number of blank ones passed over.
 
     The seed shuffles each source, and the sources then take turns. `spare` never changes the rows
@@ -37,7 +37,7 @@ def draw(recipe: Recipe, spare: int = 0, *, from_end: bool = False) -> tuple[lis
     return [row for row in turns if row][:count], sum(skipped for _, skipped in pools)
 
 
-def _pool(recipe: Recipe, index: int, count: int, from_end: bool) -> tuple[list[Drawn], int]:
+def _pool(recipe: DataOptions, index: int, count: int, from_end: bool) -> tuple[list[Drawn], int]:
     source, skipped = recipe.data[index], 0
     reach = max(HUB_MIN_ROWS, HUB_ROWS_A_SAMPLE * recipe.samples)
 

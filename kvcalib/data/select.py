@@ -8,9 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from kvcalib.commands.recipe import Recipe
 from kvcalib.errors import DataError, OptionError
-from kvcalib.options import HELD_OUT_SAMPLES
+from kvcalib.options import DEFAULT_LENGTH, HELD_OUT_SAMPLES, DataOptions, Recipe
 
 from .content import content_of
 from .encode import Encoder
@@ -18,8 +17,6 @@ from .json_files import read_json_lines
 from .rows import Row, Rows
 from .sample import Drawn, draw
 from .sources import public_name
-
-DEFAULT_LENGTH = 2048
 
 Part = Literal["calibration", "heldout"]
 _ORIGINS = {"calibration": "the built-in corpus", "heldout": "the built-in held-out text"}
@@ -46,7 +43,7 @@ def calibration_rows(
     return rows, rest
 
 
-def verification_rows(encoder: Encoder, recipe: Recipe, on_gpu: bool) -> Rows:
+def verification_rows(encoder: Encoder, recipe: DataOptions, on_gpu: bool) -> Rows:
     length = _row_length(encoder, recipe.max_length)
     if recipe.data:
         drawn, skipped = draw(recipe, from_end=True)

@@ -1,16 +1,11 @@
 """The model's own transformers class, with no weights: every parameter is on the meta device."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.utils import logging as transformers_logging
 
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
@@ -21,23 +16,6 @@ from .intercept import IMPLEMENTATION
 
 _QUANTISATION_KEYS = ("quantization_config", "compression_config")
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """transformers logs and draws bars on its own, and has only process-wide switches for that."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity(logging.ERROR)
-    hook = transformers_logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
-    )
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="transformers")
-            yield
-    finally:
-        transformers_logging.set_tqdm_hook(hook)
-        transformers_logging.set_verbosity(verbosity)
 
 
 def build_meta_model(checkpoint: Checkpoint, compute: Compute, trust_remote_code: bool) -> Any:

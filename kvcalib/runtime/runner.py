@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvcalib.attention import kernel_for
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.data.quiet import quiet_transformers
 from kvcalib.data.rows import Row
 from kvcalib.errors import DeviceError, KvcalibError, UnsupportedError
 from kvcalib.progress import Progress, Step
@@ -22,7 +23,7 @@ from .batches import Batch, make_batches
 from .compute import Compute, is_out_of_memory
 from .intercept import Attend, intercepted
 from .loader import WeightLoader
-from .meta_model import build_meta_model, quiet_transformers, rebuild_buffers
+from .meta_model import build_meta_model, rebuild_buffers
 from .offload import offload_budget
 from .outer_model import LayerCall, OuterModel
 

@@ -4,8 +4,9 @@ import random
 import pytest
 
 import kvcalib
-from kvcalib.commands.recipe import Recipe, check_tokens, load_recipe, shipped_recipes
+from kvcalib.commands.recipe import check_tokens, load_recipe, recipe_json, shipped_recipes
 from kvcalib.errors import OptionError
+from kvcalib.options import Recipe
 from tests.support.checkpoints import base_model
 
 SHIPPED = {
@@ -27,7 +28,7 @@ def test_a_shipped_recipe_loads_and_shows_its_command(name):
 CLEAN = "samples: 10\nmax_length: 64\nheadroom: 1.5\nengine: [vllm, sglang]\n"
 RECORD = {
     "format_version": 1,
-    "recipe": Recipe(headroom=3).to_json(),
+    "recipe": recipe_json(Recipe(headroom=3)),
     "compute_dtype": "bfloat16",
     "tokens": {"rows": 20, "sha256": "abc"},
 }
@@ -177,7 +178,7 @@ def test_no_damage_to_a_recipe_gives_a_traceback(load):
         if draw.random() < 0.3:
             text, name = f"{draw.choice([*RECORD['recipe']])}: {draw.choice(pieces)}", "recipe.yaml"
         try:
-            json.dumps(load(text, name).to_json(), allow_nan=False)
+            json.dumps(recipe_json(load(text, name)), allow_nan=False)
             loaded += 1
         except OptionError as error:
             assert error.fix, text

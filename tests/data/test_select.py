@@ -8,10 +8,11 @@ import pytest
 
 import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.commands.recipe import Recipe, load_recipe
+from kvcalib.commands.recipe import load_recipe, recipe_json
 from kvcalib.data.encode import Encoder
 from kvcalib.data.select import calibration_rows, verification_rows
 from kvcalib.errors import DataError
+from kvcalib.options import Recipe
 from tests.support.checkpoints import base_model
 from tests.support.models import save_model
 
@@ -145,7 +146,7 @@ def test_a_record_gives_its_rows_on_another_device(recorded_on_gpu, save, tmp_pa
 
     first = rows(Recipe(), recorded_on_gpu)
     tokens = {"rows": len(first.rows), "sha256": first.sha256()}
-    record = {"format_version": 1, "recipe": Recipe().to_json(), "tokens": tokens}
+    record = {"format_version": 1, "recipe": recipe_json(Recipe()), "tokens": tokens}
     again = load_recipe(save(json.dumps(record), "kvcalib.json"), {})
     assert rows(Recipe(), not recorded_on_gpu).sha256() != first.sha256()
     assert rows(again, not recorded_on_gpu).sha256() == first.sha256()
