@@ -1,23 +1,18 @@
-"""Checks that hold for every engine: the scales as stored, then stored against really used."""
+"""Faults of the scales as they are stored, whichever engine loads them."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
-from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, StoredScale
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.formats import other_cache_format, quant_method
 from kvcalib.findings import Code, Finding
-from kvcalib.prediction import Prediction
-from kvcalib.scales import Kind, LayerScales
+from kvcalib.scales import Kind
 
-MEASURE_AT_ONE = "The measured check runs at 1.0, and says whether that is safe for this model."
-OTHER_WEIGHTS = "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark weights."
-RECALIBRATE = "Run `kvcalib calibrate` on this checkpoint."
-REPAIR = "Run `kvcalib apply` with this checkpoint as both SOURCE and MODEL."
+from .fixes import RECALIBRATE, REPAIR
 
 Intended = dict[tuple[int, Kind], list[StoredScale]]
 _KINDS_OF_ROLE: dict[str, tuple[Kind, ...]] = {
@@ -26,7 +21,8 @@ _KINDS_OF_ROLE: dict[str, tuple[Kind, ...]] = {
     "v": ("v",),
     "kv": ("k", "v"),
 }
-# Some loaders hold scales in the model's dtype: bfloat16's precision, float16's least step.
+# Some loaders round scales to the model's dtype: allow bfloat16's precision and float16's
+# smallest step.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2.0**-8, 2.0**-25
 
 
@@ -85,7 +81,7 @@ def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
             )
             yield Code.SCALE_SHAPE.finding(message, RECALIBRATE, layer=scale.layer)
     for (layer, kind), scales in intended.items():
-        if not all(_same(one.values, other.values) for one, other in combinations(scales, 2)):
+        if not all(same_scale(one.values, other.values) for one, other in combinations(scales, 2)):
             places = " and ".join(f"{scale.suffix} in {scale.file}" for scale in scales)
             message = f"{places} disagree on {kind}_scale; the one loaded last wins."
             fix = "Remove the stale tensor, or run `kvcalib calibrate`."
@@ -135,70 +131,11 @@ def _audit_drafts(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield Code.DRAFT_LAYER.finding(f"The draft (MTP) layer {module} {state}.", fix)
 
 
-def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator[Finding]:
-    engine, cache = prediction.engine, prediction.kv_cache_dtype
-    if prediction.loads and not cache.is_fp8:
-        message = f"This launch leaves the cache in {cache}, not fp8."
-        fix = "Drop --kv-cache-dtype from this check, and serve with the command that it prints."
-        yield Code.CACHE_UNQUANTISED.finding(message, fix, engine)
-        return
-    if prediction.loads and cache is CacheDtype.FP8_E5M2:
-        message = "An e5m2 cache keeps two mantissa bits, so it rounds twice as coarsely as e4m3."
-        yield Code.E5M2_CACHE.finding(message, "Use an e4m3 cache, with scales.", engine)
-    if prediction.scale_route != "tensors":
-        return
-    intended = intended_scales(checkpoint)
-    if any(kind != "q" for _, kind in intended):
-        yield from _audit_layers(checkpoint.decoder, intended, prediction)
-    elif prediction.loads:
-        message = "The checkpoint has no KV scales: the fp8 cache runs at 1.0 in every layer."
-        yield Code.UNCALIBRATED.finding(message, RECALIBRATE, engine)
+def same_scale(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Equal up to a loader's rounding. A single value stands for all heads.
 
-
-def _audit_layers(
-    decoder: Decoder, intended: Intended, prediction: Prediction
-) -> Iterator[Finding]:
-    engine = prediction.engine
-    in_use = {used.layer: used for used in prediction.layers}
-    for layer in decoder.attention:
-        used = in_use.get(layer)
-        for kind in cached_kinds(decoder):
-            if (layer, kind) not in intended and layer not in decoder.kv_sharing:
-                outcome = f", so {engine} {_outcome(used, kind)}" if used else ""
-                message = f"{kind}_scale is missing{outcome}."
-                yield Code.MISSING_SCALE.finding(message, RECALIBRATE, engine, layer)
-        if used is None:
-            continue
-        queries: tuple[Kind, ...] = ("q",) if prediction.reads_q_scale else ()
-        for kind in cached_kinds(decoder) + queries:
-            stored = intended.get((layer, kind), [])
-            if stored and not any(_same(by_kv_head(s, decoder), used.of(kind)) for s in stored):
-                message = f"{engine} does not use {stored[0].suffix} as stored: it "
-                message += f"{_outcome(used, kind)}."
-                yield Code.SCALE_DROPPED.finding(message, REPAIR, engine, layer)
-        donor = in_use.get(decoder.kv_sharing.get(layer, layer), used)
-        if donor is not used and (used.k_scale, used.v_scale) != (donor.k_scale, donor.v_scale):
-            message = (
-                f"This layer reads the cache of layer {donor.layer}, but with K or V scales "
-                "other than those it was written with."
-            )
-            yield Code.SHARED_CACHE_MISMATCH.finding(message, REPAIR, engine, layer)
-        if queries and (layer, "q") not in intended:
-            message = f"There is no q_scale, so {engine} rounds Q to fp8 at 1.0, whatever it logs."
-            fix = "That is safe while |Q| stays within 448, which the measured check tests."
-            yield Code.MISSING_Q_SCALE.finding(message, fix, engine, layer)
-
-
-def _outcome(used: LayerScales, kind: Kind) -> str:
-    if set(used.of(kind)) == {1.0}:
-        return "uses 1.0"
-    if kind == "v" and used.v_scale == used.k_scale:
-        return "uses k_scale for V"
-    return "uses another value"
-
-
-def _same(one: Sequence[float], other: Sequence[float]) -> bool:
-    """One value stands for all heads. Values of `one` that are invalid are reported as such."""
+    An invalid `one` matches anything, since `audit_values` has a finding for it already.
+    """
     if not one or not all(0 < value < math.inf for value in one):
         return True
     one = list(one) * len(other) if len(one) == 1 else one

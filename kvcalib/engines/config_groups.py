@@ -8,7 +8,8 @@ from typing import Any
 
 from kvcalib.checkpoint.contents import Json
 
-from .refusal import CORRECT, LoadFailure, json_object
+from .fixes import CORRECT
+from .startup import LoadFailure, json_object
 
 # Formats whose groups describe the rounding of inputs too.
 ACTIVATION_FORMATS = ("naive-quantized", "int-quantized", "float-quantized", "nvfp4-pack-quantized")

@@ -1,17 +1,22 @@
-"""What is asked of an engine model."""
+"""An engine as kvcalib models it, and the launch that it is asked about."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.errors import OptionError
+from kvcalib.findings import Code, Finding
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
+
+from .fixes import CHECK_LIVE
+
+TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The user's flags. None leaves the choice to the engine model and its serve command."""
+    """The user's flags. Where one is None, kvcalib chooses, and prints its choice."""
 
     version: str | None = None
     kv_cache_dtype: str | None = None
@@ -25,9 +30,13 @@ class Launch:
 
 @dataclass(frozen=True)
 class Engine:
-    """`side_files` gives any JSON files that the engine needs beside a written checkpoint."""
+    """One release of an engine. `version` is None if the model is tied to no release.
+
+    `side_files` gives any JSON files that the engine needs beside a written checkpoint.
+    """
 
     name: str
+    version: str | None
     predict: Callable[[Checkpoint, Launch], Prediction]
     side_files: Callable[[Checkpoint, Sequence[LayerScales]], dict[str, Json]] = lambda *_: {}
 
@@ -35,3 +44,15 @@ class Engine:
 def model_argument(checkpoint: Checkpoint) -> str:
     """The checkpoint's name in a serve command, where it must not pass for a flag."""
     return f"./{checkpoint.name}" if checkpoint.name.startswith("-") else checkpoint.name
+
+
+def is_release(version: str, modelled: str | None) -> bool:
+    return version.removeprefix("v").partition("+")[0] == modelled
+
+
+def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]:
+    if not is_release(version, modelled):
+        message = (
+            f"{TITLES[engine]} {version} is not modelled; this prediction is that of {modelled}."
+        )
+        yield Code.UNMODELLED_VERSION.finding(message, CHECK_LIVE, engine)

@@ -15,9 +15,9 @@ from kvcalib.errors import UnsupportedError
 from kvcalib.findings import Code, Finding
 from kvcalib.scales import LayerScales
 
-from . import judge, parse_engines
-from .audit import OTHER_WEIGHTS
 from .engine import Launch
+from .fixes import OTHER_WEIGHTS
+from .judgement import judge, parse_engines
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def place_scales(
     layer means that there is none. Raises UnsupportedError, with the engines' objections, if no
     way satisfies them all.
     """
-    scales = _with_donors(checkpoint.decoder, scales)
+    scales = _with_shared_caches(checkpoint.decoder, scales)
     chosen = parse_engines(engines)
     objections: list[list[Finding]] = []
     for candidate, layout in _candidates(checkpoint, scales):
@@ -64,12 +64,12 @@ def check_placeable(
     return place_scales(checkpoint, scales, engines)[0]
 
 
-def _with_donors(decoder: Decoder, scales: Sequence[LayerScales]) -> list[LayerScales]:
+def _with_shared_caches(decoder: Decoder, scales: Sequence[LayerScales]) -> list[LayerScales]:
     layers = {layer.layer: layer for layer in scales}
-    for layer, donor in decoder.kv_sharing.items():
-        if layer in decoder.attention and donor in layers:
+    for layer, owner in decoder.kv_sharing.items():
+        if layer in decoder.attention and owner in layers:
             own = layers.get(layer, LayerScales(layer))
-            layers[layer] = replace(layers[donor], layer=layer, q_scale=own.q_scale)
+            layers[layer] = replace(layers[owner], layer=layer, q_scale=own.q_scale)
     return [layers[layer] for layer in sorted(layers)]
 
 
@@ -80,7 +80,9 @@ def _candidates(
     per_head = any(len(layer.of(kind)) > 1 for layer in scales for kind in ("q", "k", "v"))
     formats = formats_to_write(checkpoint)
     if per_head:
-        formats = [(bare, own) for bare, own in formats if own is compressed_tensors.FORMAT]
+        formats = [
+            (undeclared, own) for undeclared, own in formats if own is compressed_tensors.FORMAT
+        ]
     if not formats:
         raise UnsupportedError(
             f"Only compressed-tensors can hold per-head scales, and {checkpoint.name} has "
@@ -89,10 +91,10 @@ def _candidates(
         )
     with_query = any(set(layer.q_scale) != {1.0} for layer in scales)
     drafts = _draft_tensors(checkpoint)
-    for bare, own in formats:
+    for undeclared, own in formats:
         if own is not None:
-            declared = own.declare(bare, per_head)
-            for layout in _layouts(bare, own, with_query):
+            declared = own.declare(undeclared, per_head)
+            for layout in _layouts(undeclared, own, with_query):
                 tensors = _tensors(checkpoint.decoder, scales, layout, per_head)
                 yield edit.with_scale_tensors(declared, tensors + drafts), layout
     if not per_head:
@@ -100,7 +102,7 @@ def _candidates(
 
 
 def _layouts(checkpoint: Checkpoint, own: Format, with_query: bool) -> list[_Layout]:
-    """By merit: loads in transformers; has q_scale; has no alias; the format's own name."""
+    """Best first: those that transformers loads, then with q_scale, then with one name a scale."""
     layouts = [
         _Layout(spellings, query, own.transformers_fault(checkpoint, spellings))
         for count in (1, 2)

@@ -79,7 +79,7 @@ def test_per_head_scales_need_compressed_tensors(tmp_path):
         check_placeable(checkpoint, ["vllm"], per_head=True)
 
 
-def test_a_sharing_layer_gets_its_donors_k_and_v_and_keeps_its_q():
+def test_a_sharing_layer_gets_the_cache_owners_k_and_v_and_keeps_its_q():
     scales = [LayerScales(i, (i + 2.0,), (i + 10.0,), (i + 20.0,)) for i in range(4)]
     placed, _ = place_scales(open_checkpoint(ck.base_model("gemma3n")), scales, ["vllm"])
     layers = judge(placed, ["vllm"], Launch()).predictions["vllm"].layers

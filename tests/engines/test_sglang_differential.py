@@ -19,7 +19,7 @@ from kvcalib import apply
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.sglang.loaders import LOADERS
+from kvcalib.engines.sglang.v1_0 import SGLANG_1_0
 from tests.engines import config_edits
 from tests.oracles.sglang import cases
 from tests.oracles.sglang.cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
@@ -164,7 +164,7 @@ def by_head(ranks, layer, kind, heads):
 
 
 def test_every_modelled_architecture_has_cases():
-    assert {model.architecture for model in MODELS.values()} == set(LOADERS)
+    assert {model.architecture for model in MODELS.values()} == set(SGLANG_1_0.loaders)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ import pytest
 from kvcalib import engines
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
+from kvcalib.engines import judge, vllm
 from kvcalib.engines.engine import Launch
+from kvcalib.engines.judgement import ENGINES
+from kvcalib.engines.vllm.v0_35 import VLLM_0_35
 from kvcalib.errors import KvcalibError, OptionError
-from kvcalib.findings import passes
+from kvcalib.findings import Code, passes
 from tests.engines.vllm_cases import Case, build
 from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
@@ -292,10 +295,19 @@ def test_each_code_has_a_checkpoint(make, code):
 def test_no_code_lacks_a_trigger():
     root = Path(engines.__file__).parent
     files = [*root.glob("*.py"), *root.glob("vllm/*.py")]
-    source = "".join(file.read_text() for file in files if file.stem not in ("plan", "trtllm"))
-    assert set(re.findall(r'(?:Finding\(\s*|code(?:: str)? ?= ?)"([\w-]+)"', source)) == set(
-        TRIGGERS
-    )
+    source = "".join(file.read_text() for file in files if file.stem != "layout")
+    assert {Code[name] for name in re.findall(r"\bCode\.([A-Z0-9_]+)", source)} == set(TRIGGERS)
+
+
+def test_two_releases_stand_side_by_side(make, monkeypatch):
+    backends = VLLM_0_35.backends[2:]  # from TRITON_ATTN on
+    older = replace(VLLM_0_35, version="0.30.0", renames=(), backends=backends)
+    monkeypatch.setitem(ENGINES, "vllm", (*ENGINES["vllm"], vllm.engine(older)))
+    folder = make(name="projection")
+    newest, findings = verdict(folder)
+    assert (newest.backend, newest.loads, faults(findings)) == ("FLASH_ATTN", True, set())
+    prediction, findings = verdict(folder, "vllm==0.30.0")
+    assert (prediction.backend, codes(findings)) == ("TRITON_ATTN", {"load-failure"})
 
 
 @pytest.mark.parametrize(

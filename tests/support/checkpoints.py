@@ -209,7 +209,7 @@ def rename_weights(file, pattern, replacement):
 
 
 def sound_scales(family="llama", name="module", per_head=False):
-    """Unequal values that bfloat16 cannot hold. A layer that shares a cache has its donor's."""
+    """Unequal values that bfloat16 cannot hold. A layer that shares a cache has its owner's."""
     spec = FAMILIES[family]
     shared = spec.settings.get("num_kv_shared_layers", 0)
     scales = {}

@@ -1,93 +1,54 @@
-"""SGLang's attention backends on an H100, and what each does with scales and with Q.
+"""Which attention backend SGLang picks on an H100, and whether it reads the cache as written.
 
-Read from layers/attention/; none of this can run on a CPU. No backend has a Q scale, so one that
-rounds Q to fp8 does so at 1.0.
+Read from layers/attention/; none of this can run on a CPU.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code, Finding
 from kvcalib.scales import LayerScales
 
-from .release import NAME
+from .release import NAME, Backend, Release
 
-
-@dataclass(frozen=True)
-class Backend:
-    """`unguarded`: it multiplies by the scales on reading even a 16-bit cache, which was written
-    without dividing (mem_cache/memory_pool.py: set_kv_buffer)."""
-
-    name: str
-    fp8_query_in_prefill: bool = False
-    fp8_query_in_decode: bool = False
-    applies_scales: bool = True
-    unguarded: bool = False
-
-
-def _by_name(*backends: Backend) -> dict[str, Backend]:
-    return {backend.name: backend for backend in backends}
-
-
-# triton_backend.py rounds Q against a cached prefix and in grouped decode: the worse case is taken.
-_TRITON = Backend("triton", True, True, unguarded=True)
-_TORCH = [Backend(name, applies_scales=False) for name in ("torch_native", "flex_attention")]
-_MHA = _by_name(
-    Backend("fa3", True, True),  # flashattention_backend.py: prepare_paged_mha_query
-    Backend("fa4"),
-    Backend("flashinfer", unguarded=True),
-    Backend("trtllm_mha", fp8_query_in_prefill=True),
-    _TRITON,
-    *_TORCH,
-)
-_MLA = _by_name(
-    Backend("fa3", applies_scales=False),
-    Backend("flashinfer", applies_scales=False),
-    Backend("flashmla", fp8_query_in_decode=True),
-    _TRITON,
-    *_TORCH,
-)
-# arg_groups/model_hook.py and model_overrides/, by the start of the architecture's name.
-# The first is the default.
-_ALLOWED = {
-    "GptOss": ("fa3", "triton", "trtllm_mha", "fa4"),
-    "Llama4": ("fa3", "triton", "trtllm_mha"),
-    "Gemma4": ("triton", "fa3", "trtllm_mha", "fa4"),
-    "Olmo2": ("fa3", *(name for name in _MHA if name not in ("fa3", "flashinfer"))),
-}
 _FA4_HEAD_DIMS = (256, 512)  # mem_cache/kv_cache_dtype.py
 _ANOTHER = "Choose another --backend."
 
 
-def parse_backend(name: str | None) -> str | None:
-    if name is not None and name.lower() not in _MHA | _MLA:
+def parse_backend(release: Release, name: str | None) -> str | None:
+    known = {**release.backends, **release.mla_backends}
+    if name is not None and name.lower() not in known:
         raise OptionError(
             f"--backend {name} is not an SGLang backend that kvcalib models.",
-            f"Use {', '.join(_MHA | _MLA)}.",
+            f"Use {', '.join(known)}.",
         )
     return name and name.lower()
 
 
-def select_backend(decoder: Decoder, asked: str | None, cache: CacheDtype) -> Backend:
-    name = asked or _allowed(decoder)[0]
+def select_backend(
+    release: Release, decoder: Decoder, asked: str | None, cache: CacheDtype
+) -> Backend:
+    name = asked or _allowed(release, decoder)[0]
     if name == "fa3" and cache is CacheDtype.FP8_E5M2:
         name = "triton"  # arg_groups/overrides.py: _attention_backend_fa3_fp8_fallback
-    return (_MHA | _MLA if decoder.is_mla else _MLA | _MHA)[name]
+    own, other = release.backends, release.mla_backends
+    if decoder.is_mla:
+        own, other = other, own
+    return own.get(name) or other[name]  # check_backend refuses one of the other kind
 
 
-def check_backend(decoder: Decoder, backend: Backend, cache: CacheDtype) -> None:
-    if backend.name not in _allowed(decoder):
-        reason = f"{decoder.architecture} needs one of {', '.join(_allowed(decoder))}"
-        raise LoadFailure(f"{reason}, not {backend.name}", _ANOTHER, code="backend-unsupported")
+def check_backend(release: Release, decoder: Decoder, backend: Backend, cache: CacheDtype) -> None:
+    if backend.name not in _allowed(release, decoder):
+        reason = f"{decoder.architecture} needs one of {', '.join(_allowed(release, decoder))}"
+        raise LoadFailure(f"{reason}, not {backend.name}", _ANOTHER, code=Code.BACKEND_UNSUPPORTED)
     on_fa4 = backend.name == "fa4" or (backend.name == "fa3" and decoder.head_dim > 256)
     readable = cache is CacheDtype.FP8_E4M3 and decoder.head_dim in _FA4_HEAD_DIMS
     if on_fa4 and cache.is_fp8 and not readable:
         reason = f"{backend.name} cannot read an {cache} cache at head_dim {decoder.head_dim}"
-        raise LoadFailure(reason, _ANOTHER, code="backend-unsupported")
+        raise LoadFailure(reason, _ANOTHER, code=Code.BACKEND_UNSUPPORTED)
 
 
 def misreadings(
@@ -97,7 +58,7 @@ def misreadings(
     for used in layers:
         if used == LayerScales(used.layer):
             continue
-        if not cache.is_fp8 and backend.unguarded and not decoder.is_mla:
+        if not cache.is_fp8 and backend.scales_16_bit_cache and not decoder.is_mla:
             fault = f"applies the scales when it reads the {cache} cache, which was written without"
             fix = "Serve with --kv-cache-dtype fp8_e4m3."
         elif cache.is_fp8 and backend.name == "flashmla" and used.k_scale != (1.0,):
@@ -111,6 +72,10 @@ def misreadings(
         yield Code.CACHE_MISREAD.finding(message, fix, NAME, used.layer)
 
 
-def _allowed(decoder: Decoder) -> tuple[str, ...]:
-    listed = (names for start, names in _ALLOWED.items() if decoder.architecture.startswith(start))
-    return next(listed, tuple(_MLA if decoder.is_mla else _MHA))
+def _allowed(release: Release, decoder: Decoder) -> tuple[str, ...]:
+    listed = (
+        names
+        for start, names in release.allowed_backends.items()
+        if decoder.architecture.startswith(start)
+    )
+    return next(listed, tuple(release.mla_backends if decoder.is_mla else release.backends))

@@ -3,31 +3,29 @@
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.audit import MEASURE_AT_ONE, OTHER_WEIGHTS, REPAIR
-from kvcalib.engines.versions import CHECK_LIVE, check_release
+from kvcalib.engines.engine import check_release
+from kvcalib.engines.fixes import CHECK_LIVE, MEASURE_AT_ONE, OTHER_WEIGHTS, REPAIR
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import ScaleRoute
 
-from .backends import Backend
-from .loaders import LOADERS, Loader
 from .quantization import Quantization
-from .release import MODELLED, NAME
+from .release import NAME, Backend, Loader, Release
 
 
 def scale_route_of(loader: Loader, quantization: Quantization, has_file: bool) -> ScaleRoute:
-    """The file cannot be added to a layer that has parameters: torch rejects a float for one."""
-    if loader.takes and quantization.slots:
+    """A layer with scale parameters cannot use the file: torch refuses to set one to a float."""
+    if loader.loads and quantization.has_parameters:
         return "tensors"
-    if loader.reads_file and (has_file or quantization.weights_only or not loader.takes):
+    if loader.reads_file and (has_file or quantization.weights_only or not loader.loads):
         return "side-file"
-    if not loader.takes:
+    if not loader.loads:
         return "ignored"
     return "ruled-out" if quantization.weights_only else "tensors"
 
 
-def unmodelled(architecture: str, version: str) -> Iterator[Finding]:
-    yield from check_release(NAME, version, MODELLED)
-    if architecture not in LOADERS:
+def unmodelled(release: Release, architecture: str, version: str) -> Iterator[Finding]:
+    yield from check_release(NAME, version, release.version)
+    if architecture not in release.loaders:
         message = (
             f"SGLang's loader for {architecture or 'this model'} is not modelled. It may load the "
             "scales, drop them or crash on them; this prediction assumes 1.0."
@@ -36,13 +34,17 @@ def unmodelled(architecture: str, version: str) -> Iterator[Finding]:
 
 
 def lost_scales(
-    architecture: str, scale_route: ScaleRoute, quantization: Quantization, backend: Backend
+    release: Release,
+    architecture: str,
+    scale_route: ScaleRoute,
+    quantization: Quantization,
+    backend: Backend,
 ) -> Iterator[Finding]:
-    """`scale_route` is the loader's, before the backend has its say."""
+    """`scale_route` is the loader's. The backend may still ignore what was loaded."""
     if not backend.applies_scales:
         message = f"SGLang's {backend.name} backend ignores this model's scales, and runs at 1.0."
         yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
-    elif scale_route == "ignored" and architecture in LOADERS:
+    elif scale_route == "ignored" and architecture in release.loaders:
         message = f"SGLang builds {architecture} without KV scales: any checkpoint runs at 1.0."
         yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
     elif scale_route == "ruled-out":

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.projections import PACKED
 from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
-from kvcalib.engines.refusal import LoadFailure, json_object
+from kvcalib.engines.startup import LoadFailure, json_object
 
 # utils.py: is_activation_quantization_format
 _READS_INPUTS = (*ACTIVATION_FORMATS, "mxfp4-pack-quantized", "pack-quantized", "mxfp8-quantized")
@@ -62,10 +63,11 @@ def _linear_modules(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _spellings(module: str) -> set[str]:
-    """Its name apart and fused, under any prefix: SGLang's may differ from the disk's."""
-    fused = re.sub(r"\.[qkv]_proj$", ".qkv_proj", module)
-    fused = re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", fused)
-    paths = (module.split("."), fused.split("."))
+    """The module's own name and its fused one, under every prefix that SGLang might give it."""
+    *parents, leaf = module.split(".")
+    paths = ([*parents, leaf], [*parents, PACKED.get(leaf, leaf)])
     tails = {".".join(path[start:]) for path in paths for start in range(len(path))}
-    stems = ("model.", "model.language_model.", "language_model.model.")
-    return tails | {stem + tail for stem in stems for tail in tails if tail.startswith("layers.")}
+    prefixes = ("model.", "model.language_model.", "language_model.model.")
+    return tails | {
+        prefix + tail for prefix in prefixes for tail in tails if tail.startswith("layers.")
+    }

@@ -6,34 +6,28 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.engine import Launch, model_argument
-from kvcalib.engines.heads import check_heads
-from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.startup import LoadFailure, check_heads
 from kvcalib.errors import OptionError
 
-# arg_groups/choices.py: BUILT_IN_KV_CACHE_DTYPES, less the integer and block-scaled formats.
-_CACHE_FLAGS = {
-    "auto": None,
-    "fp8_e4m3": CacheDtype.FP8_E4M3,
-    "fp8_e5m2": CacheDtype.FP8_E5M2,
-    "bf16": CacheDtype.BFLOAT16,
-    "bfloat16": CacheDtype.BFLOAT16,
-}
+from .release import Release
 
 
-def cache_flag(launch: Launch) -> str | None:
+def cache_flag(release: Release, launch: Launch) -> str | None:
     """The user's --kv-cache-dtype as SGLang spells it: it rejects a bare `fp8`."""
     flag = "fp8_e4m3" if launch.kv_cache_dtype == "fp8" else launch.kv_cache_dtype
-    if flag is not None and flag not in _CACHE_FLAGS:
+    if flag is not None and flag not in release.cache_flags:
         raise OptionError(
             f"--kv-cache-dtype {flag} is not an SGLang cache that kvcalib can judge.",
-            f"Use fp8, {', '.join(_CACHE_FLAGS)}.",
+            f"Use fp8, {', '.join(release.cache_flags)}.",
         )
     return flag
 
 
-def cache_dtype(flag: str | None, auto_is_fp8: bool, decoder: Decoder) -> CacheDtype:
+def cache_dtype(
+    release: Release, flag: str | None, auto_is_fp8: bool, decoder: Decoder
+) -> CacheDtype:
     """mem_cache/kv_cache_dtype.py; configs/model_config.py: _get_and_verify_dtype."""
-    if explicit := _CACHE_FLAGS[flag or "auto"]:
+    if explicit := release.cache_flags[flag or "auto"]:
         return explicit
     if auto_is_fp8:
         return CacheDtype.FP8_E4M3

@@ -6,44 +6,30 @@ from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quantization_config
 from kvcalib.checkpoint.formats.base import is_fp8_scheme
-from kvcalib.engines.refusal import CORRECT, LoadFailure, json_object
+from kvcalib.engines.fixes import CORRECT
+from kvcalib.engines.startup import LoadFailure, json_object
 
 from .groups import check_groups
+from .release import Release
 
-# layers/quantization/__init__.py: the other methods on CUDA that give attention no scales.
-_WEIGHTS_ONLY = (
-    "auto-round",
-    "awq_marlin",
-    "bitsandbytes",
-    "blockwise_int8",
-    "gptq_marlin",
-    "moe_wna16",
-    "mxfp4",
-    "w4afp8",
-    "w8a8_fp8",
-    "w8a8_int8",
-)
 _MARLIN_GROUPS = (-1, 32, 64, 128)  # layers/quantization/marlin_utils.py
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """`slots`: attention gets k_scale and v_scale parameters. `weights_only`: no config of this
-    method would give it any. `refused_scheme`: a cache scheme is declared, and disregarded.
-    `ignores_all`: the config exempts every weight from quantisation."""
-
     method: str | None = None
-    slots: bool = False
-    auto_is_fp8: bool = False
-    weights_only: bool = False
-    refused_scheme: bool = False
-    ignores_all: bool = False
+    has_parameters: bool = False  # attention gets k_scale and v_scale
+    auto_is_fp8: bool = False  # what `--kv-cache-dtype auto` gives
+    weights_only: bool = False  # no config of this method gives attention any scale
+    refused_scheme: bool = False  # a cache scheme is declared, and SGLang disregards it
+    ignores_all: bool = False  # the config exempts every weight from quantisation
 
 
-def read_quantization(checkpoint: Checkpoint, nested: bool) -> Quantization:
+def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
     """configs/model_config.py: _parse_quant_hf_config, _verify_quantization."""
     if (top := checkpoint.config.get("quantization_config")) is not None:
         json_object(top, "quantization_config")
+    nested = release.loader(checkpoint.decoder).reads_nested_config
     config = checkpoint.config if nested else checkpoint.config | {"text_config": None}
     block, side = quantization_config(config), checkpoint.side_config
     if block is None:
@@ -68,7 +54,7 @@ def read_quantization(checkpoint: Checkpoint, nested: bool) -> Quantization:
         declared = {"kv_cache_quant_algo", "kv_cache_scheme"} & block.keys()
         incomplete = method == "modelopt_mixed" and not (declared and "quantized_layers" in block)
         return _modelopt(method, side if side and incomplete else block)
-    if method in _WEIGHTS_ONLY:
+    if method in release.methods_without_scales:
         return Quantization(method, weights_only=True)
     raise LoadFailure(f"quant_method {method!r} is not one that it is known to load", CORRECT)
 
@@ -106,7 +92,7 @@ def _quark(block: Json) -> Quantization:
             raise LoadFailure("the entries of kv_cache_group are quantised differently", CORRECT)
         if (cache.get("dtype"), cache.get("qscheme")) != ("fp8_e4m3", "per_tensor"):
             raise LoadFailure("a Quark cache must be fp8_e4m3 and per_tensor", CORRECT)
-    return Quantization("quark", slots=True)
+    return Quantization("quark", has_parameters=True)
 
 
 def _integer_weights(method: str, block: Json, dtype: str) -> Quantization:
@@ -155,13 +141,15 @@ def _modelopt(method: str, document: Json) -> Quantization:
         cache = "FP8" if is_fp8_scheme(scheme) else other
     elif isinstance(scheme, str) and method == "modelopt_fp4":
         cache = scheme.strip().upper().replace("FLOAT", "FP")
-    slots = bool(cache) or method in ("modelopt_fp4", "mxfp8")
+    has_parameters = bool(cache) or method in ("modelopt_fp4", "mxfp8")
     # A side file's MXFP8 is read as a request to quantise on the fly, whatever else it says.
     auto_is_fp8 = _is_fp8(cache) and (method != "mxfp8" or settings is document)
     ignored = settings.get("ignore" if settings is document else "exclude_modules")
     ignores_all = isinstance(ignored, list) and "*" in ignored
-    refused = bool(scheme) and not slots
-    return Quantization(method, slots, auto_is_fp8, refused_scheme=refused, ignores_all=ignores_all)
+    refused = bool(scheme) and not has_parameters
+    return Quantization(
+        method, has_parameters, auto_is_fp8, refused_scheme=refused, ignores_all=ignores_all
+    )
 
 
 def _unwrapped(document: Json) -> Json:

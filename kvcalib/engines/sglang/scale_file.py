@@ -4,17 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kvcalib.cache_format import E4M3
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.audit import RECALIBRATE, intended_scales, placeholder_layers
-from kvcalib.engines.heads import splits_over
-from kvcalib.findings import Code, Finding, Severity
+from kvcalib.engines.audit import intended_scales, placeholder_layers
+from kvcalib.engines.fixes import RECALIBRATE
+from kvcalib.engines.startup import splits_over
+from kvcalib.findings import Code, Finding
 from kvcalib.scales import LayerScales
 
 from .release import NAME
 
-_DTYPE = "float8_e4m3fn"
+_DTYPE = E4M3.torch_dtype
 _WRITE = "Run `kvcalib calibrate --engine sglang`, or `kvcalib apply --engine sglang`."
 _ROUNDING = 2.0**-8  # the tensors may be bfloat16
 
@@ -108,14 +110,13 @@ def _audit(checkpoint: Checkpoint, file: str, ranks: list[dict[int, float]]) -> 
         values = [rank[layer] for rank in ranks]
         stored = intended.get((layer, "k"), []) + intended.get((layer, "v"), [])
         needed = max((value for scale in stored for value in scale.values), default=0.0)
-        severity: Severity = "error"
         if not all(2.0**-149 <= value < 2.0**127 for value in values):
-            code, fault = "invalid-scale", "is not a finite, positive float32"
+            code, fault = Code.INVALID_SCALE, "is not a finite, positive float32"
         elif needed < math.inf and min(values) < needed * (1 - _ROUNDING):
-            code, fault = "scale-file-too-small", "is below the larger of its K and V scales"
+            code, fault = Code.SCALE_FILE_TOO_SMALL, "is below the larger of its K and V scales"
         elif layer in placeholders:
-            code, severity, fault = "placeholder-scales", "warning", "is exactly 1.0"
+            code, fault = Code.PLACEHOLDER_SCALES, "is exactly 1.0"
         else:
             continue
         message = f"This layer's number in {file} {fault}."
-        yield Finding(code, severity, message, RECALIBRATE, NAME, layer)
+        yield code.finding(message, RECALIBRATE, NAME, layer)

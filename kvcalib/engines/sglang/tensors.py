@@ -3,31 +3,33 @@
 import math
 
 from kvcalib.checkpoint.contents import Checkpoint, StoredScale
-from kvcalib.engines.audit import RECALIBRATE
-from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.fixes import RECALIBRATE
+from kvcalib.engines.startup import LoadFailure
 from kvcalib.scales import LayerScales
 
-from .loaders import SUFFIXES, Loader, Name
+from .release import SUFFIXES, Loader, Name
 
 _UNSET = -1.0  # layers/quantization/kv_cache.py: create_weights
 
 
-def load_tensors(checkpoint: Checkpoint, loader: Loader, slots: bool) -> tuple[LayerScales, ...]:
+def load_tensors(
+    checkpoint: Checkpoint, loader: Loader, has_parameters: bool
+) -> tuple[LayerScales, ...]:
     decoder = checkpoint.decoder
-    fatal = loader.fatal if slots else loader.fatal_unslotted
+    fatal = loader.fatal if has_parameters else loader.fatal_without_parameters
     listed = set(checkpoint.listed)  # model_loader/weight_utils.py: filter_duplicate_*
     loaded: dict[tuple[int, str], float] = {}
     for scale in sorted(checkpoint.scales, key=lambda scale: (scale.file, scale.tensor.name)):
         if scale.file not in listed or decoder.is_draft(scale):
             continue
         name = _name(scale, decoder.attention.get(scale.layer, ""))
-        if slots and name in loader.takes:
+        if has_parameters and name in loader.loads:
             loaded[scale.layer, "v" if scale.role == "v" else "k"] = _single(scale)
         elif name in fatal and not (loader.forgives_one and _is_one(scale)):
             reason = f"its loader for {decoder.architecture} has no place for {scale.suffix}"
             raise LoadFailure(reason, layer=scale.layer)
     return tuple(
-        _settle(layer, loaded.get((layer, "k"), _UNSET), loaded.get((layer, "v"), _UNSET))
+        _after_loading(layer, loaded.get((layer, "k"), _UNSET), loaded.get((layer, "v"), _UNSET))
         for layer in decoder.attention
     )
 
@@ -54,7 +56,7 @@ def _single(scale: StoredScale) -> float:
     return scale.values[0]
 
 
-def _settle(layer: int, k: float, v: float) -> LayerScales:
+def _after_loading(layer: int, k: float, v: float) -> LayerScales:
     """layers/quantization/kv_cache.py: process_weights_after_loading."""
     if k <= 0 and v <= 0:
         return LayerScales(layer)

@@ -5,14 +5,13 @@ from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.versions import CHECK_LIVE
+from kvcalib.engines.fixes import CHECK_LIVE
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import ScaleRoute
 
-from .architectures import Architecture
 from .launch import serve_command
 from .quantization import Quantization
-from .release import NAME
+from .release import NAME, Architecture
 
 
 def shadowing_files(checkpoint: Checkpoint) -> list[str]:
@@ -67,14 +66,14 @@ def caveats(
         )
         fix = "Narrow that entry of `exclude` to the projections, such as `re:.*self_attn.*_proj`."
         for layer, module in decoder.attention.items():
-            if not quantization.has_slots(module):
+            if not quantization.has_parameters(module):
                 yield Code.ATTENTION_EXCLUDED.finding(message, fix, NAME, layer)
 
 
 def _transformers_route(checkpoint: Checkpoint, quantization: Quantization, tp: int) -> str:
     """vLLM's Transformers backend loads the scales, in formats that give MLA layers parameters."""
     measured = "The measured check shows whether 1.0 is safe."
-    if not quantization.mla_slots:
+    if not quantization.mla_parameters:
         return (
             f"{measured} --model-impl transformers uses the scales, but only beside unquantised, "
             "compressed-tensors or ModelOpt weights."

@@ -8,27 +8,17 @@ from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.engine import Launch, model_argument
 from kvcalib.errors import OptionError
 
-from .backends import parse_backend
-
-# config/cache.py: CacheDType. None defers to the checkpoint.
-_CACHE_FLAGS = {
-    "auto": None,
-    "fp8": CacheDtype.FP8_E4M3,
-    "fp8_e4m3": CacheDtype.FP8_E4M3,
-    "fp8_e5m2": CacheDtype.FP8_E5M2,
-    "bfloat16": CacheDtype.BFLOAT16,
-    "float16": CacheDtype.FLOAT16,
-}
+from .release import Release
 
 
-def check_launch(launch: Launch) -> None:
-    if launch.kv_cache_dtype is not None and launch.kv_cache_dtype not in _CACHE_FLAGS:
+def check_launch(release: Release, launch: Launch) -> None:
+    if launch.kv_cache_dtype is not None and launch.kv_cache_dtype not in release.cache_flags:
         raise OptionError(
             f"--kv-cache-dtype {launch.kv_cache_dtype} is not a vLLM cache that kvcalib can judge; "
             "the per-token, 4-bit and sparse-MLA formats do not use static fp8 scales.",
-            f"Use {', '.join(_CACHE_FLAGS)}.",
+            f"Use {', '.join(release.cache_flags)}.",
         )
-    parse_backend(launch.backend)
+    release.backend(launch.backend)
 
 
 def auto_model_dtype(decoder: Decoder) -> CacheDtype:
@@ -38,19 +28,20 @@ def auto_model_dtype(decoder: Decoder) -> CacheDtype:
     return CacheDtype.FLOAT16 if keeps_float16 else CacheDtype.BFLOAT16
 
 
-def cache_dtype(flag: str, auto_is_fp8: bool, model_dtype: CacheDtype) -> CacheDtype:
+def cache_dtype(
+    release: Release, flag: str, auto_is_fp8: bool, model_dtype: CacheDtype
+) -> CacheDtype:
     """An explicit flag beats the checkpoint (utils/torch_utils.py)."""
-    return _CACHE_FLAGS[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
+    return release.cache_flags[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
 
 
 def serve_command(
     checkpoint: Checkpoint, launch: Launch, dtype: CacheDtype | None, text_only: bool
 ) -> str:
-    backend = parse_backend(launch.backend)
     flags = {
         "--kv-cache-dtype": launch.kv_cache_dtype,
         "--dtype": dtype,
-        "--attention-backend": backend and backend.name,
+        "--attention-backend": launch.backend,
         "--tensor-parallel-size": launch.tp if launch.tp > 1 else None,
     }
     words = [word for flag, value in flags.items() if value for word in (flag, str(value))]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import StoredScale
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.audit import RECALIBRATE
-from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.fixes import RECALIBRATE
+from kvcalib.engines.startup import LoadFailure
 from kvcalib.scales import LayerScales
 
 from .quantization import Quantization
@@ -21,8 +21,8 @@ def model_dtype_scales(
     layer: int, routed: Routed, model_dtype: CacheDtype, cache: CacheDtype
 ) -> LayerScales:
     """layers/quantization/kv_cache.py. Parameters start at -1, in the model's dtype."""
-    held = {parameter: _single(scale, model_dtype) for parameter, scale in routed}
-    q, k, v = (held.get(f"{kind}_scale", -1.0) for kind in "qkv")
+    loaded = {parameter: _single(scale, model_dtype) for parameter, scale in routed}
+    q, k, v = (loaded.get(f"{kind}_scale", -1.0) for kind in "qkv")
     if not cache.is_fp8 or (k < 0 and v < 0):
         k = v = 1.0
     elif not k > 0:
@@ -36,8 +36,8 @@ def model_dtype_scales(
 
 def per_tensor_scales(layer: int, routed: Routed) -> LayerScales:
     """compressed_tensors.py: CompressedTensorsKVCacheMethod. It checks only Q's sign."""
-    held = {parameter: _single(scale, CacheDtype.FLOAT32) for parameter, scale in routed}
-    q, k, v = (held.get(f"{kind}_scale", 1.0) for kind in "qkv")
+    loaded = {parameter: _single(scale, CacheDtype.FLOAT32) for parameter, scale in routed}
+    q, k, v = (loaded.get(f"{kind}_scale", 1.0) for kind in "qkv")
     return LayerScales(layer, (k,), (v,), (q if q > 0 else 1.0,))
 
 
@@ -47,9 +47,9 @@ def per_head_scales(
     """compressed_tensors.py: _tp_aware_loader. Ranks that share a KV head count once."""
     width = max(decoder.num_kv_heads // tp, 1)
     starts = range(0, decoder.num_kv_heads, width)
-    held = {f"{kind}_scale": [(1.0,) * width for _ in starts] for kind in "qkv"}
+    loaded = {f"{kind}_scale": [(1.0,) * width for _ in starts] for kind in "qkv"}
     for parameter, scale in routed:
-        if parameter not in held:
+        if parameter not in loaded:
             continue
         if not quantization.knows_head_counts:
             raise LoadFailure("per-head scales need a config_groups key, even an empty one")
@@ -59,11 +59,11 @@ def per_head_scales(
         slices = [values[start : start + width] for start in starts]
         if any(len(part) not in (1, width) for part in slices):
             raise _wrong_length(scale, f"too few for {decoder.num_kv_heads} KV heads at TP {tp}")
-        held[parameter] = [part * (width // len(part)) for part in slices]
-    held["q_scale"] = [
-        part if all(value > 0 for value in part) else (1.0,) * width for part in held["q_scale"]
+        loaded[parameter] = [part * (width // len(part)) for part in slices]
+    loaded["q_scale"] = [
+        part if all(value > 0 for value in part) else (1.0,) * width for part in loaded["q_scale"]
     ]
-    return LayerScales(layer, **{name: sum(parts, ()) for name, parts in held.items()})
+    return LayerScales(layer, **{name: sum(parts, ()) for name, parts in loaded.items()})
 
 
 def _group_maxima(scale: StoredScale, values: tuple[float, ...], group: int) -> tuple[float, ...]:

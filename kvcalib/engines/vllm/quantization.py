@@ -12,13 +12,11 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.formats.base import is_fp8_scheme
 from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
-from kvcalib.engines.refusal import CORRECT, LoadFailure, json_object
+from kvcalib.engines.fixes import CORRECT
+from kvcalib.engines.startup import LoadFailure, json_object
 
-# __init__.py: QuantizationMethods, less the four families that give attention scale parameters.
-_WITHOUT_SCALES = frozenset(
-    """awq auto_awq awq_marlin gptq auto_gptq gptq_marlin moe_wna16 mxfp4 gpt_oss_mxfp4 torchao
-    inc auto-round experts_int8 humming""".split()  # noqa: SIM905
-)
+from .release import Release
+
 # modelopt.py: QUANT_ALGOS
 _MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 _MODELOPT_NAMED = (*_MODELOPT_FP8, "NVFP4", "INT8_PB_WO", "MIXED_PRECISION")
@@ -27,43 +25,37 @@ _MODELOPT_ALGOS = (*_MODELOPT_NAMED, "W4A16_NVFP4", "MXFP8")
 
 @dataclass(frozen=True)
 class Quantization:
-    """`method` is None where vLLM builds the model without a quantisation config.
+    """What vLLM makes of the config. `method` is None if it builds the model without one.
 
-    `slots` is the kind of scale parameter that attention layers get: `float32` ones from
-    compressed_tensors.py, `model-dtype` ones from kv_cache.py, or none. `auto_is_fp8` is what
-    `--kv-cache-dtype auto` gives. `fp8_weights` says that every linear layer outside `excluded`
-    is built as fp8. `targets` are the patterns of compressed-tensors' weight groups. With
-    `mla_slots`, MLA layers get scale parameters too.
+    `parameters` is the dtype of the scale parameters that attention layers get, if any: float32
+    from compressed_tensors.py, or the model's dtype from kv_cache.py.
     """
 
     method: str | None = None
-    slots: Literal["float32", "model-dtype"] | None = None
-    auto_is_fp8: bool = False
+    parameters: Literal["float32", "model-dtype"] | None = None
+    auto_is_fp8: bool = False  # what `--kv-cache-dtype auto` gives
     per_head: bool = False
     knows_head_counts: bool = True
-    fp8_weights: bool = False
+    fp8_weights: bool = False  # every linear layer outside `excluded` is built as fp8
     excluded: tuple[str, ...] = ()
-    targets: tuple[str, ...] = ()
-    mla_slots: bool = False
+    targets: tuple[str, ...] = ()  # of compressed-tensors' weight groups
+    mla_parameters: bool = False  # MLA layers get scale parameters too
+    rules_scales_out: bool = False  # no config of this method gives attention any
 
-    @property
-    def rules_scales_out(self) -> bool:
-        return self.method in _WITHOUT_SCALES
-
-    def has_slots(self, module: str) -> bool:
+    def has_parameters(self, module: str) -> bool:
         """quark/quark.py: an `exclude` entry that matches the inner attention module spares it."""
         if self.method != "quark":
-            return self.slots is not None
+            return self.parameters is not None
         return not any(matches(entry, f"{module}.attn") for entry in self.excluded)
 
     def refuses_e5m2(self, decoder: Decoder) -> bool:
         """layers/attention/attention.py: _init_kv_cache_quant."""
-        if self.slots == "float32":
+        if self.parameters == "float32":
             return self.auto_is_fp8
-        return any(self.has_slots(module) for module in decoder.attention.values())
+        return any(self.has_parameters(module) for module in decoder.attention.values())
 
 
-def read_quantization(checkpoint: Checkpoint) -> Quantization:
+def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
     block, on_top = _find_block(checkpoint)
     method = _method(block) if block is not None else ""
     if block is None or not method:
@@ -78,8 +70,8 @@ def read_quantization(checkpoint: Checkpoint) -> Quantization:
         found = _modelopt(block, checkpoint.side_config)
         # utils/torch_utils.py: resolve_kv_cache_dtype_string looks at the top level alone.
         return found if on_top else replace(found, auto_is_fp8=False)
-    if method in _WITHOUT_SCALES:
-        return Quantization(method)
+    if method in release.methods_without_scales:
+        return Quantization(method, rules_scales_out=True)
     raise LoadFailure(
         f"it has no built-in loader for quant_method {method!r} that kvcalib knows of",
         "Use unquantised weights, or ones in compressed-tensors, fp8, ModelOpt or Quark format.",
@@ -122,7 +114,7 @@ def _compressed_tensors(block: Json, is_mla: bool) -> Quantization:
     weights = Quantization(
         "compressed-tensors",
         "float32",
-        mla_slots=True,
+        mla_parameters=True,
         targets=tuple(_weight_targets(block)),
         excluded=patterns(block.get("ignore", []), "ignore"),
     )
@@ -228,7 +220,7 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
         "modelopt",
         None if mixed and not cache else "model-dtype",
         auto_is_fp8=auto_is_fp8,
-        mla_slots=not mixed,
+        mla_parameters=not mixed,
         fp8_weights=algo in _MODELOPT_FP8,
         excluded=patterns(excluded, "the list of excluded modules"),
     )

@@ -4,44 +4,30 @@ import re
 
 from kvcalib.checkpoint.contents import Checkpoint, StoredScale
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.startup import LoadFailure
 
-from .architectures import Architecture
 from .quantization import Quantization
+from .release import Architecture, Release, Rename
 
 _PARAMETER = re.compile(r"attn\.([qkv]_scale|[qkv]_zero_point|prob_scale)")
-_CANONICAL = re.compile(r"(attn\.)?[qkv]_(scale|zero_point)")
-
-# layers/quantization/base_config.py: get_cache_scale_mapper. A rule applies under the attention
-# modules that it names, or under all.
-_RENAMES = (
-    ((), re.compile(r"kv_scale"), r"attn.k_scale"),
-    (("self_attn", "mixer"), re.compile(r"[kv]_proj\.([kv])_scale"), r"attn.\1_scale"),
-    (("self_attn",), re.compile(r"(?:qk)?qkv_proj\.([kv])_scale"), r"attn.\1_scale"),
-    (("self_attn",), re.compile(r"(q)\.scale"), r"attn.\1_scale"),
-    (("self_attn",), re.compile(r"([kv])_cache\.scale"), r"attn.\1_scale"),
-)
-# fp8.py and quark/quark.py add these.
-_OUTPUT_RENAMES = (
-    ((), re.compile(r"([qkv])_proj\.output_scale"), r"attn.\1_scale"),
-    (("self_attn",), re.compile(r"prob_output_scale"), r"attn.prob_scale"),
-)
+_USUAL_NAME = re.compile(r"(attn\.)?[qkv]_(scale|zero_point)")
 
 
 def route_scales(
-    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
+    release: Release, checkpoint: Checkpoint, quantization: Quantization
 ) -> dict[int, list[tuple[str, StoredScale]]]:
     """For each layer, the tensors that load and their parameters. Later ones overwrite earlier."""
     decoder = checkpoint.decoder
+    architecture = release.architecture(decoder)
     routed: dict[int, list[tuple[str, StoredScale]]] = {layer: [] for layer in decoder.attention}
     for scale in _in_loading_order(checkpoint):
         is_draft = scale.module in decoder.draft or scale.module.startswith("mtp.")
         if is_draft and architecture.skips_draft:
             continue
-        suffix = _renamed(scale, quantization)
+        suffix = _renamed(scale, quantization, release.renames)
         known = _is_attention(scale, decoder, architecture)
-        heard = known and architecture.loader != "drops"
-        parameter = _parameter(suffix, scale, quantization) if heard else None
+        loadable = known and architecture.loader != "drops"
+        parameter = _parameter(suffix, scale, quantization) if loadable else None
         if parameter:
             routed[scale.layer].append((parameter, scale))
         elif not _is_dropped(suffix, scale, known, quantization, architecture):
@@ -60,14 +46,15 @@ def _in_loading_order(checkpoint: Checkpoint) -> list[StoredScale]:
     return sorted((scale for scale in checkpoint.scales if scale.file in listed), key=order)
 
 
-def _renamed(scale: StoredScale, quantization: Quantization) -> str:
+def _renamed(scale: StoredScale, quantization: Quantization, renames: tuple[Rename, ...]) -> str:
     if quantization.method is None:
         return scale.suffix
     leaf = scale.module.rpartition(".")[2]
-    rules = _RENAMES + (_OUTPUT_RENAMES if quantization.method in ("fp8", "quark") else ())
-    for leaves, pattern, target in rules:
-        if (not leaves or leaf in leaves) and (match := pattern.fullmatch(scale.suffix)):
-            return match.expand(target)
+    for rule in renames:
+        applies = not rule.modules or leaf in rule.modules
+        applies &= not rule.methods or quantization.method in rule.methods
+        if applies and (match := re.fullmatch(rule.pattern, scale.suffix)):
+            return match.expand(rule.parameter)
     # The general rule takes a name that ends in `.attn.k_scale` to be renamed already.
     if leaf != "attn" and re.fullmatch(r"[qkv]_(scale|zero_point)", scale.suffix):
         return f"attn.{scale.suffix}"
@@ -79,14 +66,14 @@ def _is_attention(scale: StoredScale, decoder: Decoder, architecture: Architectu
     if module is None:
         return False
     tail = f".{scale.layer}.{module.rpartition('.')[2]}"
-    return scale.module in (module, *(stem + tail for stem in architecture.stems))
+    return scale.module in (module, *(prefix + tail for prefix in architecture.prefixes))
 
 
 def _parameter(suffix: str, scale: StoredScale, quantization: Quantization) -> str | None:
     match = _PARAMETER.fullmatch(suffix)
-    if match is None or not quantization.has_slots(scale.module):
+    if match is None or not quantization.has_parameters(scale.module):
         return None
-    absent = "prob_scale" if quantization.slots == "float32" else "zero_point"
+    absent = "prob_scale" if quantization.parameters == "float32" else "zero_point"
     return None if match[1].endswith(absent) else match[1]
 
 
@@ -97,16 +84,19 @@ def _is_dropped(
     quantization: Quantization,
     architecture: Architecture,
 ) -> bool:
-    """models/utils.py: AutoWeightsLoader forgives only the last part of a name. It hands all that
-    is under `model.` to a hand-written loader, where the class has one."""
-    handed_over = scale.module.startswith("model.")
+    """Whether a scale with no parameter is dropped, rather than raised on.
+
+    models/utils.py: AutoWeightsLoader ignores an unexpected name only by its last part. It passes
+    everything under `model.` to the class's own loader, if there is one.
+    """
+    own_loader = scale.module.startswith("model.")
     if architecture.loader == "skips":
-        return handed_over and not re.search(r"[qkv]_proj", suffix)
+        return own_loader and not re.search(r"[qkv]_proj", suffix)
     if architecture.loader == "drops":  # model_loader/weight_utils.py: maybe_remap_kv_scale_name
-        return handed_over and not suffix.endswith(("output_scale", "prob_scale"))
+        return own_loader and not suffix.endswith(("output_scale", "prob_scale"))
     if architecture.loader == "strict" or quantization.method is None:
         return False
-    return known and bool(_CANONICAL.fullmatch(suffix))
+    return known and bool(_USUAL_NAME.fullmatch(suffix))
 
 
 def _unexpected(scale: StoredScale, known: bool, quantization: Quantization) -> LoadFailure:

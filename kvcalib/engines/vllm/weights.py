@@ -1,23 +1,24 @@
-"""Weights that vLLM would misread. A quantisation config turns off its own check for absent ones
-(model_loader/default_loader.py: load_weights), so it serves them without a word."""
+"""Weights that vLLM would refuse or misread.
+
+A quantisation config turns off its check for missing weights (model_loader/default_loader.py:
+load_weights), so it serves such a model without a warning.
+"""
 
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.projections import FUSED_IN_TURN, OUTPUT, PACKED, K, Q, V
 from kvcalib.engines.config_groups import matches
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.heads import check_heads
-from kvcalib.engines.refusal import LoadFailure
-from kvcalib.engines.settings import check_settings
+from kvcalib.engines.startup import LoadFailure, check_heads, check_settings
 from kvcalib.findings import Code, Finding
 
-from .architectures import Architecture
 from .quantization import Quantization
-from .release import NAME
+from .release import NAME, Architecture
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn", "c_proj")
+_PROJECTIONS = (Q, K, V, *FUSED_IN_TURN, *OUTPUT)
 
 
 def check_buildable(
@@ -40,8 +41,8 @@ def needs_text_only(checkpoint: Checkpoint) -> bool:
     return is_gemma3 and (flat in checkpoint.weights or f"model.{flat}" in checkpoint.weights)
 
 
-def check_tower(launch: Launch) -> Finding:
-    """For a checkpoint that `needs_text_only`. Our own command has the flag; the user's has not."""
+def check_vision_tower(launch: Launch) -> Finding:
+    """For a checkpoint that `needs_text_only`. Only a command that kvcalib chooses has the flag."""
     reason = "it does not know the names under which this vision tower was saved"
     fix = "Serve with --language-model-only; for images, start from the published checkpoint."
     if launch.kv_cache_dtype is not None:
@@ -105,10 +106,11 @@ def _is_scaled_fp8(checkpoint: Checkpoint, module: str) -> bool:
 
 def _is_excluded(module: str, quantization: Quantization) -> bool:
     """fp8.py matches whole names; modelopt.py also parts of names, and wildcards."""
-    names = (module, re.sub(r"\.[qkv]_proj$", ".qkv_proj", module))
+    parent, _, leaf = module.rpartition(".")
+    names = (module, f"{parent}.{PACKED.get(leaf, leaf)}")
     if quantization.method == "fp8":
-        return not {_stemless(name) for name in names}.isdisjoint(
-            _stemless(entry) for entry in quantization.excluded if entry.endswith(("proj", "attn"))
+        return not {_unprefixed(name) for name in names}.isdisjoint(
+            _unprefixed(entry) for entry in quantization.excluded if entry.endswith(_PROJECTIONS)
         )
     return any(
         entry in name or fnmatchcase(name, entry)
@@ -117,6 +119,6 @@ def _is_excluded(module: str, quantization: Quantization) -> bool:
     )
 
 
-def _stemless(name: str) -> str:
+def _unprefixed(name: str) -> str:
     """vLLM rewrites the prefixes of weights and of ignored layers alike."""
     return re.sub(r"^(model\.|language_model\.|transformer\.)+", "", name)

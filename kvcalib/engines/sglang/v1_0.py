@@ -1,88 +1,37 @@
-"""What each model file's own `load_weights` does with each name of a scale.
+"""SGLang 1.0.1 as data. Cited files are under sglang/srt/.
 
-SGLang has no common path: a name that one model loads, another drops and a third crashes on.
+SGLang has no common path for scales: a name that one model loads, another drops and a third
+crashes on.
 """
 
-from dataclasses import dataclass, replace
-from enum import Flag, auto
+from dataclasses import replace
 
-from kvcalib.engines.settings import GELU_TANH, PLAIN_GPT2, SILU, Settings
+from kvcalib.cache_format import CacheDtype
+from kvcalib.engines.startup import GELU_TANH, PLAIN_GPT2, SILU, Settings
 
-
-class Name(Flag):
-    """Kinds of suffix under an attention module."""
-
-    MODULE = auto()
-    PROJECTION = auto()
-    CHILD = auto()
-    FUSED = auto()
-    SINGLE = auto()
-    OUTPUT = auto()
-    MQA = auto()
-    QUERY = auto()
-    QUERY_OUTPUT = auto()
-    PROB = auto()
-    OTHER = auto()
+from .release import ALL, NONE, Backend, Loader, Name, Release
 
 
-NONE, ALL = Name(0), ~Name(0)
-_PAIRS = {
-    Name.MODULE: "{0}_scale",
-    Name.PROJECTION: "{0}_proj.{0}_scale",
-    Name.CHILD: "attn.{0}_scale",
-    Name.FUSED: "qkv_proj.{0}_scale",
-    Name.OUTPUT: "{0}_proj.output_scale",
-    Name.MQA: "attn_mqa.{0}_scale",
-}
-SUFFIXES = {form.format(kind): name for name, form in _PAIRS.items() for kind in "kv"} | {
-    "kv_scale": Name.SINGLE,
-    "q_scale": Name.QUERY,
-    "attn.q_scale": Name.QUERY,
-    "q_proj.output_scale": Name.QUERY_OUTPUT,
-    "prob_output_scale": Name.PROB,
-}
-
-
-@dataclass(frozen=True)
-class Loader:
-    """A name in `takes` reaches the layer's parameters, if it has them. A name that does not is
-    dropped, unless it is in `fatal` (or, in a layer without parameters, `fatal_unslotted`).
-
-    `takes` is empty where attention is built without the quantisation config. `forgives_one`: an
-    unexpected scale is fatal only if it is not 1.0. `reads_file`: the class has
-    `load_kv_cache_scales`. `follows_config`: it keeps the `quant_config` that `auto` consults.
-    `reads_nested_config`: a quantization_config under `text_config` counts.
-    """
-
-    takes: Name = NONE
-    fatal: Name = NONE
-    fatal_unslotted: Name = NONE
-    forgives_one: bool = False
-    reads_file: bool = False
-    follows_config: bool = True
-    reads_nested_config: bool = True
-
-
-def _crashing(takes: Name, fatal: Name, unslotted: Name = NONE) -> Loader:
-    return Loader(takes, fatal, fatal | unslotted)
+def _crashing(loads: Name, fatal: Name, also_without_parameters: Name = NONE) -> Loader:
+    return Loader(loads, fatal, fatal | also_without_parameters)
 
 
 # model_loader/weight_utils.py: maybe_remap_kv_scale_name. It turns attn.k_scale into
 # attn.attn.k_scale, so the models that call it drop the parameter's own name.
 _REMAPPED = Name.MODULE | Name.PROJECTION | Name.SINGLE | Name.OUTPUT
-_UNPLACED = Name.QUERY | Name.QUERY_OUTPUT | Name.PROB | Name.OTHER
+_NO_PARAMETER = Name.QUERY | Name.QUERY_OUTPUT | Name.PROB | Name.OTHER
 # Names that a loader takes for a shard of qkv_proj, and looks up without a check.
 _SHARDS = Name.PROJECTION | Name.OUTPUT | Name.QUERY_OUTPUT
 
 _LLAMA = Loader(_REMAPPED, reads_file=True)
 _QWEN2 = Loader(Name.CHILD, reads_file=True)
 _STRICT = _crashing(Name.CHILD, ALL)
-_GEMMA3 = _crashing(_REMAPPED, _UNPLACED, Name.OUTPUT)
+_GEMMA3 = _crashing(_REMAPPED, _NO_PARAMETER, Name.OUTPUT)
 _QWEN3_5 = Loader(Name.MODULE | Name.PROJECTION | Name.CHILD, reads_nested_config=False)
 _DEEPSEEK = Loader(Name.PROJECTION | Name.MQA)
 
 # By `architectures[0]`; each comment names the file in models/.
-LOADERS = {
+_LOADERS = {
     # llama.py, mistral.py
     "LlamaForCausalLM": _LLAMA,
     "MistralForCausalLM": _LLAMA,
@@ -101,7 +50,7 @@ LOADERS = {
     "Olmo2ForCausalLM": replace(_STRICT, follows_config=False),
     "GraniteForCausalLM": _crashing(Name.CHILD, ~Name.SINGLE),
     # gemma2.py, gemma3_causal.py, gemma3_mm.py, gemma4_causal.py, gemma4_mm.py
-    "Gemma2ForCausalLM": _crashing(Name.MODULE | Name.SINGLE, _SHARDS | Name.FUSED | _UNPLACED),
+    "Gemma2ForCausalLM": _crashing(Name.MODULE | Name.SINGLE, _SHARDS | Name.FUSED | _NO_PARAMETER),
     "Gemma3ForCausalLM": _GEMMA3,
     "Gemma3ForConditionalGeneration": _GEMMA3,
     "Gemma4ForCausalLM": Loader(_REMAPPED),
@@ -123,11 +72,9 @@ LOADERS = {
     "Llama4ForCausalLM": Loader(),
     "Llama4ForConditionalGeneration": _crashing(NONE, Name.QUERY | Name.OTHER),
 }
-# Most model files load no scale, so nothing better than 1.0 can be promised for the others.
-UNMODELLED = Loader(follows_config=False)
 
 # Config values without which a class raises as it is built.
-REQUIRED: dict[str, Settings] = {
+_REQUIRED: dict[str, Settings] = {
     **dict.fromkeys(("LlamaForCausalLM", "MistralForCausalLM", "Phi3ForCausalLM"), SILU),
     **dict.fromkeys(("Qwen2ForCausalLM", "Qwen2MoeForCausalLM", "Qwen3ForCausalLM"), SILU),
     **dict.fromkeys(("Qwen2_5_VLForConditionalGeneration", "Qwen3NextForCausalLM"), SILU),
@@ -142,4 +89,78 @@ REQUIRED: dict[str, Settings] = {
     "GPT2LMHeadModel": PLAIN_GPT2,
 }
 # Keys that a class reads without a default. Published configs have them; transformers 5 adds none.
-SPELLED_OUT = {"Gemma2ForCausalLM": "hidden_act", "Qwen3NextForCausalLM": "full_attention_interval"}
+_REQUIRED_KEYS = {
+    "Gemma2ForCausalLM": "hidden_act",
+    "Qwen3NextForCausalLM": "full_attention_interval",
+}
+
+
+def _by_name(*backends: Backend) -> dict[str, Backend]:
+    return {backend.name: backend for backend in backends}
+
+
+# triton_backend.py rounds Q against a cached prefix and in grouped decode: the worse case is taken.
+_TRITON = Backend("triton", True, True, scales_16_bit_cache=True)
+_TORCH = [Backend(name, applies_scales=False) for name in ("torch_native", "flex_attention")]
+_MHA = _by_name(
+    Backend("fa3", True, True),  # flashattention_backend.py: prepare_paged_mha_query
+    Backend("fa4"),
+    Backend("flashinfer", scales_16_bit_cache=True),
+    Backend("trtllm_mha", fp8_query_in_prefill=True),
+    _TRITON,
+    *_TORCH,
+)
+_MLA = _by_name(
+    Backend("fa3", applies_scales=False),
+    Backend("flashinfer", applies_scales=False),
+    Backend("flashmla", fp8_query_in_decode=True),
+    _TRITON,
+    *_TORCH,
+)
+# arg_groups/model_hook.py and model_overrides/, by the start of the architecture's name.
+# The first is the default.
+_ALLOWED_BACKENDS = {
+    "GptOss": ("fa3", "triton", "trtllm_mha", "fa4"),
+    "Llama4": ("fa3", "triton", "trtllm_mha"),
+    "Gemma4": ("triton", "fa3", "trtllm_mha", "fa4"),
+    "Olmo2": ("fa3", *(name for name in _MHA if name not in ("fa3", "flashinfer"))),
+}
+
+# arg_groups/choices.py: BUILT_IN_KV_CACHE_DTYPES, less the integer and block-scaled formats.
+_CACHE_FLAGS = {
+    "auto": None,
+    "fp8_e4m3": CacheDtype.FP8_E4M3,
+    "fp8_e5m2": CacheDtype.FP8_E5M2,
+    "bf16": CacheDtype.BFLOAT16,
+    "bfloat16": CacheDtype.BFLOAT16,
+}
+
+# layers/quantization/__init__.py: the other methods on CUDA that give attention no scales.
+_WEIGHTS_ONLY = (
+    "auto-round",
+    "awq_marlin",
+    "bitsandbytes",
+    "blockwise_int8",
+    "gptq_marlin",
+    "moe_wna16",
+    "mxfp4",
+    "w4afp8",
+    "w8a8_fp8",
+    "w8a8_int8",
+)
+
+SGLANG_1_0 = Release(
+    version="1.0.1",
+    loaders=_LOADERS,
+    required_settings=_REQUIRED,
+    required_keys=_REQUIRED_KEYS,
+    backends=_MHA,
+    mla_backends=_MLA,
+    allowed_backends=_ALLOWED_BACKENDS,
+    cache_flags=_CACHE_FLAGS,
+    methods_without_scales=frozenset(_WEIGHTS_ONLY),
+    tested_methods=frozenset(
+        {"compressed-tensors", "fp8", "quark", "awq", "gptq"}
+        | {"modelopt_fp8", "modelopt_fp4", "modelopt_mixed"}
+    ),
+)

@@ -1,0 +1,101 @@
+"""Ask each chosen engine about a checkpoint, and gather everything that is wrong with it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.formats import format_of, modelopt
+from kvcalib.errors import OptionError
+from kvcalib.findings import Code, Finding, Severity
+from kvcalib.prediction import Prediction
+
+from . import sglang, trtllm, vllm
+from .audit import audit_checkpoint
+from .engine import Engine, Launch, is_release
+from .fixes import REPAIR
+from .scales_in_use import audit_prediction
+from .sglang.v1_0 import SGLANG_1_0
+from .vllm.v0_35 import VLLM_0_35
+
+# Each engine's modelled releases. The first stands in for any version that is not listed.
+ENGINES = {
+    "vllm": (vllm.engine(VLLM_0_35),),
+    "sglang": (sglang.engine(SGLANG_1_0),),
+    "trtllm": (trtllm.ENGINE,),
+}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    predictions: dict[str, Prediction]
+    findings: tuple[Finding, ...]
+
+
+def parse_engines(specs: Sequence[str]) -> list[tuple[Engine, str | None]]:
+    """Read `NAME[==VERSION]` arguments."""
+    if not specs:
+        raise OptionError("No engine is named.", f"Use {', '.join(ENGINES)}.")
+    versions: dict[str, str | None] = {}
+    for spec in specs:
+        name, pinned, version = (part.strip() for part in spec.lower().partition("=="))
+        if name not in ENGINES or (pinned and not version):
+            raise OptionError(
+                f"Unknown engine {spec!r}.", f"Use {', '.join(ENGINES)}, or NAME==VERSION."
+            )
+        if versions.setdefault(name, version or None) != (version or None):
+            raise OptionError(f"{name} is named with two versions.", "Check one version a run.")
+    return [(_release_of(name, version), version) for name, version in versions.items()]
+
+
+def engine_specs(engine: str | Sequence[str]) -> list[str]:
+    """One `NAME[==VERSION]` or several, checked."""
+    specs = [engine] if isinstance(engine, str) else list(engine)
+    parse_engines(specs)
+    return specs
+
+
+def judge(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
+    """Predict each engine's launch, and list everything wrong with it."""
+    predictions, findings = {}, list(audit_checkpoint(checkpoint))
+    for engine, version in parse_engines(engines):
+        flags = replace(launch, version=version)
+        predictions[engine.name] = prediction = engine.predict(checkpoint, flags)
+        findings += _audit_conflict(checkpoint, engine, flags)
+        findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
+    return Judgement(predictions, tuple(findings))
+
+
+def _release_of(name: str, version: str | None) -> Engine:
+    named = (engine for engine in ENGINES[name] if version and is_release(version, engine.version))
+    return next(named, ENGINES[name][0])
+
+
+def _audit_conflict(checkpoint: Checkpoint, engine: Engine, launch: Launch) -> Iterator[Finding]:
+    """Only one of config.json and hf_quant_config.json declares an fp8 cache.
+
+    That is an error if the launch would end differently once both declared it.
+    """
+    own = format_of(checkpoint)
+    declarations = own.declarations(checkpoint) if own else {}
+    if own is None or len(set(declarations.values())) < 2:
+        return
+    silent, declaring = sorted(declarations, key=declarations.__getitem__)
+    prediction = engine.predict(checkpoint, launch)
+    agreed = engine.predict(own.declare(checkpoint, False), launch)
+    # ModelOpt's mixed-precision exports are published with the KV key in the side file alone.
+    published = declaring == filenames.SIDE_CONFIG and modelopt.is_mixed_precision(checkpoint)
+    severity: Severity = "error"
+    if prediction.loads != agreed.loads:
+        outcome = f"which changes whether {engine.name} starts"
+    elif prediction.kv_cache_dtype is not agreed.kv_cache_dtype:
+        outcome = f"so {engine.name} leaves the cache in {prediction.kv_cache_dtype}"
+    elif repr(prediction.layers) != repr(agreed.layers):  # so that NaN equals NaN
+        outcome = f"so {engine.name} drops the scales"
+    elif prediction.serve_command != agreed.serve_command and not published:
+        outcome = f"so {engine.name} leaves the cache unquantised unless a flag overrides it"
+    else:
+        severity = "info" if published else "warning"
+        outcome = f"which does not affect this launch of {engine.name}, but can affect others"
+    message = f"{declaring} declares an fp8 cache and {silent} does not, {outcome}."
+    yield Code.CONFIG_CONFLICT.finding(message, REPAIR, engine.name, severity=severity)
