@@ -14,10 +14,11 @@ from . import filenames
 from .decoder import Decoder, describe_decoder
 from .documents import Json as Json
 from .documents import read_document
+from .files import Files, reading
 from .gc_pause import gc_paused
 from .names import ScaleName, parse_scale_name
 from .shards import TensorInfo, read_header, with_values
-from .source.folder import Files, locate, reading
+from .source import locate
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Any
 from kvcalib.errors import CheckpointError, UnsupportedError
 
 from .names import ScaleName
+from .projections import MARKS_ATTENTION
 
 _ATTENTION = re.compile(
     r"(?P<module>(?:.*\.)?(?P<layer>\d+)\.(?:self_attn|self_attention|attn|attention|mixer))\."
-    r"(?:q_proj|qkv_proj|c_attn|query_key_value|Wqkv|kv_a_proj_with_mqa)\."
+    rf"(?:{'|'.join(MARKS_ATTENTION)})\."
 )
 _OTHER_TOWER = re.compile(r"vision|visual|audio|encoder|projector|resampler")
 _DRAFT = re.compile(r"(^|\.)(mtp|nextn)")
@@ -48,7 +49,7 @@ class Decoder:
         return bool(_DRAFT.search(scale.module)) or scale.layer >= self.num_layers
 
     def owns(self, scale: ScaleName) -> bool:
-        """Whether a scale is meant for one of `attention`, even if its prefix is another."""
+        """Whether a scale is meant for a module in `attention`, even under a wrong prefix."""
         module = self.attention.get(scale.layer, "")
         same_leaf = module.rpartition(".")[2] == scale.module.rpartition(".")[2]
         return same_leaf and not self.is_draft(scale) and not _OTHER_TOWER.search(scale.module)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvcalib.errors import CheckpointError
 
-from .source.folder import Files, check_not_pointer
+from .files import Files, check_not_pointer
 
 Json = dict[str, Any]
 

@@ -19,6 +19,10 @@ _OTHER_WEIGHTS = (
     ".msgpack",
     ".gguf",
     ".onnx",
+    ".onnx_data",
+    ".ot",
+    ".tflite",
+    ".nemo",
 )
 
 

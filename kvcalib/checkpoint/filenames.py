@@ -17,7 +17,7 @@ DOCUMENTS = (CONFIG, SIDE_CONFIG, INDEX, *SGLANG_SCALES.values())
 # Mistral's own format, which vLLM prefers to the Hugging Face files beside it.
 MISTRAL_NATIVE = ("consolidated.safetensors", "consolidated.safetensors.index.json", "params.json")
 
-# What else an output keeps of a hub repository.
+# The record, and the usual names of a model's tokenizer, processor and licence files.
 COMPANIONS = (
     RECORD,
     "added_tokens.json",
@@ -60,7 +60,7 @@ AUTO_MAPS = (CONFIG, "tokenizer_config.json", "preprocessor_config.json", "proce
 INDEXES = (INDEX, "consolidated.safetensors.index.json", "pytorch_model.bin.index.json")
 
 # What loaders read as part of a checkpoint, and would be stale beside another.
-PARTS = (
+FIXED_NAMES = (
     *DOCUMENTS,
     *(file for file in COMPANIONS if file != "README.md"),
     *MISTRAL_NATIVE,

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from kvcalib.scales import KINDS, Kind
 
+from .projections import K, Q, V
+
 # Suffixes that kvcalib can write, by the place where they put the scale.
 Spelling = dict[Kind, str]
 ON_MODULE: Spelling = {"q": "q_scale", "k": "k_scale", "v": "v_scale"}
-ON_PROJECTION: Spelling = {"q": "q_scale", "k": "k_proj.k_scale", "v": "v_proj.v_scale"}
+ON_PROJECTION: Spelling = {"q": "q_scale", "k": f"{K}.k_scale", "v": f"{V}.v_scale"}
 ON_CHILD: Spelling = {"q": "attn.q_scale", "k": "attn.k_scale", "v": "attn.v_scale"}
-AS_OUTPUT: Spelling = {kind: f"{kind}_proj.output_scale" for kind in KINDS}
+AS_OUTPUT: Spelling = {"q": f"{Q}.output_scale", "k": f"{K}.output_scale", "v": f"{V}.output_scale"}
 
 # `module` is the layer's attention module, such as model.layers.3.self_attn.
 _LAYER = r"(?P<module>(?:.*?\.)??(?P<layer>\d+)\.\w+)"
@@ -20,7 +22,7 @@ _SCALE = re.compile(
     r"|(?P<c>[qkv])(?:_cache)?\.scale"
     r"|(?:\w+\.)*(?P<d>[qkv])_(?P<zero>zero_point))"
 )
-# Spares the pattern the tens of thousands of weight scales in a mixture of experts.
+# A quick test first: a mixture of experts has tens of thousands of weight scales.
 _ENDINGS = (
     *(f"{kind}{end}" for kind in KINDS for end in ("_scale", ".scale", "_zero_point")),
     "prob_scale",

@@ -1,7 +1,8 @@
 """The names that checkpoints give to attention's projections and norms."""
 
 # One matrix for Q, K and V, by how it orders its rows: all of Q and then K and V, or head by head.
-FUSED_IN_TURN = ("qkv_proj", "c_attn")
+QKV = "qkv_proj"
+FUSED_IN_TURN = (QKV, "c_attn")
 FUSED_BY_HEAD = ("query_key_value",)
 FUSED_QKV = (*FUSED_IN_TURN, *FUSED_BY_HEAD, "Wqkv")
 # GPT-2's Conv1D keeps its weight as [in, out].
@@ -21,7 +22,7 @@ HOLD_QK = (Q, K, *FUSED_QKV)
 
 # Projections that vLLM runs as one matrix (each model's packed_modules_mapping).
 PACKED = {
-    **dict.fromkeys((Q, K, V), "qkv_proj"),
+    **dict.fromkeys((Q, K, V), QKV),
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
     **dict.fromkeys(("q_a_proj", LATENT_DOWN), "fused_qkv_a_proj"),
 }

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from kvcalib.errors import CheckpointError
 
-from .source.folder import RESTORE, Files, check_not_pointer
+from .files import RESTORE, Files, check_not_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MAX_NAME_LENGTH = 1024

@@ -6,9 +6,13 @@ from pathlib import Path
 from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.record import alignments, identify, new_record, read_record
-from kvcalib.checkpoint.write.space import bytes_to_write, check_space
-from kvcalib.checkpoint.write.staging import choose_destination, reserved
-from kvcalib.checkpoint.write.writer import write_checkpoint
+from kvcalib.checkpoint.write import (
+    bytes_to_write,
+    check_space,
+    choose_destination,
+    reserved,
+    writing,
+)
 from kvcalib.engines import engine_specs, judge
 from kvcalib.engines.audit import audit_values, by_kv_head, cached_kinds, intended_scales
 from kvcalib.engines.engine import Launch
@@ -36,25 +40,26 @@ def apply(
     The result is a static check of what is then on disk.
     """
     engines = engine_specs(engine)
-    donor = open_checkpoint(source)
-    target = donor if source == model else open_checkpoint(model)
+    scale_source = open_checkpoint(source)
+    target = scale_source if source == model else open_checkpoint(model)
     destination = choose_destination(
-        target.files, output, in_place=in_place, force=force, donor=donor.files
+        target.files, output, in_place=in_place, force=force, scale_source=scale_source.files
     )
-    _check_same_shape(donor, target)
-    _check_same_alignment(donor, target)
-    scales = read_scales(donor)
+    _check_same_shape(scale_source, target)
+    _check_same_alignment(scale_source, target)
+    scales = read_scales(scale_source)
     kept = target if in_place else edit.without_other_weights(target)
     edited, findings = place_scales(kept, scales, engines)
     record = new_record("apply", target) | {
         "engines": engines,
-        "scales_from": identify(donor),
-        "calibration": _calibration_record(donor),
+        "scales_from": identify(scale_source),
+        "calibration": _calibration_record(scale_source),
     }
     with reserved(destination):
         check_space(bytes_to_write(target, edited, destination, copy), destination)
-        findings += write_checkpoint(target, edited, record, destination, copy=copy)
-    findings += _transfer_caveats(donor, target)
+        with writing(target, edited, destination, copy=copy) as draft:
+            draft.record = record
+    findings += [*draft.findings, *_transfer_caveats(scale_source, target)]
     written = Path(destination.name)
     judgement = judge(open_checkpoint(written), engines, Launch())
     return Result((*findings, *judgement.findings), judgement.predictions, output=written)

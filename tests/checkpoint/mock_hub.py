@@ -1,6 +1,7 @@
-"""A hub on 127.0.0.1 that serves folders as repositories, and answers no listing call."""
+"""A hub on 127.0.0.1 that serves folders as repositories."""
 
 import hashlib
+import json
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -16,7 +17,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, root):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.requests, self.statuses = root, [], {}
-        self.down, self.ranges = False, True
+        self.down, self.ranges, self.lists = False, True, True
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -35,7 +36,24 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def listing(self, name):
+        folder = self.server.root / name
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        entries = [
+            {
+                "type": "file",
+                "path": str(p.relative_to(folder)),
+                "size": p.stat().st_size,
+                "oid": "",
+            }
+            for p in files
+        ]
+        return 200, {}, json.dumps(entries).encode()
+
     def answer(self):
+        tree = re.match(rf"/api/models/org/(\w+)/tree/{COMMIT}", self.path)
+        if tree and self.server.lists:
+            return self.listing(tree[1])
         match = re.fullmatch(r"(/cdn)?/org/(\w+)/resolve/(\w+)/(.+)", self.path)
         if not match:
             return 501, {}, b""

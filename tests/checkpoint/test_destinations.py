@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import kvcalib
-from kvcalib.checkpoint.source.folder import locate
-from kvcalib.checkpoint.write import staging
+from kvcalib.checkpoint.source import locate
+from kvcalib.checkpoint.write import choose_destination, staging
 from kvcalib.errors import CheckpointError, OptionError, OutputError
 from tests.checkpoint.folders import FIRST, INDEX, calibrated, contents, k_scale, lone, weights
 from tests.checkpoint.folders import save as save_folder
@@ -23,10 +23,10 @@ def model(tmp_path, monkeypatch):
 
 @pytest.fixture
 def refusal(model, tmp_path):
-    def refuse(output=None, *, donor=model, target=model, **options):
+    def refuse(output=None, *, scale_source=model, target=model, **options):
         before = contents(tmp_path)
         with pytest.raises((OutputError, OptionError, CheckpointError)) as caught:
-            kvcalib.apply(donor, target, output, **options)
+            kvcalib.apply(scale_source, target, output, **options)
         assert contents(tmp_path) == before
         return f"{caught.value} {caught.value.fix}"
 
@@ -72,14 +72,14 @@ def test_force_replaces_only_a_checkpoint(refusal, files):
     assert "not a checkpoint" in refusal(f"out/{files[0]}", force=True)
 
 
-@pytest.mark.parametrize("role", ["donor", "target"])
+@pytest.mark.parametrize("role", ["scale_source", "target"])
 def test_force_spares_either_input(refusal, role):
     inner = calibrated(lone(Path("out")) / "inner")
     assert "contains the input" in refusal("out", force=True, **{role: inner})
     assert "is the input" in refusal(inner, force=True, **{role: inner})
 
 
-@pytest.mark.parametrize("role", ["donor", "target"])
+@pytest.mark.parametrize("role", ["scale_source", "target"])
 @pytest.mark.parametrize("passing_through", [False, True])
 def test_force_spares_what_an_input_links_to(model, refusal, role, passing_through):
     output, linked = calibrated(Path("out")), calibrated(Path("linked"))
@@ -89,7 +89,7 @@ def test_force_spares_what_an_input_links_to(model, refusal, role, passing_throu
         (output / FIRST).unlink()
         (output / FIRST).symlink_to(model / FIRST)
     assert f"{FIRST} links to a file in out" in refusal("out", force=True, **{role: linked})
-    assert "links to a file in" in refusal(donor=linked, target=output, in_place=True)
+    assert "links to a file in" in refusal(scale_source=linked, target=output, in_place=True)
 
 
 def test_the_hub_cache_is_never_an_output(refusal):
@@ -269,7 +269,7 @@ def test_an_output_inside_the_source_leaves_the_source_as_it_was(model):
 
 
 def test_a_folder_that_appears_during_the_run_is_not_replaced(model):
-    destination = staging.choose_destination(locate(model), "out", in_place=False, force=False)
+    destination = choose_destination(locate(model), "out", in_place=False, force=False)
     with (
         pytest.raises(OutputError, match="already exists"),
         staging.reserved(destination),

@@ -15,7 +15,9 @@ from tests.support.checkpoints import write_json
 from tests.support.models import edit_json
 
 SCRIPT = """
-import json, sys, kvcalib
+import json, sys, time, kvcalib
+waits = []
+time.sleep = waits.append
 from functools import partial
 calls = {"verify": partial(kvcalib.verify, static=True), "apply": kvcalib.apply}
 answers = []
@@ -39,7 +41,7 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
-    assert all("/resolve/" in path for _, path, _ in server.requests)
+    assert all("/resolve/" in path or "/tree/" in path for _, path, _ in server.requests)
 
 
 @pytest.fixture
@@ -48,6 +50,7 @@ def run(hub, tmp_path):
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}
         environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        environment |= {"HF_HUB_VERBOSITY": "error"}  # the client logs each retry
         environment |= {"no_proxy": "127.0.0.1", **variables}
         command = [sys.executable, "-c", SCRIPT, *calls]
         process = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -87,7 +90,22 @@ def test_a_static_check_downloads_no_weights(hub, run):
         assert (len(sent), sum(sent)) == (reads, header + scale_bytes)
 
 
-def test_an_output_keeps_the_models_files_and_leaves_the_cache_alone(hub, run):
+def test_an_output_has_what_it_would_have_from_a_folder(hub, run):
+    model = hub.root / "model"
+    kept = ("spiece.model", "unnamed.py", "additional_chat_templates/rag.jinja")
+    for file in (*kept, "64.tflite", "pytorch_model.bin", "onnx/config.json"):
+        (model / file).parent.mkdir(exist_ok=True)
+        (model / file).write_text(file)
+    answer, _ = run(COPY, "apply('remote/model', 'remote/model', 'local')")
+    assert "Left out: 64.tflite, pytorch_model.bin." in answer
+    assert contents("out").keys() == contents("local").keys() > set(kept)
+    asked = {path.partition(f"/resolve/{COMMIT}/")[2] for _, path, _ in hub.requests} - {""}
+    assert asked <= contents("out").keys()  # nothing is guessed, or downloaded in vain
+
+
+@pytest.mark.parametrize("lists", [True, False])
+def test_an_output_keeps_the_models_files_and_leaves_the_cache_alone(hub, run, lists):
+    hub.lists = lists
     model = hub.root / "model"
     code = {"AutoModel": "modeling_x.Model", "AutoConfig": "other/repo--configuration_y.Config"}
     edit_json(model / "config.json", lambda config: config.update(auto_map=code))
@@ -101,7 +119,8 @@ def test_an_output_keeps_the_models_files_and_leaves_the_cache_alone(hub, run):
     }
     for file, text in texts.items():
         (model / file).write_text(text)
-    assert run(COPY)[0].startswith("ok=True")
+    (answer,) = run(COPY)
+    assert answer.startswith("ok=True") and ("gave no listing" in answer) != lists
     cache, output, remote = contents("home/hub"), contents("out"), contents(model)
     for file in (*texts, "tokenizer.json", "tokenizer_config.json", FIRST):
         assert output[file] == remote[file]
@@ -132,7 +151,10 @@ def test_without_the_hub_a_cached_copy_is_used(hub, run, variables, cause):
     assert all(cause in refusal for refusal in refusals)
 
 
-def test_a_server_fault_does_not_pass_for_an_absent_file(hub, run):
+@pytest.mark.parametrize("lists", [True, False])
+def test_a_server_fault_does_not_pass_for_an_absent_file(hub, run, lists):
+    hub.lists = lists
+    (hub.root / "model/chat_template.jinja").write_text("{{ messages }}")
     hub.statuses["chat_template.jinja"] = 500
     assert "did not give its chat_template.jinja" in run(COPY)[0]
     assert not Path("out").exists()

@@ -86,7 +86,7 @@ def fill_disk_at(step, run):
 @pytest.mark.parametrize("interrupt", [kill_at, fill_disk_at])
 @pytest.mark.parametrize("mode", ["new", "force", "in-place"])
 def test_the_output_is_as_before_or_complete(tmp_path, mode, interrupt):
-    donor, pristine, work = calibrated(tmp_path / "donor", 0.5), tmp_path / "a", tmp_path / "b"
+    source, pristine, work = calibrated(tmp_path / "source", 0.5), tmp_path / "a", tmp_path / "b"
     calibrated(pristine / "model")
     if mode == "force":
         lone(pristine / "out")
@@ -103,7 +103,7 @@ def test_the_output_is_as_before_or_complete(tmp_path, mode, interrupt):
 
     def run(force=mode == "force"):
         target = {"in_place": True} if mode == "in-place" else {"output": output, "force": force}
-        assert k_scale(kvcalib.apply(donor, model, **target)) == 0.5
+        assert k_scale(kvcalib.apply(source, model, **target)) == 0.5
 
     reset()
     before = contents(output)
@@ -144,8 +144,8 @@ def test_calibrate_that_fails_between_weights_and_config_leaves_nothing(tmp_path
         kvcalib.calibrate(model, output, **options)
     assert contents(tmp_path) == {} and contents(model) == before
 
-    donor = kvcalib.calibrate(model, tmp_path / "donor", **options).output
-    assert kill_at(20, lambda: kvcalib.apply(donor, model, output))
+    source = kvcalib.calibrate(model, tmp_path / "source", **options).output
+    assert kill_at(20, lambda: kvcalib.apply(source, model, output))
     assert not output.exists() and any(output.parent.glob(".*/*/*.safetensors"))
     assert kvcalib.calibrate(model, output, **options).ok
     assert [path.name for path in output.parent.iterdir()] == ["out"]
@@ -163,20 +163,20 @@ def test_ctrl_c_removes_the_stage(tmp_path):
 
 @pytest.mark.parametrize("force", [False, True])
 def test_a_second_run_at_any_moment_never_mixes_with_the_first(tmp_path, force):
-    donors = [calibrated(tmp_path / name, value) for name, value in (("a", 0.5), ("b", 0.125))]
+    sources = [calibrated(tmp_path / name, value) for name, value in (("a", 0.5), ("b", 0.125))]
     model, output, refusals = lone(tmp_path / "model"), tmp_path / "out", set()
-    wholes = [contents(kvcalib.apply(d, model, tmp_path / f"{d.name}2").output) for d in donors]
+    wholes = [contents(kvcalib.apply(d, model, tmp_path / f"{d.name}2").output) for d in sources]
 
     def second():
         try:
-            kvcalib.apply(donors[1], model, output, force=force)
+            kvcalib.apply(sources[1], model, output, force=force)
         except OutputError as error:
             refusals.add(str(error))
 
     for step in itertools.count(1):
         shutil.rmtree(output, ignore_errors=True)
         with interrupted(step, second) as seen, suppress(OutputError, CheckpointError):
-            kvcalib.apply(donors[0], model, output, force=force)
+            kvcalib.apply(sources[0], model, output, force=force)
         assert contents(output) in wholes, seen[step - 1]
         if len(seen) < step:
             break

@@ -20,8 +20,7 @@ import kvcalib
 from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.edit import with_scale_tensors
-from kvcalib.checkpoint.write.space import bytes_to_write
-from kvcalib.checkpoint.write.staging import choose_destination
+from kvcalib.checkpoint.write import bytes_to_write, choose_destination, reserved, writing
 from tests.checkpoint.folders import (
     CONFIG,
     FIRST,
@@ -131,6 +130,32 @@ assert len(opened) > 20 and not any(opened) and "torch" not in sys.modules
 """
     run = subprocess.run([sys.executable, "-c", script], cwd=model.parent, capture_output=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, b"", b"")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_draft_is_whole_and_takes_its_place_only_on_a_clean_exit(model, tmp_path, in_place):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/rag.jinja").write_text("rag")
+    source, output = open_checkpoint(model), None if in_place else tmp_path / "out"
+    edited, before = with_scale_tensors(source, []), contents(tmp_path)
+    destination = choose_destination(source.files, output, in_place=in_place, force=False)
+    with (
+        pytest.raises(ZeroDivisionError),
+        reserved(destination),
+        writing(source, edited, destination, copy=False) as draft,
+    ):
+        draft.record = {"figure": 1 / 0}
+    assert contents(tmp_path) == before
+
+    with reserved(destination), writing(source, edited, destination, copy=False) as draft:
+        opened = open_checkpoint(draft.folder)
+        assert opened.weights.keys() == source.weights.keys() and not opened.scales
+        assert opened.other_files == ("tokenizer.json",)
+        assert (draft.folder / "additional_chat_templates/rag.jinja").read_text() == "rag"
+        draft.record = {"figure": 1}
+    assert json.loads((destination.path / "kvcalib.json").read_text())["figure"] == 1
+    assert not any(path.is_symlink() for path in destination.path.rglob("*"))
+    assert [finding.code for finding in draft.findings] == ["weight-files"]
 
 
 def test_bytes_to_write_counts_what_cannot_be_linked(model, tmp_path, other_device):

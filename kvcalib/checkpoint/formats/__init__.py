@@ -41,8 +41,9 @@ def format_of(checkpoint: Checkpoint) -> Format | None:
 def formats_to_write(checkpoint: Checkpoint) -> list[tuple[Checkpoint, Format | None]]:
     """The formats that could hold new scales, best first, each with the checkpoint to declare in.
 
-    Quantised weights keep their format. Others get KV-only compressed-tensors, in place of a
-    KV-only ModelOpt config. Where transformers cannot load that, ModelOpt's goes before it.
+    Quantised weights keep their format. Plain weights get a KV-only compressed-tensors config,
+    which also replaces a KV-only ModelOpt one. For a model that transformers cannot load under
+    compressed-tensors, ModelOpt's format comes first.
     """
     if quant_method(checkpoint) == "modelopt" and modelopt.is_kv_only(checkpoint):
         checkpoint = modelopt.without_config(checkpoint)
@@ -57,7 +58,7 @@ def formats_to_write(checkpoint: Checkpoint) -> list[tuple[Checkpoint, Format | 
 
 
 def other_cache_format(checkpoint: Checkpoint) -> str | None:
-    """A declared cache format that is not e4m3, such as NVFP4 or int8. Its scales do not carry."""
+    """A declared cache format whose scales do not fit e4m3, such as NVFP4 or int8."""
     block = quantization_config(checkpoint.config) or {}
     holders = (block, block.get("quantization"), modelopt.side_block(checkpoint))
     declared = quark.cache_dtypes(block) + [

@@ -21,7 +21,7 @@ class Format:
 
     `declarations` says, for each file that could, whether it declares an fp8 cache.
     `declare(checkpoint, per_head)` adds that declaration and keeps every other key.
-    `transformers_fault` says why transformers would misload the result of given spellings, if so.
+    `transformers_fault` says why transformers would load it wrongly under the given names, if so.
     """
 
     name: str

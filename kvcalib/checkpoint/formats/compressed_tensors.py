@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvcalib.checkpoint import filenames, names
+from kvcalib.checkpoint import filenames, names, projections
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import text_config
 from kvcalib.checkpoint.edit import with_documents
@@ -30,7 +30,9 @@ _NO_MODULE: Json = {
         "dynamic": False,
     },
 }
-_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
+# compressed_tensors 0.21 gives KV scales to a module that has one of these
+# (quantization/lifecycle/initialize.py: is_cached_attention_module).
+_PROJECTIONS = (projections.K, projections.V, projections.QKV, projections.LATENT_UP)
 _WEIGHT_NAMES = ("weight", "weight_packed")
 
 
@@ -100,7 +102,7 @@ def _is_for_old_scales(group: object) -> bool:
     targets = group.get("targets")
     ends: tuple[str, ...] = ("Attention", "self_attn", "self_attn$")
     if not group.get("input_activations"):
-        ends += ("k_proj", "v_proj", "k_proj$", "v_proj$")
+        ends += tuple(name + end for name in (projections.K, projections.V) for end in ("", "$"))
     return isinstance(targets, list) and all(str(target).endswith(ends) for target in targets)
 
 
@@ -113,7 +115,6 @@ def _transformers_fault(checkpoint: Checkpoint, spellings: Sequence[names.Spelli
     if fault := architecture_fault(checkpoint):
         return fault
     weights, modules = checkpoint.weights, checkpoint.decoder.attention.values()
-    # compressed_tensors 0.21, quantization/lifecycle/initialize.py: is_cached_attention_module.
     keys = (f"{m}.{p}.{w}" for m in modules for p in _PROJECTIONS for w in _WEIGHT_NAMES)
     if names.ON_MODULE not in spellings and any(key in weights for key in keys):
         return "it needs scale names that a chosen engine refuses, and leaves them uninitialised"

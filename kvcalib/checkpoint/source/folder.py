@@ -1,71 +1,38 @@
-"""Where a checkpoint's bytes come from: a folder, or a Hugging Face repository."""
+"""A checkpoint in a local folder."""
 
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.files import RESTORE, reading
 from kvcalib.errors import CheckpointError
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_POINTER = b"version https://git-lfs"
-RESTORE = "Download or copy the file again."
-
-
-class Files(Protocol):
-    @property
-    def name(self) -> str:
-        """The folder or model id, as the user gave it."""
-
-    @property
-    def revision(self) -> str | None:
-        """The hub commit, if there is one."""
-
-    @property
-    def offline(self) -> bool:
-        """Whether this is a cached copy of a repository, which may lack some of its files."""
-
-    def listing(self) -> tuple[str, ...]:
-        """Top-level files. A hub repository gives only those with well-known names."""
-
-    def changed(self) -> list[str]:
-        """The shards and configs that are no longer as they were when this was opened."""
-
-    def size(self, file: str) -> int: ...
-
-    def read(self, file: str, start: int, length: int) -> bytes:
-        """Read a byte range without fetching the rest of the file."""
-
-    def fetch(self, files: Iterable[str]) -> Path:
-        """Make sure that these files are on disk, and return their folder."""
+_NEEDED = (*filenames.DOCUMENTS, *filenames.COMPANIONS, filenames.LONE_SHARD)
 
 
 @dataclass(frozen=True)
 class Folder:
-    """`stamps` holds the name, size and modification time of each shard and config."""
+    """`when_opened` holds the name, size and modification time of each shard and config."""
 
     name: str
-    stamps: frozenset[tuple[str, int, int]] = frozenset()
+    when_opened: frozenset[tuple[str, int, int]] = frozenset()
     revision: str | None = None
-    offline: bool = False
+    caveat: str | None = None
 
     def listing(self) -> tuple[str, ...]:
         paths = sorted(Path(self.name).iterdir())
         for path in paths:
-            needed = path.name in (
-                *filenames.DOCUMENTS,
-                *filenames.COMPANIONS,
-                filenames.LONE_SHARD,
-            )
-            if needed and not path.exists():
+            if path.name in _NEEDED and not path.exists():
                 raise self._missing(path.name)
         return tuple(path.name for path in paths if path.is_file())
 
+    def chat_templates(self) -> tuple[str, ...]:
+        paths = Path(self.name, filenames.CHAT_TEMPLATES).glob("*.jinja")
+        return tuple(sorted(f"{filenames.CHAT_TEMPLATES}/{path.name}" for path in paths))
+
     def changed(self) -> list[str]:
-        return sorted(file for file, *_ in self.stamps ^ _stamps(Path(self.name)))
+        return sorted(file for file, *_ in self.when_opened ^ _file_states(Path(self.name)))
 
     def size(self, file: str) -> int:
         with reading(self.name):
@@ -94,48 +61,11 @@ class Folder:
         return CheckpointError(f"{path} is missing.", RESTORE)
 
 
-def locate(model: str | Path, revision: str | None = None) -> Files:
-    """Take `model` as a folder if there is one of that name, else as a hub id."""
-    path = Path(model)
-    if model != "" and path.is_dir():
-        if revision is not None:
-            raise CheckpointError(
-                f"{model} is a folder, so it has no revision {revision!r}.",
-                "Drop --revision, or give a Hugging Face model id.",
-            )
-        return Folder(str(model), _stamps(path))
-    if path.is_file():
-        raise CheckpointError(f"{model} is a file.", "Give the folder that holds config.json.")
-    if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
-        raise CheckpointError(
-            f"There is no folder {model}.", "Give a checkpoint folder or a Hugging Face model id."
-        )
-    from .hub import open_repository
-
-    return open_repository(model, revision)
+def open_folder(name: str) -> Folder:
+    return Folder(name, _file_states(Path(name)))
 
 
-def check_not_pointer(files: Files, file: str, start: bytes) -> None:
-    """`start` is the file's first bytes. Eight tell a shard, and a text takes more."""
-    if len(start) >= 8 and _POINTER.startswith(start[: len(_POINTER)]):
-        raise CheckpointError(
-            f"{files.name}/{file} is a Git LFS pointer, not the file itself.",
-            "Run `git lfs pull` in that folder.",
-        )
-
-
-@contextmanager
-def reading(model: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot read {error.filename or model}: {error.strerror}.",
-            "Check that the checkpoint is complete and readable.",
-        ) from error
-
-
-def _stamps(folder: Path) -> frozenset[tuple[str, int, int]]:
+def _file_states(folder: Path) -> frozenset[tuple[str, int, int]]:
     paths = [*folder.glob("*.safetensors"), *(folder / file for file in filenames.DOCUMENTS)]
     states = {path.name: path.stat() for path in paths if path.is_file()}
     return frozenset((file, state.st_size, state.st_mtime_ns) for file, state in states.items())

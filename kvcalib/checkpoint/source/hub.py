@@ -1,4 +1,4 @@
-"""A Hugging Face repository, read by file name: some mirrors do not answer listing calls."""
+"""A Hugging Face repository at one commit. Files are downloaded only when they are needed."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,47 +13,46 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from kvcalib.checkpoint import filenames
 from kvcalib.errors import CheckpointError
 
+from . import by_name
 from .folder import Folder
-from .remote_code import remote_code
 
-_KNOWN = (
-    *filenames.DOCUMENTS,
-    *filenames.COMPANIONS,
-    *filenames.MISTRAL_NATIVE,
-    filenames.LONE_SHARD,
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_OFFLINE = "The hub was not reached, so the output has only the files that were cached."
+# What a mirror may answer to a call that it has no route for.
+_NO_SUCH_CALL = (400, 403, 404, 405, 501)
 
 
 @dataclass(frozen=True)
 class Repository:
-    """`failure` says why the hub is not being asked, if only the cached `snapshot` is read."""
+    """`snapshot` is its folder in the hub cache, and `paths` are its files.
+
+    If the hub could not be reached, `failure` says why, and only the snapshot is read.
+    """
 
     name: str
     revision: str
     snapshot: Path
-    known: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    caveat: str | None = None
     failure: CheckpointError | None = None
 
-    @property
-    def offline(self) -> bool:
-        return self.failure is not None
-
     def listing(self) -> tuple[str, ...]:
-        return self.known
+        return tuple(sorted(path for path in self.paths if "/" not in path))
+
+    def chat_templates(self) -> tuple[str, ...]:
+        pattern = f"{filenames.CHAT_TEMPLATES}/*.jinja"
+        return tuple(sorted(p for p in self.paths if p.count("/") == 1 and Path(p).match(pattern)))
 
     def changed(self) -> list[str]:
         return []
 
     def exists(self, file: str) -> bool:
-        if self._cached(file) or self.offline:
-            return self._cached(file)
+        if self._cached(file):
+            return True
         with self._asking(file):
             try:
                 _metadata(self.name, file, self.revision)
             except errors.HfHubHTTPError as error:
-                # Only a plain "no" means absent: a lost chat template must not pass for one.
+                # Only 404 means absent. A server's fault must not drop a file from the output.
                 if error.response.status_code == 404:
                     return False
                 raise
@@ -109,21 +108,10 @@ class Repository:
 
 
 def open_repository(name: str, revision: str | None) -> Repository:
-    """Pin the revision to a commit, and find which of the well-known files it has."""
-    repository = _pinned(name, revision)
-    with ThreadPoolExecutor(8) as pool:
-        there = zip(_KNOWN, pool.map(repository.exists, _KNOWN), strict=True)
-        known = {file for file, exists in there if exists}
-    if repository.offline:
-        if filenames.INDEX not in known:
-            repository.size(filenames.LONE_SHARD)  # not cached is not the same as absent
-        known.update(Folder(str(repository.snapshot)).listing())
-    known |= remote_code(replace(repository, known=tuple(known)), repository.exists)
-    return replace(repository, known=tuple(sorted(known)))
+    """Pin the revision to a commit, and list its files.
 
-
-def _pinned(name: str, revision: str | None) -> Repository:
-    """Like transformers, take the cached copy when the hub does not answer for the config."""
+    Like transformers, take the cached copy when the hub does not answer for the config.
+    """
     try:
         with _explained(name, filenames.CONFIG):
             _metadata(name, filenames.CONFIG, revision)  # fails at once, where a download retries
@@ -134,8 +122,32 @@ def _pinned(name: str, revision: str | None) -> Repository:
         cached = hub.try_to_load_from_cache(name, filenames.CONFIG, revision=revision)
         if not isinstance(cached, str):
             raise
-        return Repository(name, Path(cached).parent.name, Path(cached).parent, failure=failure)
-    return Repository(name, snapshot.name, snapshot)
+        return _cached_copy(name, Path(cached).parent, failure)
+    repository = _listed(Repository(name, snapshot.name, snapshot))
+    # transformers imports a model's own code from the snapshot, where it must lie already.
+    repository.fetch(file for file in repository.listing() if file.endswith(".py"))
+    return repository
+
+
+def _listed(repository: Repository) -> Repository:
+    with _explained(repository.name, "list of files"):
+        try:
+            paths = hub.list_repo_files(repository.name, revision=repository.revision)
+            return replace(repository, paths=tuple(paths))
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _NO_SUCH_CALL:
+                raise
+    found = by_name.well_known_files(repository, repository.exists)
+    return replace(repository, paths=tuple(found), caveat=by_name.CAVEAT)
+
+
+def _cached_copy(name: str, snapshot: Path, failure: CheckpointError) -> Repository:
+    folder = Folder(str(snapshot))
+    paths = (*folder.listing(), *folder.chat_templates())
+    repository = Repository(name, snapshot.name, snapshot, paths, _OFFLINE, failure)
+    if filenames.INDEX not in paths:
+        repository.size(filenames.LONE_SHARD)  # says "not cached", rather than "has no weights"
+    return repository
 
 
 def _metadata(name: str, file: str, revision: str | None) -> hub.HfFileMetadata:

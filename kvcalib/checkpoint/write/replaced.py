@@ -1,24 +1,89 @@
-"""Which files of a folder are known to be its checkpoint's. `--force` removes those alone."""
+"""What becomes of the folder that `--force` or `--in-place` replaces.
 
+Only the files that are known to be the old checkpoint's are dropped. The rest is carried over.
+"""
+
+import filecmp
 import json
+import os
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.remote_code import remote_code
 from kvcalib.checkpoint.source.folder import Folder
-from kvcalib.checkpoint.source.remote_code import remote_code
 from kvcalib.errors import CheckpointError
+
+from .destination import Destination
 
 _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
-def checkpoint_files(folder: Path) -> set[Path]:
+def carry_over(source: Checkpoint, destination: Destination, new: Path) -> list[str]:
+    """Link into `new` all but the old checkpoint's files, and say what was removed and kept."""
+    old = destination.path
+    if not old.is_dir() or not (destination.in_place or destination.force):
+        return []
+    if destination.in_place:
+        removed = {old / file for file in (*source.documents, *source.shards, filenames.RECORD)}
+        for entry in old.iterdir():
+            if (
+                (successor := new / entry.name).exists()
+                and entry.exists()
+                and successor.stat().st_nlink == 1
+            ):
+                shutil.copymode(entry, successor)
+    else:
+        removed = _checkpoint_files(old) - destination.data
+    kept = [
+        name
+        for entry in sorted(old.iterdir())
+        if (name := _carry(entry, new / entry.name, removed))
+    ]
+    if destination.in_place:
+        return []
+    lists = {"Removed": sorted(str(path.relative_to(old)) for path in removed), "Kept": kept}
+    return [
+        f"{verb} from the replaced folder: {', '.join(names)}."
+        for verb, names in lists.items()
+        if names
+    ]
+
+
+def _carry(old: Path, new: Path, removed: set[Path]) -> str | None:
+    """Returns the entry's new name. A file is hard-linked, so that an open log goes on growing."""
+    is_folder = old.is_dir() and not old.is_symlink()
+    entries = sorted(old.iterdir()) if is_folder else []
+    if old in removed or (entries and removed.issuperset(entries)):
+        return None
+    if old.is_file() and new.is_file() and filecmp.cmp(old, new, shallow=False):
+        return None
+    while os.path.lexists(new) and not (is_folder and new.name == filenames.CHAT_TEMPLATES):
+        new = new.with_name(f"{new.name}.old")
+    if old.is_symlink():
+        new.symlink_to(old.readlink())
+    elif is_folder:
+        new.mkdir(exist_ok=True)
+        for entry in entries:
+            _carry(entry, new / entry.name, removed)
+        shutil.copystat(old, new)
+    else:
+        try:
+            os.link(old, new)
+        except PermissionError:  # another user's file, or a file system without hard links
+            shutil.copy2(old, new)
+    return old.name if new.name == old.name else f"{old.name} (now {new.name})"
+
+
+def _checkpoint_files(folder: Path) -> set[Path]:
     """Those with a name that loaders fix, and those that an index or a config points to.
 
     A pattern is no evidence: `consolidated_chats.jsonl` is not Mistral's weights.
     """
-    names = set(filenames.PARTS)
+    names = set(filenames.FIXED_NAMES)
     for index in filenames.INDEXES:
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             listed = json.loads((folder / index).read_bytes())["weight_map"].values()
@@ -26,7 +91,8 @@ def checkpoint_files(folder: Path) -> set[Path]:
     if not (folder / filenames.INDEX).exists():
         names.update(path.name for path in folder.iterdir() if _NUMBERED_SHARD.fullmatch(path.name))
     with suppress(CheckpointError):  # a broken config points to nothing
-        names |= remote_code(Folder(str(folder)), lambda file: (folder / file).is_file())
+        configs = [file for file in filenames.AUTO_MAPS if (folder / file).is_file()]
+        names |= remote_code(Folder(str(folder)), configs, lambda file: (folder / file).is_file())
     paths = [path for path in folder.iterdir() if path.name in names]
     if not (folder / filenames.CHAT_TEMPLATES).is_symlink():
         paths += folder.glob(f"{filenames.CHAT_TEMPLATES}/*.jinja")

@@ -7,7 +7,7 @@ from pathlib import Path
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import OutputError
 
-from .staging import Destination, explained
+from .destination import Destination, as_output_error
 from .writer import companions
 
 
@@ -24,7 +24,7 @@ def bytes_to_write(
     """
     folder = source.files.fetch(())
     total = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
-    with explained(destination.name):
+    with as_output_error(destination.name):
         device = _device(destination.stage)
         for tensors in filter(None, edited.shards.values()):
             origin = tensors[0].origin or ""
@@ -39,7 +39,7 @@ def bytes_to_write(
 
 
 def check_space(needed: int, destination: Destination) -> None:
-    with explained(destination.name):
+    with as_output_error(destination.name):
         free = shutil.disk_usage(_nearest(destination.stage)).free
     if needed > free:
         raise OutputError(

@@ -6,68 +6,18 @@ import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from kvcalib.checkpoint.source.folder import Files
-from kvcalib.errors import OptionError, OutputError
+from kvcalib.errors import OutputError
 
-from . import guards
+from .destination import Destination, as_output_error, check_replaceable, is_occupied
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 # overlayfs answers EXDEV for a folder that came with a container's image.
 _NO_EXCHANGE = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
-
-
-@dataclass(frozen=True)
-class Destination:
-    """`name` is the folder as the user gave it; `path` is absolute, with links resolved.
-
-    `data` holds the paths of the run's own data, which is never removed, whatever its name.
-    """
-
-    name: str
-    path: Path
-    in_place: bool
-    force: bool
-    data: frozenset[Path] = frozenset()
-
-    @property
-    def stage(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.kvcalib-stage")
-
-
-def choose_destination(
-    source: Files,
-    output: str | Path | None,
-    *,
-    in_place: bool,
-    force: bool,
-    donor: Files | None = None,
-    data: Sequence[str] = (),
-) -> Destination:
-    """Refuse whatever would lose data, before any work is done. `donor` is a second input."""
-    if in_place == (output is not None):
-        raise OptionError("Give either an output folder or --in-place.", "Add -o DIR, or drop one.")
-    name = source.name if in_place else str(output)
-    if not name or "\0" in name:
-        raise OptionError(f"The output is {name!r}.", "Give a folder's name.")
-    with explained(name):
-        folder, other = (files.fetch(()).resolve() for files in (source, donor or source))
-        path = folder if in_place else Path(os.path.realpath(name))
-        guards.check_outside_hub_cache(name, path)
-        if not in_place:
-            for given in {folder, other}:
-                guards.check_apart(name, path, given)
-            guards.check_replaceable(name, path, force=force)
-        elif other != folder:
-            guards.check_not_linked(name, path, other)
-        guards.check_movable(name, path)
-    data_paths = frozenset(Path(os.path.realpath(source)) for source in data)
-    return Destination(name, path, in_place, force, data_paths)
 
 
 @contextmanager
@@ -79,13 +29,13 @@ def reserved(destination: Destination) -> Iterator[None]:
     """
     stage = destination.stage
     with ExitStack() as cleanup:
-        with explained(destination.name):
+        with as_output_error(destination.name):
             cleanup.callback(_remove_empty, [p for p in stage.parents if not p.exists()])
             stage.mkdir(parents=True, exist_ok=True)
             _lock(destination, cleanup)
             cleanup.callback(_remove_stage, stage)
             _empty(stage)
-            if guards.is_occupied(destination.path):
+            if is_occupied(destination.path):
                 _probe_exchange(stage)
         yield
 
@@ -93,24 +43,33 @@ def reserved(destination: Destination) -> Iterator[None]:
 @contextmanager
 def staged(destination: Destination) -> Iterator[Path]:
     """Yield an empty folder, which replaces the reserved destination if the block completes."""
-    # A network file system may lock for one machine only. Runs still never share a folder.
+    # A lock on a network file system may hold on one machine only, so each run has its own folder.
     folder, path = destination.stage / uuid.uuid4().hex, destination.path
-    with explained(destination.name):
+    with as_output_error(destination.name):
         folder.mkdir()
         yield folder
         if not destination.in_place:
-            guards.check_replaceable(destination.name, path, force=destination.force)
+            check_replaceable(destination.name, path, force=destination.force)
         if path.exists():
             shutil.copymode(path, folder)
         _sync_tree(folder)
-        inside = working_folder_in(path)
-        if guards.is_occupied(path):
-            _exchange(folder, path)
-        else:
-            folder.rename(path)
-        if inside:  # otherwise "." would still be the old folder, about to be removed
-            os.chdir(inside if inside.is_dir() else path)
+        _put_in_place(folder, path)
         _sync(path.parent)
+
+
+def _put_in_place(folder: Path, path: Path) -> None:
+    """The only place where kvcalib changes the working folder, and only to keep its path valid.
+
+    A process inside the old folder would move with it to the stage, which is then removed. Every
+    relative path, the caller's too, would fail from then on.
+    """
+    working_folder = working_folder_in(path)
+    if is_occupied(path):
+        _exchange(folder, path)
+    else:
+        folder.rename(path)
+    if working_folder:
+        os.chdir(working_folder if working_folder.is_dir() else path)
 
 
 def working_folder_in(path: Path) -> Path | None:
@@ -118,18 +77,6 @@ def working_folder_in(path: Path) -> Path | None:
         if Path.cwd().is_relative_to(path):
             return Path.cwd()
     return None
-
-
-@contextmanager
-def explained(output: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise OutputError(
-            f"Cannot write {output}: {error.strerror or error}{where}.",
-            "Check the path, its permissions and the free space.",
-        ) from error
 
 
 def _lock(destination: Destination, cleanup: ExitStack) -> None:

@@ -1,21 +1,18 @@
-"""The Python files of a hub repository, found without a listing. They are read, never run."""
+"""The Python files that a model's configs name. They are read, never run."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.documents import Json, read_document
-
-from .folder import Files
+from .documents import Json, read_document
+from .files import Files
 
 # transformers 5.17, dynamic_module_utils.py: get_relative_imports.
 _IMPORT = re.compile(rb"^\s*(?:from|import)\s+\.(\w+)", re.MULTILINE)
 _CLASS = re.compile(r"(\w+)\.\w+")  # `owner/name--module.Class` lies in another repository
 
 
-def remote_code(files: Files, exists: Callable[[str], bool]) -> set[str]:
-    """The modules that the configs' `auto_map` names, and those that they import in turn."""
-    configs = [file for file in files.listing() if file in filenames.AUTO_MAPS]
+def remote_code(files: Files, configs: Iterable[str], exists: Callable[[str], bool]) -> set[str]:
+    """The modules that `auto_map` names in `configs`, and those that they import in turn."""
     pending = {module for file in configs for module in _modules(read_document(files, file))}
     seen, found = set(), set()
     while pending:
