@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.checkpoint.write.staging import Destination, choose_destination, reserved
+from kvcalib.checkpoint.write import Destination, choose_destination, reserved
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.options import Source
 from kvcalib.progress import Progress, silent

@@ -9,9 +9,7 @@ from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.formats import quant_method
 from kvcalib.checkpoint.record import alignments, new_record
-from kvcalib.checkpoint.write.space import bytes_to_write, check_space
-from kvcalib.checkpoint.write.staging import Destination
-from kvcalib.checkpoint.write.writer import write_checkpoint
+from kvcalib.checkpoint.write import Destination, bytes_to_write, check_space, writing
 from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
 from kvcalib.engines.layout import check_placeable, place_scales
@@ -76,22 +74,17 @@ class Output:
         if self.recipe.align:
             kept, alignment = with_turns(kept, calibration.turned)
 
-        def approve(folder: Path) -> Json:
-            if not self.recipe.align:
-                return {}
-            checked = alignment | check_unchanged(
-                job, open_checkpoint(folder), max(rows.rows, key=len)
-            )
-            findings.append(_aligned(checked))
-            return {"alignments": [*record["alignments"], checked]}
-
         edited, caveats = place_scales(kept, calibration.scales, self.recipe.engine)
-        notes = write_checkpoint(
-            self.source, edited, record, self.destination, copy=self.copy, approve=approve
-        )
+        with writing(self.source, edited, self.destination, copy=self.copy) as draft:
+            if self.recipe.align:
+                row = max(rows.rows, key=len)
+                alignment |= check_unchanged(job, open_checkpoint(draft.folder), row)
+                findings.append(_aligned(alignment))
+                record["alignments"] = [*record["alignments"], alignment]
+            draft.record = record
         output = Path(self.destination.name)
         judgement = judge(open_checkpoint(output), self.recipe.engine, Launch())
-        findings += [*caveats, *notes, *judgement.findings]
+        findings += [*caveats, *draft.findings, *judgement.findings]
         return Result(tuple(findings), judgement.predictions, output=output)
 
     @cached_property
