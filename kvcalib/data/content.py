@@ -8,10 +8,19 @@ import numpy as np
 
 from kvcalib.errors import DataError
 
-from .chat import Chat, read_messages
-from .columns import CHOSEN, CONTEXTS, PROMPTS, RESPONSES, SYSTEMS, WHOLE, find_columns
 from .json_files import parse_json
-from .records import Record, check_size
+from .messages import Chat, read_messages
+from .records import (
+    CONTEXTS,
+    PROMPTS,
+    RESPONSES,
+    SYSTEMS,
+    TEXT_COLUMN,
+    WHOLE_ROW,
+    Record,
+    check_size,
+    find_columns,
+)
 from .rows import Row
 
 
@@ -28,8 +37,8 @@ def content_of(record: Record, text_column: str | None) -> Content | None:
     columns = find_columns(record.where, tuple(record.fields), text_column)
     values = {meaning: record.fields[name] for meaning, name in columns.items()}
     cells = {meaning: value for meaning, value in values.items() if not _blank(value)}
-    if meaning := _first(cells, (CHOSEN, *WHOLE)):
-        value = _whole(record.where, columns[meaning], cells[meaning], cells)
+    if meaning := _first(cells, (TEXT_COLUMN, *WHOLE_ROW)):
+        value = _whole_row(record.where, columns[meaning], cells[meaning], cells)
     elif columns.keys() & PROMPTS and columns.keys() & RESPONSES:
         value = _pair(record.where, cells)
     else:
@@ -38,13 +47,13 @@ def content_of(record: Record, text_column: str | None) -> Content | None:
     return Content(record.where, value) if len(value) else None
 
 
-def _whole(where: str, name: str, value: Any, cells: dict[str, Any]) -> str | Chat | Row:
+def _whole_row(where: str, name: str, value: Any, cells: dict[str, Any]) -> str | Chat | Row:
     """A known name decides how its column is read; under any other, the value does."""
     kind = name.strip().lower()
-    if kind == "text" or (kind not in WHOLE and not isinstance(value, list)):
+    if kind == "text" or (kind not in WHOLE_ROW and not isinstance(value, list)):
         return _text(where, name, value)
     items = _list(where, name, value)
-    if kind == "input_ids" or (kind not in WHOLE and isinstance(items[0], int)):
+    if kind == "input_ids" or (kind not in WHOLE_ROW and isinstance(items[0], int)):
         return _ids(where, name, items, cells.get("attention_mask"))
     return _chat(where, items, cells, is_pair=False)
 

@@ -5,14 +5,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import transformers
 
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import DataError
 
-from .chat import Chat, render, transcript
 from .content import Content
+from .messages import Chat
+from .quiet import quiet_transformers
 from .rows import Row
+from .template import render, transcript
 
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"}
 _CHARACTERS_A_TOKEN = 8
@@ -86,10 +89,6 @@ class Encoder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        from .quiet import quiet_transformers
-
         checkpoint = self.checkpoint
         fix = 'Restore the tokenizer files, or give --data with "input_ids".'
         if not _TOKENIZER_FILES.intersection(checkpoint.other_files) and not self.trust_remote_code:
@@ -97,7 +96,7 @@ class Encoder:
         folder = checkpoint.files.fetch(set(filenames.COMPANIONS) & set(checkpoint.other_files))
         try:
             with quiet_transformers():
-                return AutoTokenizer.from_pretrained(
+                return transformers.AutoTokenizer.from_pretrained(
                     folder, trust_remote_code=self.trust_remote_code
                 )
         except Exception as error:  # the tokenizers library raises plain Exception

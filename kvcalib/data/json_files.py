@@ -7,9 +7,9 @@ from typing import Any
 
 from kvcalib.errors import DataError
 
-from .lines import open_text, read_lines
 from .records import Record
 from .sources import FORMATS
+from .text_files import open_text, read_lines, refuse_nul
 
 MAX_DOCUMENT = 2**30
 _FIX = (
@@ -21,6 +21,7 @@ _FIX = (
 def read_json_lines(path: Path) -> Iterator[Record]:
     for number, line in read_lines(path):
         where = f"{path}, line {number}"
+        refuse_nul(where, line)
         yield _record(where, parse_json(where, line.strip() or "null", _FIX))
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from kvcalib.errors import DataError
 
+from .csv_files import read_csv
+from .hf_datasets import read_hub, read_saved
 from .json_files import read_json, read_json_lines
-from .library import read_hub, read_parquet, read_saved
 from .records import Record
 from .sources import FORMATS, HUB, HUB_SPELLING, format_of
-from .text_files import read_table, read_text
+from .text_files import read_text
 
 _SAVED = ({"dataset_dict.json"}, {"state.json", "dataset_info.json"})
 _NOT_DATA = re.compile(
@@ -40,10 +41,12 @@ def _read_path(path: Path, text_column: str | None) -> Iterator[Record]:
         case ".json":
             return read_json(path)
         case ".csv" | ".tsv":
-            return read_table(path, text_column)
+            return read_csv(path, text_column)
         case ".txt":
             return read_text(path)
         case ".parquet":
+            from .parquet_files import read_parquet  # only this format pays for pyarrow
+
             return read_parquet(path, text_column)
         case _:
             return read_json_lines(path)

@@ -1,11 +1,27 @@
-"""A row as it is stored, before any tokenizer sees it."""
+"""A row as it is stored, and which of its columns are read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from kvcalib.errors import DataError
 
 MAX_ROW = 32 * 2**20
+
+# What a column can mean, in order of preference. One of the first group holds a whole row.
+WHOLE_ROW = ("input_ids", "messages", "conversations", "conversation", "text")
+PROMPTS = ("prompt", "instruction", "question", "input")
+CONTEXTS = ("input", "context")
+RESPONSES = ("response", "completion", "output", "answer")
+SYSTEMS = ("system", "system_prompt")
+TEXT_COLUMN = "--text-column"
+_EXTRAS = ("attention_mask", "tools", *SYSTEMS)
+
+NAME_A_COLUMN = (
+    "Name the column to read with --text-column, or use text, messages, conversations, input_ids, "
+    "or prompt and response."
+)
 
 
 @dataclass(frozen=True)
@@ -23,3 +39,53 @@ def check_size(where: str, size: int) -> None:
             f"{where} is longer than the limit of {MAX_ROW:,} characters or ids in a row.",
             "Split it into rows. In JSON Lines, each row takes a line of its own.",
         )
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all its peers, as nulls, which a template would print."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def find_columns(where: str, names: tuple[str, ...], text_column: str | None) -> Mapping[str, str]:
+    """The stored name of each column that has a meaning, by that meaning."""
+    if not has_content_column(where, names, text_column):
+        raise DataError(
+            f"{where} has no {text_column or 'known'} column, only {', '.join(names):.300}.",
+            NAME_A_COLUMN,
+        )
+    return {meaning: found[0] for meaning, found in _matches(names, text_column).items()}
+
+
+def columns_to_load(where: str, names: tuple[str, ...], text_column: str | None) -> list[str]:
+    """The others may hold images or audio, which are slow to read."""
+    return list(dict.fromkeys(find_columns(where, names, text_column).values()))
+
+
+def has_content_column(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
+    matches = _matches(names, text_column)
+    for found in matches.values():
+        if len(found) > 1:
+            raise DataError(
+                f"{where} has the same column twice: {' and '.join(map(repr, found))}.",
+                "Rename one of them.",
+            )
+    have = matches.keys()
+    return bool(have & {TEXT_COLUMN, *WHOLE_ROW} or (have & PROMPTS and have & RESPONSES))
+
+
+@lru_cache(maxsize=64)
+def _matches(names: tuple[str, ...], text_column: str | None) -> Mapping[str, list[str]]:
+    """Case and surrounding spaces do not count, unless --text-column matches exactly."""
+    meanings = _EXTRAS if text_column else (*WHOLE_ROW, *PROMPTS, *CONTEXTS, *RESPONSES, *_EXTRAS)
+
+    def like(wanted: str) -> list[str]:
+        return [name for name in names if name.strip().lower() == wanted.strip().lower()]
+
+    matches = {meaning: like(meaning) for meaning in meanings}
+    if text_column:
+        matches[TEXT_COLUMN] = [name for name in names if name == text_column] or like(text_column)
+    return {meaning: found for meaning, found in matches.items() if found}

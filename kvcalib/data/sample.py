@@ -25,27 +25,29 @@ class Drawn:
     content: Content
 
 
-def draw(recipe: DataOptions, spare: int = 0, *, from_end: bool = False) -> tuple[list[Drawn], int]:
+def draw(
+    options: DataOptions, spare: int = 0, *, from_end: bool = False
+) -> tuple[list[Drawn], int]:
     """Up to `samples + spare` rows, and the number of blank ones passed over.
 
     The seed shuffles each source, and the sources then take turns. `spare` never changes the rows
     before it. `from_end` takes the other end of the same shuffle, which calibration reaches last.
     """
-    count = recipe.samples + spare
-    pools = [_pool(recipe, index, count, from_end) for index in range(len(recipe.data))]
+    count = options.samples + spare
+    pools = [_pool(options, index, count, from_end) for index in range(len(options.data))]
     turns = chain.from_iterable(zip_longest(*(rows for rows, _ in pools)))
     return [row for row in turns if row][:count], sum(skipped for _, skipped in pools)
 
 
-def _pool(recipe: DataOptions, index: int, count: int, from_end: bool) -> tuple[list[Drawn], int]:
-    source, skipped = recipe.data[index], 0
-    reach = max(HUB_MIN_ROWS, HUB_ROWS_A_SAMPLE * recipe.samples)
+def _pool(options: DataOptions, index: int, count: int, from_end: bool) -> tuple[list[Drawn], int]:
+    source, skipped = options.data[index], 0
+    reach = max(HUB_MIN_ROWS, HUB_ROWS_A_SAMPLE * options.samples)
 
     def contents() -> Iterator[Content]:
         nonlocal skipped
-        with closing(read_records(source, recipe.text_column)) as records:
+        with closing(read_records(source, options.text_column)) as records:
             for number, record in enumerate(records, 1):
-                if content := content_of(record, recipe.text_column):
+                if content := content_of(record, options.text_column):
                     yield content
                 else:
                     skipped += 1
@@ -53,7 +55,7 @@ def _pool(recipe: DataOptions, index: int, count: int, from_end: bool) -> tuple[
                     return
 
     # Only rows with content draw a number, so blank ones do not move the sample.
-    number = random.Random(f"{recipe.seed}/{index}").random
+    number = random.Random(f"{options.seed}/{index}").random
     take = heapq.nlargest if from_end else heapq.nsmallest
     chosen = take(count, contents(), key=lambda _: number())
     if not chosen:

@@ -1,104 +1,67 @@
-"""CSV, TSV and plain text."""
+"""A local file as lines of UTF-8 text, gzipped or not."""
 
-import csv
+import gzip
 import re
-from collections.abc import Iterator
-from contextlib import closing
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from kvcalib.errors import DataError
 
-from .columns import FIX, readable
-from .library import read_csv
-from .lines import ENCODING, read_lines
-from .records import MAX_ROW, Record
+from .records import MAX_ROW, Record, check_size
+from .sources import FORMATS
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
-_PREAMBLE = re.compile(r'[\s,;|"]*|sep=.\s*')
 _NOT_PROSE = re.compile(r'version https://git-lfs|\s*\[?\{.*"(text|messages|input_ids)"\s*:')
-_QUOTE = (
-    'Put "..." round a cell that holds a separator, a line break or a quote, and double its quotes.'
-)
 
 
 def read_text(path: Path) -> Iterator[Record]:
-    """One row a line. `datasets` would ignore the encoding of a gzipped file."""
+    """A .txt file has one row a line."""
     for number, line in read_lines(path):
+        where = f"{path}, line {number}"
+        refuse_nul(where, line)
         if number == 1 and _NOT_PROSE.match(line[:4096]):
             raise DataError(
                 f"{path} holds JSON rows or a Git LFS pointer, not text: it starts {line[:40]!r}.",
                 "Name JSON Lines .jsonl; for a pointer, run `git lfs pull`.",
             )
-        yield Record(f"{path}, line {number}", {"text": line.removesuffix("\n")})
+        yield Record(where, {"text": line.removesuffix("\n")})
 
 
-def read_table(path: Path, text_column: str | None) -> Iterator[Record]:
-    limit = csv.field_size_limit(MAX_ROW)
+def read_lines(path: Path, newline: str | None = None) -> Generator[tuple[int, str], None, None]:
+    """Numbered from 1. A line past the limit is refused before the rest of it is read."""
+    with open_text(path, newline) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW + 1), ""), 1):
+            if len(line) > MAX_ROW:
+                check_size(f"{path}, line {number}", len(line))
+            yield number, line
+
+
+@contextmanager
+def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with closing(read_lines(path)) as lines:
-            first = next((line for line in lines if not _PREAMBLE.fullmatch(line[1])), None)
-        if first:
-            yield from _read_from_header(path, *first, text_column)
-    finally:
-        csv.field_size_limit(limit)
+        with opener(path, "rt", encoding="utf-8-sig", newline=newline) as stream:
+            yield stream
+    except UnicodeDecodeError as error:
+        raise not_utf8(path) from error
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot read {path}: {cause}.", "Check that the file is whole.") from error
 
 
-def _read_from_header(
-    path: Path, start: int, line: str, text_column: str | None
-) -> Iterator[Record]:
-    separator, header = _split_header(f"{path}, line {start}", line, text_column)
-    columns = [f"column {index}" for index in range(len(header))]
-    # The header is read as a row, or pandas would take a longer row's first cells for an index.
-    # Only its Python engine refuses stray quotes and tells a short row from empty cells.
-    rows = read_csv(
-        path,
-        columns,
-        _QUOTE,
-        header=None,
-        skiprows=start - 1,
-        sep=separator,
-        skipinitialspace=_spaced(line, separator),
-        engine="python",
-        na_filter=False,
-        skip_blank_lines=False,
-        encoding=ENCODING,
-        chunksize=256,
-    )
-    if next(rows, None) != header:
+def refuse_nul(where: str, line: str) -> None:
+    """UTF-16 without a byte order mark decodes as UTF-8, with a NUL between letters."""
+    if "\0" in line:
         raise DataError(
-            f"{path}, line {start}: the header does not end on its line.",
-            "Remove the line breaks from the columns' names.",
+            f"{where} has a NUL, so it is not UTF-8 text.",
+            "Save it as UTF-8, without NUL characters.",
         )
-    for number, row in enumerate(rows, start + 1):
-        where = f"{path}, row {number}"
-        cells = [cell.replace("\r\n", "\n") for cell in row if cell is not None]
-        if not any(map(str.strip, cells)):
-            yield Record(where, {})
-        elif len(cells) < len(header):
-            raise DataError(
-                f"{where} has {len(cells)} of the header's {len(header)} cells: {cells[0]!r:.60}.",
-                f"Remove any note or total. {_QUOTE}",
-            )
-        elif [cell.lstrip("\ufeff") for cell in cells] == header:
-            raise DataError(f"{where} repeats the header.", "Remove that row.")
-        else:
-            yield Record(where, dict(zip(header, cells, strict=True)))
 
 
-def _split_header(where: str, line: str, text_column: str | None) -> tuple[str, list[str]]:
-    """The separator is the one that gives a column to read. A lone column takes its lines whole."""
-    for separator in (_NO_SEPARATOR, *_SEPARATORS):
-        spaced = _spaced(line, separator)
-        header = next(csv.reader([line], delimiter=separator, skipinitialspace=spaced))
-        if readable(where, tuple(header), text_column):
-            return separator, header
-    raise DataError(
-        f"{where} is not a header with {text_column or 'a known column'}: {line.strip()!r:.200}.",
-        f"Remove any title row above the header, or add a header. {FIX}",
+def not_utf8(name: object) -> DataError:
+    return DataError(
+        f"{name} is not UTF-8 text: it has another encoding, or is a binary file.",
+        f"Save it as UTF-8. The formats are {', '.join(FORMATS)}.",
     )
-
-
-def _spaced(header: str, separator: str) -> bool:
-    """A space after every separator of the header is layout, in the rows too."""
-    return 0 < header.count(separator) == header.count(f"{separator} ")

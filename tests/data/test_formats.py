@@ -150,6 +150,15 @@ def test_nested_rows_survive_parquet_and_csv(tmp_path, read, save):
         assert read(tmp_path / "rows.parquet").sha256() == read(cells).sha256() == clean
 
 
+@pytest.mark.parametrize("feature", [datasets.Json(), datasets.List(datasets.Json())], ids=str)
+def test_json_values_in_parquet_are_parsed(feature, tmp_path, read, save):
+    parts = [{"type": "text", "text": "b"}]
+    rows = [{"messages": [{"role": "user", "content": said}]} for said in ("a", parts)]
+    features = datasets.Features(messages=feature)
+    datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "rows.parquet")
+    assert read(tmp_path / "rows.parquet").sha256() == read(save(rows)).sha256()
+
+
 def test_a_folder_leaves_out_no_file_silently(save, refusal):
     save(ROWS, "folder/a.jsonl")
     assert "b.xlsx is in none of the formats" in refusal(save("", "folder/b.xlsx").parent)
@@ -192,7 +201,11 @@ def test_json_needs_neither_datasets_nor_torch(save):
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "10 set()\n"
 
 
-def test_without_datasets_only_its_formats_are_refused(monkeypatch, read, save, refusal):
+def test_without_datasets_only_its_formats_are_refused(monkeypatch, tmp_path, read, save, refusal):
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "rows.parquet")
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert read().rows and read(save(ROWS)).rows
-    assert "pip install datasets" in refusal(save(table(), "rows.csv"))
+    assert read(save(table(), "rows.csv")).rows and read(tmp_path / "rows.parquet").rows
+    assert "pip install datasets" in refusal(tmp_path / "saved")
+    assert "pip install datasets" in refusal("hf:org/set")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvcalib.commands.recipe import load_recipe
+from kvcalib.commands.recipe import load_recipe, recipe_json
 from kvcalib.data.sources import resolve
 
 datasets = pytest.importorskip("datasets")
@@ -81,5 +81,5 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(source, calls, refusal, monkeypa
 
 def test_a_record_keeps_hub_ids_and_no_paths(tmp_path):
     recipe = load_recipe(None, {"data": ["org/set:en", tmp_path / "a.csv"]})
-    assert recipe.to_json()["data"] == ["hf:org/set:en", "a.csv"]
+    assert recipe_json(recipe)["data"] == ["hf:org/set:en", "a.csv"]
     assert resolve("hf:repo/rows", tmp_path) == "hf:repo/rows"

@@ -1,21 +1,19 @@
-"""Rows streamed by the `datasets` library, which is imported only when a source needs it."""
+"""Hub data sets and `save_to_disk` folders. `datasets` is imported only when one is read."""
 
 import logging
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from kvcalib.errors import DataError, KvcalibError
 
-from .columns import wanted_columns
-from .lines import not_utf8
-from .records import Record
+from .records import Record, columns_to_load, without_nulls
 from .sources import HUB_SPELLING, hub_id
+from .text_files import not_utf8
 
 _BATCH_ROWS = 64
 _HUB_FIX = (
@@ -24,22 +22,19 @@ _HUB_FIX = (
 )
 
 
-def read_parquet(path: Path, text_column: str | None) -> Iterator[Record]:
-    with _library(path, "Check that the file is whole, and no Git LFS pointer.") as (_, cache):
-        rows = _open_file("parquet", path, cache, batch_size=_BATCH_ROWS)
-        yield from _records(path, rows, text_column)
-
-
 def read_saved(folder: Path, text_column: str | None) -> Iterator[Record]:
     fix = "Give the whole folder that `save_to_disk` wrote, or that of one split."
-    with _library(folder, fix) as (datasets, _):
+    with _quiet_datasets(folder, fix) as datasets:
         saved = datasets.load_from_disk(str(folder.resolve()))
         yield from _records(folder, _one_split(folder, saved, fix), text_column)
 
 
 def read_hub(source: str, text_column: str | None) -> Iterator[Record]:
     hub = hub_id(source)
-    with _library(source, _HUB_FIX) as (datasets, cache):
+    with (
+        _quiet_datasets(source, _HUB_FIX) as datasets,
+        TemporaryDirectory(prefix="kvcalib-data-") as cache,
+    ):
         loaded = datasets.load_dataset(
             hub.repository,
             hub.config,
@@ -52,28 +47,6 @@ def read_hub(source: str, text_column: str | None) -> Iterator[Record]:
         yield from _records(source, rows, text_column)
 
 
-def read_csv(
-    path: Path, columns: list[str], fix: str, **options: Any
-) -> Iterator[list[str | None]]:
-    """Each row's cells, with no type inferred: "007" and "NA" stay as they are."""
-    with _library(path, fix) as (datasets, cache):
-        features = datasets.Features({name: datasets.Value("string") for name in columns})
-        for row in _each(
-            _open_file("csv", path, cache, names=columns, features=features, **options)
-        ):
-            yield [row[name] for name in columns]
-
-
-def _open_file(builder: str, path: Path, cache: str, **options: Any) -> Any:
-    """`load_dataset` would take the path as a glob, and report each local read over the network."""
-    from datasets.data_files import DataFilesDict, DataFilesList
-
-    files = DataFilesDict(train=DataFilesList([str(path.absolute())], [()]))
-    module = import_module(f"datasets.packaged_modules.{builder}.{builder}")
-    reader = getattr(module, builder.title())(data_files=files, cache_dir=cache, **options)
-    return reader.as_streaming_dataset("train")
-
-
 def _one_split(name: object, loaded: Any, fix: str) -> Any:
     if not isinstance(loaded, dict):
         return loaded
@@ -83,31 +56,21 @@ def _one_split(name: object, loaded: Any, fix: str) -> Any:
 
 
 def _records(name: object, rows: Any, text_column: str | None) -> Iterator[Record]:
-    if rows.column_names:  # leave images and audio undecoded
-        columns = wanted_columns(str(name), tuple(rows.column_names), text_column)
-        rows = rows.select_columns(columns)
-    for number, row in enumerate(_each(rows), 1):
-        yield Record(f"{name}, row {number}", {k: _without_nulls(v) for k, v in row.items()})
-
-
-def _each(rows: Any) -> Iterator[dict[str, Any]]:
+    if rows.column_names:  # a stream may not know them before its first row
+        rows = rows.select_columns(
+            columns_to_load(str(name), tuple(rows.column_names), text_column)
+        )
+    number = 0
     for batch in rows.with_format(None).iter(_BATCH_ROWS):
         for values in zip(*batch.values(), strict=True):
-            yield dict(zip(batch, values, strict=True))
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all its peers, as nulls, which a template would print."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [_without_nulls(item) for item in value]
-    return value
+            number += 1
+            fields = dict(zip(batch, map(without_nulls, values), strict=True))
+            yield Record(f"{name}, row {number}", fields)
 
 
 @contextmanager
-def _library(name: object, fix: str) -> Iterator[tuple[Any, str]]:
-    """The module, silenced, and a cache folder that is removed afterwards."""
+def _quiet_datasets(name: object, fix: str) -> Iterator[Any]:
+    """The `datasets` module, with its logs and bars off, and its errors turned into ours."""
     try:
         import datasets
     except ImportError as error:
@@ -124,7 +87,7 @@ def _library(name: object, fix: str) -> Iterator[tuple[Any, str]]:
             stack.callback(datasets.enable_progress_bars)
             datasets.disable_progress_bars()
         try:
-            yield datasets, stack.enter_context(TemporaryDirectory(prefix="kvcalib-data-"))
+            yield datasets
         except KvcalibError:
             raise
         except UnicodeDecodeError as error:
