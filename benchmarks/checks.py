@@ -25,9 +25,8 @@ from kvcalib.evaluation.cache import Fp8Cache
 from kvcalib.evaluation.measure import measure, measure_kl
 from kvcalib.options import Recipe
 from kvcalib.prediction import Prediction
-from kvcalib.progress import silent
+from kvcalib.runtime.compute import choose_compute
 from kvcalib.runtime.job import Job
-from kvcalib.runtime.ranks import Ranks
 from kvcalib.scales import LayerScales
 
 FACTORS = (0.25, 0.5, 0.65, 0.8, 1, 2, 256, 1024, 4096, 16384)
@@ -35,7 +34,7 @@ FACTORS = (0.25, 0.5, 0.65, 0.8, 1, 2, 256, 1024, 4096, 16384)
 
 def limits(job: Job, launch: Prediction, rows: Rows) -> None:
     """The worst layer's figures, with every scale at a multiple of amax / 448."""
-    recorded = read_record(job.runner.checkpoint)["layers"]
+    recorded = read_record(job.checkpoint)["layers"]
 
     def times(factor: float) -> Prediction:
         layers = (
@@ -60,7 +59,7 @@ def ranking(job: Job, launch: Prediction, rows: Rows) -> None:
 
     In float32: in bfloat16, any change at all gives more KL than most layers cost.
     """
-    job = job.on(job.runner.checkpoint, "float32")
+    job = job.on(job.checkpoint, "float32")
     cache = Fp8Cache.of(launch, "prefill")
     alone = [replace(cache, layers=(layer,)) for layer in cache.layers]
     whole, *true = measure_kl(job, [cache, *alone], rows)
@@ -93,7 +92,7 @@ def faithful(job: Job, launch: Prediction, rows: Rows) -> None:
     with mock.patch("kvcalib.attention.paged_attention", peer):
         report("FlashAttention-3", job)
     for dtype in ("float32", "bfloat16"):
-        on_cpu = Job.start(job.runner.checkpoint, "cpu", dtype, False, Ranks(), silent)
+        on_cpu = Job.open(job.checkpoint, choose_compute(job.checkpoint, "cpu", dtype))
         report(f"CPU reference in {dtype}", on_cpu)
 
 
@@ -108,8 +107,10 @@ def main() -> None:
         torch.ops.load_library(options.fa3)
     launch = kvcalib.verify(options.checkpoint, static=True).engines["vllm"]
     checkpoint = open_checkpoint(options.checkpoint)
-    job = Job.start(checkpoint, "auto", "auto", False, Ranks(), silent)
-    sections[options.section](job, launch, verification_rows(job.encoder, Recipe(), job.on_gpu))
+    job = Job.open(checkpoint, choose_compute(checkpoint, "auto", "auto"))
+    sections[options.section](
+        job, launch, verification_rows(job.encoder, Recipe(), job.compute.on_gpu)
+    )
 
 
 if __name__ == "__main__":

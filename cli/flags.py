@@ -1,94 +1,60 @@
-"""Flags, declared once for the commands that share them."""
+"""A command's flags, made from its options model so that each is defined once."""
 
-from pathlib import Path
-from typing import Annotated, Any
+import inspect
+from collections.abc import Iterator
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from typer import Argument, Option
+import typer
+from pydantic.fields import FieldInfo
 
-_OUTPUT, _DATA, _ENGINE, _RUN = "Output", "Data", "Engine", "Running"
+from kvcalib.options import Argument, Flag, Options, marker
 
-
-def _option(text: str, panel: str, metavar: str | None = None, *names: str) -> Any:
-    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
-
-
-def _switch(name: str, text: str, panel: str) -> Any:
-    return _option(text, panel, None, name)
+_PANELS = ("Output", "Data", "Scales", "Engine", "Verdict", "Running")
+_JSON = Flag("Output", "Print one JSON object on stdout.", names=("--json",))
 
 
-Checkpoint = Annotated[str, Argument(help="A folder, or a Hugging Face model id.")]
-ScaleSource = Annotated[str, Argument(help="The checkpoint to take the scales from.")]
+def signature(options: type[Options]) -> inspect.Signature:
+    """What typer reads. A flag that is not given is None, so that a recipe can fill it."""
+    return inspect.Signature([*_arguments(options), *_flags(options)])
 
-Output = Annotated[Path | None, _option("Folder to write.", _OUTPUT, "DIR", "--output", "-o")]
-InPlace = Annotated[bool, _switch("--in-place", "Replace MODEL, in one atomic step.", _OUTPUT)]
-Force = Annotated[bool, _switch("--force", "Replace a checkpoint at the output.", _OUTPUT)]
-Copy = Annotated[bool, _switch("--copy", "Copy weight files instead of linking them.", _OUTPUT)]
-Json = Annotated[bool, _switch("--json", "Print one JSON object on stdout.", _OUTPUT)]
-DryRun = Annotated[bool, _switch("--dry-run", "Print the plan; run and write nothing.", _OUTPUT)]
-Report = Annotated[Path | None, _option("Also write a page with plots.", _OUTPUT, "FILE.html")]
-Strict = Annotated[bool, _switch("--strict", "Fail on warnings too.", _OUTPUT)]
 
-Data = Annotated[
-    list[str] | None,
-    _option(
-        "File, folder or hub OWNER/NAME[:CONFIG[:SPLIT]]; repeatable. Default: built in.",
-        _DATA,
-        "SOURCE",
-    ),
-]
-TextColumn = Annotated[str | None, _option("The field that holds the text.", _DATA, "NAME")]
-Samples = Annotated[int | None, _option("Most rows to use. Default: 512.", _DATA, "N")]
-HeldOutSamples = Annotated[int, _option("Most rows to use. Default: 16.", _DATA, "N")]
-MaxLength = Annotated[
-    int | None, _option("Cut rows here. Default: 2048, or a shorter context.", _DATA, "N")
-]
-Seed = Annotated[int | None, _option("Seed for the choice of rows. Default: 0.", _DATA, "N")]
+def _arguments(options: type[Options]) -> Iterator[inspect.Parameter]:
+    for name, field in options.public().items():
+        if argument := marker(field, Argument):
+            annotation = Annotated[str, typer.Argument(help=argument.help)]
+            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
 
-Recipe = Annotated[
-    str | None, _option("Options from YAML or a kvcalib.json; flags win.", "Scales", "NAME|FILE")
-]
-Method = Annotated[
-    str | None,
-    _option("search (default): least error. amax: headroom * amax / 448.", "Scales", "NAME"),
-]
-Granularity = Annotated[
-    str | None, _option("One scale a tensor (default), or a head.", "Scales", "tensor|head")
-]
-Align = Annotated[
-    bool | None,
-    _option(
-        "Edit Q and K weights so that they round better.", "Scales", None, "--align/--no-align"
-    ),
-]
-Headroom = Annotated[
-    float | None, _option("Room above the largest value seen. Default: 2.", "Scales", "X")
-]
 
-Engine = Annotated[
-    list[str] | None,
-    _option("vllm (default), sglang or trtllm; repeatable.", _ENGINE, "NAME[==VERSION]"),
-]
-KvCacheDtype = Annotated[
-    str | None, _option("Judge a launch with this flag, not the printed one.", _ENGINE, "DTYPE")
-]
-Backend = Annotated[str | None, _option("The engine's attention backend.", _ENGINE, "NAME")]
-Tp = Annotated[int, _option("Tensor-parallel size. Default: 1.", _ENGINE, "N")]
-SkipLayer = Annotated[
-    list[int] | None, _option("Judge vLLM with this layer in 16 bits; repeatable.", _ENGINE, "N")
-]
-Server = Annotated[
-    str | None, _option("Also check this live server. Key: KVCALIB_API_KEY.", _ENGINE, "URL")
-]
-ServedModel = Annotated[str | None, _option("The model's name on the server.", _ENGINE, "NAME")]
+def _flags(options: type[Options]) -> Iterator[inspect.Parameter]:
+    fields = options.public() | {"as_json": FieldInfo.from_annotation(Annotated[bool, _JSON])}  # type: ignore[arg-type]
+    flags = {name: flag for name, field in fields.items() if (flag := marker(field, Flag))}
+    for name, flag in sorted(flags.items(), key=lambda item: _PANELS.index(item[1].panel)):
+        kind = _parsed_as(fields[name].annotation)
+        option = typer.Option(
+            *(flag.names or [f"--{name.replace('_', '-')}"]),
+            help=flag.help + _default(fields[name].default),
+            metavar=flag.metavar or "",
+            rich_help_panel=flag.panel,
+            show_default=False,
+        )
+        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+        yield inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        )
 
-Static = Annotated[bool, _switch("--static", "Read configs and scales only.", _RUN)]
-NoVerify = Annotated[bool, _switch("--no-verify", "Skip the measured check.", _RUN)]
-MaxKl = Annotated[float | None, _option("Most KL, in nats a token. Default: 0.05.", _RUN, "X")]
-Device = Annotated[str, _option("auto (default), cpu, cuda or cuda:N.", _RUN, "NAME")]
-Dtype = Annotated[
-    str | None, _option("auto (default), float32, bfloat16 or float16.", _RUN, "NAME")
-]
-Revision = Annotated[str | None, _option("A hub branch, tag or commit.", _RUN, "REV")]
-TrustRemoteCode = Annotated[
-    bool, _switch("--trust-remote-code", "Run the Python code in the checkpoint.", _RUN)
-]
+
+def _parsed_as(annotation: Any) -> Any:
+    """A number, a switch, text, or a list of one of these. The model checks the rest."""
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if origin is tuple:
+        return list[_parsed_as(inner[0])]  # type: ignore[misc]
+    if origin in (Annotated, Union, UnionType):
+        return _parsed_as(inner[0])
+    return annotation if annotation in (bool, int, float) else str
+
+
+def _default(value: object) -> str:
+    value = ", ".join(value) if isinstance(value, tuple) else value
+    shown = type(value) in (int, float, str) and value != ""
+    return f" Default: {value}." if shown else ""

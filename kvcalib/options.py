@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike, fsencode, fspath
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
@@ -12,7 +13,7 @@ from pydantic.fields import FieldInfo
 from kvcalib.errors import OptionError
 
 T = TypeVar("T")
-Source = str | PathLike[str]
+Source = str | Path
 
 DEFAULT_LENGTH = 2048
 HELD_OUT_SAMPLES = 16

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvcalib.data.rows import Row
 from kvcalib.options import DEFAULT_LENGTH
-from kvcalib.runtime.attention import Attention
+from kvcalib.runtime.attention import Attention, output_weight
 
 from .sensitivity import Sensitivity
 
@@ -19,7 +19,6 @@ STRETCHED_SHARE = 1 / 3  # of the sampled rows, which run a second time at far p
 QUERIES_PER_ROW = 128
 _STRETCH_PIECES = 4
 _MOST_QUERY_HEADS = 32  # a model with more gets fewer queries, for the same memory
-_OUTPUT_PROJECTIONS = ("o_proj", "c_proj", "dense", "out_proj")
 
 
 def count_sample_rows(rows: Sequence[Row]) -> int:
@@ -52,12 +51,8 @@ def output_directions(module: Any, attention: Attention, queries: int, seed: int
     heads, width = attention.q.shape[2], attention.cached.v.shape[2]
     queries = queries * min(heads, _MOST_QUERY_HEADS) // heads
     random = torch.Generator().manual_seed(seed)
-    found = (getattr(module, name, None) for name in _OUTPUT_PROJECTIONS)
-    projection = next((p for p in found if p is not None), None)
-    if projection is None or attention.latent:
+    if (weight := output_weight(module)) is None or attention.latent:
         return torch.randn(queries, heads, width, generator=random).to(attention.q.device)
-    # GPT-2's Conv1D keeps its weight transposed.
-    weight = projection.weight if isinstance(projection, torch.nn.Linear) else projection.weight.T
     readings = torch.randn(queries, len(weight), generator=random).to(weight.device)
     return (readings @ weight.float()).view(queries, heads, width)
 

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group
+from kvcalib.cache_format import E4M3
 
-# Veltkamp's constant for keeping 4 of float32's 24 significant bits, as e4m3 does.
-_SPLITTER = 2.0**20 + 1
+# Veltkamp's constant, which rounds float32's 23 mantissa bits to the cache's.
+_SPLITTER = 2.0 ** (23 - E4M3.mantissa_bits) + 1
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def shipped_recipes() -> dict[str, str]:
 
 def load_recipe(recipe: Source | None, flags: Mapping[str, Any]) -> Recipe:
     """The recipe's options, but for those that `flags` gives."""
-    parsed = Recipe(**{name: flags.get(name) for name in OPTIONS})
+    parsed = Recipe(**{name: flags[name] for name in OPTIONS if name in flags})
     engine_specs(parsed.engine)
     given = {name: getattr(parsed, name) for name in parsed.model_fields_set}
     if "data" in given:

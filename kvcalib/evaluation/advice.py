@@ -10,10 +10,9 @@ from kvcalib.data.rows import Rows
 from kvcalib.engines.skip import skipping
 from kvcalib.prediction import Prediction
 from kvcalib.results import Advice, LayerCost
-from kvcalib.runtime.attention import Attention, real_tokens
+from kvcalib.runtime.attention import real_tokens
+from kvcalib.runtime.forward import LayerStep
 from kvcalib.runtime.job import Job
-from kvcalib.runtime.runner import Trial
-from kvcalib.runtime.tally import Tally, combine
 
 from .cache import Fp8Cache
 from .measure import measure_kl
@@ -23,7 +22,7 @@ _SETS_PER_PASS = 4
 
 def advise(job: Job, prediction: Prediction, rows: Rows, kl: float, max_kl: float) -> Advice | None:
     """The fewest of the costliest layers whose measured KL meets `max_kl`; None if it takes all."""
-    cache, decoder = Fp8Cache.of(prediction, "prefill"), job.runner.checkpoint.decoder
+    cache, decoder = Fp8Cache.of(prediction, "prefill"), job.checkpoint.decoder
     ranking = rank_layers(job, cache, rows, kl)
 
     def launch(count: int) -> Prediction:
@@ -66,34 +65,27 @@ def rank_layers(job: Job, cache: Fp8Cache, rows: Rows, kl: float) -> list[LayerC
     change in its output, relative to each token's hidden state, which the later norms see.
     """
 
-    def work(batch_tokens: int) -> Tally:
-        tally = Tally()
-
-        def try_fp8(trial: Trial) -> None:
-            exact, rounded = (
-                _by_token(trial, trial.run(attend)) for attend in (Attention.unquantised, cache.run)
-            )
-            change = (rounded - exact).square().sum(-1) / exact.square().sum(-1)
-            tally.add(trial.layer, change.nan_to_num(0).sum())
-
-        job.runner.run(
-            job.ranks.share(rows.rows),
-            {0: Attention.unquantised},
-            batch_tokens=batch_tokens,
-            stage="Ranking layers",
-            progress=job.progress,
-            on_trial=try_fp8,
-        )
-        return tally.on_host()
-
-    totals = combine(job.on_every_rank(work))
-    whole = float(sum(totals.values())) or 1.0
-    costs = [LayerCost(s.layer, kl * float(totals[s.layer]) / whole) for s in cache.layers]
+    by_rank = job.on_every_rank(_changes, cache, rows)
+    totals = {layer: sum(rank.get(layer, 0.0) for rank in by_rank) for layer in by_rank[0]}
+    whole = sum(totals.values()) or 1.0
+    costs = [LayerCost(s.layer, kl * totals[s.layer] / whole) for s in cache.layers]
     return sorted(costs, key=lambda cost: -cost.estimated_kl)
 
 
-def _by_token(trial: Trial, hidden: Tensor | None) -> Tensor:
+def _changes(job: Job, cache: Fp8Cache, rows: Rows) -> dict[int, float]:
+    changes: dict[int, float] = {}
+    with job.forward(job.batches(job.ranks.share(rows.rows)), stage="Ranking layers") as forward:
+        for layer in forward.layers():
+            changes[layer.index] = 0.0
+            for step in layer.steps():
+                exact, rounded = (_by_token(step, step.output(attend=a)) for a in (None, cache.run))
+                change = (rounded - exact).square().sum(-1) / exact.square().sum(-1)
+                changes[layer.index] += change.nan_to_num(0).sum().item()
+                step.advance()
+    return changes
+
+
+def _by_token(step: LayerStep, hidden: Tensor) -> Tensor:
     """[tokens, width]. Some models carry several hidden states side by side, on a leading axis."""
-    assert hidden is not None
     merged = torch.cat(hidden.unbind(0), -1) if hidden.ndim == 4 else hidden
-    return real_tokens(merged, trial.batch.lengths).float()
+    return real_tokens(merged, step.batch.lengths).float()

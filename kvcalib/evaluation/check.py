@@ -9,18 +9,17 @@ from kvcalib.results import Advice, Result
 from kvcalib.runtime.job import Job
 
 from .advice import advise
-from .gates import MAX_KL, judge_quality
+from .gates import judge_quality
 from .measure import measure
 
-_KL_ERRORS = {"high-kl", "high-decode-kl"}
+_KL_ERRORS = {Code.HIGH_KL, Code.HIGH_DECODE_KL}
 
 
-def check_quality(job: Job, static: Result, rows: Rows, max_kl: float | None = None) -> Result:
+def check_quality(job: Job, static: Result, rows: Rows, limit: float) -> Result:
     """Add to a static result the measurements of each engine whose cache can be measured."""
     predictions = static.measurable
     if not predictions:
         return static
-    limit = MAX_KL if max_kl is None else max_kl
     qualities = measure(job, predictions, rows)
     findings = [
         finding
@@ -31,7 +30,7 @@ def check_quality(job: Job, static: Result, rows: Rows, max_kl: float | None = N
     for name, prediction in predictions.items():
         errors = {f.code for f in findings if f.engine == name and f.severity == "error"}
         # Any other error has a remedy of its own, which should come first.
-        if can_skip(prediction) and "high-kl" in errors and errors <= _KL_ERRORS:
+        if can_skip(prediction) and Code.HIGH_KL in errors and errors <= _KL_ERRORS:
             advice = advise(job, prediction, rows, qualities[name].kl, limit)
             result = replace(result, advice=advice).adding([_advice_finding(advice, name)])
     return result

@@ -11,7 +11,6 @@ from kvcalib.prediction import Prediction
 from kvcalib.results import LayerQuality, Quality
 from kvcalib.scales import KINDS
 
-MAX_KL = 0.05
 MAX_CLIPPED = 1e-3
 MAX_UNDERFLOWED = 0.10
 MAX_PATH_ERROR = 0.05
@@ -37,21 +36,21 @@ def judge_quality(quality: Quality, prediction: Prediction, max_kl: float) -> li
 
 
 def _judge_kl(quality: Quality, engine: str, limit: float) -> Iterator[Finding]:
-    fix = "Mend any layer named here; otherwise use a 16-bit cache, or accept it with --max-kl."
+    fix = "Fix any layer errors first. Otherwise use a 16-bit cache, or accept it with --max-kl."
     for code, phase, kl in (
-        ("high-kl", "prefill", quality.kl),
-        ("high-decode-kl", "decode", quality.kl_decode),
+        (Code.HIGH_KL, "prefill", quality.kl),
+        (Code.HIGH_DECODE_KL, "decode", quality.kl_decode),
     ):
         if not kl <= limit:
             message = f"In {phase}, the KL is {kl:.3g} nats a token, above the limit of {limit:g}."
-            yield Finding(code, "error", message, fix, engine)
+            yield code.finding(message, fix, engine)
 
 
 def _judge_ranges(
     layer: LayerQuality, prediction: Prediction, unit_q_scale: bool, fix: str
 ) -> Iterator[Finding]:
-    def error(code: str, message: str, fix: str) -> Finding:
-        return Finding(code, "error", message, fix, prediction.engine, layer.layer)
+    def error(code: Code, message: str, fix: str) -> Finding:
+        return code.finding(message, fix, prediction.engine, layer.layer)
 
     for kind in KINDS:
         seen = getattr(layer, kind)
@@ -60,28 +59,31 @@ def _judge_ranges(
         if kind == "q" and unit_q_scale and seen.clipped:
             message = f"Q goes beyond {E4M3.largest:g} and is clipped, since its scale is 1.0."
             keep_q = "Choose a backend that keeps Q in 16 bits."
-            yield error("query-overflow", message, fix if prediction.reads_q_scale else keep_q)
+            yield error(Code.QUERY_OVERFLOW, message, fix if prediction.reads_q_scale else keep_q)
         elif not seen.clipped <= MAX_CLIPPED:
             message = (
                 f"Clipping hits over {MAX_CLIPPED:.1%} of {kind.upper()}: its scale is too small."
             )
-            yield error("clipping", message, fix)
+            yield error(Code.CLIPPING, message, fix)
         if not seen.underflowed <= MAX_UNDERFLOWED:
             message = (
                 f"Over {MAX_UNDERFLOWED:.0%} of {kind.upper()} underflows: its scale is too large."
             )
-            yield error("underflow", message, fix)
+            yield error(Code.UNDERFLOW, message, fix)
 
 
 def _judge_errors(layer: LayerQuality, engine: str) -> Iterator[Finding]:
-    for phase, error in (("prefill", layer.prefill_error), ("decode", layer.decode_error)):
+    for code, phase, error in (
+        (Code.PREFILL_MISMATCH, "prefill", layer.prefill_error),
+        (Code.DECODE_MISMATCH, "decode", layer.decode_error),
+    ):
         if not error <= MAX_PATH_ERROR:
             message = (
                 f"The {phase} path is over {MAX_PATH_ERROR:.0%} away from exact attention on the "
                 "same fp8 values: it misreads the cache."
             )
             fix = "The figures of this run cannot be trusted. Compare with --device cpu."
-            yield Finding(f"{phase}-mismatch", "error", message, fix, engine, layer.layer)
+            yield code.finding(message, fix, engine, layer.layer)
     if not layer.attention_error <= MAX_ATTENTION_ERROR:
         message = f"Rounding to fp8 changes the attention output by over {MAX_ATTENTION_ERROR:.0%}."
         fix = "If nothing clips, skip this layer (--skip-layer), or calibrate with --align."

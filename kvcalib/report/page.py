@@ -10,13 +10,14 @@ from pathlib import Path
 
 from kvcalib.errors import OptionError, OutputError
 from kvcalib.findings import Code
+from kvcalib.options import Source
+from kvcalib.progress import launched_rank
 from kvcalib.results import Result
-from kvcalib.runtime.ranks import launched_rank
 
 _CHECK_PATH = "Check the path, its permissions and the free space."
 
 
-def check_report_path(report: str | Path | None) -> None:
+def check_report_path(report: Source | None) -> None:
     """Refuse before any work is done, and leave no trace.
 
     The report's folder need not exist yet: it may be the one that `calibrate` is about to make.
@@ -34,7 +35,7 @@ def check_report_path(report: str | Path | None) -> None:
         raise OutputError(f"Cannot write {report}: {_reason(error)}.", _CHECK_PATH) from error
 
 
-def with_report(result: Result, name: str, report: str | Path | None) -> Result:
+def with_report(result: Result, name: str, report: Source | None) -> Result:
     """Write the page of the checkpoint `name`.
 
     By now the work is done, so a failure of any kind is a warning beside the verdict.
@@ -56,7 +57,7 @@ def with_report(result: Result, name: str, report: str | Path | None) -> Result:
     return result
 
 
-def _target(report: str | Path) -> Path:
+def _target(report: Source) -> Path:
     """The file behind any links, if it is new or is an HTML file that may be replaced."""
     path = Path(os.path.realpath(report))
     fix = "Give --report a file name that ends in .html."

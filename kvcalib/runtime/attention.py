@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
+from kvcalib.checkpoint import projections
 
 _WIDEST_FLASH_HEAD = 256
 
@@ -100,6 +101,15 @@ class Attention:
         assert self.latent is not None
         by_head = self.latent.up_projection.unflatten(0, (self.q.shape[2], -1))
         return by_head[:, : -self.v.shape[3]], by_head[:, -self.v.shape[3] :]
+
+
+def output_weight(module: nn.Module) -> Tensor | None:
+    """The [hidden, heads * dim] matrix that mixes the heads; None if it has an unknown name."""
+    for name in projections.OUTPUT:
+        if (projection := getattr(module, name, None)) is not None:
+            weight: Tensor = projection.weight
+            return weight if isinstance(projection, nn.Linear) else weight.T  # GPT-2's Conv1D
+    return None
 
 
 def real_tokens(x: Tensor, lengths: tuple[int, ...]) -> Tensor:

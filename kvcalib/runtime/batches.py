@@ -12,11 +12,12 @@ from kvcalib.data.rows import Row
 _SHORTEST_SHARE = 0.8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """`ids` is [rows, tokens], padded on the right with each row's last token.
 
-    `rows` gives each row's index in the sequence that was batched.
+    `rows` gives each row's index in the sequence that was batched. With `positions`, the tokens
+    stand there rather than at 0, 1, 2 and so on.
     """
 
     ids: Tensor

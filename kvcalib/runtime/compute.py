@@ -1,17 +1,12 @@
 """The device and precision that a model runs on."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import DeviceError, OptionError
-from kvcalib.progress import Note, Progress
-
-T = TypeVar("T")
 
 # More buys no speed, and other work may share the GPU.
 _MOST_ACTIVATION_BYTES = 4 << 30
@@ -23,6 +18,11 @@ class Compute:
     dtype: torch.dtype
 
     @property
+    def name(self) -> str:
+        """The precision, as --dtype spells it."""
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
@@ -30,6 +30,13 @@ class Compute:
     def most_batch_tokens(self) -> int:
         """Matrix products gain nothing from larger batches."""
         return 16384 if self.on_gpu else 2048
+
+    def batch_tokens(self, bytes_per_token: int) -> int:
+        """How many tokens a batch should hold, given the memory that is free now."""
+        if not self.on_gpu:
+            return self.most_batch_tokens
+        room = min(self.free_bytes() // 3, _MOST_ACTIVATION_BYTES)
+        return min(self.most_batch_tokens, max(room // bytes_per_token, 1024))
 
     def free_bytes(self) -> int:
         """GPU memory that this process could still use, its allocator's idle blocks included."""
@@ -54,38 +61,25 @@ def choose_compute(checkpoint: Checkpoint, device: str, dtype: str, local_rank: 
     return Compute(chosen, getattr(torch, dtype.replace("auto", checkpoint.decoder.dtype)))
 
 
-def within_memory(
-    compute: Compute, bytes_per_token: int, progress: Progress, job: Callable[[int], T]
-) -> T:
-    """Call `job(batch_tokens)`, and start it again with smaller batches if memory runs out."""
-    batch_tokens = compute.most_batch_tokens
-    if compute.on_gpu:
-        room = min(compute.free_bytes() // 3, _MOST_ACTIVATION_BYTES)
-        batch_tokens = min(batch_tokens, max(room // bytes_per_token, 1024))
-    while True:
-        try:
-            return job(batch_tokens)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            if batch_tokens <= 512:
-                raise DeviceError(
-                    f"Out of memory on {compute.device}, even with the smallest batches.",
-                    "Lower --max-length, free the device, or use one with more memory.",
-                ) from None
-        batch_tokens //= 4
-        progress(Note(f"Out of memory: starting again with batches of {batch_tokens:,} tokens."))
-        if compute.on_gpu:
-            torch.cuda.empty_cache()
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return typed or "can't allocate memory" in str(error)  # the CPU allocator's has no type
 
 
+def start_device(compute: Compute) -> None:
+    """One matrix product starts CUDA and cuBLAS, which takes seconds."""
+    try:
+        if compute.on_gpu:
+            multiply_rate(compute)
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DeviceError(
+            f"{compute.device} did not start: {cause}", "Check the driver, or use --device cpu."
+        ) from error
+
+
 def multiply_rate(compute: Compute) -> float:
-    """Multiply-adds a second in one large product. On a GPU, this also starts CUDA and cuBLAS."""
+    """Multiply-adds a second in one large product."""
     size = 4096 if compute.on_gpu else 512
     x = torch.ones(size, size, device=compute.device, dtype=compute.dtype)
     seconds = []

@@ -3,6 +3,9 @@
 transformers spells RMSNorm, RoPE and SwiGLU as chains of small operations, which take a quarter of
 an 8B model's time. Most models carry copies of Llama's. A step is replaced only where its bytecode
 is the same as Llama's, so a model that differs in any way keeps its own.
+
+RoPE is a function of the model's source file, not a module, so it is the one global of
+transformers that kvcalib patches. `fused_steps` puts it back.
 """
 
 import inspect

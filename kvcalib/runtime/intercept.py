@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
+from kvcalib.checkpoint.projections import LATENT_UP
 from kvcalib.errors import UnsupportedError
 
 from .attention import Attention, Latent
@@ -32,8 +33,8 @@ def check_interceptable(module: Any) -> None:
     if "eager_attention_forward" not in names:
         raise _refusal(module, "has no eager_attention_forward to check against")
     has_latent = getattr(getattr(module, "config", None), "kv_lora_rank", None)
-    if has_latent and not hasattr(module, "kv_b_proj"):
-        raise _refusal(module, "caches a latent, but has no kv_b_proj to observe it at")
+    if has_latent and not hasattr(module, LATENT_UP):
+        raise _refusal(module, f"caches a latent, but has no {LATENT_UP} to observe it at")
 
 
 @contextmanager
@@ -46,6 +47,7 @@ def intercepted(
     Nothing else here waits for the GPU.
     """
     latents: list[Tensor] = []
+    up: Any = getattr(module, LATENT_UP, nn.Identity())
     calls = 0
 
     def hook(q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Tensor:
@@ -54,10 +56,10 @@ def intercepted(
         variant = _variant(module, q, mask, options)
         if not q.shape[2] == k.shape[2] == max(lengths):
             raise _refusal(module, "does not have one query and one key for each token")
-        if hasattr(module, "kv_b_proj") and not latents:
-            raise _refusal(module, "does not expand its latent cache through kv_b_proj")
+        if hasattr(module, LATENT_UP) and not latents:
+            raise _refusal(module, f"does not expand its latent cache through {LATENT_UP}")
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        latent = Latent(latents[0], module.kv_b_proj.weight) if latents else None
+        latent = Latent(latents[0], up.weight) if latents else None
         attention = Attention(layer, lengths, q, k, v, variant, latent)
         if check:
             _check_against_eager(module, attention, options)
@@ -65,9 +67,7 @@ def intercepted(
         return attend(attention)
 
     # Multi-head latent attention caches the input of this projection, not its output.
-    tap = getattr(module, "kv_b_proj", nn.Identity()).register_forward_pre_hook(
-        lambda _, inputs: latents.append(inputs[0]), prepend=True
-    )
+    tap = up.register_forward_pre_hook(lambda _, inputs: latents.append(inputs[0]), prepend=True)
     module.kvcalib_hook = hook
     try:
         yield
@@ -118,8 +118,8 @@ def _check_expansion(module: Any, attention: Attention) -> None:
     """An engine rebuilds K and V from the latent by one product, and one key serves all heads."""
     if attention.latent is None:
         return
-    k, v = attention.k, attention.v
-    expanded = module.kv_b_proj(attention.latent.values).view(*k.shape[:3], -1)
+    k, v, up = attention.k, attention.v, getattr(module, LATENT_UP)
+    expanded = up(attention.latent.values).view(*k.shape[:3], -1)
     plain = expanded.shape[3] - v.shape[3]
     pairs = (
         (expanded[..., :plain], k[..., :plain]),
@@ -127,7 +127,7 @@ def _check_expansion(module: Any, attention: Attention) -> None:
         (k[:, :, :1, plain:], k[..., plain:]),
     )
     errors = (_relative_error(*(x[0, :_CHECKED_KEYS].float() for x in pair)) for pair in pairs)
-    if module.kv_b_proj.bias is not None or not all(error <= _TOLERANCE for error in errors):
+    if up.bias is not None or not all(error <= _TOLERANCE for error in errors):
         raise _refusal(module, "does not expand its latent cache as DeepSeek's attention does")
 
 

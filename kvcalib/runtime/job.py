@@ -1,91 +1,121 @@
-"""What `calibrate` and `verify` need in order to run a model."""
+"""A model that is ready to run, with its tokenizer, this process's rank and where progress goes."""
 
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.gc_pause import gc_paused
-from kvcalib.progress import Note, Progress
+from kvcalib.data.encode import Encoder
+from kvcalib.data.rows import Row, Rows
+from kvcalib.errors import DeviceError
+from kvcalib.progress import Note, Progress, silent
 
-from .ranks import Ranks
+from .batches import Batch, make_batches
+from .compute import Compute, choose_compute, is_out_of_memory, multiply_rate
+from .forward import ForwardPass
+from .ranks import ALONE, Ranks
+from .runner import Runner
 
-if TYPE_CHECKING:
-    from kvcalib.data.encode import Encoder
-    from kvcalib.data.rows import Rows
-
-    from .runner import Runner
-
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _EFFICIENCY = 0.6  # of the rate of one large product, over a whole model
+_SMALLEST_BATCH = 512
 
 
 @dataclass(frozen=True)
 class Job:
-    runner: "Runner"
-    encoder: "Encoder"
+    runner: Runner
+    encoder: Encoder
     ranks: Ranks
     progress: Progress
+    batch_tokens: int
 
     @staticmethod
-    def start(
+    def open(
         checkpoint: Checkpoint,
-        device: str,
-        dtype: str,
-        trust_remote_code: bool,
-        ranks: Ranks,
-        progress: Progress,
+        compute: Compute,
+        trust_remote_code: bool = False,
+        ranks: Ranks = ALONE,
+        progress: Progress = silent,
     ) -> "Job":
-        """torch and transformers are imported here, once every cheap check has passed."""
-        with gc_paused(), ThreadPoolExecutor(1) as pool:
-            from kvcalib.data.encode import Encoder
-
-            from .compute import choose_compute, multiply_rate
-
-            compute = choose_compute(checkpoint, device, dtype, ranks.local_rank)
-            if compute.on_gpu:
-                pool.submit(multiply_rate, compute)  # CUDA starts while transformers imports
-            from .runner import Runner
-
-            runner = Runner(checkpoint, compute, trust_remote_code)
-        return Job(runner, Encoder(checkpoint, trust_remote_code), ranks, progress)
+        """Builds the model, and reads no weights."""
+        runner = Runner(checkpoint, compute, trust_remote_code)
+        encoder = Encoder(checkpoint, trust_remote_code)
+        return Job(runner, encoder, ranks, progress, compute.most_batch_tokens)
 
     def on(self, checkpoint: Checkpoint, dtype: str | None = None) -> "Job":
         """The same job on another copy of the model, or in another precision."""
-        from .compute import choose_compute
-        from .runner import Runner
-
-        compute = choose_compute(
-            checkpoint, str(self.runner.compute.device), dtype or self.precision
-        )
+        compute = choose_compute(checkpoint, str(self.compute.device), dtype or self.compute.name)
         return replace(self, runner=Runner(checkpoint, compute, self.encoder.trust_remote_code))
 
-    @property
-    def on_gpu(self) -> bool:
-        return self.runner.compute.on_gpu
+    def alone(self) -> "Job":
+        """For work that one rank does without the others."""
+        return replace(self, ranks=ALONE)
 
     @property
-    def precision(self) -> str:
-        return str(self.runner.compute.dtype).removeprefix("torch.")
+    def checkpoint(self) -> Checkpoint:
+        return self.runner.checkpoint
 
-    def announce(self, doing: str, rows: "Rows", token_passes: float) -> None:
+    @property
+    def compute(self) -> Compute:
+        return self.runner.compute
+
+    def announce(self, doing: str, rows: Rows, token_passes: float) -> None:
         """Say what is used, and roughly how long the weights' arithmetic on it will take."""
-        from .compute import multiply_rate
-
-        compute, tensors = self.runner.compute, self.runner.checkpoint.weights.values()
+        compute, tensors = self.compute, self.checkpoint.weights.values()
         work = token_passes * sum(math.prod(tensor.shape) for tensor in tensors) / self.ranks.size
         seconds = work / (_EFFICIENCY * multiply_rate(compute))
         time = "under a minute" if seconds < 60 else f"about {seconds / 60:.0f} min"
-        self.progress(Note(f"{doing} on {rows}, in {self.precision} on {compute.device}: {time}."))
+        self.progress(Note(f"{doing} on {rows}, in {compute.name} on {compute.device}: {time}."))
 
-    def within_memory(self, work: Callable[[int], T]) -> T:
-        from .compute import within_memory
+    def batches(self, rows: Sequence[Row], positions: Sequence[Row] | None = None) -> list[Batch]:
+        return make_batches(rows, self.batch_tokens, positions)
 
-        return within_memory(self.runner.compute, self.runner.bytes_per_token, self.progress, work)
+    @contextmanager
+    def forward(
+        self,
+        batches: Sequence[Batch],
+        streams: Sequence[Hashable] = (None,),
+        *,
+        stage: str,
+        logits: bool = False,
+    ) -> Iterator[ForwardPass]:
+        """Start a pass. Call this under `within_memory` or `on_every_rank`."""
+        with ExitStack() as cleanup:
+            forward = ForwardPass(self.runner, stage, self.progress, logits, cleanup)
+            if batches:  # there may be more ranks than rows
+                forward.embed(batches, streams, self.batch_tokens)
+            yield forward
 
-    def on_every_rank(self, work: Callable[[int], T]) -> list[T]:
-        """Call `work(batch_tokens)` on each rank, with batches that fit its memory."""
-        return self.ranks.gather(lambda: self.within_memory(work))
+    def within_memory(
+        self, work: Callable[Concatenate["Job", P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call `work(job, ...)`, and start it again with smaller batches if memory runs out."""
+        batch_tokens = self.compute.batch_tokens(self.runner.bytes_per_token)
+        while True:
+            try:
+                return work(replace(self, batch_tokens=batch_tokens), *args, **kwargs)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if batch_tokens <= _SMALLEST_BATCH:
+                    raise DeviceError(
+                        f"Out of memory on {self.compute.device}, even with the smallest batches.",
+                        "Lower --max-length, free the device, or use one with more memory.",
+                    ) from None
+            batch_tokens //= 4
+            note = f"Out of memory: starting again with batches of {batch_tokens:,} tokens."
+            self.progress(Note(note))
+            if self.compute.on_gpu:
+                torch.cuda.empty_cache()
+
+    def on_every_rank(
+        self, work: Callable[Concatenate["Job", P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Each rank's result of `within_memory`."""
+        return self.ranks.gather(lambda: self.within_memory(work, *args, **kwargs))

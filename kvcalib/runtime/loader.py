@@ -1,4 +1,4 @@
-"""Move one part of a checkpoint's weights into the skeleton at a time."""
+"""Move one part of a checkpoint's weights into the model at a time."""
 
 import re
 from collections import defaultdict

@@ -19,7 +19,7 @@ _HOST_SHARE = 0.5
 
 @dataclass
 class OffloadBudget:
-    """The bytes still to be had in each tier."""
+    """The bytes that are still free for hidden states, on the GPU and on the host."""
 
     gpu_bytes: int
     host_bytes: int

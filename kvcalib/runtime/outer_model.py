@@ -1,7 +1,7 @@
-"""The model around its decoder layers, run through its own `forward` with the layers stood in for.
+"""The model around its decoder layers, run through its own `forward` with stubs for the layers.
 
 That way embeddings, masks, positions, shared state, the final norm and any logit scaling all come
-from the model, and kvcalib needs no code for any architecture.
+from the model's own code.
 """
 
 from collections.abc import Callable, Sequence
@@ -115,9 +115,9 @@ class OuterModel:
             if not first.allclose(second, rtol=0, atol=0, equal_nan=True):
                 raise _NotChained
 
-    def _forward(self, ids: Tensor, stand_in: Callable[..., Tensor], **inputs: Any) -> Any:
+    def _forward(self, ids: Tensor, stub: Callable[..., Tensor], **inputs: Any) -> Any:
         def forward(index: int, *args: Any, **kwargs: Any) -> Any:
-            out = stand_in(index, *args, **kwargs)
+            out = stub(index, *args, **kwargs)
             # A second output that reaches a later layer thus fails `_check_chain`.
             return (out, out) if self._returns_tuple else out
 

@@ -3,24 +3,28 @@
 import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from kvcalib.errors import KvcalibError
+from kvcalib.progress import launched_rank
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=6)  # the leader may have a whole checkpoint to download or copy
+_TIMEOUT = timedelta(hours=6)  # the leader may have a whole checkpoint to download or copy
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """Rank 0 is the leader. `exchange` takes each rank's object, and gives all of them to each."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    group: Any = None
+    exchange: Callable[[Any], list[Any]] = lambda own: [own]
 
     @property
     def leads(self) -> bool:
@@ -30,51 +34,56 @@ class Ranks:
         """Dealt out in turn."""
         return list(rows[self.rank :: self.size])
 
-    def gather(self, job: Callable[[], T]) -> list[T]:
-        """Every rank's result of `job`. If it fails on one rank, it raises on all."""
-        if self.size == 1:
-            return [job()]
-        import torch.distributed
-
+    def gather(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Every rank's result of `work`. If it fails on one rank, it raises on all."""
         outcome: T | KvcalibError
         try:
-            outcome = job()
+            outcome = work(*args, **kwargs)
         except KvcalibError as error:
             outcome = error
-        outcomes: list[Any] = [None] * self.size
-        torch.distributed.all_gather_object(outcomes, outcome, self.group)
+        outcomes = self.exchange(outcome)
         if failure := next((o for o in outcomes if isinstance(o, KvcalibError)), None):
             raise failure
         return outcomes
 
-    def from_leader(self, job: Callable[[], T]) -> T:
-        """Only the leader runs `job`, and all get its result."""
-        results: list[Any] = self.gather(job if self.leads else lambda: None)
+    def from_leader(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Only the leader does `work`, and all get its result."""
+        results: list[Any] = self.gather(lambda: work(*args, **kwargs) if self.leads else None)
         return results[0]  # type: ignore[no-any-return]
 
+    @contextmanager
+    def leader_holds(self, context: AbstractContextManager[None]) -> Iterator[None]:
+        """Only the leader enters `context`. If it cannot, all ranks raise."""
+        with ExitStack() as stack:
+            self.from_leader(stack.enter_context, context)
+            yield
 
-def launched_rank() -> int | None:
-    """This process's rank, if it is one of several that torchrun started."""
-    several = os.environ.get("WORLD_SIZE", "1") != "1" and "TORCHELASTIC_RUN_ID" in os.environ
-    return int(os.environ["RANK"]) if several else None
+
+ALONE = Ranks()
 
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Only small statistics travel, so gloo serves for GPUs too."""
     if launched_rank() is None:
-        yield Ranks()
+        yield ALONE
         return
-    from torch import distributed
+    from torch import distributed  # under torchrun alone: a preflight needs no torch
 
     if not distributed.is_initialized():
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
+        distributed.init_process_group("gloo", timeout=_TIMEOUT)
         atexit.register(
             lambda: distributed.is_initialized() and distributed.destroy_process_group()
         )
-    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
+    size = distributed.get_world_size()
+
+    def exchange(own: Any) -> list[Any]:
+        everyone = [None] * size
+        distributed.all_gather_object(everyone, own, group)
+        return everyone
+
     try:
-        local_rank = int(os.environ["LOCAL_RANK"])
-        yield Ranks(distributed.get_rank(), distributed.get_world_size(), local_rank, group)
+        yield Ranks(distributed.get_rank(), size, int(os.environ["LOCAL_RANK"]), exchange)
     finally:
         distributed.destroy_process_group(group)

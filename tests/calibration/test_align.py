@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import kvcalib
-from kvcalib.calibration.align import rewrite
+from kvcalib.calibration import edit
 from kvcalib.errors import CheckpointError, UnsupportedError
 from tests.support.checkpoints import read_tensors
 from tests.support.families import FAMILIES, load_stock, save_family, save_rows, stock_logits
@@ -20,7 +20,7 @@ NORMS = {"q_norm.weight", "k_norm.weight"}
 PARTIAL = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 }
-# model type: (config, the parameters that the turns must go into)
+# model type: (config, the parameters that the factors must go into)
 CASES = {
     "llama": ({}, PROJECTIONS),
     "qwen2": ({}, PROJECTIONS | BIASES),
@@ -51,7 +51,7 @@ def digest(folder):
 
 
 def enliven(weights):
-    """Biases start at zero and norms at one, where a wrong fold would go unseen."""
+    """Biases start at zero and norms at one, where a wrong edit would go unseen."""
     draw = torch.Generator().manual_seed(0)
     for tensor in (tensor for tensor in weights.values() if tensor.ndim == 1):
         tensor += 0.3 * torch.randn(tensor.shape, generator=draw)
@@ -91,12 +91,12 @@ def test_only_the_shards_concerned_are_rewritten(tmp_path):
 
 
 def test_an_edit_that_changes_the_model_is_never_written(tiny_llama, tmp_path, monkeypatch):
-    real = rewrite._turn_bytes
+    real = edit._edit_bytes
 
-    def keys_only(tensor, turned, parameter, data):
-        return data if parameter.startswith("q") else real(tensor, turned, parameter, data)
+    def keys_only(tensor, change, parameter, data):
+        return data if parameter.startswith("q") else real(tensor, change, parameter, data)
 
-    monkeypatch.setattr(rewrite, "_turn_bytes", keys_only)
+    monkeypatch.setattr(edit, "_edit_bytes", keys_only)
     with pytest.raises(UnsupportedError, match="rounding noise"):
         aligned(tiny_llama, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]

@@ -13,16 +13,16 @@ SHORT = ("--samples", 2, "--max-length", 32)
 
 
 @pytest.fixture
-def run(monkeypatch, capfd):
+def run(capfd):
     """In this process, for speed. Returns the status, stdout and stderr."""
-    monkeypatch.setattr(main, "_UNUSED_BY_TEXT_MODELS", ())
 
     def run(*arguments):
         capfd.readouterr()
-        monkeypatch.setattr(sys, "argv", ["kvcalib", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main.main()
-        return (exit.value.code or 0, *capfd.readouterr())
+        try:
+            status = main.run(list(map(str, arguments)))
+        except SystemExit as exit:  # shell completion
+            status = exit.code
+        return (status, *capfd.readouterr())
 
     return run
 

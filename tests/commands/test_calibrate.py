@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 import kvcalib
 from kvcalib.commands.recipe import shipped_recipes
 from kvcalib.errors import ActivationError, DeviceError, OptionError, OutputError
-from kvcalib.runtime import offload, runner
+from kvcalib.runtime import forward, offload
+from kvcalib.runtime.job import Job
 from tests.support.models import save_model
 from tests.support.runs import (
     SHORT,
@@ -78,17 +79,17 @@ def test_ragged_rows_give_the_scales_of_one_row_at_a_time(tiny_llama, tmp_path):
 def test_padding_never_counts(tiny_llama, tmp_path, monkeypatch):
     data = write_rows(tmp_path / "rows.jsonl", [10, 8])
     expected = written_scales(calibrated(tiny_llama, tmp_path / "plain", data=data))
-    enter = runner.OuterModel.enter
+    enter = forward.OuterModel.enter
     weight = load_file(tiny_llama / "model.safetensors")["model.layers.0.self_attn.v_proj.weight"]
 
-    def loud_padding(shell, ids, positions):
-        hidden, calls = enter(shell, ids, positions)
+    def loud_padding(outer, ids, positions):
+        hidden, calls = enter(outer, ids, positions)
         assert hidden.shape[:2] == (2, 10)
         # The direction that drives the first V channel hardest.
         hidden[1, 8:] = weight[0]
         return hidden, calls
 
-    monkeypatch.setattr(runner.OuterModel, "enter", loud_padding)
+    monkeypatch.setattr(forward.OuterModel, "enter", loud_padding)
     assert_same_scales(
         written_scales(calibrated(tiny_llama, tmp_path / "loud", data=data)), expected
     )
@@ -151,7 +152,7 @@ def test_a_record_reproduces_its_scales_and_notices_other_tokens(tiny_llama, tmp
 def test_a_dry_run_gives_the_plan_and_touches_nothing(tiny_llama, tmp_path, monkeypatch):
     options = SHORT | {"copy": True, "method": "amax", "no_verify": True}
     with monkeypatch.context() as patch:
-        patch.setattr(runner.Runner, "run", lambda *_, **__: pytest.fail("the model ran"))
+        patch.setattr(Job, "forward", lambda *_, **__: pytest.fail("the model ran"))
         result = kvcalib.calibrate(tiny_llama, tmp_path / "new" / "out", dry_run=True, **options)
     assert result.ok and not list(tmp_path.iterdir())
     real = kvcalib.calibrate(tiny_llama, tmp_path / "new" / "out", **options)
@@ -179,7 +180,7 @@ def test_a_dry_run_gives_the_plan_and_touches_nothing(tiny_llama, tmp_path, monk
     ids=str,
 )
 def test_what_can_fail_early_does(tiny_llama, tmp_path, monkeypatch, options, error):
-    monkeypatch.setattr(runner.Runner, "run", lambda *_, **__: pytest.fail("the model ran"))
+    monkeypatch.setattr(Job, "forward", lambda *_, **__: pytest.fail("the model ran"))
     with pytest.raises(error):
         kvcalib.calibrate(tiny_llama, tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
@@ -216,7 +217,7 @@ def test_spilled_hidden_states_give_the_same_scales(
     expected = written_scales(calibrated(tiny_llama, tmp_path / "kept", device=device))
     mapped, on_disk = [], offload._on_disk
     monkeypatch.setattr(offload, "_on_disk", lambda x: mapped.append(x) or on_disk(x))
-    monkeypatch.setattr(runner, "offload_budget", lambda *_: offload.OffloadBudget(0, host_bytes))
+    monkeypatch.setattr(forward, "offload_budget", lambda *_: offload.OffloadBudget(0, host_bytes))
     assert written_scales(calibrated(tiny_llama, tmp_path / "spilled", device=device)) == expected
     assert bool(mapped) == (host_bytes == 0)
 
@@ -226,14 +227,14 @@ def test_running_out_of_memory_lowers_the_batch_or_advises(
     tiny_llama, tmp_path, monkeypatch, most_tokens
 ):
     expected = written_scales(calibrated(tiny_llama, tmp_path / "roomy", samples=12))
-    call = runner.LayerCall.__call__
+    call = forward.LayerCall.__call__
 
     def cramped(self, layer, hidden):
         if hidden.shape[0] * hidden.shape[1] > most_tokens:
             raise torch.OutOfMemoryError("out of memory")
         return call(self, layer, hidden)
 
-    monkeypatch.setattr(runner.LayerCall, "__call__", cramped)
+    monkeypatch.setattr(forward.LayerCall, "__call__", cramped)
     if most_tokens:
         assert_same_scales(
             written_scales(calibrated(tiny_llama, tmp_path / "out", samples=12)), expected

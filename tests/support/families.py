@@ -11,10 +11,9 @@ import torch
 import transformers
 
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.progress import silent
-from kvcalib.runtime.attention import Attention
+from kvcalib.runtime.batches import make_batches
 from kvcalib.runtime.compute import choose_compute
-from kvcalib.runtime.runner import Runner
+from kvcalib.runtime.job import Job
 
 from . import models
 from .models import SIZES, edit_tensors, save_tokenizer
@@ -221,14 +220,14 @@ def stock_run(model):
 def runner_logits(folder, rows=ROWS, device="cpu", trust_remote_code=False):
     """What kvcalib's runner computes without fp8, in the order of `stock_logits`."""
     checkpoint, found = open_checkpoint(folder), {}
-
-    def collect(logits):
-        places = zip(logits.rows.tolist(), logits.positions.tolist(), strict=True)
-        found.update(zip(places, logits.streams[None].cpu(), strict=True))
-
-    runner = Runner(checkpoint, choose_compute(checkpoint, device, "float32"), trust_remote_code)
-    streams = {None: Attention.unquantised}
-    runner.run(rows, streams, batch_tokens=256, stage="", progress=silent, on_logits=collect)
+    job = Job.open(checkpoint, choose_compute(checkpoint, device, "float32"), trust_remote_code)
+    with job.forward(make_batches(rows, 256), stage="", logits=True) as forward:
+        for layer in forward.layers():
+            for step in layer.steps():
+                step.advance()
+        for logits in forward.logits():
+            places = zip(logits.rows.tolist(), logits.positions.tolist(), strict=True)
+            found.update(zip(places, logits.streams[None].cpu(), strict=True))
     return torch.stack([found[place] for place in sorted(found)])
 
 

@@ -26,7 +26,7 @@ class Answer:
 
 
 def ask_server(url: str, served_model: str | None, job: Job, rows: Rows) -> list[Answer]:
-    decoder = job.runner.checkpoint.decoder
+    decoder = job.checkpoint.decoder
     new_tokens = min(NEW_TOKENS, rows.longest // 4)
     if new_tokens < 8:
         raise DataError("The live check needs a row of at least 32 tokens.", "Give longer rows.")

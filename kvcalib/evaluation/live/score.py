@@ -11,10 +11,7 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.evaluation.cache import Fp8Cache
 from kvcalib.findings import Code, Finding
 from kvcalib.results import Result, ServerGap
-from kvcalib.runtime.attention import Attention
-from kvcalib.runtime.intercept import Attend
 from kvcalib.runtime.job import Job
-from kvcalib.runtime.runner import Logits
 from kvcalib.scales import LayerScales
 
 from .ask import Answer
@@ -26,7 +23,7 @@ CEILING = 0.5  # no excuse where the checkpoint is so bad that our own path give
 
 
 def check_answers(job: Job, result: Result, answers: Sequence[Answer]) -> Result:
-    truth, own = _logprobs(job, _own_cache(job, result), answers)
+    truth, own = job.within_memory(_logprobs, _own_cache(job, result), answers)
     served = torch.tensor([p for answer in answers for p in answer.completion.logprobs])
     kinds = np.array([answer.kind for answer in answers for _ in answer.completion.logprobs])
     gaps = []
@@ -61,7 +58,7 @@ def _own_cache(job: Job, result: Result) -> Fp8Cache:
     """The predicted launch if it gives a working fp8 cache, else e4m3 at scale 1.0."""
     if prediction := next(iter(result.measurable.values()), None):
         return Fp8Cache.of(prediction, "prefill")
-    layers = tuple(map(LayerScales, job.runner.checkpoint.decoder.attention))
+    layers = tuple(map(LayerScales, job.checkpoint.decoder.attention))
     return Fp8Cache(CacheDtype.FP8_E4M3, layers, "prefill", fp8_query=True)
 
 
@@ -69,28 +66,18 @@ def _logprobs(job: Job, cache: Fp8Cache, answers: Sequence[Answer]) -> tuple[Ten
     """Teacher-forced, for every generated token in order: unquantised, and through `cache`."""
     rows = [np.append(a.prompt, a.completion.token_ids).astype(np.int32) for a in answers]
     following = torch.nn.utils.rnn.pad_sequence([torch.tensor(row[1:]) for row in rows], True)
-    scores = {name: torch.full(following.shape, torch.nan) for name in ("unquantised", "fp8")}
-    streams: dict[str, Attend] = {
-        "unquantised": Attention.unquantised,
-        "fp8": cache.run,
-    }
-
-    def note(logits: Logits) -> None:
-        place = (logits.rows, logits.positions)
-        for name, values in logits.streams.items():
-            chosen = following[place].to(values.device, torch.long)[:, None]
-            scores[name][place] = values.float().log_softmax(-1).gather(1, chosen)[:, 0].cpu()
-
-    job.within_memory(
-        lambda batch_tokens: job.runner.run(
-            [row[:-1] for row in rows],
-            streams,
-            batch_tokens=batch_tokens,
-            stage="Scoring the server",
-            progress=job.progress,
-            on_logits=note,
-        )
-    )
+    scores = {stream: torch.full(following.shape, torch.nan) for stream in (None, cache)}
+    batches = job.batches([row[:-1] for row in rows])
+    with job.forward(batches, list(scores), stage="Scoring the server", logits=True) as forward:
+        for layer in forward.layers():
+            for step in layer.steps():
+                step.advance(None)
+                step.advance(cache, cache.run)
+        for logits in forward.logits():
+            place = (logits.rows, logits.positions)
+            for name, values in logits.streams.items():
+                chosen = following[place].to(values.device, torch.long)[:, None]
+                scores[name][place] = values.float().log_softmax(-1).gather(1, chosen)[:, 0].cpu()
     spans = [slice(len(a.prompt) - 1, len(row) - 1) for a, row in zip(answers, rows, strict=True)]
     truth, own = (torch.cat([s[n, span] for n, span in enumerate(spans)]) for s in scores.values())
     return truth, own

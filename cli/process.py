@@ -1,0 +1,17 @@
+"""Settings that change the whole process. Only the `kvcalib` program makes them: the process is
+its own, whereas the library is a guest in someone else's."""
+
+import atexit
+import gc
+import sys
+
+# transformers imports each of these wherever it is installed, which takes seconds, and offers no
+# switch. A text model needs none of them, but a checkpoint's own code might.
+_UNUSED_BY_TEXT_MODELS = ("accelerate", "scipy", "sklearn", "torchaudio", "torchvision")
+
+
+def speed_up(arguments: list[str]) -> None:
+    atexit.register(gc.freeze)  # spares the interpreter a last second of scanning torch's objects
+    if "--trust-remote-code" not in arguments:
+        for name in _UNUSED_BY_TEXT_MODELS:
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]

@@ -1,0 +1,132 @@
+"""Where a layer's factors can be folded into its weights.
+
+No architecture is named here. Each plausible place and pairing is tried on the loaded layer with
+random factors, and kept only if Q and K then come out changed by exactly that much.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from kvcalib.checkpoint import projections
+from kvcalib.errors import UnsupportedError
+from kvcalib.runtime.forward import LayerStep
+
+from .factors import PairEdit, Site, Target, multiply_pairs
+
+_TOLERANCE = 0.05  # of a pair's length; bfloat16 gives 0.01, and a wrong site about 1
+
+
+def find_target(step: LayerStep) -> Target:
+    """The target that leaves the most freedom, of those that work in this layer."""
+    module, (q, k) = step.layer.attention_module, _observe(step)
+    random = torch.Generator().manual_seed(0)
+    for target in _candidates(module, q.shape[1], k.shape[1], q.shape[2]):
+        draws = torch.rand(2, 1 if target.shared else k.shape[1], q.shape[2] // 2, generator=random)
+        factors = torch.polar(2 ** (2 * draws[0] * target.gains), 3 * draws[1] * target.angles)
+        edit = PairEdit(target, factors.expand(k.shape[1], -1))
+        with _folded(module, edit):
+            seen = _observe(step)
+        if all(_matches(edit, *case) for case in zip("qk", (q, k), seen, strict=True)):
+            return target
+    raise UnsupportedError(
+        f"No edit of layer {step.layer.index}'s weights changes its Q and K and nothing else.",
+        "Calibrate this model without --align.",
+    )
+
+
+def _observe(step: LayerStep) -> tuple[Tensor, Tensor]:
+    """Q and K of the batch's first row."""
+    attention = step.attention()
+    q, k = (x[0, : attention.lengths[0]].float() for x in (attention.q, attention.k))
+    return q, k
+
+
+def _matches(edit: PairEdit, kind: str, before: Tensor, after: Tensor) -> bool:
+    """Pair by pair: a few huge channels would hide a fault in the rest."""
+    pairs = edit.target.pairs
+    expected = multiply_pairs(before, pairs, edit.factors(kind, before.shape[1]).to(before.device))
+    error, size = (x.square().sum((0, 1)).cpu()[pairs].sum(0) for x in (after - expected, expected))
+    return bool((error <= _TOLERANCE**2 * size).all())
+
+
+@contextmanager
+def _folded(module: Any, edit: PairEdit) -> Iterator[None]:
+    parameters = {
+        site.parameter: module.get_parameter(site.parameter) for site in edit.target.sites
+    }
+    stock = {name: parameter.data for name, parameter in parameters.items()}
+    try:
+        for name, parameter in parameters.items():
+            parameter.data = edit.apply(name, stock[name])
+        yield
+    finally:
+        for name, parameter in parameters.items():
+            parameter.data = stock[name]
+
+
+def _candidates(module: Any, heads: int, kv_heads: int, dim: int) -> Iterator[Target]:
+    """Into the projections if no norm follows them. A norm with weights takes gains only, in those
+    weights; one without takes angles only, since a rotation keeps a head's length."""
+    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+    pairings = list(_pairings(module.config, dim))
+    in_projections = list(_projection_sites(shapes, heads, kv_heads, dim))
+    for sites in in_projections:
+        yield from (Target(sites, pairs, gains=True, angles=True) for pairs in pairings)
+    for sites in _norm_sites(shapes, dim):
+        shared = len(sites[0].channels) < heads
+        yield from (Target(sites, pairs, True, False, shared) for pairs in pairings)
+    for sites in in_projections:
+        yield from (Target(sites, pairs, gains=False, angles=True) for pairs in pairings)
+
+
+def _pairings(config: Any, dim: int) -> Iterator[Tensor]:
+    """Halves of the rotary channels, as in Llama, or neighbours, as in GPT-J. Channels that do not
+    rotate may pair in any way."""
+    factor = (getattr(config, "rope_parameters", None) or {}).get("partial_rotary_factor", 1)
+    channels = torch.arange(dim)
+    for rotary in dict.fromkeys((int(dim * factor) // 2 * 2, dim)):
+        yield torch.cat([channels[:rotary].view(2, -1), channels[rotary:].view(-1, 2).T], 1)
+    yield channels.view(-1, 2).T
+
+
+def _projection_sites(
+    shapes: Mapping[str, torch.Size], heads: int, kv_heads: int, dim: int
+) -> Iterator[tuple[Site, ...]]:
+    q, k = torch.arange(heads * dim).view(-1, dim), torch.arange(kv_heads * dim).view(-1, dim)
+    by_head = torch.arange(3 * heads * dim).view(heads, 3, dim)
+    layouts = [(projections.Q, q, projections.K, k)]
+    layouts += [(name, q, name, k + q.numel()) for name in projections.FUSED_IN_TURN]
+    layouts += [(name, by_head[:, 0], name, by_head[:, 1]) for name in projections.FUSED_BY_HEAD]
+    for q_name, q_channels, k_name, k_channels in layouts:
+        axis = -1 if q_name in projections.TRANSPOSED else 0
+        sites = [Site(f"{q_name}.{part}", "q", q_channels, axis) for part in ("weight", "bias")]
+        sites += [Site(f"{k_name}.{part}", "k", k_channels, axis) for part in ("weight", "bias")]
+        present = tuple(site for site in sites if site.parameter in shapes)
+        fits = all(site.channels.max() < shapes[site.parameter][axis] for site in present)
+        if {site.kind for site in present} == {"q", "k"} and fits:
+            yield present
+
+
+def _norm_sites(shapes: Mapping[str, torch.Size], dim: int) -> Iterator[tuple[Site, ...]]:
+    """Gemma's norms multiply by one plus their weight."""
+    kinds: tuple[Literal["q", "k"], ...] = ("q", "k")
+    for offset in (0.0, 1.0):
+        sites = tuple(
+            Site(
+                name,
+                kind,
+                torch.arange(shapes[name][0]).view(-1, dim),
+                0,
+                offset * (part == "weight"),
+            )
+            for index, kind in enumerate(kinds)
+            for norms in projections.QK_NORMS
+            for part in ("weight", "bias")
+            if len(shapes.get(name := f"{norms[index]}.{part}", ())) == 1
+        )
+        if {site.kind for site in sites} == {"q", "k"}:
+            yield sites

@@ -1,0 +1,201 @@
+"""A forward pass that holds one decoder layer at a time.
+
+    with job.forward(batches, streams, stage="Verifying", logits=True) as forward:
+        for layer in forward.layers():
+            for step in layer.steps():
+                for stream in streams:
+                    step.advance(stream, attend)
+        for logits in forward.logits():
+            ...
+
+A stream is one copy of the hidden states. Each takes an attention of its own, such as an fp8 one,
+and all share one read of the weights.
+"""
+
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcalib.progress import Progress, Step
+
+from .attention import Attention, real_tokens
+from .batches import Batch
+from .intercept import Attend, intercepted
+from .offload import offload_budget
+from .outer_model import LayerCall, OuterModel
+from .runner import Runner
+
+_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 26}
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Every stream's [tokens, vocab] logits for some real tokens, and each token's place."""
+
+    streams: Mapping[Any, Tensor]
+    rows: Tensor
+    positions: Tensor
+
+
+@dataclass
+class _Stream:
+    hidden: Tensor
+    calls: list[LayerCall]
+
+
+class _Captured(Exception):
+    """Ends a layer at its attention, when only Q, K and V are wanted."""
+
+
+class ForwardPass:
+    """Made by `Job.forward`. Everything that it loads is released when `cleanup` closes."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        stage: str,
+        progress: Progress,
+        with_logits: bool,
+        cleanup: ExitStack,
+    ) -> None:
+        self.runner, self._stage, self._progress = runner, stage, progress
+        self._with_logits, self._cleanup = with_logits, cleanup
+        # Without logits, the layers after the last cache are of no interest.
+        self._depth = len(runner.layers) if with_logits else max(runner.weights.attention_paths) + 1
+        self._streams: dict[Batch, dict[Hashable, _Stream]] = {}
+        self._done = 0
+
+    def embed(self, batches: Sequence[Batch], streams: Sequence[Hashable], tokens: int) -> None:
+        """Make the first layer's input. `tokens` is the most that a batch may hold."""
+        runner, weights, device = self.runner, self.runner.weights, self.runner.compute.device
+        self._cleanup.enter_context(runner.running())
+        self._reader = self._cleanup.enter_context(ThreadPoolExecutor(1))
+        self._upcoming = self._reader.submit(weights.read, weights.layer(0))
+        outer = weights.outer(with_head=self._with_logits)
+        self._cleanup.enter_context(weights.installed(outer, weights.read(outer)))
+        budget = offload_budget(runner.compute, tokens)
+        with runner.explained():
+            self._outer = OuterModel(runner.model, runner.layers, device)
+            for batch in batches:
+                positions = None if batch.positions is None else batch.positions.to(device)
+                self._streams[batch] = {}
+                # One by one: a layer may leave state for later ones in its arguments.
+                for stream in streams:
+                    hidden, calls = self._outer.enter(batch.ids.to(device), positions)
+                    self._streams[batch][stream] = _Stream(budget.keep(hidden), calls)
+        self._report()
+
+    def layers(self) -> Iterator["Layer"]:
+        """Each layer that has a KV cache, while it is loaded. The others run by themselves."""
+        return self._cleanup.enter_context(closing(self._layers()))
+
+    def logits(self, most_tokens: int | None = None) -> Iterator[Logits]:
+        """After the last layer, and in chunks: those of 131,072 tokens would take 67 GB."""
+        runner, device = self.runner, self.runner.compute.device
+        for batch, streams in self._streams.items():
+            rows, width = batch.ids.shape
+            real = real_tokens(torch.arange(rows * width).view(rows, width), batch.lengths)
+            for tokens in real.split(most_tokens or self.logits_at_once):
+                chunks = {}
+                for name, stream in streams.items():
+                    hidden = stream.hidden.flatten(-3, -2)[..., None, tokens, :]
+                    with runner.explained():
+                        chunks[name] = self._outer.logits(hidden.to(device))
+                yield Logits(chunks, torch.tensor(batch.rows)[tokens // width], tokens % width)
+            self._report(1)
+
+    @property
+    def logits_at_once(self) -> int:
+        """In tokens. They pass through the model's own forward, so they must fit its context."""
+        decoder = self.runner.checkpoint.decoder
+        tokens = _LOGITS_AT_ONCE[self.runner.compute.device.type] // max(decoder.vocab_size, 1024)
+        return min(tokens, decoder.context or tokens)
+
+    def _layers(self) -> Generator["Layer", None, None]:
+        weights = self.runner.weights
+        for index in range(self._depth if self._streams else 0):
+            with weights.installed(weights.layer(index), self._upcoming.result()):
+                layer = Layer(self, index)
+                if index in weights.attention_paths:
+                    yield layer
+                else:
+                    for step in layer.steps():
+                        for stream in step.streams:
+                            step.advance(stream)
+
+    def _steps(self, layer: "Layer") -> Iterator["LayerStep"]:
+        weights = self.runner.weights
+        for number, (batch, streams) in enumerate(self._streams.items()):
+            yield LayerStep(layer, batch, streams)
+            # An upload holds up launches, so it waits until the device has a backlog.
+            if number == len(self._streams) // 4 and layer.index + 1 < self._depth:
+                self._upcoming = self._reader.submit(weights.read, weights.layer(layer.index + 1))
+            self._report(1)
+
+    def _report(self, done: int = 0) -> None:
+        self._done += done
+        total = (self._depth + self._with_logits) * len(self._streams)
+        self._progress(Step(self._stage, self._done, total))
+
+
+class Layer:
+    """The decoder layer that is loaded."""
+
+    def __init__(self, forward: ForwardPass, index: int) -> None:
+        self.index, self._forward, self._runner = index, forward, forward.runner
+        self._checked = False
+
+    @property
+    def attention_module(self) -> Any:
+        return self._runner.model.get_submodule(self._runner.weights.attention_paths[self.index])
+
+    def steps(self) -> Iterator["LayerStep"]:
+        """One for each batch. Go through them all, once."""
+        return self._forward._steps(self)
+
+    def _call(self, batch: Batch, stream: _Stream, attend: Attend) -> Tensor:
+        """The first call also holds our attention against the model's own."""
+        runner, check, self._checked = self._runner, not self._checked, True
+        with ExitStack() as stack:
+            if self.index in runner.weights.attention_paths:
+                module = self.attention_module
+                stack.enter_context(intercepted(module, self.index, batch.lengths, attend, check))
+            hidden = stream.hidden.to(runner.compute.device)
+            return stream.calls[self.index](runner.layers[self.index], hidden)
+
+
+@dataclass(frozen=True)
+class LayerStep:
+    """One batch, at the input of the loaded layer. `stream` may be left out if there is one."""
+
+    layer: Layer
+    batch: Batch
+    streams: Mapping[Hashable, _Stream]
+
+    def advance(self, stream: Hashable = None, attend: Attend | None = None) -> None:
+        """Move a stream through the layer, by default with the model's own attention."""
+        out, state = self.output(stream, attend), self.streams[stream]
+        state.hidden = out if out.is_cuda and state.hidden.is_cuda else state.hidden.copy_(out)
+
+    def output(self, stream: Hashable = None, attend: Attend | None = None) -> Tensor:
+        """What `advance` would give. The stream stays where it is."""
+        with self.layer._runner.explained():
+            attend = attend or Attention.unquantised
+            return self.layer._call(self.batch, self.streams[stream], attend)
+
+    def attention(self, stream: Hashable = None) -> Attention:
+        """The layer's Q, K and V, without the work that follows them."""
+        seen: list[Attention] = []
+
+        def capture(attention: Attention) -> Tensor:
+            seen.append(attention)
+            raise _Captured
+
+        with self.layer._runner.explained(), suppress(_Captured):
+            self.layer._call(self.batch, self.streams[stream], capture)
+        return seen[0]
