@@ -25,3 +25,7 @@ PACKED = {
     **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
     **dict.fromkeys(("q_a_proj", LATENT_DOWN), "fused_qkv_a_proj"),
 }
+
+GATE, UP, GATE_UP, DOWN = "gate_proj", "up_proj", "gate_up_proj", "down_proj"
+# Every Linear of a Llama-style decoder layer, fused or not.
+LLAMA_LINEARS = (Q, K, V, "qkv_proj", "o_proj", GATE, UP, GATE_UP, DOWN)

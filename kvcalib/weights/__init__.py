@@ -1,6 +1,7 @@
-"""How each weight format stores a tensor, and how it rounds the activations that meet it.
+"""Quantised weights: how each format stores them, and how it rounds their input activations.
 
-A format's module turns its config into a WeightScheme for each module. All else is common to them.
+Each format has one file, which reads its config into a WeightScheme for every Linear. The rest is
+shared: matrix.py decodes a weight, rounding.py rounds an input, and activations.py hooks that in.
 """
 
 import re
@@ -11,14 +12,14 @@ from functools import partial
 from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import quant_method
-from kvcalib.checkpoint.projections import LATENT_UP, PACKED
+from kvcalib.checkpoint.projections import DOWN, GATE_UP, LATENT_UP, LLAMA_LINEARS, PACKED
 from kvcalib.errors import CheckpointError
 
 from . import compressed_tensors, fp8, modelopt, quark
 from .matrix import FLOATS, Matrix
 from .rounding import Rounding
 from .scheme import Inputs, SchemeLookup, unsupported
-from .weight import Stored, Weight, plain
+from .weight import Stored, Weight, unquantised
 
 __all__ = ["Weight", "stored_weights"]
 
@@ -29,35 +30,36 @@ _FORMATS: dict[str | None, Callable[[Checkpoint], SchemeLookup]] = {
     "modelopt": modelopt.schemes,
     "quark": quark.schemes,
 }
+# Tensors that are no weights themselves, whatever their dtype: scales and the like, and masks.
 _COMPANION = re.compile(r"(_scale(_inv|_2)?|_zero_point|_g_idx|_shape|\.(attn|attention)\.bias)$")
-_STACKED = re.compile(r"\.feed_forward\.experts\.(gate_up|down)_proj$")
-_PROJECTION = re.compile(r"\.([qkvo]|qkv|gate|up|gate_up|down)_proj\.weight$")
+_STACKED_EXPERTS = tuple(f".feed_forward.experts.{name}" for name in (GATE_UP, DOWN))
+_PROJECTION_WEIGHTS = tuple(f".{name}.weight" for name in LLAMA_LINEARS)
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+(?=\.)")
 
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     """Group the stored tensors under the names that the unquantised model would give them.
 
-    Every tensor of `checkpoint.weights` is a part of exactly one Weight. One that no scheme calls
-    for stands alone, so that the loader reports it as unused. Reads headers and configs only.
+    Every tensor of `checkpoint.weights` is a part of exactly one Weight. A tensor that no scheme
+    needs becomes a Weight of its own, which the loader reports as unused. Reads no tensor data.
     """
     method = quant_method(checkpoint)
     if method not in _FORMATS:
         raise unsupported(f"the {method} weights of {checkpoint.name}")
-    plan = {}
+    weights = {}
     for (fused, inputs), matrices in _fused(checkpoint, _FORMATS[method](checkpoint)).items():
         rounding = _input_rounding(fused, inputs, matrices)
         for matrix in matrices:
-            plan[matrix.name] = Weight(matrix.parts(checkpoint.weights), matrix.decode, rounding)
-    taken = {part for weight in plan.values() for part in weight.parts}
+            weights[matrix.name] = Weight(matrix.parts(checkpoint.weights), matrix.decode, rounding)
+    taken = {part for weight in weights.values() for part in weight.parts}
     for name in sorted(checkpoint.weights.keys() - taken):
-        if name in plan:
+        if name in weights:
             raise CheckpointError(
                 f"{checkpoint.name} has {name} both packed and unpacked.",
                 "Remove the shards of the other export.",
             )
-        plan[name] = plain(name)
-    return plan
+        weights[name] = unquantised(name)
+    return weights
 
 
 def _fused(
@@ -78,10 +80,14 @@ def _matrices(checkpoint: Checkpoint, schemes: SchemeLookup) -> Iterator[tuple[s
     for name, header in checkpoint.weights.items():
         module, _, leaf = name.rpartition(".")
         if header.dtype in (*FLOATS, "I64", "BOOL") or _COMPANION.search(name):
-            if _PROJECTION.search(name) and name.startswith(in_decoder) and schemes(module):
+            if (
+                name.endswith(_PROJECTION_WEIGHTS)
+                and name.startswith(in_decoder)
+                and schemes(module)
+            ):
                 raise _disagreement(checkpoint, header, "quantises it")
             continue
-        if _STACKED.search(name) and quant_method(checkpoint) == "modelopt":
+        if name.endswith(_STACKED_EXPERTS) and quant_method(checkpoint) == "modelopt":
             module = name
         elif leaf not in ("weight", "weight_packed"):
             raise unsupported(f"{header.dtype} weights such as {name}")
@@ -96,9 +102,9 @@ def _input_rounding(
     # MLA caches the input of kv_b_proj as it is, and decodes with that weight dequantised.
     if inputs is None or fused.endswith((f".{LATENT_UP}", ".embed_tokens")):
         return None
-    scales = [matrix.beside("input_scale") for matrix in matrices if inputs.static]
-    offset = inputs.static and not inputs.symmetric
-    zero_points = [matrix.beside("input_zero_point") for matrix in matrices if offset]
+    scales = [matrix.companion_name("input_scale") for matrix in matrices if inputs.static]
+    asymmetric = inputs.static and not inputs.symmetric
+    zero_points = [matrix.companion_name("input_zero_point") for matrix in matrices if asymmetric]
     return partial(_rounding, inputs, fused, scales, zero_points)
 
 

@@ -12,12 +12,12 @@ from kvcalib.errors import CALIBRATE_UNQUANTISED, UnsupportedError
 
 from .rounding import Rounding
 
-# Those whose arguments begin with the input and the weight.
-_PRODUCTS = {"linear", "matmul", "mm", "bmm", "grouped_mm", "grouped_mm_fallback"}
+# torch functions whose first two arguments are the input and the weight.
+_MATMULS = {"linear", "matmul", "mm", "bmm", "grouped_mm", "grouped_mm_fallback"}
 
 
 def round_inputs(model: nn.Module, roundings: Mapping[str, Rounding], undo: ExitStack) -> None:
-    """`roundings` is keyed by the name, in `model`, of the weight that the input meets."""
+    """`roundings` is keyed by the name, in `model`, of the weight that multiplies the input."""
     siblings = defaultdict(list)
     stacks: dict[str, dict[str, Rounding]] = defaultdict(dict)
     for name, rounding in roundings.items():
@@ -38,7 +38,7 @@ def round_inputs(model: nn.Module, roundings: Mapping[str, Rounding], undo: Exit
 
 
 def _shared_hook(rounding: Rounding, users: int) -> Callable[[nn.Module, Any], Any]:
-    """q, k and v, or gate and up, get one tensor: round it once, and let go after the last."""
+    """q, k and v (or gate and up) share one input: round it once, and free it after the last."""
     waiting: list[tuple[Tensor, Tensor]] = []
 
     def hook(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -52,34 +52,34 @@ def _shared_hook(rounding: Rounding, users: int) -> Callable[[nn.Module, Any], A
 class _ExpertInputs(TorchFunctionMode):
     """Stacked experts are bare parameters, with no module between the two products to hook.
 
-    So, while their block runs, round what is multiplied by a view of one. The router's input and
-    the residual stay as they are.
+    So while their block runs, intercept each matmul by an expert's weight and round its input.
+    The router's input and the residual stay as they are.
     """
 
     def __init__(self, model: nn.Module, roundings: Mapping[str, Rounding]) -> None:
         super().__init__()
         self.roundings = roundings
         self.names = {_address(model.get_parameter(name)): name for name in roundings}
-        self.unmet: set[str] = set()
+        self.not_rounded: set[str] = set()
         self.active = ExitStack()
 
     def start(self, block: nn.Module, args: Any) -> None:
-        self.unmet = set(self.roundings)
+        self.not_rounded = set(self.roundings)
         self.active.enter_context(self)
 
     def stop(self, block: nn.Module, args: Any, output: Any) -> None:
         self.active.close()
         failed = output is None
-        if self.unmet and not failed:
+        if self.not_rounded and not failed:
             raise UnsupportedError(
-                f"kvcalib cannot round the inputs of {min(self.unmet)} as the engine does.",
+                f"kvcalib cannot round the inputs of {min(self.not_rounded)} as the engine does.",
                 CALIBRATE_UNQUANTISED,
             )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = getattr(func, "__name__", "").strip("_") in _PRODUCTS and len(args) > 1
-        if is_product and (name := self.names.get(_address(args[1]))):
-            self.unmet.discard(name)
+        is_matmul = getattr(func, "__name__", "").strip("_") in _MATMULS and len(args) > 1
+        if is_matmul and (name := self.names.get(_address(args[1]))):
+            self.not_rounded.discard(name)
             args = (self.roundings[name](args[0]), *args[1:])
         return func(*args, **kwargs or {})
 

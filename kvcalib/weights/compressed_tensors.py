@@ -2,7 +2,7 @@
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quantization_config
-from kvcalib.checkpoint.projections import PACKED
+from kvcalib.checkpoint.projections import PACKED, Q
 
 from .scheme import (
     PER_CHANNEL,
@@ -45,9 +45,9 @@ def schemes(checkpoint: Checkpoint) -> SchemeLookup:
 
 def _scheme(module: str, group: Json, form: object) -> WeightScheme | None:
     weights, inputs = setting(group, "weights", dict), setting(group, "input_activations", dict)
-    # On q, k and v, quantised outputs are how early releases declared the cache.
+    # Early releases declared an fp8 cache as quantised outputs of q, k and v, so allow those.
     leaf = module.rpartition(".")[2]
-    if group.get("output_activations") and PACKED.get(leaf, leaf) != "qkv_proj":
+    if group.get("output_activations") and PACKED.get(leaf, leaf) != PACKED[Q]:
         raise unsupported(f"the quantised outputs of {module}")
     if not weights:
         if inputs:
@@ -56,9 +56,13 @@ def _scheme(module: str, group: Json, form: object) -> WeightScheme | None:
     kind = (weights.get("type"), weights.get("num_bits"))
     tile, symmetric = _tile(weights), bool(weights.get("symmetric", True))
     if kind == ("float", 4) and form == "nvfp4-pack-quantized" and tile == (1, 16):
-        idle = ("input_global_scale",)  # Hopper has no FP4 units: activations stay 16-bit
+        unused_tensors = ("input_global_scale",)  # Hopper has no FP4 units: activations stay 16-bit
         return WeightScheme(
-            "nvfp4", tile, global_scale="weight_global_scale", global_divides=True, idle=idle
+            "nvfp4",
+            tile,
+            global_scale="weight_global_scale",
+            global_divides=True,
+            unused_tensors=unused_tensors,
         )
     if kind == ("float", 8) and form in _UNPACKED and symmetric:
         return WeightScheme("fp8", tile, _inputs(inputs, tile))

@@ -1,12 +1,9 @@
 """From stored values to an [..., out, in] matrix, in place where possible and with no host sync."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-
-from kvcalib.errors import UnsupportedError
 
 from .scheme import Tile
 
@@ -41,21 +38,13 @@ def unpack_fp4(packed: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def unpack_integers(packed: Tensor, bits: int, shape: tuple[int, int], axis: int) -> Tensor:
-    """compressed-tensors' int32 words, packed along `axis`, as int8."""
-    if bits == 8:  # its general routine waits for the device, and whole bytes need none
-        words = packed.movedim(axis, 1).contiguous().unsqueeze(-1)
-        values = (words.view(torch.uint8) ^ 0x80).view(torch.int8).flatten(1)
-        return values[:, : shape[axis]].movedim(1, axis)
-    unpacked: Tensor = int4_unpacker()(packed, bits, torch.Size(shape), packed_dim=axis)
-    return unpacked
+    """compressed-tensors' int32 words of 4-bit or 8-bit numbers, packed along `axis`, as int8.
 
-
-def int4_unpacker() -> Any:
-    try:
-        from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
-    except ImportError as error:
-        raise UnsupportedError(
-            f"Packed INT4 weights need the compressed-tensors package: {error}.",
-            "Run `pip install 'compressed-tensors>=0.20'`.",
-        ) from error
-    return unpack_from_int32
+    A word holds its first number in its lowest bits, and each number is offset to be unsigned.
+    """
+    words = packed.movedim(axis, 1).contiguous().unsqueeze(-1)
+    unsigned = words.view(torch.uint8)
+    if bits == 4:
+        unsigned = torch.stack((unsigned & 0x0F, unsigned >> 4), dim=-1)
+    values = (unsigned - 2 ** (bits - 1)).view(torch.int8).flatten(1)
+    return values[:, : shape[axis]].movedim(1, axis)

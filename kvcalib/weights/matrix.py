@@ -10,7 +10,7 @@ from torch import Tensor
 from kvcalib.checkpoint import shards
 from kvcalib.errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
 
-from .decode import apply_by_tile, int4_unpacker, unpack_fp4, unpack_integers
+from .decode import apply_by_tile, unpack_fp4, unpack_integers
 from .scheme import PER_CHANNEL, PER_TENSOR, WeightScheme, unsupported
 from .weight import Stored
 
@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 Allowed = tuple[tuple[str, ...], list[Shape]]
 
 FLOATS = ("F32", "BF16", "F16", "F64")
-_ONE: list[Shape] = [(), (1,), (1, 1)]
+_SCALAR_SHAPES: list[Shape] = [(), (1,), (1, 1)]
 # Each element type's dtype on disk, and the count of values in one stored item.
 _STORAGE = {
     "fp8": ("F8_E4M3", 1),
@@ -42,39 +42,45 @@ class Matrix:
 
     @property
     def name(self) -> str:
-        """As the unquantised model has it."""
+        """The weight's name in the unquantised model."""
         return self.header.name.removesuffix("_packed")
 
-    def beside(self, role: str) -> str:
+    def companion_name(self, role: str) -> str:
+        """The name of a tensor stored with this weight; `role` is such as `weight_scale`."""
         return f"{self.name}_{role}" if self.stacked else f"{self.name.rpartition('.')[0]}.{role}"
 
     def parts(self, headers: Mapping[str, shards.TensorInfo]) -> tuple[str, ...]:
-        """The names of its stored tensors. Raises unless each is there, as the scheme has it."""
+        """The names of its stored tensors. Raises if one is missing or does not fit the scheme."""
         dtype, _ = _STORAGE[self.scheme.element]
         if self.header.dtype != dtype or len(self.header.shape) != 2 + self.stacked:
-            raise _misfit(self.header, f"{self.scheme.element} weights, stored as {dtype}")
+            raise _mismatch(self.header, f"{self.scheme.element} weights, stored as {dtype}")
         if self.stacked and self.scheme.element != "nvfp4" and self.scheme.tile != PER_TENSOR:
             raise unsupported(f"stacked experts with FP8 scales by channel or block: {self.name}")
-        if self.scheme.element == "int4-packed":
-            int4_unpacker()
         names = [self.header.name]
         for role, (dtypes, shapes) in self._companions().items():
-            if (header := headers.get(self.beside(role))) is None:
+            if (header := headers.get(self.companion_name(role))) is None:
                 raise CheckpointError(
-                    f"{self.header.name} is quantised, but {self.beside(role)} is missing.",
+                    f"{self.header.name} is quantised, but {self.companion_name(role)} is missing.",
                     CHECK_SHARDS,
                 )
             if header.dtype not in dtypes or header.shape not in shapes:
-                raise _misfit(header, f"{dtypes[0]} {list(shapes[0])}")
+                raise _mismatch(header, f"{dtypes[0]} {list(shapes[0])}")
             names.append(header.name)
-        return (*names, *(name for name in map(self.beside, self.scheme.idle) if name in headers))
+        return (
+            *names,
+            *(
+                name
+                for name in map(self.companion_name, self.scheme.unused_tensors)
+                if name in headers
+            ),
+        )
 
     def decode(self, stored: Stored, dtype: torch.dtype) -> Tensor:
         """Every stored value is exact in 16 bits, so the product is rounded only once."""
         scheme = self.scheme
 
         def read(role: str) -> Tensor:
-            return stored[self.beside(role)]
+            return stored[self.companion_name(role)]
 
         values, scale = stored[self.header.name], read(scheme.scale).float()
         if self.stacked:
@@ -100,7 +106,7 @@ class Matrix:
 
     @property
     def _bits(self) -> int:
-        """Of each integer in a packed word; 0 for the other element types."""
+        """The width of each integer in a packed word; 0 for the other element types."""
         dtype, count = _STORAGE[self.scheme.element]
         return 32 // count if dtype == "I32" else 0
 
@@ -111,38 +117,45 @@ class Matrix:
 
     @cached_property
     def _grid(self) -> tuple[int, int]:
+        """The number of tiles along each axis, which is the shape of the scales."""
         (rows, columns), (height, width) = self._shape, self.scheme.tile
         return -(-rows // height) if height else 1, -(-columns // width) if width else 1
 
     def _companions(self) -> dict[str, Allowed]:
         """By role: the dtypes and the shapes that are allowed, the usual one first."""
-        scheme, (down, across) = self.scheme, self._grid
-        shapes: list[Shape] = [(down, across), (down, 1, across, 1)]  # the latter is ModelOpt's
+        scheme, (tile_rows, tile_columns) = self.scheme, self._grid
+        shapes: list[Shape] = [
+            (tile_rows, tile_columns),
+            (tile_rows, 1, tile_columns, 1),
+        ]  # ModelOpt's
         if scheme.tile == PER_TENSOR:
-            shapes = _ONE
+            shapes = _SCALAR_SHAPES
         elif self.stacked:
-            shapes = [(self.header.shape[0], across, down)]
+            shapes = [(self.header.shape[0], tile_columns, tile_rows)]
         elif scheme.tile == PER_CHANNEL:
-            shapes = [(down, 1), (down,)]
+            shapes = [(tile_rows, 1), (tile_rows,)]
         dtypes = ("F8_E4M3",) if scheme.element == "nvfp4" else FLOATS
-        due: dict[str, Allowed] = {scheme.scale: (dtypes, shapes)}
+        expected: dict[str, Allowed] = {scheme.scale: (dtypes, shapes)}
         if scheme.global_scale:
-            due[scheme.global_scale] = FLOATS, _ONE
+            expected[scheme.global_scale] = FLOATS, _SCALAR_SHAPES
         if self._bits:
-            due["weight_shape"] = ("I64", "I32"), [(2,)]
+            expected["weight_shape"] = ("I64", "I32"), [(2,)]
         if not scheme.symmetric:
-            due["weight_zero_point"] = ("I32",), [(-(-down * self._bits // 32), across)]
+            expected["weight_zero_point"] = (
+                ("I32",),
+                [(-(-tile_rows * self._bits // 32), tile_columns)],
+            )
         if scheme.reordered:
-            due["weight_g_idx"] = ("I32", "I64"), [self._shape[1:]]
+            expected["weight_g_idx"] = ("I32", "I64"), [self._shape[1:]]
         if scheme.inputs and scheme.inputs.static:
-            due["input_scale"] = FLOATS, _ONE
+            expected["input_scale"] = FLOATS, _SCALAR_SHAPES
             if not scheme.inputs.symmetric:
-                due["input_zero_point"] = ("I8", "I32"), _ONE
-        return due
+                expected["input_zero_point"] = ("I8", "I32"), _SCALAR_SHAPES
+        return expected
 
 
-def _misfit(header: shards.TensorInfo, due: str) -> CheckpointError:
+def _mismatch(header: shards.TensorInfo, expected: str) -> CheckpointError:
+    found = f"{header.dtype} {list(header.shape)}"
     return CheckpointError(
-        f"{header.name} is {header.dtype} {list(header.shape)}, but the config calls for {due}.",
-        MATCH_CONFIG,
+        f"{header.name} is {found}, but the config calls for {expected}.", MATCH_CONFIG
     )

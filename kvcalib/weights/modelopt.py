@@ -17,7 +17,9 @@ from .scheme import (
 )
 
 # Hopper has no FP4 units, so vLLM runs NVFP4 through Marlin with 16-bit activations.
-_NVFP4 = WeightScheme("nvfp4", (1, 16), global_scale="weight_scale_2", idle=("input_scale",))
+_NVFP4 = WeightScheme(
+    "nvfp4", (1, 16), global_scale="weight_scale_2", unused_tensors=("input_scale",)
+)
 _ALGORITHMS = {
     "FP8": WeightScheme("fp8", PER_TENSOR, Inputs("fp8", static=True)),
     "FP8_PER_CHANNEL_PER_TOKEN": WeightScheme("fp8", PER_CHANNEL, Inputs("fp8", static=False)),

@@ -19,8 +19,8 @@ _ELEMENTS_AT_ONCE = 1 << 26  # bounds the float32 copy at 256 MB
 class Rounding:
     """Maps [..., channels] to the same shape and dtype. No token's result depends on another's.
 
-    `matrix` names what the engine fuses this weight into. `scales` and `zero_points` are the
-    static ones of all of that matrix's parts.
+    `matrix` names the fused matrix that the engine puts this weight in, such as Q, K and V's.
+    `scales` and `zero_points` are the static input parameters of every weight in that matrix.
     """
 
     inputs: Inputs
@@ -41,11 +41,11 @@ class Rounding:
         return rounded.view(x.shape)
 
     def _round(self, x: Tensor, out: Tensor) -> None:
-        # A float32 scale that has axes makes each product float32, with no copy of x before it.
+        # The scale is float32 and not 0-d, so the product is float32 without first copying x.
         scale, zero_point = self._static if self.inputs.static else self._dynamic(x)
         steps = x * scale.reciprocal()
         if self.inputs.element == "fp8":
-            steps = steps.clamp_(-E4M3.largest, E4M3.largest).to(torch.float8_e4m3fn)
+            steps = steps.clamp_(-E4M3.largest, E4M3.largest).to(getattr(torch, E4M3.torch_dtype))
         elif zero_point is None:
             steps.round_().clamp_(-128, 127)
         else:
@@ -68,7 +68,7 @@ class Rounding:
         scales = _joined(self.scales)
         if not self.zero_points:
             scale = scales.amax(0, keepdim=True)
-            # An unusable scale would zero every input unnoticed. NaN stops the run.
+            # A scale of 0 or less would silently zero every input, whereas NaN stops the run.
             return scale.where(scale > 0, torch.nan), None
         zero_points = _joined(self.zero_points)
         high = (scales * (127 - zero_points)).amax(0, keepdim=True)

@@ -29,9 +29,10 @@ class Inputs:
 
 @dataclass(frozen=True)
 class WeightScheme:
-    """`scale` and `global_scale` name tensors beside the weight; the latter may be a divisor.
+    """How one weight is quantised. `scale` and `global_scale` name tensors stored beside it.
 
-    `idle` names tensors that may lie there too, and that an H100 does not use.
+    The global scale multiplies, or divides if `global_divides`. `reordered` is GPTQ's actorder.
+    `unused_tensors` may be stored too, but an H100 does not use them.
     """
 
     element: Literal["fp8", "int8", "int4-packed", "int8-packed", "nvfp4"]
@@ -42,7 +43,7 @@ class WeightScheme:
     global_divides: bool = False
     symmetric: bool = True
     reordered: bool = False
-    idle: tuple[str, ...] = ()
+    unused_tensors: tuple[str, ...] = ()
 
 
 # From a module's name on disk to its scheme, or to None if the config leaves it unquantised.
@@ -62,8 +63,8 @@ def setting(block: Any, key: str, kind: type) -> Any:
 
 
 def sizes(key: str, values: Any, count: int) -> tuple[int, ...]:
-    sound = isinstance(values, list) and all(type(v) is int and v > 0 for v in values)
-    if not sound or len(values) != count:
+    valid = isinstance(values, list) and all(type(v) is int and v > 0 for v in values)
+    if not valid or len(values) != count:
         raise _malformed(key, values)
     return tuple(values)
 
@@ -77,7 +78,7 @@ def aliases(module: str) -> list[str]:
 
 
 def matcher(patterns: Iterable[Any]) -> Callable[[str], bool]:
-    """Tests a module against `re:` patterns, globs, and names of it or of a module around it."""
+    """Whether a module matches a `re:` pattern or a glob, or it or a parent is named."""
     names, expressions = set(), []
     for pattern in map(str, patterns):
         if pattern.startswith("re:"):

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from .rounding import Rounding
 
-__all__ = ["Rounding", "Stored", "Weight", "plain"]
-
 Stored = Mapping[str, Tensor]
 
 
@@ -26,5 +24,5 @@ class Weight:
     input_rounding: Callable[[Stored], Rounding] | None = None
 
 
-def plain(name: str) -> Weight:
+def unquantised(name: str) -> Weight:
     return Weight((name,), lambda stored, dtype: stored[name])

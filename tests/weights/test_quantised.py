@@ -325,15 +325,13 @@ def test_pickled_weights_are_refused(base, data, tmp_path):
         calibrated(source, tmp_path / "out", data)
 
 
-def test_only_packed_int4_needs_compressed_tensors(base, data, tmp_path, monkeypatch):
-    packed = quantise(base, tmp_path / "int4", "ct-int4").folder
-    fp8 = quantise(base, tmp_path / "fp8", "ct-fp8-channel").folder
-    expected = calibrated(fp8, tmp_path / "with", data)
+@pytest.mark.parametrize("form", ["ct-fp8-channel", "ct-int4", "ct-int4-zero-point"])
+def test_calibration_does_not_need_compressed_tensors(form, base, data, tmp_path, monkeypatch):
+    source = quantise(base, tmp_path / "source", form).folder
+    expected = calibrated(source, tmp_path / "with", data)
     for name in [name for name in sys.modules if name.startswith("compressed_tensors")]:
         monkeypatch.setitem(sys.modules, name, None)
-    assert (calibrated(fp8, tmp_path / "without", data) == expected).all()
-    with pytest.raises(UnsupportedError, match="need the compressed-tensors package"):
-        calibrated(packed, tmp_path / "out", data)
+    assert (calibrated(source, tmp_path / "without", data) == expected).all()
 
 
 def test_modelopt_may_have_its_side_file_alone(base, data, tmp_path):
