@@ -1,4 +1,8 @@
-"""vLLM's real loader, run on a CPU by load.py."""
+"""The real vLLM, as the oracle for kvcalib's predictions.
+
+setup.sh and load.py run its loader on a CPU, and the functions here call them. pack.sh and
+unpack.sh take the whole engine to a GPU host. tests/fixtures/vllm/ has a real server's replies.
+"""
 
 import json
 import os
