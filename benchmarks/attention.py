@@ -18,8 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kvcalib.attention import fp8, paged_attention, reference
-from tests.support.paged import make_problem, relative_error
 
+from .paged import make_problem, relative_error
 from .table import write_csv
 
 # (batch, length, query heads, head size, page size); always 8 KV heads.

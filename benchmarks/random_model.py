@@ -19,7 +19,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tests.support.models import save_tokenizer
+from .tiny_models import save_tokenizer
 
 _LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _LLAMA |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}}
