@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.hollow import write_hollow_checkpoint
 from kvcalib import engines
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import open_checkpoint
@@ -20,7 +21,6 @@ from kvcalib.findings import passes
 from tests.engines.vllm_cases import Case, build
 from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
-from tests.support.hollow import write_hollow_checkpoint
 from tests.support.models import edit_json, edit_tensors
 
 LAST = "model.layers.1.self_attn"

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.paged import relative_error
 from tests.support.models import save_model
-from tests.support.paged import relative_error
 
 pytestmark = pytest.mark.gpu
 
