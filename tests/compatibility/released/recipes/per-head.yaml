@@ -1,0 +1,3 @@
+# One scale for each KV head in place of one for the layer.
+#   kvcalib calibrate MODEL -o DIR --recipe per-head
+granularity: head

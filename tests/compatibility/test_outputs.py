@@ -1,0 +1,105 @@
+"""Checkpoints, records and recipes that the release wrote still open whole."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kvcalib
+from tests.support.checkpoints import read_tensors
+
+from . import jobs
+
+OUTPUTS, RECIPES = jobs.recorded("outputs"), jobs.recorded("recipes")
+QUICK = {"no_verify": True, "device": "cpu"}
+
+
+@pytest.fixture(params=OUTPUTS)
+def output(request, tmp_path):
+    return jobs.restore_output(request.param, tmp_path / request.param)
+
+
+def record_of(folder):
+    return json.loads((folder / "kvcalib.json").read_text())
+
+
+def calibration_of(folder):
+    """The record of the run that measured a folder's scales, which `apply` keeps inside its own."""
+    record = record_of(folder)
+    return record["calibration"] if record["command"] == "apply" else record
+
+
+def assert_same_verdicts(folder, name):
+    for engine, verdict in OUTPUTS[name]["verdicts"].items():
+        assert verdict["ok"] and jobs.static_verdict(folder, engine) == verdict
+
+
+def assert_same_weights(new, old):
+    new, old = read_tensors(new), read_tensors(old)
+    for name in (name for name in old if name.endswith(".weight")):
+        assert torch.equal(new[name].view(torch.uint8), old[name].view(torch.uint8)), name
+
+
+def test_an_output_verifies_as_it_did(output, tmp_path):
+    assert_same_verdicts(output, output.name)
+    kl = jobs.measured(output, tmp_path).quality.kl
+    assert kl == pytest.approx(OUTPUTS[output.name]["kl"], rel=0.1)
+
+
+def test_repairing_an_output_keeps_its_scales_weights_and_history(output, tmp_path):
+    engines = list(OUTPUTS[output.name]["verdicts"])
+    repaired = kvcalib.apply(output, output, tmp_path / "repaired", engine=engines).output
+    assert_same_verdicts(repaired, output.name)
+    assert_same_weights(repaired, output)
+    assert calibration_of(repaired).items() >= calibration_of(output).items()
+    assert record_of(repaired)["alignments"] == record_of(output)["alignments"]
+
+
+def test_an_output_s_scales_move_to_another_model(tmp_path):
+    output = jobs.restore_output("search", tmp_path / "search")
+    kvcalib.apply(output, jobs.CHECKPOINTS / "llmc-fp8-weights", tmp_path / "moved")
+    assert_same_verdicts(tmp_path / "moved", "apply")
+
+
+def test_aligned_scales_are_still_refused_for_unaligned_weights(tmp_path):
+    output = jobs.restore_output("align", tmp_path / "align")
+    with pytest.raises(kvcalib.KvcalibError, match="align"):
+        kvcalib.apply(output, jobs.BASE, tmp_path / "moved")
+
+
+def test_an_output_recalibrates_in_place(output, tmp_path):
+    original = jobs.restore_output(output.name, tmp_path / "original")
+    verdicts = OUTPUTS[output.name]["verdicts"]
+    options = jobs.SHORT | QUICK | {"method": "amax", "headroom": 8, "engine": list(verdicts)}
+    assert kvcalib.calibrate(output, in_place=True, **options).ok
+    for engine, old in verdicts.items():
+        new = jobs.static_verdict(output, engine)
+        assert new["ok"] and new["scales"]["0.k_scale"][0] > max(old["scales"]["0.k_scale"])
+    assert_same_weights(output, original)
+    assert record_of(output)["alignments"] == record_of(original)["alignments"]
+
+
+def test_an_output_repeats_its_run_as_a_recipe(output, tmp_path):
+    model = output if output.name == "side-file" else jobs.BASE
+    result = kvcalib.calibrate(model, tmp_path / "again", recipe=output / "kvcalib.json", **QUICK)
+    assert result.ok and "tokens-differ" not in {finding.code for finding in result.findings}
+    new, old = record_of(result.output), calibration_of(output)
+    assert new["recipe"].items() >= (old["recipe"] | {"dtype": old["compute_dtype"]}).items()
+    assert new["tokens"].items() >= old["tokens"].items()
+    assert new.keys() >= old.keys()
+    # V is the one tensor that alignment, whose choices may vary by CPU, leaves as it is.
+    expected = [pytest.approx(layer["v_amax"], rel=0.02) for layer in old["layers"]]
+    assert [layer["v_amax"] for layer in new["layers"]] == expected
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_shipped_recipe_means_what_it_did_as_a_file_and_by_name(name, tmp_path):
+    for index, recipe in enumerate((jobs.RELEASED / f"recipes/{name}.yaml", name)):
+        assert jobs.recipe_in_effect(recipe, tmp_path / str(index)).items() >= RECIPES[name].items()
+
+
+def test_the_recipes_command_lists_them_all():
+    listing = subprocess.check_output([sys.executable, "-m", "kvcalib", "recipes"], text=True)
+    assert set(listing.split()) >= set(RECIPES)
