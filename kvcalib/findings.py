@@ -1,7 +1,7 @@
 """Findings: one fact about a checkpoint, with a stable code that docs/findings.md explains."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import groupby
@@ -23,13 +23,17 @@ class Finding:
 
 
 class Code(StrEnum):
-    """Every finding's code, with its usual severity. A test holds docs/findings.md to this."""
+    """Every finding's code, with the severities that it can have, the usual one first.
+
+    A test holds docs/findings.md to this table.
+    """
 
     severity: Severity
+    severities: tuple[Severity, ...]
 
-    def __new__(cls, code: str, severity: Severity) -> "Code":
+    def __new__(cls, code: str, *severities: Severity) -> "Code":
         member = str.__new__(cls, code)
-        member._value_, member.severity = code, severity
+        member._value_, member.severity, member.severities = code, severities[0], severities
         return member
 
     def finding(
@@ -52,7 +56,7 @@ class Code(StrEnum):
     OTHER_CACHE_FORMAT = "other-cache-format", "error"
     UNDECLARED_SCALES = "undeclared-scales", "error"
     UNLISTED_SHARD = "unlisted-shard", "error"
-    CONFIG_CONFLICT = "config-conflict", "error"
+    CONFIG_CONFLICT = "config-conflict", "error", "warning", "info"
     PLACEHOLDER_SCALES = "placeholder-scales", "warning"
     MISSING_Q_SCALE = "missing-q-scale", "info"
     DRAFT_LAYER = "draft-layer", "info"
@@ -91,12 +95,21 @@ class Code(StrEnum):
     # Measured quality
     HIGH_KL = "high-kl", "error"
     HIGH_DECODE_KL = "high-decode-kl", "error"
+    HIGH_POSITION_KL = "high-position-kl", "error"
+    HIGH_KIND_KL = "high-kind-kl", "error"
+    HIGH_WEIGHTS_KL = "high-weights-kl", "error"
     CLIPPING = "clipping", "error"
     UNDERFLOW = "underflow", "error"
     QUERY_OVERFLOW = "query-overflow", "error"
     PREFILL_MISMATCH = "prefill-mismatch", "error"
     DECODE_MISMATCH = "decode-mismatch", "error"
+    HUGE_SCORES = "huge-scores", "error"
     UNIT_SCALE_UNSAFE = "unit-scale-unsafe", "error"
+    NONSENSE_MODEL = "nonsense-model", "warning", "error"
+    TOO_LITTLE_TEXT = "too-little-text", "warning"
+    CALIBRATION_ROWS = "calibration-rows", "warning", "info"
+    CONTENT_LEFT_OUT = "content-left-out", "warning"
+    WORSE_THAN_UNSCALED = "worse-than-unscaled", "warning"
     ATTENTION_ERROR = "attention-error", "warning"
     LENGTH_NOT_REACHED = "length-not-reached", "warning"
     UNIT_SCALE_SAFE = "unit-scale-safe", "info"
@@ -144,9 +157,15 @@ class FindingGroup:
         return ", ".join(filter(None, [self.finding.engine, layers]))
 
 
-def passes(findings: Iterable[Finding], *, strict: bool = False) -> bool:
-    failing = ("error", "warning") if strict else ("error",)
-    return not any(finding.severity in failing for finding in findings)
+def passes(
+    findings: Iterable[Finding], *, strict: bool = False, allowed: Collection[str] = ()
+) -> bool:
+    """An error always fails. A warning fails if `strict`, unless its code is `allowed`."""
+    return not any(
+        finding.severity == "error"
+        or (finding.severity == "warning" and strict and finding.code not in allowed)
+        for finding in findings
+    )
 
 
 def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:

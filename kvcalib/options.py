@@ -1,7 +1,7 @@
 """Every option, once. Flags, recipes and Python calls all fill these models."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from os import PathLike, fsencode, fspath
 from pathlib import Path
@@ -11,13 +11,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from pydantic.fields import FieldInfo
 
 from kvcalib.errors import OptionError
+from kvcalib.findings import Code
 
 T = TypeVar("T")
 Source = str | Path
+# A path or a hub id; or, from Python, a list of rows or a `datasets.Dataset`.
+DataSource = str | Iterable[Any]
 
 DEFAULT_LENGTH = 2048
 HELD_OUT_SAMPLES = 16
 MAX_KL = 0.05
+_WARNINGS = sorted(code.value for code in Code if "warning" in code.severities)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,19 @@ def _name(value: Any) -> Any:
 def _names(value: Any) -> tuple[str, ...]:
     values = value if isinstance(value, list | tuple) else [value]
     return tuple(fspath(_name(item)) for item in values)
+
+
+def _warning_codes(value: Any) -> tuple[str, ...]:
+    if not set(codes := _names(value)) <= set(_WARNINGS):
+        raise ValueError(value)
+    return codes
+
+
+def _data_sources(value: Any) -> tuple[DataSource, ...]:
+    """Names, or rows in memory: a list of dictionaries is one source, and so is a Dataset."""
+    is_list = isinstance(value, list | tuple)
+    values = value if is_list and not any(type(item) is dict for item in value) else [value]
+    return tuple(_names(item)[0] if isinstance(item, str | PathLike) else item for item in values)
 
 
 def _as_given(value: Any) -> Any:
@@ -101,6 +118,8 @@ class Options(BaseModel):
     def _refusal(cls, name: str, value: object) -> Exception:
         if (field := cls.public().get(name)) is None:
             return TypeError(f"unexpected keyword argument {name!r}")
+        if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+            value = ", ".join(value)
         plain = isinstance(value, str | int | float | None)
         shown = f"{value!r:.80}" if plain else type(value).__name__
         expects = marker(field, Expects) or Expects("another value")
@@ -111,7 +130,9 @@ class DataOptions(Options):
     """Which rows run through the model."""
 
     data: Annotated[
-        Names,
+        tuple[DataSource, ...],
+        PlainValidator(_data_sources),
+        Expects("a name, a list of names, a list of rows or a Dataset"),
         Flag(
             "Data",
             "File, folder or hub OWNER/NAME[:CONFIG[:SPLIT]]; repeatable. Default: built in.",
@@ -205,7 +226,25 @@ class OutputOptions(Options):
     ] = False
 
 
-class CalibrateOptions(Recipe, RunOptions, OutputOptions):
+class VerdictOptions(Options):
+    """What passes."""
+
+    max_kl: Annotated[
+        Number,
+        Field(ge=0),
+        Expects("a number of at least 0"),
+        Flag("Verdict", "Most KL, in nats a token.", "X"),
+    ] = MAX_KL
+    strict: Annotated[Switch, Flag("Verdict", "Fail on warnings too.")] = False
+    allow: Annotated[
+        tuple[str, ...],
+        PlainValidator(_warning_codes),
+        Expects(f"a warning's code, since errors cannot be allowed: {', '.join(_WARNINGS)}"),
+        Flag("Verdict", "Under --strict, let this warning pass; repeatable.", "CODE"),
+    ] = ()
+
+
+class CalibrateOptions(Recipe, RunOptions, OutputOptions, VerdictOptions):
     model: Model
     recipe: Annotated[
         Name | None, Flag("Scales", "Options from YAML or a kvcalib.json; flags win.", "NAME|FILE")
@@ -214,7 +253,7 @@ class CalibrateOptions(Recipe, RunOptions, OutputOptions):
     no_verify: Annotated[Switch, Flag("Verdict", "Skip the measured check.")] = False
 
 
-class VerifyOptions(RunOptions, DataOptions, EngineOptions):
+class VerifyOptions(RunOptions, DataOptions, EngineOptions, VerdictOptions):
     checkpoint: Model
     samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = HELD_OUT_SAMPLES
     kv_cache_dtype: Annotated[
@@ -233,14 +272,11 @@ class VerifyOptions(RunOptions, DataOptions, EngineOptions):
     served_model: Annotated[
         str | None, Flag("Engine", "The model's name on the server.", "NAME")
     ] = None
+    reference: Annotated[
+        Name | None,
+        Flag("Verdict", "Measure the KL from this model, such as the bf16 original.", "MODEL"),
+    ] = None
     static: Annotated[Switch, Flag("Verdict", "Read configs and scales only.")] = False
-    max_kl: Annotated[
-        Number,
-        Field(ge=0),
-        Expects("a number of at least 0"),
-        Flag("Verdict", "Most KL, in nats a token.", "X"),
-    ] = MAX_KL
-    strict: Annotated[Switch, Flag("Verdict", "Fail on warnings too.")] = False
 
 
 class ApplyOptions(EngineOptions, OutputOptions):

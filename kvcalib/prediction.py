@@ -38,6 +38,9 @@ class Prediction:
     fp8_query_in_prefill: bool
     fp8_query_in_decode: bool
     findings: tuple[Finding, ...] = ()
+    gpu: str = "h100"
+    observed: bool = False
+    guesses: tuple[str, ...] = ()
 
     @property
     def intake(self) -> ScaleRoute:

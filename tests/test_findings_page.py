@@ -10,18 +10,18 @@ SEVERITIES = re.compile(r"(error|warning|info)((, | or )(error|warning|info))*")
 
 
 def documented():
-    """Each row's code and its usual severity, which the page names first.
+    """Each row's code and its severities, the usual one first.
 
     The table of jobs that cannot be done has no such column, since all of those are errors.
     """
     page = (ROOT / "docs/findings.md").read_text()
     for code, cell in re.findall(r"^\| `([^`]+)` \| ([^|]*) \|", page, re.MULTILINE):
         severities = SEVERITIES.fullmatch(cell)
-        yield code, severities[1] if severities else "error"
+        yield code, tuple(re.split(", | or ", cell)) if severities else ("error",)
 
 
 def test_the_page_lists_each_code_once_with_its_severity():
-    assert sorted(documented()) == sorted((code.value, code.severity) for code in Code)
+    assert sorted(documented()) == sorted((code.value, code.severities) for code in Code)
 
 
 def test_the_source_raises_every_code_of_the_table():

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.write import choose_destination, reserved
+from kvcalib.data.sources import local_paths
 from kvcalib.errors import OptionError
 from kvcalib.options import CalibrateOptions, Source, takes
 from kvcalib.progress import Progress, silent
@@ -44,7 +45,7 @@ def calibrate(
             options.output,
             in_place=options.in_place,
             force=options.force,
-            data=options.data,
+            data=[str(path) for source in options.data for path in local_paths(source)],
         )
         with ranks.leader_holds(nullcontext() if options.dry_run else reserved(destination)):
             planned = plan_output(source, destination, options, ranks)

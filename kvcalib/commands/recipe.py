@@ -141,6 +141,8 @@ def _validated(name: str, items: Iterable[tuple[str, Any]]) -> Recipe:
     try:
         recipe = Recipe(**settings)
         engine_specs(recipe.engine)
+        if not all(isinstance(source, str) for source in recipe.data):
+            raise OptionError("data holds more than names.", "Give a name or a list of names.")
     except OptionError as error:
         raise OptionError(f"In {name}, {error}", error.fix) from error
     return recipe
@@ -160,9 +162,10 @@ def _from_record(name: str, record: dict[str, Any], given: Mapping[str, Any]) ->
                 f"{name} records no calibration to repeat.",
                 f"Give the {filenames.RECORD} of a checkpoint whose scales kvcalib measured.",
             )
-    if not given.get("data") and not all(source.startswith(HUB) for source in recipe.data):
+    names = list(map(str, recipe.data))
+    if not given.get("data") and not all(name.startswith(HUB) for name in names):
         raise OptionError(
-            f"{name} was calibrated on {', '.join(recipe.data)}, and keeps no paths.",
+            f"{name} was calibrated on {', '.join(names)}, and keeps no paths.",
             "Name each source again with --data, in that order.",
         )
     same_rows = all(

@@ -1,100 +1,37 @@
-"""The typed results of `calibrate`, `verify` and `apply`, and their JSON form."""
+"""A verdict, what it covers, and its JSON form."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from kvcalib.findings import Finding, passes
 from kvcalib.prediction import Prediction
 from kvcalib.scales import KINDS
 
+from .quality import Advice, Quality
+from .server import ServerGap, ServerInfo
+
 SCHEMA_VERSION = 1
 
 
 @dataclass(frozen=True)
-class TensorQuality:
-    """One layer's Q, K or V. Shares are of its non-zero values."""
+class Subject:
+    """What was judged, and when (UTC). The last four are None if the model did not run.
 
-    amax: float
-    clipped: float
-    underflowed: float
-
-
-@dataclass(frozen=True)
-class LayerQuality:
-    """Errors are relative L2 norms of the attention output.
-
-    `attention_error` is what fp8 costs: exact attention on the rounded inputs against the
-    unrounded. `prefill_error` and `decode_error` are the attention path's own: its output against
-    exact attention on the same rounded inputs. `q` is None where the engine keeps Q in 16 bits.
+    `context` is the most tokens that the model takes, and `revision` its hub commit.
     """
 
-    layer: int
-    q: TensorQuality | None
-    k: TensorQuality
-    v: TensorQuality
-    attention_error: float
-    prefill_error: float
-    decode_error: float
-
-
-@dataclass(frozen=True)
-class PositionQuality:
-    """The tokens at positions `start` to `end`, the latter excluded."""
-
-    start: int
-    end: int
-    tokens: int
-    kl: float
-    kl_decode: float
-
-
-@dataclass(frozen=True)
-class Quality:
-    """Each KL is the mean KL(unquantised || fp8) per token, in nats.
-
-    The intervals are at 95%, over rows: of `kl`, and of the gain `kl_unscaled - kl`.
-    """
-
-    tokens: int
-    rows: int
-    longest_position: int
-    kl: float
-    kl_decode: float
-    kl_unscaled: float
-    kl_interval: tuple[float, float] | None
-    gain_interval: tuple[float, float] | None
-    top1_agreement: float
-    kernel: Literal["triton", "reference"]
-    layers: tuple[LayerQuality, ...]
-    positions: tuple[PositionQuality, ...]
-
-    @property
-    def against_unscaled(self) -> Literal["better", "worse", "alike"]:
-        """How these scales compare with 1.0, beyond the noise between rows."""
-        low, high = self.gain_interval or (0.0, 0.0)
-        if low > 0 or not math.isfinite(self.kl_unscaled):
-            return "better"
-        return "worse" if high < 0 else "alike"
-
-
-@dataclass(frozen=True)
-class LayerCost:
-    layer: int
-    estimated_kl: float
-
-
-@dataclass(frozen=True)
-class Advice:
-    """Layers to leave in 16 bits, the KL measured so, and the share by which the cache grows."""
-
-    skip_layers: tuple[int, ...]
-    kl: float
-    cache_growth: float
-    serve_command: str
-    ranking: tuple[LayerCost, ...]
+    model: str
+    revision: str | None
+    weights_fingerprint: str
+    context: int | None
+    date: str
+    data: str | None = None
+    reference: str | None = None
+    device: str | None = None
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,22 +51,6 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class ServerGap:
-    """Mean absolute log-probability differences from the unquantised model, in nats.
-
-    `gap` is the server's and `own_gap` that of our fp8 path, on the tokens that the server
-    generated after one kind of prompt.
-    """
-
-    prompts: str
-    longest_prompt: int
-    tokens: int
-    gap: float
-    own_gap: float
-    limit: float
-
-
-@dataclass(frozen=True)
 class Result:
     """`quality` is that of the first engine in `qualities`, or None if nothing was measured."""
 
@@ -141,10 +62,32 @@ class Result:
     plan: Plan | None = None
     output: Path | None = None
     strict: bool = False
+    allowed: tuple[str, ...] = ()
+    subject: Subject | None = None
+    server_info: ServerInfo | None = None
 
     @property
     def ok(self) -> bool:
-        return passes(self.findings, strict=self.strict)
+        """No error; under `strict`, no warning either but for the `allowed` codes."""
+        return passes(self.findings, strict=self.strict, allowed=self.allowed)
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether the verdict rests on no guess and on enough text."""
+        return bool(self.engines) and not self.doubts
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the verdict is not confirmed, one phrase for each reason."""
+        doubts = [f"{name}: {guess}" for name, p in self.engines.items() for guess in p.guesses]
+        if (quality := self.quality) and not quality.has_enough_text:
+            needed = quality.limits.distinct_tokens
+            doubts.append(
+                f"{quality.distinct_tokens:,} distinct held-out tokens, of {needed:,} needed"
+            )
+        if quality and quality.is_nonsense:
+            doubts.append("the model does not predict this text even with a 16-bit cache")
+        return doubts
 
     @property
     def quality(self) -> Quality | None:
@@ -163,10 +106,14 @@ class Result:
         document = {
             "schema_version": SCHEMA_VERSION,
             "ok": self.ok,
+            "confirmed": self.confirmed,
+            "doubts": self.doubts,
+            "subject": self.subject and asdict(self.subject),
             "findings": [asdict(finding) for finding in self.findings],
             "engines": {name: self._engine_json(name) for name in self.engines},
             "quality": self.quality and asdict(self.quality),
             "server": self.server and [asdict(gap) for gap in self.server],
+            "server_info": self.server_info and asdict(self.server_info),
             "advice": self.advice and asdict(self.advice),
             "plan": self.plan and asdict(self.plan),
             "output": self.output and str(self.output),
@@ -182,6 +129,9 @@ class Result:
             "serve_command": prediction.serve_command,
             "backend": prediction.backend,
             "basis": prediction.basis,
+            "gpu": prediction.gpu,
+            "observed": prediction.observed,
+            "guesses": prediction.guesses,
             "layers": [asdict(layer) for layer in prediction.layers],
             "quality": quality and asdict(quality),
         }

@@ -1,0 +1,172 @@
+"""What the measured check found, and the limits that it was held to."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvcalib.options import MAX_KL
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits other than the KL's. docs/verify.md gives the measurements behind each.
+
+    A head is faulted for what it clips or underflows, or for its kernel's error, only if that
+    changes the layer's output by `head_effect`. From `range_error` on, no share is too small.
+    """
+
+    clipped: float = 1e-3
+    underflowed: float = 0.10
+    head_effect: float = 0.01
+    range_error: float = 0.10
+    kernel_error: float = 0.05
+    head_kernel_error: float = 0.25
+    attention_error: float = 0.20
+    distinct_tokens: int = 2000
+
+
+@dataclass(frozen=True)
+class TensorQuality:
+    """A layer's or a head's Q, K or V. Shares are of its non-zero values."""
+
+    amax: float
+    clipped: float
+    underflowed: float
+
+
+@dataclass(frozen=True)
+class HeadQuality:
+    """One KV head, with the query heads that read it.
+
+    `output_error` is how much rounding this head changes the layer's output, after the output
+    projection and relative to that output. `range_error` is the part of it that comes from values
+    outside the scale's range. `kernel_error` is the attention path's error in the worse phase,
+    relative to this head's own output, and `kernel_effect` the same relative to the layer's.
+    """
+
+    head: int
+    q: TensorQuality | None
+    k: TensorQuality
+    v: TensorQuality
+    output_error: float
+    range_error: float
+    kernel_error: float
+    kernel_effect: float
+
+
+@dataclass(frozen=True)
+class LayerQuality:
+    """Errors are relative L2 norms of the attention output.
+
+    `attention_error` is what fp8 costs: exact attention on the rounded inputs against the
+    unrounded. `prefill_error` and `decode_error` are the attention path's own: its output against
+    exact attention on the same rounded inputs. `q` is None where the engine keeps Q in 16 bits.
+    `largest_score` is the largest magnitude that the softmax was given.
+    """
+
+    layer: int
+    q: TensorQuality | None
+    k: TensorQuality
+    v: TensorQuality
+    attention_error: float
+    prefill_error: float
+    decode_error: float
+    heads: tuple[HeadQuality, ...] = ()
+    largest_score: float = 0.0
+
+
+@dataclass(frozen=True)
+class PositionQuality:
+    """The tokens at positions `start` to `end`, the latter excluded."""
+
+    start: int
+    end: int
+    tokens: int
+    kl: float
+    kl_decode: float
+
+
+@dataclass(frozen=True)
+class KindQuality:
+    """The rows of one kind of text: a --data source, or a part of the built-in text."""
+
+    kind: str
+    tokens: int
+    kl: float
+    kl_decode: float
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Each KL is the mean KL(reference || fp8) per token, in nats.
+
+    The reference is the checkpoint with a 16-bit cache, unless --reference names another. Then
+    `kl_weights` is the checkpoint's KL from it with a 16-bit cache, and `kl_cache` what the fp8
+    cache does to the checkpoint itself. The intervals are at 95%, over rows: of `kl`, and of the
+    gain `kl_unscaled - kl`. A perplexity is None if no row has a second token.
+
+    `distinct_tokens` leaves out repeated text and rows that were calibrated on. `bad_positions`
+    and `bad_kinds` are the parts of the text whose KL is over `max_kl` beyond doubt.
+    """
+
+    tokens: int
+    rows: int
+    longest_position: int
+    kl: float
+    kl_decode: float
+    kl_unscaled: float
+    kl_interval: tuple[float, float] | None
+    gain_interval: tuple[float, float] | None
+    top1_agreement: float
+    kernel: Literal["triton", "reference"]
+    layers: tuple[LayerQuality, ...]
+    positions: tuple[PositionQuality, ...]
+    kinds: tuple[KindQuality, ...] = ()
+    bad_positions: tuple[PositionQuality, ...] = ()
+    bad_kinds: tuple[KindQuality, ...] = ()
+    distinct_tokens: int | None = None
+    perplexity: float | None = None
+    perplexity_16bit: float | None = None
+    reference_perplexity: float | None = None
+    max_perplexity: float | None = None
+    kl_weights: float | None = None
+    kl_cache: float | None = None
+    max_kl: float = MAX_KL
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def against_unscaled(self) -> Literal["better", "worse", "alike"]:
+        """How these scales compare with 1.0, beyond the noise between rows."""
+        low, high = self.gain_interval or (0.0, 0.0)
+        if low > 0 or not math.isfinite(self.kl_unscaled):
+            return "better"
+        return "worse" if high < 0 else "alike"
+
+    @property
+    def has_enough_text(self) -> bool:
+        distinct = self.tokens if self.distinct_tokens is None else self.distinct_tokens
+        return distinct >= self.limits.distinct_tokens
+
+    @property
+    def is_nonsense(self) -> bool:
+        """Whether the checkpoint fails to predict the text even with a 16-bit cache."""
+        if self.perplexity_16bit is None or self.max_perplexity is None:
+            return False
+        return not self.perplexity_16bit <= self.max_perplexity
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    layer: int
+    estimated_kl: float
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Layers to leave in 16 bits, the KL measured so, and the share by which the cache grows."""
+
+    skip_layers: tuple[int, ...]
+    kl: float
+    cache_growth: float
+    serve_command: str
+    ranking: tuple[LayerCost, ...]
