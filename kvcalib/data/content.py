@@ -1,6 +1,8 @@
 """What a record says: a text, a chat or token ids."""
 
-import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +11,14 @@ import numpy as np
 from kvcalib.errors import DataError
 
 from .json_files import parse_json
-from .messages import Chat, read_messages
+from .messages import Chat, Message, read_messages, reasoning_of, with_reasoning
+from .nested import unwrap
 from .records import (
+    ANSWERS,
     CONTEXTS,
+    HISTORY,
     PROMPTS,
+    REASONING,
     RESPONSES,
     SYSTEMS,
     TEXT_COLUMN,
@@ -20,62 +26,161 @@ from .records import (
     Record,
     check_size,
     find_columns,
+    is_blank,
+    without_nulls,
 )
 from .rows import Row
+
+_ID_LIST = re.compile(r"\s*\[\s*-?\d[-\d,\s]*\]\s*")
+_OBJECT_LIST = re.compile(r"\s*\[\s*\{")
+_SETTINGS = {"on", "off", "true", "false", "enabled", "disabled", "low", "medium", "high"}
+_MESSAGE_KEYS = (("role", "content"), ("from", "value"))
 
 
 @dataclass(frozen=True)
 class Content:
+    """`cells` are the row's other known columns, by meaning, which `value` may not hold."""
+
     where: str
     value: str | Chat | Row
+    cells: tuple[tuple[str, Any], ...] = ()
 
 
 def content_of(record: Record, text_column: str | None) -> Content | None:
     """None for a row that is null, blank or all padding."""
-    if all(map(_blank, record.fields.values())):
+    record, text_column = unwrap(record, text_column)
+    if all(map(is_blank, record.fields.values())):
         return None
-    columns = find_columns(record.where, tuple(record.fields), text_column)
-    values = {meaning: record.fields[name] for meaning, name in columns.items()}
-    cells = {meaning: value for meaning, value in values.items() if not _blank(value)}
+    where = record.where
+    columns = find_columns(where, tuple(record.fields), text_column)
+    cells = _cells(record, columns)
     if meaning := _first(cells, (TEXT_COLUMN, *WHOLE_ROW)):
-        value = _whole_row(record.where, columns[meaning], cells[meaning], cells)
+        value = _whole_row(record, columns[meaning], cells.pop(meaning), cells)
     elif columns.keys() & PROMPTS and columns.keys() & RESPONSES:
-        value = _pair(record.where, cells)
+        value = _pair(record, cells)
     else:
         return None
-    check_size(record.where, len(value))
-    return Content(record.where, value) if len(value) else None
+    check_size(where, len(value))
+    # Ids stand for their whole row, and whoever names a column of text wants that text alone.
+    alone = isinstance(value, np.ndarray) or (text_column and isinstance(value, str))
+    return Content(where, value, () if alone else tuple(cells.items())) if len(value) else None
 
 
-def _whole_row(where: str, name: str, value: Any, cells: dict[str, Any]) -> str | Chat | Row:
+def _cells(record: Record, columns: Mapping[str, str]) -> dict[str, Any]:
+    """Those that are not blank, by meaning, as JSON Lines would hold them."""
+    cells = {}
+    for meaning, name in columns.items():
+        value = record.fields[name]
+        if record.storage == "arrow":
+            value = without_nulls(value)
+        if meaning == HISTORY or (meaning in (*PROMPTS, *ANSWERS) and _is_csv_chat(record, value)):
+            with suppress(DataError):  # the row may not need this column
+                value = _list(record.where, name, value)
+        if not is_blank(value) and not (meaning in REASONING and _is_setting(value)):
+            cells[meaning] = value
+    return cells
+
+
+def _is_setting(value: Any) -> bool:
+    """Requests and some data sets use a column named `reasoning` to switch it on."""
+    return not isinstance(value, str) or value.lower() in _SETTINGS
+
+
+def _is_csv_chat(record: Record, value: Any) -> bool:
+    """CSV has no lists, so its cells spell them in JSON."""
+    return record.storage == "csv" and isinstance(value, str) and _spells_messages(value)
+
+
+def _spells_messages(text: str) -> bool:
+    """Python's quotes count too, so that such a cell is refused, and not taken for prose."""
+    return bool(_OBJECT_LIST.match(text)) and any(
+        all(re.search(rf"""["']{key}["']\s*:""", text) for key in keys) for keys in _MESSAGE_KEYS
+    )
+
+
+def _whole_row(record: Record, name: str, value: Any, cells: dict[str, Any]) -> str | Chat | Row:
     """A known name decides how its column is read; under any other, the value does."""
-    kind = name.strip().lower()
-    if kind == "text" or (kind not in WHOLE_ROW and not isinstance(value, list)):
+    where, kind = record.where, name.strip().lower()
+    if kind == "text" or (kind not in WHOLE_ROW and not _is_list(record, value)):
         return _text(where, name, value)
     items = _list(where, name, value)
     if kind == "input_ids" or (kind not in WHOLE_ROW and isinstance(items[0], int)):
         return _ids(where, name, items, cells.get("attention_mask"))
-    return _chat(where, items, cells, is_pair=False)
+    messages = read_messages(where, items)
+    if messages and all(message["role"] in ("system", "developer") for message in messages):
+        messages += _next_turns(where, _first(cells, PROMPTS), cells, "user")
+    if messages and messages[-1]["role"] != "assistant":
+        messages += _next_turns(where, _first(cells, ANSWERS), cells, "assistant")
+    return _chat(where, messages, cells, is_pair=False)
 
 
-def _pair(where: str, cells: dict[str, Any]) -> Chat:
-    prompt, response = _first(cells, PROMPTS), _first(cells, RESPONSES)
+def _is_list(record: Record, value: Any) -> bool:
+    """Outside CSV, ids would be stored as a list, so the string "[1, 2]" is text."""
+    if not isinstance(value, str):
+        return isinstance(value, list)
+    return _spells_messages(value) or bool(record.storage == "csv" and _ID_LIST.fullmatch(value))
+
+
+def _next_turns(where: str, meaning: str | None, cells: dict[str, Any], role: str) -> list[Message]:
+    """A column beside a conversation, as its next turns. It may be a label instead: then none."""
+    value = cells[meaning] if meaning else []
+    turns = [{"role": role, "content": value}] if isinstance(value, str) else value
+    with suppress(DataError):
+        messages = read_messages(where, turns if isinstance(turns, list) else [turns])
+        if messages and messages[0]["role"] == role:
+            return messages
+    return []
+
+
+def _pair(record: Record, cells: dict[str, Any]) -> Chat:
+    where, prompt, response = record.where, _first(cells, PROMPTS), _first(cells, RESPONSES)
     asked = [name for name in dict.fromkeys((prompt, *CONTEXTS)) if name and name in cells]
     turns: list[Any] = []
     for role, names in (("user", asked), ("assistant", [response] if response else [])):
-        if len(names) == 1 and isinstance(cells[names[0]], list):
-            turns += cells[names[0]]
+        only = cells[names[0]] if len(names) == 1 else None
+        if isinstance(only, list) or _is_csv_chat(record, only):
+            turns += _list(where, names[0], only)
         elif names:
             text = "\n\n".join(_text(where, name, cells[name]) for name in names)
             turns.append({"role": role, "content": text})
-    return _chat(where, turns, cells, is_pair=True)
-
-
-def _chat(where: str, turns: list[Any], cells: dict[str, Any], *, is_pair: bool) -> Chat:
     messages = read_messages(where, turns)
+    if messages and messages[0]["role"] == "user" and HISTORY in cells:
+        messages = _history(where, cells[HISTORY]) + messages
+    return _chat(where, messages, cells, is_pair=True)
+
+
+def _history(where: str, value: Any) -> list[Message]:
+    """Earlier turns, as messages or as [prompt, response] lists. Anything else gives none."""
+    with suppress(DataError):
+        turns = []
+        for item in _list(where, HISTORY, value):
+            if isinstance(item, list) and len(item) == 2:
+                turns += [{"role": "user", "content": item[0]}]
+                turns += [{"role": "assistant", "content": item[1]}]
+            else:
+                turns.append(item)
+        return read_messages(where, turns)
+    return []
+
+
+def _chat(where: str, messages: list[Message], cells: dict[str, Any], *, is_pair: bool) -> Chat:
     if messages and messages[0]["role"] != "system" and (system := _first(cells, SYSTEMS)):
         messages.insert(0, {"role": "system", "content": _text(where, system, cells[system])})
-    return Chat(messages, _list(where, "tools", cells.get("tools", [])), is_pair)
+    if messages and messages[-1]["role"] == "assistant" and not reasoning_of(messages[-1]):
+        reasoning = cells.get(_first(cells, REASONING) or "")
+        if reasoning and reasoning.strip() not in messages[-1]["content"]:
+            messages[-1] = with_reasoning(messages[-1], reasoning)
+    return Chat(messages, _tools(where, cells), is_pair)
+
+
+def _tools(where: str, cells: dict[str, Any]) -> list[Any]:
+    """The OpenAI API's older `functions` are tools without their wrapping."""
+    if "tools" in cells:
+        return _list(where, "tools", cells["tools"])
+    with suppress(DataError):
+        functions = _list(where, "functions", cells.get("functions", []))
+        return [{"type": "function", "function": f} for f in functions if isinstance(f, dict)]
+    return []
 
 
 def _ids(where: str, name: str, items: list[Any], mask: Any) -> Row:
@@ -108,7 +213,6 @@ def _text(where: str, name: str, value: Any) -> str:
 
 
 def _list(where: str, name: str, value: Any) -> list[Any]:
-    """A table's cell holds a list as JSON."""
     fix = "Store it as a list, or in CSV as a JSON list."
     items = parse_json(f"{where}: {name}", value, fix) if isinstance(value, str) else value
     if not isinstance(items, list):
@@ -118,9 +222,3 @@ def _list(where: str, name: str, value: Any) -> list[Any]:
 
 def _first(cells: dict[str, Any], meanings: tuple[str, ...]) -> str | None:
     return next((meaning for meaning in meanings if meaning in cells), None)
-
-
-def _blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvcalib.errors import DataError
 
-from .records import MAX_ROW, NAME_A_COLUMN, Record, has_content_column
+from .records import MAX_ROW, NAME_A_COLUMN, Record, is_header
 from .text_files import read_lines, refuse_nul
 
 _SEPARATORS = ",;\t|"
@@ -62,7 +62,7 @@ def _read_rows(
         elif [cell.lstrip("\ufeff") for cell in cells] == header:
             raise DataError(f"{where} repeats the header.", "Remove that row.")
         else:
-            yield Record(where, dict(zip(header, cells, strict=True)))
+            yield Record(where, dict(zip(header, cells, strict=True)), "csv")
 
 
 def _split_header(where: str, line: str, text_column: str | None) -> tuple[str, list[str]]:
@@ -71,7 +71,7 @@ def _split_header(where: str, line: str, text_column: str | None) -> tuple[str, 
     for separator in (_NO_SEPARATOR, *_SEPARATORS):
         spaced = _spaced(line, separator)
         header = next(csv.reader([line], delimiter=separator, skipinitialspace=spaced))
-        if not has_content_column(where, tuple(header), text_column):
+        if not is_header(where, tuple(header), text_column):
             continue
         if header[-1].endswith(("\r", "\n")):
             raise DataError(

@@ -1,7 +1,8 @@
 """Turn one row's content into token ids, for one checkpoint."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+import json
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import DataError
 
 from .content import Content
+from .left_out import dropped_by, unused_columns
 from .messages import Chat
 from .quiet import quiet_transformers
 from .rows import Row
 from .template import render, transcript
 
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"}
+# Where a model with a processor may keep its template. The tokenizer reads neither file.
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 _CHARACTERS_A_TOKEN = 8
 _MARGIN = 512  # tokens next to a cut may differ from those of the whole text
 
@@ -31,13 +35,32 @@ class Encoder:
 
     def encode(self, content: Content, *, plain_chat: bool = False) -> Row:
         """With `plain_chat`, messages that no chat template takes become a plain transcript."""
+        return self._encode(content, None, plain_chat)
+
+    def encode_start(self, content: Content, length: int) -> Row:
+        """The row's first ids: all of them, or more than `length`."""
+        return self._encode(content, length, plain_chat=False)
+
+    def left_out(self, content: Content) -> frozenset[str]:
+        """The kinds of content, such as "tool calls", that the row has and its ids would lack."""
+        kinds = unused_columns(content)
+        if isinstance(content.value, Chat):
+            as_text = partial(self._chat_text, content.where, plain_chat=True)
+            kinds |= dropped_by(lambda chat: as_text(chat)[0], content.value)
+        return frozenset(kinds)
+
+    def _encode(self, content: Content, length: int | None, plain_chat: bool) -> Row:
         where, value = content.where, content.value
         if isinstance(value, str):
-            ids = self._text(where, value)
+            ids = self._start(where, value, length, special=True)
         elif isinstance(value, Chat):
-            ids = self._chat(where, value, plain_chat)
+            # The whole chat is rendered, since a template may write its start from its end.
+            text, templated = self._chat_text(where, value, plain_chat)
+            ids = self._start(where, text, length, special=not templated)
         else:
             ids = value
+        if not len(ids):
+            raise DataError(f"{where} gives no tokens.", "Remove that row.")
         vocab_size = self.checkpoint.decoder.vocab_size or 2**31 - 1
         if len(wrong := ids[(ids < 0) | (ids >= vocab_size)]):
             raise DataError(
@@ -46,34 +69,34 @@ class Encoder:
             )
         return ids
 
-    def encode_start(self, content: Content, length: int) -> Row:
-        """The row's first ids: all of them, or more than `length`. A megabyte takes a second."""
-        reach = _CHARACTERS_A_TOKEN * (length + _MARGIN)
-        if isinstance(content.value, str) and len(content.value) > reach:
-            ids = self.encode(replace(content, value=content.value[:reach]))
-            if len(ids) > length + _MARGIN:
-                return ids
-        return self.encode(content)
-
-    def _text(self, where: str, text: str) -> Row:
-        ids = self._tokenise(where, text, special=True)
-        # Text that has been through a chat template brings its own BOS.
-        return ids[1:] if ids[:2].tolist() == [self.tokenizer.bos_token_id] * 2 else ids
-
-    def _chat(self, where: str, chat: Chat, plain_chat: bool) -> Row:
-        if self.tokenizer.chat_template:
-            try:
-                # The template places the special tokens itself.
-                return self._tokenise(where, render(where, chat, self.tokenizer), special=False)
-            except DataError:
-                if not plain_chat:
-                    raise
-        elif not (plain_chat or chat.is_pair):
+    def _chat_text(self, where: str, chat: Chat, plain_chat: bool) -> tuple[str, bool]:
+        """The text, and whether a template wrote it, with its own special tokens."""
+        tokenizer = self.tokenizer
+        try:
+            if tokenizer.chat_template:
+                return render(where, chat, tokenizer), True
+            if self._processor_template:
+                return render(where, chat, tokenizer, self._processor_template), True
+        except DataError:
+            if not plain_chat:
+                raise
+        if not (plain_chat or chat.is_pair):
             raise DataError(
                 f"{where} holds messages, and {self.checkpoint.name} has no chat template.",
                 'Give the conversation as "text", or add the template to the checkpoint.',
             )
-        return self._text(where, transcript(chat))
+        return transcript(chat), False
+
+    def _start(self, where: str, text: str, length: int | None, *, special: bool) -> Row:
+        """A tokenizer needs 200 bytes of memory a character, so it gets no more than is wanted."""
+        if length is not None:
+            reach = _CHARACTERS_A_TOKEN * (length + _MARGIN)
+            while reach < len(text):
+                ids = self._tokenise(where, text[:reach], special=special)
+                if len(ids) > length + _MARGIN:
+                    return ids
+                reach *= 2
+        return self._tokenise(where, text, special=special)
 
     def _tokenise(self, where: str, text: str, *, special: bool) -> Row:
         try:
@@ -83,9 +106,22 @@ class Encoder:
                 f"{where} has half of a surrogate pair, {text[error.start]!a}.", "Correct that row."
             ) from error
         ids = self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
-        if not ids:
-            raise DataError(f"{where} gives no tokens.", "Remove that row.")
-        return np.array(ids, np.int32)
+        # Text that has been through a chat template brings its own BOS.
+        doubled = special and ids[:2] == [self.tokenizer.bos_token_id] * 2
+        return np.array(ids[1:] if doubled else ids, np.int32)
+
+    @cached_property
+    def _processor_template(self) -> str | None:
+        checkpoint, fix = self.checkpoint, "Restore that file from the original model."
+        for name in (name for name in _PROCESSOR_FILES if name in checkpoint.other_files):
+            try:
+                document = json.loads((checkpoint.files.fetch([name]) / name).read_bytes())
+            except (OSError, ValueError, RecursionError) as error:
+                raise DataError(f"Cannot read {checkpoint.name}'s {name}: {error}.", fix) from error
+            match document:
+                case {"chat_template": str(template)} if template:
+                    return template
+        return None
 
     @cached_property
     def tokenizer(self) -> Any:

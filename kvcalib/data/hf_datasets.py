@@ -1,4 +1,4 @@
-"""Hub data sets and `save_to_disk` folders. `datasets` is imported only when one is read."""
+"""Hub data sets, saved ones and `Dataset` objects. `datasets` is imported only to read one."""
 
 import logging
 import re
@@ -11,8 +11,9 @@ from typing import Any
 
 from kvcalib.errors import DataError, KvcalibError
 
-from .records import Record, columns_to_load, without_nulls
-from .sources import HUB_SPELLING, hub_id
+from .python_rows import read_rows
+from .records import Record, columns_to_load
+from .sources import HUB_SPELLING, IN_MEMORY, hub_id
 from .text_files import not_utf8
 
 _BATCH_ROWS = 64
@@ -47,6 +48,15 @@ def read_hub(source: str, text_column: str | None) -> Iterator[Record]:
         yield from _records(source, rows, text_column)
 
 
+def read_dataset(dataset: Any, text_column: str | None) -> Iterator[Record]:
+    with _quiet_datasets(IN_MEMORY, "Check that the data set can be iterated."):
+        rows = _one_split("The DatasetDict", dataset, "Give one of its splits.")
+        if getattr(rows, "format", {}).get("type") == "custom":
+            yield from read_rows(rows)  # `with_transform` makes its columns as each row is read
+        else:
+            yield from _records(IN_MEMORY, rows, text_column)
+
+
 def _one_split(name: object, loaded: Any, fix: str) -> Any:
     if not isinstance(loaded, dict):
         return loaded
@@ -64,8 +74,7 @@ def _records(name: object, rows: Any, text_column: str | None) -> Iterator[Recor
     for batch in rows.with_format(None).iter(_BATCH_ROWS):
         for values in zip(*batch.values(), strict=True):
             number += 1
-            fields = dict(zip(batch, map(without_nulls, values), strict=True))
-            yield Record(f"{name}, row {number}", fields)
+            yield Record(f"{name}, row {number}", dict(zip(batch, values, strict=True)), "arrow")
 
 
 @contextmanager

@@ -13,6 +13,8 @@ Message = dict[str, Any]
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 _ROLES |= {"human": "user", "observation": "tool", "function": "tool"}
+_PLAIN_ROLES = ("system", "user", "assistant")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _FIX = 'Give each message a "role" and a "content", or a "from" and a "value".'
 
 
@@ -35,15 +37,28 @@ def read_messages(where: str, turns: list[Any]) -> list[Message]:
     return messages if any(m["content"].strip() or "tool_calls" in m for m in messages) else []
 
 
+def reasoning_of(message: Message) -> str:
+    texts = map(message.get, REASONING_KEYS)
+    return next((text for text in texts if isinstance(text, str) and text.strip()), "")
+
+
+def with_reasoning(message: Message, reasoning: str) -> Message:
+    """Templates differ in which of these two keys they read, so both are set, as vLLM does."""
+    return message | {"reasoning_content": reasoning, "reasoning": reasoning}
+
+
 def _message(where: str, turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise DataError(f"{where} is not an object, but {turn!r:.40}.", _FIX)
+    if len(turn) == 2 and turn.get("role") in _PLAIN_ROLES and isinstance(turn.get("content"), str):
+        return turn  # a row may have a million of these, and copies would double its memory
     rest = {key: value for key, value in turn.items() if value is not None}
     role = str(rest.pop("role" if "role" in rest else "from", None)).strip().lower()
     if role not in _ROLES:
         raise DataError(f"{where} has the role {role!r:.40}.", f"Use one of {', '.join(_ROLES)}.")
     said = rest.pop("content" if "content" in rest else "value", None)
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
+    said = said or rest.get("refusal", said)
     if said is None and not calls and rest and not turn.keys() & {"content", "value"}:
         raise DataError(f"{where} has no content, only {', '.join(rest):.100}.", _FIX)
     if role == "function_call":
@@ -52,7 +67,8 @@ def _message(where: str, turn: Any) -> Message:
     if calls := _decoded(where, calls or []):
         listed = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_tool_call(where, call) for call in listed]
-    return message
+    reasoning = reasoning_of(message)
+    return with_reasoning(message, reasoning) if reasoning else message
 
 
 def _text(where: str, content: Any) -> str:

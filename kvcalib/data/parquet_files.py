@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from kvcalib.errors import DataError
 
-from .records import Record, columns_to_load, without_nulls
+from .records import Record, columns_to_load
 
 _BATCH_ROWS = 64
 
@@ -18,9 +18,9 @@ _BATCH_ROWS = 64
 def read_parquet(path: Path, text_column: str | None) -> Iterator[Record]:
     try:
         with path.open("rb") as stream:
-            for number, row in enumerate(_rows(path, pq.ParquetFile(stream), text_column), 1):
-                fields = {name: without_nulls(value) for name, value in row.items()}
-                yield Record(f"{path}, row {number}", fields)
+            file = pq.ParquetFile(stream, pre_buffer=False)
+            for number, row in enumerate(_rows(path, file, text_column), 1):
+                yield Record(f"{path}, row {number}", row, "arrow")
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DataError(
             f"Cannot read {path}: {str(error).strip(' .'):.500}.",
@@ -42,6 +42,6 @@ def _parse_json_values(value: Any, kind: Any) -> Any:
         return json.loads(value)
     if isinstance(value, dict) and pa.types.is_struct(kind):
         return {field.name: _parse_json_values(value[field.name], field.type) for field in kind}
-    if isinstance(value, list) and not pa.types.is_integer(getattr(kind, "value_type", pa.int8())):
-        return [_parse_json_values(item, kind.value_type) for item in value]
+    if isinstance(value, list) and value and not isinstance(value[0], int | tuple):
+        return [_parse_json_values(item, getattr(kind, "value_type", pa.null())) for item in value]
     return value

@@ -1,32 +1,53 @@
 """Send each source to the reader of its format."""
 
-import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from kvcalib.errors import DataError
 
 from .csv_files import read_csv
-from .hf_datasets import read_hub, read_saved
+from .hf_datasets import read_dataset, read_hub, read_saved
 from .json_files import read_json, read_json_lines
+from .python_rows import read_rows
 from .records import Record
-from .sources import FORMATS, HUB, HUB_SPELLING, format_of
+from .sources import (
+    FORMATS,
+    HUB,
+    HUB_SPELLING,
+    NOT_DATA,
+    DataSource,
+    check_in_memory,
+    format_of,
+    is_dataset,
+    local_paths,
+)
 from .text_files import read_text
 
 _SAVED = ({"dataset_dict.json"}, {"state.json", "dataset_info.json"})
-_NOT_DATA = re.compile(
-    r"\..*|_SUCCESS|__MACOSX|(README|LICEN[CS]E)(\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE
-)
 
 
-def read_records(source: str, text_column: str | None = None) -> Generator[Record, None, None]:
+def read_records(
+    source: DataSource, text_column: str | None = None
+) -> Generator[Record, None, None]:
     """Every row in stored order, blank ones too. `source` is as `sources.resolve` gives it."""
-    if source.startswith(HUB):
+    if not isinstance(source, str):
+        check_in_memory(source)
+        yield from read_dataset(source, text_column) if is_dataset(source) else read_rows(source)
+    elif source.startswith(HUB):
         yield from read_hub(source, text_column)
-        return
+    else:
+        yield from _read_local(source, text_column)
+
+
+def _read_local(source: str, text_column: str | None) -> Iterator[Record]:
+    if not (paths := local_paths(source)):
+        raise DataError(
+            f"No data file matches {source}.", "Correct the pattern, or give a file or a folder."
+        )
     try:
-        Path(source).stat()
-        yield from _read_path(Path(source), text_column)
+        for path in paths:
+            path.stat()
+            yield from _read_path(path, text_column)
     except OSError as error:
         raise DataError(
             f"Cannot read {error.filename or source}: {error.strerror}.",
@@ -53,7 +74,7 @@ def _read_path(path: Path, text_column: str | None) -> Iterator[Record]:
 
 
 def _read_folder(folder: Path, text_column: str | None) -> Iterator[Record]:
-    entries = sorted(path for path in folder.iterdir() if not _NOT_DATA.fullmatch(path.name))
+    entries = sorted(path for path in folder.iterdir() if not NOT_DATA.fullmatch(path.name))
     if any(all((folder / name).exists() for name in marks) for marks in _SAVED):
         yield from read_saved(folder, text_column)
         return

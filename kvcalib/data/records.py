@@ -1,9 +1,10 @@
 """A row as it is stored, and which of its columns are read."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from kvcalib.errors import DataError
 
@@ -15,8 +16,14 @@ PROMPTS = ("prompt", "instruction", "question", "input")
 CONTEXTS = ("input", "context")
 RESPONSES = ("response", "completion", "output", "answer")
 SYSTEMS = ("system", "system_prompt")
+ANSWERS = (*RESPONSES, "chosen")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+HISTORY = "history"
 TEXT_COLUMN = "--text-column"
-_EXTRAS = ("attention_mask", "tools", *SYSTEMS)
+REQUEST = "body"  # of a row in an OpenAI batch file
+# What is read beside any column, even the one that --text-column names.
+_EXTRAS = ("attention_mask", "tools", "functions", *SYSTEMS, *ANSWERS, *REASONING)
+_KNOWN = (*WHOLE_ROW, *PROMPTS, *CONTEXTS, HISTORY, *_EXTRAS)
 
 NAME_A_COLUMN = (
     "Name the column to read with --text-column, or use text, messages, conversations, input_ids, "
@@ -30,6 +37,7 @@ class Record:
 
     where: str
     fields: dict[str, Any]
+    storage: Literal["json", "csv", "arrow"] = "json"
 
 
 def check_size(where: str, size: int) -> None:
@@ -39,6 +47,12 @@ def check_size(where: str, size: int) -> None:
             f"{where} is longer than the limit of {MAX_ROW:,} characters or ids in a row.",
             "Split it into rows. In JSON Lines, each row takes a line of its own.",
         )
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
 def without_nulls(value: Any) -> Any:
@@ -62,7 +76,15 @@ def find_columns(where: str, names: tuple[str, ...], text_column: str | None) ->
 
 def columns_to_load(where: str, names: tuple[str, ...], text_column: str | None) -> list[str]:
     """The others may hold images or audio, which are slow to read."""
-    return list(dict.fromkeys(find_columns(where, names, text_column).values()))
+    if text_column or REQUEST not in names:
+        return list(dict.fromkeys(find_columns(where, names, text_column).values()))
+    known = {name for found in _matches(names, None).values() for name in found}
+    return [name for name in names if name in known or name in (REQUEST, "custom_id")]
+
+
+def is_header(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
+    is_batch = not text_column and {REQUEST, "custom_id"} <= set(names)
+    return has_content_column(where, names, text_column) or is_batch
 
 
 def has_content_column(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
@@ -77,15 +99,26 @@ def has_content_column(where: str, names: tuple[str, ...], text_column: str | No
     return bool(have & {TEXT_COLUMN, *WHOLE_ROW} or (have & PROMPTS and have & RESPONSES))
 
 
+def same_name(one: str, other: str) -> bool:
+    return one.strip().lower() == other.strip().lower()
+
+
 @lru_cache(maxsize=64)
 def _matches(names: tuple[str, ...], text_column: str | None) -> Mapping[str, list[str]]:
-    """Case and surrounding spaces do not count, unless --text-column matches exactly."""
-    meanings = _EXTRAS if text_column else (*WHOLE_ROW, *PROMPTS, *CONTEXTS, *RESPONSES, *_EXTRAS)
+    """The columns that have each meaning."""
+    chosen = _chosen(names, text_column) if text_column else []
+    matches = {
+        meaning: [name for name in names if same_name(name, meaning) and name not in chosen]
+        for meaning in (_EXTRAS if text_column else _KNOWN)
+    }
+    return {meaning: found for meaning, found in (matches | {TEXT_COLUMN: chosen}).items() if found}
 
-    def like(wanted: str) -> list[str]:
-        return [name for name in names if name.strip().lower() == wanted.strip().lower()]
 
-    matches = {meaning: like(meaning) for meaning in meanings}
-    if text_column:
-        matches[TEXT_COLUMN] = [name for name in names if name == text_column] or like(text_column)
-    return {meaning: found for meaning, found in matches.items() if found}
+def _chosen(names: tuple[str, ...], path: str) -> list[str]:
+    """The column that is the longest start of a dotted path. Its exact spelling wins."""
+    while path:
+        exact = [name for name in names if name == path]
+        if found := exact or [name for name in names if same_name(name, path)]:
+            return found
+        path = path.rpartition(".")[0]
+    return []

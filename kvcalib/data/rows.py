@@ -1,7 +1,8 @@
 """Rows of token ids, with an account of where they came from."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +12,16 @@ Row = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class Rows:
-    """`origin` names the source without its path. `skipped` rows were null or blank."""
+    """`origin` names the source without its path. `skipped` rows were null or blank.
+
+    `left_out` counts the rows that lost each kind of content, such as "tool calls".
+    """
 
     rows: tuple[Row, ...]
     origin: str
     skipped: int = 0
     cut: int = 0
+    left_out: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -35,6 +40,7 @@ class Rows:
 
     def __str__(self) -> str:
         counts = {"skipped as blank": self.skipped, "cut short": self.cut}
+        counts |= {f"with {kind} left out": n for kind, n in sorted(self.left_out.items())}
         notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         text = f"{self.tokens:,} tokens in {len(self.rows):,} rows of {self.origin}"
         return f"{text} ({notes})" if notes else text

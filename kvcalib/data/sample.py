@@ -12,7 +12,7 @@ from kvcalib.options import DataOptions
 
 from .content import Content, content_of
 from .read import read_records
-from .sources import HUB
+from .sources import HUB, IN_MEMORY
 
 # A hub stream is left after this many rows for each one wanted, but not before the minimum.
 HUB_ROWS_A_SAMPLE = 20
@@ -21,6 +21,8 @@ HUB_MIN_ROWS = 1000
 
 @dataclass(frozen=True)
 class Drawn:
+    """`source` is a path, a hub id, or the name of rows in memory."""
+
     source: str
     content: Content
 
@@ -41,6 +43,7 @@ def draw(
 
 def _pool(options: DataOptions, index: int, count: int, from_end: bool) -> tuple[list[Drawn], int]:
     source, skipped = options.data[index], 0
+    name = source if isinstance(source, str) else IN_MEMORY
     reach = max(HUB_MIN_ROWS, HUB_ROWS_A_SAMPLE * options.samples)
 
     def contents() -> Iterator[Content]:
@@ -51,7 +54,7 @@ def _pool(options: DataOptions, index: int, count: int, from_end: bool) -> tuple
                     yield content
                 else:
                     skipped += 1
-                if number - skipped == reach and source.startswith(HUB):
+                if number - skipped == reach and name.startswith(HUB):
                     return
 
     # Only rows with content draw a number, so blank ones do not move the sample.
@@ -60,5 +63,6 @@ def _pool(options: DataOptions, index: int, count: int, from_end: bool) -> tuple
     chosen = take(count, contents(), key=lambda _: number())
     if not chosen:
         fault = "has only blank rows" if skipped else "is empty: it has no rows"
-        raise DataError(f"{source} {fault}.", "Give it some text, or leave it out.")
-    return [Drawn(source, content) for content in chosen], skipped
+        subject = source if isinstance(source, str) else f"The source of {IN_MEMORY}"
+        raise DataError(f"{subject} {fault}.", "Give it some text, or leave it out.")
+    return [Drawn(name, content) for content in chosen], skipped

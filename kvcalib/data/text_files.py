@@ -1,19 +1,36 @@
-"""A local file as lines of UTF-8 text, gzipped or not."""
+"""A local file as lines of UTF-8 text, compressed or not."""
 
+import bz2
 import gzip
+import io
+import lzma
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, BinaryIO, TextIO
 
 from kvcalib.errors import DataError
 
 from .records import MAX_ROW, Record, check_size
-from .sources import FORMATS
+from .sources import COMPRESSIONS, FORMATS
 
 _NOT_PROSE = re.compile(r'version https://git-lfs|\s*\[?\{.*"(text|messages|input_ids)"\s*:')
+
+
+def _open_zstd(file: BinaryIO) -> Any:
+    import pyarrow  # the standard library reads Zstandard only from Python 3.14
+
+    return pyarrow.input_stream(file, compression="zstd")
+
+
+_DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
 
 
 def read_text(path: Path) -> Iterator[Record]:
@@ -40,13 +57,16 @@ def read_lines(path: Path, newline: str | None = None) -> Generator[tuple[int, s
 
 @contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    decompress = _DECOMPRESSORS.get(path.suffix.lower(), lambda file: file)
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline=newline) as stream:
+        with (
+            path.open("rb") as file,
+            io.TextIOWrapper(decompress(file), "utf-8-sig", newline=newline) as stream,
+        ):
             yield stream
     except UnicodeDecodeError as error:
         raise not_utf8(path) from error
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"Cannot read {path}: {cause}.", "Check that the file is whole.") from error
 
@@ -63,5 +83,6 @@ def refuse_nul(where: str, line: str) -> None:
 def not_utf8(name: object) -> DataError:
     return DataError(
         f"{name} is not UTF-8 text: it has another encoding, or is a binary file.",
-        f"Save it as UTF-8. The formats are {', '.join(FORMATS)}.",
+        f"Save it as UTF-8. The formats are {', '.join(FORMATS)}. A compressed file's name must "
+        f"end in one of {', '.join(COMPRESSIONS)}.",
     )

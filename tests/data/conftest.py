@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -8,12 +9,26 @@ from kvcalib.data.encode import Encoder
 from kvcalib.data.select import calibration_rows
 from kvcalib.errors import KvcalibError
 from tests.support.checkpoints import base_model
+from tests.support.models import save_tokenizer
 
 
 @pytest.fixture(scope="session")
 def encoder():
     """One token a byte after a BOS, 264 ids, and a context of 512."""
     return Encoder(open_checkpoint(base_model("llama")))
+
+
+@pytest.fixture
+def with_template(tmp_path):
+    def with_template(template, files=()):
+        folder = tmp_path / "model"
+        shutil.copytree(base_model("llama"), folder, ignore=shutil.ignore_patterns("*.jinja"))
+        save_tokenizer(folder, template)
+        for name, text in dict(files).items():
+            (folder / name).write_text(text)
+        return Encoder(open_checkpoint(folder))
+
+    return with_template
 
 
 @pytest.fixture

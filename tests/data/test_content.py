@@ -1,11 +1,9 @@
-import shutil
+import csv
+import io
+import json
 
+import pyarrow.parquet
 import pytest
-
-from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.data.encode import Encoder
-from tests.support.checkpoints import base_model
-from tests.support.models import save_tokenizer
 
 USER, ASSISTANT = {"role": "user", "content": "a\nb"}, {"role": "assistant", "content": "c"}
 PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
@@ -14,17 +12,6 @@ TOOLS = (
     "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
     "{% endfor %}{% endfor %}"
 )
-
-
-@pytest.fixture
-def with_template(tmp_path):
-    def with_template(template):
-        folder = tmp_path / "model"
-        shutil.copytree(base_model("llama"), folder, ignore=shutil.ignore_patterns("*.jinja"))
-        save_tokenizer(folder, template)
-        return Encoder(open_checkpoint(folder))
-
-    return with_template
 
 
 @pytest.mark.parametrize(
@@ -151,3 +138,140 @@ def test_ids_are_used_as_given_less_their_padding(read, save):
 def test_a_wrong_row_is_named_by_its_line(row, cause, save, refusal):
     message = refusal(save([{"text": "fine"}, row]))
     assert "rows.jsonl, line 2" in message and cause in message
+
+
+def as_csv(row):
+    stream = io.StringIO()
+    cells = [value if isinstance(value, str) else json.dumps(value) for value in row.values()]
+    csv.writer(stream).writerows([row, cells])
+    return stream.getvalue()
+
+
+@pytest.fixture(params=["jsonl", "csv", "parquet"])
+def stored(request, save, tmp_path):
+    """One row in each format."""
+
+    def stored(row):
+        if request.param != "parquet":
+            return save(as_csv(row) if request.param == "csv" else [row], f"rows.{request.param}")
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
+        return tmp_path / "rows.parquet"
+
+    return stored
+
+
+SYSTEM = {"role": "system", "content": "s"}
+CHAT = "<s>[user] a\nb\n[assistant] c\n"
+WITH_SYSTEM = CHAT.replace("<s>", "<s>[system] s\n")
+BATCH = {"custom_id": "1", "method": "POST", "url": "/v1/..."}
+
+
+@pytest.mark.parametrize(
+    ("row", "column", "text"),
+    [
+        ({"chat": [USER, ASSISTANT]}, "chat", CHAT),
+        ({"chat": " " + json.dumps([USER, ASSISTANT], indent=1)}, "chat", CHAT),
+        ({"chat": [{"value": "a", "from": "human"}]}, "chat", "<s>[user] a\n"),
+        ({"ids": [256, 257]}, "ids", "<s></s>"),
+        ({"note": '[{"from": "Paris"}]'}, "note", '<s>[{"from": "Paris"}]'),
+        ({"note": "[1] See above", "chosen": str([USER])}, "note", "<s>[1] See above"),
+        ({"prompt": [USER], "completion": [ASSISTANT]}, None, CHAT),
+        ({"messages": [USER], "response": "c"}, None, CHAT),
+        ({"messages": [USER], "completion": [ASSISTANT]}, None, CHAT),
+        ({"messages": [USER], "chosen": [ASSISTANT], "rejected": "no"}, None, CHAT),
+        ({"chat": [USER], "output": "c"}, "chat", CHAT),
+        ({"messages": [USER, ASSISTANT], "response": "c"}, None, CHAT),
+        ({"messages": [SYSTEM], "prompt": "a\nb", "answer": "c"}, None, WITH_SYSTEM),
+        (
+            {"history": [["a\nb", "c"]], "instruction": "d", "output": "e"},
+            None,
+            CHAT + "[user] d\n[assistant] e\n",
+        ),
+        ({"a": {"B": {"chat": [USER, ASSISTANT]}}, "system": "s"}, "a.b.chat", WITH_SYSTEM),
+        ({"a": {"messages": [USER], "system": "s"}, "response": "c"}, "a.messages", WITH_SYSTEM),
+        ({"response": {"choices": [{"text": "x"}]}}, "response.choices.0.text", "<s>x"),
+        ({"a.b": "literal", "a": {"b": "nested"}}, "a.b", "<s>literal"),
+        ({"a.b": {"c.d": "x"}}, "a.b.c.d", "<s>x"),
+        (BATCH | {"body": {"model": "m", "messages": [USER, ASSISTANT]}}, None, CHAT),
+        (BATCH | {"body": {"messages": [USER, ASSISTANT]}}, "body.messages", CHAT),
+        (BATCH | {"body": {"model": "m", "prompt": "x"}}, None, "<s>x"),
+        (BATCH | {"body": {"input": [USER, ASSISTANT]}}, None, CHAT),
+        (
+            BATCH | {"body": {"input": "x", "instructions": "s"}},
+            None,
+            "<s>[system] s\n[user] x\n",
+        ),
+        ({"text": "own", "body": {"prompt": "x"}}, None, "<s>own"),
+    ],
+)
+def test_content_is_found_in_any_format(row, column, text, stored, read, texts):
+    assert texts(read(stored(row), text_column=column)) == [text]
+
+
+def test_outside_csv_a_string_of_numbers_is_text(read, save, texts):
+    assert texts(read(save([{"a": "[1, 2]"}]), text_column="a")) == ["<s>[1, 2]"]
+
+
+@pytest.mark.parametrize("cell", [str([USER]), json.dumps([USER])[:-1]], ids=["Python's", "cut"])
+def test_messages_that_are_not_json_are_never_taken_for_prose(cell, save, refusal):
+    assert "chat is not JSON" in refusal(save(as_csv({"chat": cell}), "a.csv"), text_column="chat")
+    assert "prompt is not JSON" in refusal(save(as_csv({"prompt": cell, "output": "c"}), "b.csv"))
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("a.c", "a has no c column, only b"), ("a.b.c", "b has no c"), ("x.b", " x.b")],
+)
+def test_a_wrong_path_is_named(path, cause, stored, refusal):
+    assert cause in refusal(stored({"a": {"b": 1}}), text_column=path)
+
+
+def test_a_null_on_the_path_is_a_blank_row(read, save, tmp_path):
+    rows = [{"a": None, "id": 1}, {"a": {"b": None, "c": 1}}, {"a": {"b": "x"}}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    for path in (save(rows), tmp_path / "rows.parquet"):
+        assert str(read(path, text_column="a.b")).endswith("(2 skipped as blank)")
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [{"tools": [{"type": "function", "function": {"name": "f"}}]}, {"functions": [{"name": "f"}]}],
+)
+def test_a_batch_request_keeps_its_tools(tools, with_template, read, save, texts):
+    path = save([BATCH | {"body": {"messages": [USER]} | tools}])
+    assert texts(read(path, encoder=with_template(TOOLS))) == [
+        '[{"type": "function", "function": {"name": "f"}}][user]a\nb'
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"messages": [USER, ASSISTANT | {"reasoning": "r"}]}, "a\nbrc"),
+        ({"messages": [USER, ASSISTANT | {"thinking": "r"}]}, "a\nbrc"),
+        ({"question": "a", "reasoning": "r", "answer": "c"}, "arc"),
+        ({"question": "a", "reasoning": "off", "answer": "c"}, "ac"),
+        ({"messages": [USER, {"role": "assistant", "content": None, "refusal": "no"}]}, "a\nbno"),
+    ],
+)
+def test_reasoning_and_refusals_reach_the_template(row, text, with_template, read, save, texts):
+    template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    assert texts(read(save([row]), encoder=with_template(template))) == [text]
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+@pytest.mark.parametrize(
+    ("own", "text"), [(None, "json:a\nb"), ("own:{{ messages[0].content }}", "own:a\nb")]
+)
+def test_a_processors_template_serves_a_tokenizer_without_one(
+    file, own, text, with_template, read, save, texts
+):
+    document = json.dumps({"chat_template": "json:{{ messages[0].content }}"})
+    encoder = with_template(own, {file: document})
+    assert texts(read(save([{"messages": [USER]}]), encoder=encoder)) == [text]
+
+
+def test_a_broken_template_file_stops_only_chats(with_template, read, save, refusal):
+    encoder = with_template(None, {"chat_template.json": "{"})
+    assert "chat_template.json" in refusal(save([{"messages": [USER]}]), encoder=encoder)
+    assert read(save([{"text": "a"}]), encoder=encoder).tokens == 2

@@ -1,13 +1,16 @@
+import bz2
 import csv
 import gzip
 import io
 import json
 import logging
+import lzma
 import re
 import subprocess
 import sys
 import tempfile
 
+import pyarrow
 import pytest
 
 from kvcalib.data.records import MAX_ROW
@@ -32,7 +35,18 @@ def windows(text):
     return "\ufeff" + text.replace("\n", "\r\n")
 
 
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
 SAVED_AS = {
+    "rows.jsonl.zst": zstd(JSONL.encode()),
+    "two-frames.json.ZST": zstd(JSONL.encode()[:99]) + zstd(JSONL.encode()[99:]),
+    "rows.csv.zst": zstd(windows(table()).encode()),
+    "rows.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "rows.tsv.bz2": bz2.compress(table(delimiter="\t").encode()),
+    "rows.jsonl.xz": lzma.compress(JSONL.encode()),
+    "list.json.xz": lzma.compress(json.dumps(ROWS).encode()),
     "windows.jsonl": windows(JSONL),
     "upper.JSONL.GZ": gzip.compress(JSONL.encode()),
     "blanks.jsonl": JSONL.replace("\n", '\n\nnull\n{}\n{"id": 1, "text": null}\n{"text": " "}\n'),
@@ -106,6 +120,11 @@ REFUSED = {
     "rows.txt": (JSONL, "holds JSON rows"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "whole"),
     "cut.csv.gz": (gzip.compress(table().encode())[:-20], "ended before"),
+    "cut.jsonl.zst": (zstd(JSONL.encode())[:-20], "whole"),
+    "cut.jsonl.bz2": (bz2.compress(JSONL.encode())[:-20], "whole"),
+    "cut.jsonl.xz": (lzma.compress(JSONL.encode())[:-20], "whole"),
+    **{f"plain.jsonl.{kind}": (JSONL, "whole") for kind in ("gz", "zst", "bz2", "xz")},
+    "compressed.jsonl": (zstd(JSONL.encode()), "must end in one of .gz"),
     "cut.parquet": (b"PAR1", "whole"),
     "cut.json": (json.dumps(ROWS)[:-5], "not JSON"),
     "wrapped.json": (json.dumps({"data": ROWS}, indent=1), "only data"),
@@ -157,6 +176,29 @@ def test_json_values_in_parquet_are_parsed(feature, tmp_path, read, save):
     features = datasets.Features(messages=feature)
     datasets.Dataset.from_list(rows, features).to_parquet(tmp_path / "rows.parquet")
     assert read(tmp_path / "rows.parquet").sha256() == read(save(rows)).sha256()
+
+
+@pytest.mark.parametrize("pattern", ["**", "**/*.jsonl*", "*", "[ab]*", "../set [[]1]/**/?.json*"])
+def test_a_pattern_reads_its_files_once_and_in_order(pattern, read, save):
+    save(ROWS[6:], "set [1]/b/c.jsonl")
+    save(zstd(JSONL.encode().splitlines(keepends=True)[5]), "set [1]/b/a.jsonl.zst")
+    save("# About", "set [1]/README.md")
+    folder = save(ROWS[:5], "set [1]/a.jsonl").parent
+    rows = read(f"{folder}/{pattern}", samples=6)
+    assert rows.sha256() == read(save(ROWS), samples=6).sha256()
+    assert rows.origin == pattern.split("/")[-1]
+
+
+def test_a_file_named_like_a_pattern_wins(read, save, texts):
+    save([{"text": "matched"}], "a1.jsonl")
+    assert texts(read(save([{"text": "literal"}], "a[1].jsonl"))) == ["<s>literal"]
+
+
+def test_a_pattern_may_be_relative_and_must_match(tmp_path, monkeypatch, read, save, refusal):
+    monkeypatch.chdir(tmp_path)
+    save(ROWS)
+    assert len(read("*.jsonl").rows) == len(ROWS)
+    assert "No data file matches org/*.csv" in refusal("org/*.csv")
 
 
 def test_a_folder_leaves_out_no_file_silently(save, refusal):
