@@ -15,6 +15,7 @@ from .decoder import Decoder, describe_decoder
 from .documents import Json as Json
 from .documents import read_document
 from .files import Files, reading
+from .fingerprint import fingerprint
 from .gc_pause import gc_paused
 from .names import ScaleName, parse_scale_name
 from .shards import TensorInfo, read_header, with_values
@@ -83,6 +84,10 @@ class Checkpoint:
     def decoder(self) -> Decoder:
         dtypes = {name: tensor.dtype for name, tensor in self.weights.items()}
         return describe_decoder(self.name, self.config, dtypes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.files, self.weights, self.decoder)
 
 
 def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:

@@ -4,6 +4,7 @@ CONFIG = "config.json"
 SIDE_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 RECORD = "kvcalib.json"
+NEXT_RECORD = ".kvcalib.json.next"  # for the moment in which a verdict is added
 LONE_SHARD = "model.safetensors"
 SCALE_SHARD = "model-kv-scales.safetensors"
 CHAT_TEMPLATES = "additional_chat_templates"
@@ -65,6 +66,7 @@ FIXED_NAMES = (
     *(file for file in COMPANIONS if file != "README.md"),
     *MISTRAL_NATIVE,
     *INDEXES,
+    NEXT_RECORD,
     LONE_SHARD,
     "pytorch_model.bin",
     "adapter_config.json",

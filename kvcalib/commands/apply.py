@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
-from kvcalib.checkpoint.record import alignments, identify, new_record, read_record
+from kvcalib.checkpoint.record import alignments, carried_calibration, identify, new_record
 from kvcalib.checkpoint.write import (
     bytes_to_write,
     check_space,
@@ -50,15 +50,10 @@ def apply(
     scales = read_scales(scale_source)
     kept = target if in_place else edit.without_other_weights(target)
     edited, findings = place_scales(kept, scales, engines)
-    record = new_record("apply", target) | {
-        "engines": engines,
-        "scales_from": identify(scale_source),
-        "calibration": _calibration_record(scale_source),
-    }
     with reserved(destination):
         check_space(bytes_to_write(target, edited, destination, copy), destination)
         with writing(target, edited, destination, copy=copy) as draft:
-            draft.record = record
+            draft.record = _record(scale_source, target, engines)
     findings += [*draft.findings, *_transfer_caveats(scale_source, target)]
     written = Path(destination.name)
     judgement = judge(open_checkpoint(written), engines, Launch())
@@ -131,7 +126,6 @@ def _check_same_alignment(source: Checkpoint, model: Checkpoint) -> None:
         )
 
 
-def _calibration_record(source: Checkpoint) -> Json | None:
-    """The record of the run that measured these scales, through any number of copies."""
-    record = read_record(source)
-    return record.get("calibration") if record.get("command") == "apply" else record or None
+def _record(source: Checkpoint, model: Checkpoint, engines: Sequence[str]) -> Json:
+    ours = {"engines": engines, "scales_from": identify(source)}
+    return new_record("apply", model) | ours | carried_calibration(source, model)

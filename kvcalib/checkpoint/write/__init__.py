@@ -10,6 +10,7 @@ with reserved(destination):
 from .destination import Destination, choose_destination
 from .space import bytes_to_write, check_space
 from .staging import reserved
+from .verdict import record_verdict
 from .writer import Draft, writing
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "bytes_to_write",
     "check_space",
     "choose_destination",
+    "record_verdict",
     "reserved",
     "writing",
 ]

@@ -28,7 +28,8 @@ def carry_over(source: Checkpoint, destination: Destination, new: Path) -> list[
     if not old.is_dir() or not (destination.in_place or destination.force):
         return []
     if destination.in_place:
-        removed = {old / file for file in (*source.documents, *source.shards, filenames.RECORD)}
+        records = (filenames.RECORD, filenames.NEXT_RECORD)
+        removed = {old / file for file in (*source.documents, *source.shards, *records)}
         for entry in old.iterdir():
             if (
                 (successor := new / entry.name).exists()

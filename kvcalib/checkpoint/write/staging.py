@@ -54,7 +54,7 @@ def staged(destination: Destination) -> Iterator[Path]:
             shutil.copymode(path, folder)
         _sync_tree(folder)
         _put_in_place(folder, path)
-        _sync(path.parent)
+        sync(path.parent)
 
 
 def _put_in_place(folder: Path, path: Path) -> None:
@@ -117,11 +117,11 @@ def _sync_tree(root: Path) -> None:
     for folder, _, files in os.walk(root):
         for path in (Path(folder, file) for file in files):
             if not path.is_symlink() and path.is_file() and path.stat().st_nlink == 1:
-                _sync(path)
-        _sync(Path(folder))
+                sync(path)
+        sync(Path(folder))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

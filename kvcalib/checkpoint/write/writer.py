@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.documents import write_document
 from kvcalib.checkpoint.files import check_not_pointer
+from kvcalib.checkpoint.record import weights_fingerprint
 from kvcalib.checkpoint.shards import write_shard
 from kvcalib.errors import CheckpointError
 from kvcalib.findings import Code, Finding
@@ -62,6 +63,8 @@ def writing(
             _copy_companions(source, others, folder)
             yield draft
         assert draft.record is not None, "the caller must set the draft's record"
+        if any(tensor.transform for tensor in edited.weights.values()):
+            draft.record["weights_fingerprint"] = weights_fingerprint(open_checkpoint(folder))
         write_document(folder / filenames.RECORD, draft.record)
         notes = [*carry_over(source, destination, folder), *_notes(source, used, destination)]
         _check_unchanged(source)

@@ -1,0 +1,191 @@
+"""What a fingerprint tells apart, what a record vouches for, and how a verdict is added."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import kvcalib
+from kvcalib.checkpoint import fingerprint
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.record import read_record, vouched_scales, weights_fingerprint
+from kvcalib.checkpoint.source.folder import Folder
+from kvcalib.checkpoint.write import record_verdict
+from tests.checkpoint.folders import CONFIG, calibrated, contents, save, scales
+from tests.support import runs
+from tests.support.fixtures import FIXTURES
+from tests.support.hollow import write_hollow_checkpoint
+from tests.support.models import edit_json, edit_tensors
+
+PEERS = FIXTURES / "checkpoints"
+VERDICT = {"ok": True, "confirmed": True}
+
+
+def fingerprint_of(folder):
+    return weights_fingerprint(open_checkpoint(folder))
+
+
+def vouched(folder):
+    return vouched_scales(open_checkpoint(folder))
+
+
+def record_of(folder):
+    return read_record(open_checkpoint(folder))
+
+
+def large_weights(projections=("q_proj", "k_proj", "v_proj", "o_proj"), rows=64):
+    """Each tensor is several times the size of a sample."""
+    parts = [*(f"self_attn.{name}" for name in projections), "mlp.up_proj"]
+    names = [f"model.layers.{layer}.{part}.weight" for layer in (0, 1) for part in parts]
+    values = np.random.default_rng(0).normal(size=(len(names), rows, 256)).astype(np.float32)
+    return dict(zip(names, values, strict=True))
+
+
+def saved(folder, tensors):
+    return fingerprint_of(save(folder, {"model.safetensors": tensors}, index=False))
+
+
+def with_other_weights(folder, copy):
+    shutil.copytree(folder, copy)
+    (shard,) = set(copy.glob("*.safetensors")) - {copy / runs.SCALE_SHARD}
+    edit_tensors(shard, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].mul_(2))
+    return copy
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fingerprint_ignores_sharding_file_names_and_scales(tmp_path, seed):
+    draw, tensors, shards = random.Random(seed), large_weights(), {}
+    for name, tensor in (tensors | scales(draw.random())).items():
+        shards.setdefault(f"part{draw.randrange(4)}.safetensors", {})[name] = tensor
+    config = CONFIG | {"quantization_config": {"kv_cache_quant_algo": "FP8"}}
+    assert fingerprint_of(save(tmp_path / "a", shards, config)) == saved(tmp_path / "b", tensors)
+
+
+def test_a_fingerprint_sees_a_low_rank_update_of_any_one_matrix(tmp_path):
+    tensors, draw = large_weights(), np.random.default_rng(1)
+    update = 1e-4 * np.outer(draw.normal(size=64), draw.normal(size=256)).astype(np.float32)
+    edits = [{}, *({name: tensor + update} for name, tensor in tensors.items())]
+    assert len({saved(tmp_path / str(n), tensors | e) for n, e in enumerate(edits)}) == len(edits)
+
+
+@pytest.mark.parametrize(
+    ("name", "heads"), [("qkv_proj", "qqqqkkvv"), ("query_key_value", "qqkvqqkv")]
+)
+def test_a_fingerprint_sees_each_part_of_a_fused_projection(tmp_path, name, heads):
+    tensors, seen = large_weights([name], rows=8 * 64), set()
+    key = f"model.layers.1.self_attn.{name}.weight"
+    for kind in "qkv-":
+        factors = np.repeat([2 if head == kind else 1 for head in heads], 64).astype(np.float32)
+        seen.add(saved(tmp_path / kind, tensors | {key: tensors[key] * factors[:, None]}))
+    assert len(seen) == 4
+
+
+def test_a_fingerprint_agrees_with_peers_on_whose_weights_are_the_same():
+    found = {folder.name: fingerprint_of(folder) for folder in PEERS.iterdir() if folder.is_dir()}
+    assert found["base"] == found["llmc-kv-tensor"] == found["llmc-kv-head"]
+    quantised = ("base", "llmc-fp8-weights", "llmc-w4a16-weights", "modelopt-fp8-kv")
+    assert len({found[name] for name in quantised}) == len(quantised)
+
+
+def test_a_fingerprint_is_the_same_in_every_release(tmp_path):
+    """Records that are already written depend on it."""
+    names = ("self_attn.qkv_proj", "self_attn.o_proj", "mlp.up_proj")
+    ramp = np.arange(2**15, dtype=np.float32).reshape(128, 256)
+    tensors = {f"model.layers.0.{name}.weight": ramp + n for n, name in enumerate(names)}
+    assert saved(tmp_path / "model", tensors)[:16] == "8acc840b549fbf61"
+
+
+def test_a_fingerprint_reads_a_bounded_sample_and_needs_no_numpy(tmp_path, monkeypatch):
+    write_hollow_checkpoint(tmp_path, layers=200, experts=4)
+    checkpoint, reads, read = open_checkpoint(tmp_path), [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *call: reads.append(call) or read(*call))
+    digest = weights_fingerprint(checkpoint)
+    assert weights_fingerprint(checkpoint) == digest
+    assert len(reads) == fingerprint.ATTENTION_SAMPLES + fingerprint.SPREAD_SAMPLES
+    script = (
+        "import sys; from kvcalib.checkpoint import contents, record;"
+        "print(record.weights_fingerprint(contents.open_checkpoint('.')), 'numpy' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed.split() == [digest, "False"]
+
+
+def test_a_record_vouches_for_the_scales_that_were_written(sound, tiny_llama):
+    assert record_of(sound)["weights_fingerprint"] == fingerprint_of(tiny_llama)
+    assert record_of(sound)["verdict"] is None
+    written = open_checkpoint(sound).scales
+    assert written and all(vouched(sound)[s.layer].of(s.role) == s.values for s in written)
+
+
+def test_an_aligned_output_vouches_for_its_own_weights(tiny_llama, tmp_path):
+    output = runs.calibrated(tiny_llama, tmp_path / "out", method="search", align=True, samples=2)
+    assert record_of(output)["weights_fingerprint"] == fingerprint_of(output)
+    assert vouched(output) and fingerprint_of(output) != fingerprint_of(tiny_llama)
+
+
+def test_apply_vouches_for_nothing_that_kvcalib_did_not_measure(tmp_path):
+    foreign = calibrated(tmp_path / "foreign")
+    for _ in range(2):
+        kvcalib.apply(foreign, foreign, in_place=True)
+        assert record_of(foreign) and not vouched(foreign)
+
+
+def test_swapped_weights_void_a_record(sound, tmp_path):
+    swapped = with_other_weights(sound, tmp_path / "swapped")
+    assert not vouched(swapped)
+    assert not vouched(kvcalib.apply(swapped, swapped, tmp_path / "again").output)
+
+
+def test_vouching_and_verdict_follow_the_weights_through_apply(sound, tiny_llama, tmp_path):
+    source = shutil.copytree(sound, tmp_path / "source")
+    edit_json(source / "kvcalib.json", lambda record: record["tokens"].update(unknown=["ab"]))
+    record_verdict(source, VERDICT)
+    same = kvcalib.apply(source, tiny_llama, tmp_path / "same").output
+    assert vouched(same) == vouched(sound) and record_of(same)["calibration"] == record_of(source)
+
+    sibling = with_other_weights(tiny_llama, tmp_path / "sibling")
+    other = kvcalib.apply(same, sibling, tmp_path / "other").output
+    assert not vouched(other)
+    assert record_of(other)["calibration"] == record_of(source) | {"verdict": None}
+    assert record_of(same)["verdict"] is record_of(other)["verdict"] is None
+    assert not vouched(with_other_weights(same, tmp_path / "swapped"))
+    assert vouched(kvcalib.apply(other, tiny_llama, tmp_path / "back").output) == vouched(sound)
+
+
+def test_a_record_without_a_fingerprint_vouches_for_the_weights_beside_it(sound, tmp_path):
+    old = shutil.copytree(sound, tmp_path / "old")
+    edit_json(old / "kvcalib.json", lambda r: (r.pop("weights_fingerprint"), r.pop("verdict")))
+    repaired = kvcalib.apply(old, old, tmp_path / "repaired").output
+    assert vouched(old) == vouched(repaired) == vouched(sound)
+    sibling = with_other_weights(old, tmp_path / "sibling")
+    assert not vouched(kvcalib.apply(old, sibling, tmp_path / "other").output)
+    edit_json(repaired / "kvcalib.json", lambda record: record.pop("measured_on"))
+    assert not vouched(repaired)
+
+
+@pytest.mark.parametrize("value", [None, True, -1, "1", [], [[]], [0], [float("nan")], {"a": 1}])
+def test_a_malformed_record_vouches_for_nothing(sound, tmp_path, value):
+    folder, good = shutil.copytree(sound, tmp_path / "copy"), record_of(sound)
+    first, *rest = good["layers"]
+    records = [good | {key: value} for key in ("command", "layers", "weights_fingerprint")]
+    records += [good | {"layers": [first | {"k_scale": value}, *rest]}]
+    records += [good | {"layers": [first, first]}, {"command": "apply", "calibration": value}]
+    for text in (*map(json.dumps, [*records, value]), "{"):
+        (folder / "kvcalib.json").write_text(text)
+        assert vouched(folder) == {}
+
+
+def test_a_verdict_replaces_the_last_and_reaches_no_linked_copy(sound, tmp_path):
+    first = shutil.copytree(sound, tmp_path / "first")
+    (first / "kvcalib.json").chmod(0o640)
+    second = shutil.copytree(first, tmp_path / "second", copy_function=os.link)
+    for verdict in ({"ok": False, "errors": ["a"]}, VERDICT):
+        record_verdict(second, verdict)
+        assert record_of(second) == record_of(sound) | {"verdict": verdict}
+    assert contents(first) == contents(sound) and contents(second).keys() == contents(sound).keys()
+    assert (second / "kvcalib.json").stat().st_mode & 0o777 == 0o640
