@@ -14,9 +14,9 @@ _PANELS = ("Output", "Data", "Scales", "Engine", "Verdict", "Running")
 _JSON = Flag("Output", "Print one JSON object on stdout.", names=("--json",))
 
 
-def signature(options: type[Options]) -> inspect.Signature:
+def signature(options: type[Options] | None) -> inspect.Signature:
     """What typer reads. A flag that is not given is None, so that a recipe can fill it."""
-    return inspect.Signature([*_arguments(options), *_flags(options)])
+    return inspect.Signature([*_arguments(options), *_flags(options)] if options else [])
 
 
 def _arguments(options: type[Options]) -> Iterator[inspect.Parameter]:
@@ -34,7 +34,7 @@ def _flags(options: type[Options]) -> Iterator[inspect.Parameter]:
         option = typer.Option(
             *(flag.names or [f"--{name.replace('_', '-')}"]),
             help=flag.help + _default(fields[name].default),
-            metavar=flag.metavar or "",
+            metavar=flag.metavar,
             rich_help_panel=flag.panel,
             show_default=False,
         )

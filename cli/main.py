@@ -1,95 +1,86 @@
-"""The commands, and the exit statuses: 0 passed, 1 failed, 2 no verdict."""
+"""Run one command, and give its exit status. Status 1 means a failed check, and nothing else."""
 
 import json
 import os
 import sys
 import traceback
-from contextlib import ExitStack, redirect_stdout
-from typing import Annotated, Any, NoReturn
-
-import typer
+from contextlib import ExitStack
+from typing import NoReturn
 
 import kvcalib
-from kvcalib.commands.recipe import shipped_recipes
-from kvcalib.errors import KvcalibError, OptionError
-from kvcalib.options import ApplyOptions, CalibrateOptions, Options, VerifyOptions
+from kvcalib.errors import KvcalibError, OutputError, UnsupportedError
 from kvcalib.progress import launched_rank
+from kvcalib.report.wording import printable
+from kvcalib.results import Result
 
-from . import flags, process
+from . import process, streams
+from .parse import Call, parse
 
-app = typer.Typer(
-    help="Calibrate fp8 KV-cache scales, and prove that the engine will load them and answer well.",
-    context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,
-)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"kvcalib {kvcalib.__version__}")
-        raise typer.Exit
+PASSED, FAILED, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
 
 
-@app.callback()
-def root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
-    ] = False,
-) -> None:
-    pass
+def main() -> NoReturn:
+    stdout = streams.guard()
+    process.speed_up(sys.argv[1:])
+    status = run(sys.argv[1:])
+    sys.stdout.flush()
+    if stdout.error and status in (PASSED, FAILED):
+        message = f"Cannot write to stdout: {stdout.error.strerror}."
+        fix = "Only the printed result is lost: any checkpoint or report was written."
+        status = _give_up(OutputError(message, fix), as_json=False)
+    sys.exit(status)
 
 
-def _add_command(name: str, options: type[Options], summary: str) -> None:
-    """The command calls the library function of its name, with the flags that were given."""
-
-    def command(**values: Any) -> None:
-        as_json = values.pop("as_json")
-        given = {key: value for key, value in values.items() if value not in (None, [])}
-        runs_model = name != "apply" and not given.get("static")
-        with redirect_stdout(sys.stderr), ExitStack() as stack:  # a model's own code may print
-            if runs_model and not launched_rank():
-                from .progress import progress_display
-
-                given["progress"] = stack.enter_context(progress_display())
-            result = getattr(kvcalib, name)(**given)
-        _show(result, as_json)
-        raise typer.Exit(0 if result.ok else 1)
-
-    command.__signature__ = flags.signature(options)  # type: ignore[attr-defined]
-    app.command(name, help=summary)(command)
+def run(arguments: list[str]) -> int:
+    try:
+        if (call := parse(arguments)) is None:
+            return PASSED
+        result = _run_job(call)
+        _show(result, call.as_json)
+        return PASSED if result.ok else FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BaseException as error:  # a Rust library's panic is no Exception
+        return _give_up(_explained(error), as_json="--json" in arguments)
 
 
-_add_command(
-    "calibrate",
-    CalibrateOptions,
-    "Measure MODEL's scales, write them into a checkpoint, and verify it.",
-)
-_add_command(
-    "verify",
-    VerifyOptions,
-    "Say what an engine will do with CHECKPOINT, and measure how well it will answer.",
-)
-_add_command(
-    "apply",
-    ApplyOptions,
-    "Copy SOURCE's scales onto MODEL. With one checkpoint as both, repair its names and config.",
-)
+def _run_job(call: Call) -> Result:
+    options = dict(call.options)
+    runs_model = call.command != "apply" and not options.get("static")
+    with ExitStack() as stack:
+        if runs_model and not launched_rank():
+            from .progress import progress_display
+
+            options["progress"] = stack.enter_context(progress_display())
+        stack.enter_context(streams.others_to_stderr())
+        result: Result = getattr(kvcalib, call.command)(**options)
+    return result
 
 
-@app.command()
-def recipes(name: Annotated[str | None, typer.Argument(help="Print this one.")] = None) -> None:
-    """List the shipped recipes, or print one."""
-    shipped = shipped_recipes()
-    if name is None:
-        for known, text in shipped.items():
-            print(f"{known:14}{text.splitlines()[0].removeprefix('# ')}")
-    elif name in shipped:
-        print(shipped[name], end="")
-    else:
-        raise OptionError(f"There is no recipe {name!r}.", f"Choose from {', '.join(shipped)}.")
+def _explained(error: BaseException) -> KvcalibError:
+    """Prints the traceback of a bug, and of any error under KVCALIB_DEBUG."""
+    if os.environ.get("KVCALIB_DEBUG") or not isinstance(error, KvcalibError | SystemExit):
+        lines = "".join(traceback.format_exception(error)).split("\n")
+        sys.stderr.write("\n".join(map(printable, lines)))
+    if isinstance(error, KvcalibError):
+        return error
+    if isinstance(error, SystemExit):
+        message = f"The model's own code, or a library, called exit({error.code!r})."
+        return UnsupportedError(message, "Set KVCALIB_DEBUG=1 to see where.")
+    return KvcalibError(f"{type(error).__name__}: {error}", "Please report this bug.")
 
 
-def _show(result: kvcalib.Result, as_json: bool) -> None:
+def _give_up(error: KvcalibError, as_json: bool) -> int:
+    if not launched_rank():
+        from .render import render_failure
+
+        render_failure(error.finding)
+    if as_json:
+        _show(Result((error.finding,)), as_json=True)
+    return NO_VERDICT
+
+
+def _show(result: Result, as_json: bool) -> None:
     if launched_rank():
         return
     if as_json:
@@ -98,31 +89,3 @@ def _show(result: kvcalib.Result, as_json: bool) -> None:
         from .render import render
 
         render(result)
-
-
-def run(arguments: list[str]) -> int:
-    """The exit status. Whatever goes wrong gives 2: a pipeline takes 1 for a verdict."""
-    try:
-        return app(arguments, prog_name="kvcalib", standalone_mode=False) or 0
-    except KvcalibError as error:
-        if os.environ.get("KVCALIB_DEBUG"):
-            traceback.print_exc()
-        failure = error
-    except Exception as error:
-        if hasattr(error, "format_message"):  # typer exports no base class for usage errors
-            failure = OptionError(error.format_message(), "See `kvcalib --help`.")
-        else:
-            traceback.print_exc()
-            failure = KvcalibError(f"{type(error).__name__}: {error}", "Please report this bug.")
-    if not launched_rank():
-        from .render import render_failure
-
-        render_failure(failure.finding)
-    if "--json" in arguments:
-        _show(kvcalib.Result((failure.finding,)), as_json=True)
-    return 2
-
-
-def main() -> NoReturn:
-    process.speed_up(sys.argv[1:])
-    sys.exit(run(sys.argv[1:]))

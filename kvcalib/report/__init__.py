@@ -1,1 +1,1 @@
-"""What a job hands back: findings, measurements and their JSON form."""
+"""A result in words, tables and plots, for the terminal and for the --report page."""

@@ -12,7 +12,7 @@ from kvcalib.prediction import Prediction
 from kvcalib.results import Quality, Result
 from kvcalib.version import __version__
 
-from . import tables, wording
+from . import tables, verdict, wording
 from .plots import Plot, error_plots, range_plots
 
 
@@ -47,24 +47,13 @@ def render_page(result: Result, name: str) -> str:
     return environment.get_template("page.html.jinja").render(
         name=name,
         result=result,
-        verdict=_verdict(result),
+        verdict=verdict,
         findings=group_findings(result.findings),
         sections=[_section(result, engine) for engine, p in result.engines.items() if p.layers],
-        server_faults={g.prompts: "error" for g in result.server or () if not g.gap <= g.limit},
         tables=tables,
         wording=wording,
         version=__version__,
     )
-
-
-def _verdict(result: Result) -> str:
-    if not result.ok:
-        return "Failed"
-    if result.plan:
-        return "Dry run passed"
-    if not result.qualities and not result.server:
-        return "Static check passed"
-    return "Checks passed" if wording.scope(result) else "Passed"
 
 
 def _section(result: Result, engine: str) -> _Section:

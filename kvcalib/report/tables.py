@@ -1,27 +1,44 @@
 """A result's tables as plain text, for the page and the terminal to lay out."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from kvcalib.prediction import Prediction
-from kvcalib.results import Advice, LayerQuality, Plan, Quality, ServerGap
+from kvcalib.results import (
+    Advice,
+    HeadQuality,
+    KindQuality,
+    LayerQuality,
+    Limits,
+    Plan,
+    PositionQuality,
+    Quality,
+    ServerGap,
+)
 from kvcalib.scales import KINDS
 
-from .wording import figure, percent, scale, size
+from .wording import Fact, figure, limit, percent, scale, size
 
 
 @dataclass(frozen=True)
 class Table:
-    """The first column names the row."""
+    """The first column names the row. `limits` are by header; `failed` rows are over theirs."""
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
+    limits: Mapping[str, str] = field(default_factory=dict)
+    failed: Collection[int] = ()
+
+    @property
+    def limit_row(self) -> list[str]:
+        """Empty if no column has a limit."""
+        return ["limit", *(self.limits.get(h, "") for h in self.headers[1:])] if self.limits else []
 
     def beside(self, other: "Table") -> "Table":
         """Join two tables of the same rows."""
         rows = [[*left, *right[1:]] for left, right in zip(self.rows, other.rows, strict=True)]
-        return Table([*self.headers, *other.headers[1:]], rows)
+        return Table([*self.headers, *other.headers[1:]], rows, {**self.limits, **other.limits})
 
 
 def scale_table(prediction: Prediction) -> Table:
@@ -39,36 +56,58 @@ def amax_table(quality: Quality) -> Table:
 
 def error_table(quality: Quality) -> Table:
     """Each share is the worst of Q, K and V, and the kernel's error the worse of its two phases."""
-
-    def row(layer: LayerQuality) -> list[str]:
-        tensors = [tensor for tensor in (layer.q, layer.k, layer.v) if tensor]
-        return [
+    limits = _share_limits(quality.limits) | {
+        "attention error": limit(quality.limits.attention_error),
+        "kernel error": limit(quality.limits.kernel_error),
+    }
+    rows = [
+        [
             str(layer.layer),
-            percent(_worst(tensor.clipped for tensor in tensors), 3),
-            percent(_worst(tensor.underflowed for tensor in tensors), 2),
+            *_shares(layer),
             percent(layer.attention_error),
             percent(_worst([layer.prefill_error, layer.decode_error])),
         ]
+        for layer in quality.layers
+    ]
+    return Table(["layer", *limits], rows, limits)
 
-    headers = ["layer", "clipped", "underflow", "attention error", "kernel error"]
-    return Table(headers, [row(layer) for layer in quality.layers])
+
+def head_table(quality: Quality) -> Table:
+    """Each layer's worst head, the worst layer first."""
+    limits = _share_limits(quality.limits) | {
+        "range error": f"{limit(quality.limits.head_effect)} or {limit(quality.limits.range_error)}",
+        "kernel error": limit(quality.limits.head_kernel_error),
+    }
+    heads = [(layer.layer, head) for layer in quality.layers for head in layer.heads]
+    heads.sort(key=lambda pair: _harm(pair[1], quality.limits), reverse=True)
+    rows: dict[int, list[str]] = {}
+    for layer, head in heads:
+        errors = map(percent, (head.range_error, head.kernel_error, head.output_error))
+        rows.setdefault(layer, [str(layer), str(head.head), *_shares(head), *errors])
+    return Table(["layer", "worst head", *limits, "output error"], list(rows.values()), limits)
 
 
 def position_table(quality: Quality) -> Table:
-    rows = [
-        [f"{p.start:,}-{p.end - 1:,}", f"{p.tokens:,}", figure(p.kl), figure(p.kl_decode)]
-        for p in quality.positions
-    ]
-    return Table(["positions", "tokens", "prefill KL", "decode KL"], rows)
+    """A run of bad positions that is not one of the usual bands gets a row of its own."""
+    bands = {(p.start, p.end): p for p in (*quality.positions, *quality.bad_positions)}
+    parts = {f"{start:,}-{end - 1:,}": bands[start, end] for start, end in sorted(bands)}
+    return _kl_table("positions", parts, quality.bad_positions, quality.max_kl)
+
+
+def kind_table(quality: Quality) -> Table:
+    parts = {part.kind: part for part in (*quality.kinds, *quality.bad_kinds)}
+    return _kl_table("kind of text", parts, quality.bad_kinds, quality.max_kl)
 
 
 def server_table(gaps: Sequence[ServerGap]) -> Table:
+    headers = ["prompts", "longest", "tokens", "server's gap", "our gap", "limit", "gap in"]
     rows = [
         [g.prompts, f"{g.longest_prompt:,}", f"{g.tokens:,}"]
         + [figure(nats) for nats in (g.gap, g.own_gap, g.limit)]
+        + [g.measure]
         for g in gaps
     ]
-    return Table(["prompts", "longest", "generated", "server's gap", "our gap", "limit"], rows)
+    return Table(headers, rows, failed=[row for row, g in enumerate(gaps) if not g.gap <= g.limit])
 
 
 def ranking_table(advice: Advice) -> Table:
@@ -76,16 +115,51 @@ def ranking_table(advice: Advice) -> Table:
     return Table(["layer", "estimated KL"], rows)
 
 
-def plan_facts(plan: Plan) -> dict[str, str]:
-    return {
-        "Format": plan.format,
-        "Names": ", ".join(plan.tensor_names) or "none: the scales go in a side file",
-        "Data": plan.data,
-        "Compute": f"{plan.dtype} on {plan.device}",
-        "Memory": f"{size(plan.weight_bytes)} of weights at a time, "
-        f"{size(plan.hidden_state_bytes)} of hidden states",
-        "To write": size(plan.bytes_to_write),
-    }
+def plan_facts(plan: Plan) -> list[Fact]:
+    weights, states = size(plan.weight_bytes), size(plan.hidden_state_bytes)
+    return [
+        ("Format", plan.format),
+        ("Names", ", ".join(plan.tensor_names) or "none: the scales go in a side file"),
+        ("Data", plan.data),
+        ("Compute", f"{plan.dtype} on {plan.device}"),
+        ("Memory", f"{weights} of weights at a time, {states} of hidden states"),
+        ("To write", size(plan.bytes_to_write)),
+    ]
+
+
+def _kl_table(
+    title: str,
+    parts: Mapping[str, PositionQuality | KindQuality],
+    bad: Collection[PositionQuality | KindQuality],
+    max_kl: float,
+) -> Table:
+    rows = [
+        [name, f"{part.tokens:,}", figure(part.kl), figure(part.kl_decode), f"{max_kl:g}"]
+        for name, part in parts.items()
+    ]
+    failed = [row for row, part in enumerate(parts.values()) if part in bad]
+    return Table([title, "tokens", "prefill KL", "decode KL", "limit"], rows, failed=failed)
+
+
+def _shares(part: LayerQuality | HeadQuality) -> list[str]:
+    tensors = [tensor for tensor in (part.q, part.k, part.v) if tensor]
+    return [
+        percent(_worst(tensor.clipped for tensor in tensors), 3),
+        percent(_worst(tensor.underflowed for tensor in tensors), 2),
+    ]
+
+
+def _share_limits(limits: Limits) -> dict[str, str]:
+    return {"clipped": limit(limits.clipped), "underflow": limit(limits.underflowed)}
+
+
+def _harm(head: HeadQuality, limits: Limits) -> tuple[float, float]:
+    """A fault that reaches the layer's output outranks any amount of ordinary rounding."""
+    misread = 0.0 if head.kernel_error <= limits.head_kernel_error else head.kernel_effect
+    fault = _worst([head.range_error, misread])
+    if math.isnan(fault) or math.isnan(head.output_error):
+        return math.inf, math.inf
+    return (fault if fault >= limits.head_effect else 0.0), head.output_error
 
 
 def _worst(values: Iterable[float]) -> float:

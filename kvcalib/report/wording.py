@@ -1,18 +1,27 @@
-"""Figures and verdicts in words, the same on the page and at the terminal."""
+"""Figures in words, the same on the page and at the terminal."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 
 from kvcalib.prediction import Prediction
-from kvcalib.results import Quality, Result
+from kvcalib.results import Quality
 from kvcalib.scales import KINDS
 
-BASES = {"run": "checked against a run of the engine", "source": "from reading the engine"}
+# A label and its text.
+Fact = tuple[str, str]
 
 
 def printable(text: str) -> str:
-    """A name in a checkpoint could hold control codes, or bytes that are not UTF-8."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Spell out control codes and bytes that are not UTF-8. Spaces of any width stay."""
+    return "".join(
+        char if char.isprintable() or unicodedata.category(char) == "Zs" else repr(char)[1:-1]
+        for char in text
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def figure(value: float) -> str:
@@ -38,6 +47,10 @@ def percent(share: float, decimals: int = 1) -> str:
     return f"{share:.{decimals}%}" if share else "0"
 
 
+def limit(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
 def scale(values: Sequence[float]) -> str:
     """One scale, or the least and greatest of a layer's heads."""
     if any(map(math.isnan, values)):
@@ -53,29 +66,43 @@ def size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-def scope(result: Result) -> str:
-    """What the verdict leaves out. Empty only if every engine's cache was measured."""
-    if result.plan:
-        return "dry run: nothing was measured, and no checkpoint was written"
-    if not result.qualities:
-        if result.server:
-            return "static and server checks only: no fp8 cache was measured"
-        return "static check only: nothing was measured"
-    unmeasured = [name for name in result.engines if name not in result.qualities]
-    return f"static check only for {', '.join(unmeasured)}" if unmeasured else ""
+def text_tested(quality: Quality) -> str:
+    """Only `distinct_tokens` are known to be held out."""
+    tested = f"{counted(quality.tokens, 'token')} in {counted(quality.rows, 'row')}"
+    minimum = f"minimum {quality.limits.distinct_tokens:,}"
+    if quality.distinct_tokens is None:
+        return f"{tested} ({minimum})"
+    return f"{tested}; {quality.distinct_tokens:,} distinct and held out ({minimum})"
 
 
-def launch_label(result: Result) -> str:
-    if not result.ok:
-        return "The launch that was judged"
-    return "Once it is written, serve with" if result.plan else "Serve with"
+def perplexities(quality: Quality) -> list[str]:
+    """The limit is on the model with a 16-bit cache: it tells a broken model from a bad cache."""
+    most = "" if quality.max_perplexity is None else f" (limit {figure(quality.max_perplexity)})"
+    # Without --reference, the reference is the 16-bit cache.
+    other_model = quality.kl_weights is not None or quality.perplexity_16bit is None
+    values = {
+        "in fp8": quality.perplexity,
+        f"with a 16-bit cache{most}": quality.perplexity_16bit,
+        "for the reference": quality.reference_perplexity if other_model else None,
+    }
+    return [f"{figure(value)} {words}" for words, value in values.items() if value is not None]
+
+
+def costs(quality: Quality) -> list[str]:
+    """With --reference, the KL of the weights alone and of the cache alone."""
+    values = {"weights": quality.kl_weights, "cache": quality.kl_cache}
+    return [f"{figure(kl)} from the {part} alone" for part, kl in values.items() if kl is not None]
+
+
+def has_scales(prediction: Prediction) -> bool:
+    return any(set(layer.of(kind)) != {1.0} for layer in prediction.layers for kind in KINDS)
 
 
 def gain(quality: Quality, prediction: Prediction) -> str:
     """What the scales do to the KL, against the same checkpoint at scale 1.0."""
     kl, unscaled, ends = quality.kl, quality.kl_unscaled, quality.gain_interval
-    if all(set(layer.of(kind)) == {1.0} for layer in prediction.layers for kind in KINDS):
-        return "Every scale in use is 1.0, so there is no gain to measure."
+    if not has_scales(prediction):
+        return "The engine uses no calibrated scale: these figures are for scale 1.0."
     if not math.isfinite(kl):
         return "The KL is not finite, so no gain can be given."
     if not math.isfinite(unscaled):

@@ -50,7 +50,7 @@ def large():
 
 def test_a_measured_page_has_every_part(large):
     for expected in (
-        "Failed",
+        "FAILED",
         "vllm serve m --kv-cache-dtype fp8",
         "0.0120 95% interval 0.0110 to 0.0130",
         "cut the KL by 25.0%",
@@ -80,7 +80,7 @@ def test_the_page_needs_nothing_outside_itself(large):
 
 def test_a_static_pass_does_not_look_measured():
     page = Page(results.static(fp8_query_in_prefill=False, fp8_query_in_decode=False))
-    assert "Static check passed" in page.text
+    assert "PASSED Static check only: nothing was measured." in page.text
     assert "verdict unmeasured" in page.values("class")
     assert "amax" not in page.text and "Top-1" not in page.text
     assert page.values("aria-label") == ["K in e4m3", "V in e4m3"]
@@ -88,7 +88,7 @@ def test_a_static_pass_does_not_look_measured():
 
 def test_a_dry_run_shows_its_plan_and_no_scales():
     page = Page(results.dry_run())
-    assert "Dry run passed" in page.text and "1.0 MB of weights" in page.text
+    assert "PASSED Dry run: nothing was measured" in page.text and "1.0 MB of weights" in page.text
     assert "svg" not in page.tags
 
 
@@ -120,7 +120,7 @@ def test_names_stay_text():
     plan = replace(results.PLAN, tensor_names=(name,), data=name)
     page = Page(Result((finding,), {"vllm": engine}, plan=plan, output=name), name)
     assert "script" not in page.tags and page.tags.count("b") == 1  # the brand's
-    assert page.text.count('</title><script a="1">$\\frac{$ {{ 7*7 }}') == 11
+    assert page.text.count('</title><script a="1">$\\frac{$ {{ 7*7 }}') == 12
     assert b"\x1b" not in page.source.encode()
 
 

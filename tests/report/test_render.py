@@ -51,7 +51,7 @@ def test_markup_and_control_codes_stay_text(shown, terminal):
     )
     text = shown(result, terminal)
     assert all(char.isprintable() for char in text.replace("\n", ""))
-    assert text.count(r"[/b][red]:x:\x1b[2J") == 9
+    assert text.count(r"[/b][red]:x:\x1b[2J") == 10
 
 
 @pytest.mark.parametrize("heads", [1, 8])
@@ -63,7 +63,7 @@ def test_80_layers_fit_80_columns_with_the_worst_in_view(shown, heads):
     assert "\n\n\n" not in text
     named = {row.split()[0] for row in rows(text) if row}
     assert {"5", "79"} <= named and "6" not in named
-    assert "12 of 80 layers" in text
+    assert "6 of 80 layers" in text
     assert ("79 0.737 to 2.46 0.614 to 2.05 0.0135 to 0.045" in rows(text)) == (heads == 8)
 
 
@@ -82,7 +82,7 @@ def test_a_command_is_never_wrapped(shown):
 
 def test_a_tiny_kl_keeps_its_digits(shown):
     text = shown(results.measured(kl=3.21e-6, kl_interval=(2e-6, 4e-6)))
-    assert "KL 3.21e-06 (95% interval 2.00e-06 to 4.00e-06)" in text
+    assert "KL 3.21e-06 (95% interval 2.00e-06 to 4.00e-06); limit 0.05" in rows(text)
 
 
 def test_a_nan_is_not_hidden_by_its_neighbours(shown):

@@ -1,0 +1,101 @@
+"""The verdict and what it covers: the last lines at the terminal, and the top of the page."""
+
+from collections.abc import Iterator
+
+from kvcalib.findings import Finding
+from kvcalib.prediction import Prediction
+from kvcalib.results import Result, Subject
+
+from .wording import Fact, counted
+
+
+def word(result: Result) -> str:
+    if not result.ok:
+        return "FAILED"
+    return "PASSED" if result.confirmed else "UNCONFIRMED"
+
+
+def scope(result: Result) -> str:
+    """What the verdict leaves out. Empty only if every engine's cache was measured."""
+    if result.plan:
+        return "dry run: nothing was measured, and no checkpoint was written"
+    if not result.qualities:
+        if result.server:
+            return "static and server checks only: no fp8 cache was measured"
+        return "static check only: nothing was measured"
+    unmeasured = [name for name in result.engines if name not in result.qualities]
+    return f"static check only for {', '.join(unmeasured)}" if unmeasured else ""
+
+
+def coverage(result: Result) -> Iterator[Fact]:
+    yield from (("Doubt", doubt) for doubt in result.doubts)
+    warnings = (f for f in result.findings if f.severity == "warning")
+    if result.strict and (codes := {f.code for f in warnings if not is_allowed(f, result)}):
+        yield "Strict", f"these warnings fail under --strict: {', '.join(sorted(codes))}"
+    yield from (("Engine", _engine(prediction)) for prediction in result.engines.values())
+    yield "Server", _server(result)
+    if result.qualities:
+        longest = min(quality.longest_position for quality in result.qualities.values())
+        yield "Tested", f"up to position {longest:,}{_against_context(longest, result.subject)}"
+
+
+def subject_facts(subject: Subject) -> Iterator[Fact]:
+    yield "Model", subject.model + (f", revision {subject.revision}" if subject.revision else "")
+    yield "Weights", f"fingerprint {subject.weights_fingerprint[:16]}"
+    if subject.reference:
+        yield "Reference", subject.reference
+    if subject.data:
+        yield "Data", subject.data
+    compute = " on ".join(filter(None, [subject.dtype, subject.device]))
+    yield "Checked", subject.date + (f", in {compute}" if compute else "")
+
+
+def is_allowed(finding: Finding, result: Result) -> bool:
+    return finding.severity == "warning" and finding.code in result.allowed
+
+
+def source_of(prediction: Prediction) -> str:
+    """How we know what the engine does. `basis` speaks of kvcalib's tests, not of this job."""
+    if prediction.observed:
+        return "observed in a run"
+    if prediction.guesses:
+        return "guessed in part"
+    if prediction.basis == "run":
+        return "predicted by rules tested against it"
+    return "predicted from its source code"
+
+
+def launch_label(result: Result) -> str:
+    if not result.ok:
+        return "The launch that was judged"
+    return "Once it is written, serve with" if result.plan else "Serve with"
+
+
+def _engine(prediction: Prediction) -> str:
+    gpu = prediction.gpu.upper()
+    where = f"on {gpu}" if prediction.observed else f"assuming {gpu}"
+    return f"{prediction.engine} {prediction.version}, {where}: {source_of(prediction)}"
+
+
+def _server(result: Result) -> str:
+    if not result.server:
+        return "no live server was checked"
+    longest = max(gap.longest_prompt for gap in result.server)
+    checked = f"checked with prompts of up to {counted(longest, 'token')}"
+    if (info := result.server_info) is None:
+        return checked
+    published = [
+        f"version {info.version}" if info.version else "version not published",
+        *([f"{info.cache_dtype} cache"] if info.cache_dtype else []),
+        "cache size not published"
+        if info.cache_tokens is None
+        else f"room for {counted(info.cache_tokens, 'token')}",
+    ]
+    return f"{info.model} at {info.url} ({', '.join(published)}), {checked}"
+
+
+def _against_context(longest: int, subject: Subject | None) -> str:
+    if subject is None or subject.context is None:
+        return "; the model's context is not known"
+    untested = "; nothing beyond it" if longest < subject.context else ""
+    return f" of a context of {subject.context:,}{untested}"
