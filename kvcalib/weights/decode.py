@@ -46,5 +46,5 @@ def unpack_integers(packed: Tensor, bits: int, shape: tuple[int, int], axis: int
     unsigned = words.view(torch.uint8)
     if bits == 4:
         unsigned = torch.stack((unsigned & 0x0F, unsigned >> 4), dim=-1)
-    values = (unsigned - 2 ** (bits - 1)).view(torch.int8).flatten(1)
+    values = unsigned.sub(2 ** (bits - 1)).view(torch.int8).flatten(1)
     return values[:, : shape[axis]].movedim(1, axis)
