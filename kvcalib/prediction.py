@@ -19,10 +19,14 @@ ScaleRoute = Literal["tensors", "side-file", "ignored", "ruled-out"]
 class Prediction:
     """What `serve_command` does.
 
-    `layers` holds the values in use after the engine's renaming, fallbacks and reductions, by KV
-    head across all ranks. It is empty if the checkpoint does not load. `basis` says whether this
-    case was checked against a run of the engine or rests on reading its source. `findings` are
-    those particular to the engine; `audit` adds the ones that all engines share.
+    `layers` holds the scales in use after the engine's renaming, fallbacks and reductions, by KV
+    head across all ranks. It leaves out `skip_layers`, whose caches stay in 16 bits, and is empty
+    if the checkpoint does not load. `findings` are those particular to the engine; `judge` adds
+    the ones that all engines share.
+
+    `guesses` names each thing that is assumed rather than modelled. `basis` is "run" if there is
+    none, and cases of this kind are tested against the engine's own code. Even then no engine ran
+    for this verdict: only `observed` says that.
     """
 
     engine: str
@@ -38,6 +42,11 @@ class Prediction:
     fp8_query_in_prefill: bool
     fp8_query_in_decode: bool
     findings: tuple[Finding, ...] = ()
+    gpu: str = "h100"
+    observed: bool = False
+    guesses: tuple[str, ...] = ()
+    skip_layers: tuple[int, ...] = ()
+    misreads_skipped_layers: bool = False  # it would apply the scales to a 16-bit cache
 
     @property
     def intake(self) -> ScaleRoute:

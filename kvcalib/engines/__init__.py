@@ -1,8 +1,22 @@
 """What an engine's release does with a checkpoint, predicted without starting it.
 
-`judge` is the way in. `layout` asks it which names and config to write.
+`judge` is the way in. `layout` asks the same models which names and config to write.
 """
 
-from .judgement import Judgement, engine_specs, judge
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kvcalib.checkpoint.contents import Checkpoint
+
+from .engine import Launch
+from .judgement import Judgement, assess, engine_specs
+from .remedies import with_working_fixes
 
 __all__ = ["Judgement", "engine_specs", "judge"]
+
+
+def judge(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
+    """Predict each engine's launch, and list everything wrong with it and what to do."""
+    judgement = assess(checkpoint, engines, launch)
+    findings = with_working_fixes(judgement.findings, checkpoint, engines, launch)
+    return replace(judgement, findings=findings)

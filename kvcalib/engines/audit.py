@@ -66,7 +66,7 @@ def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
     """Faults of the numbers themselves, which no renaming repairs."""
     decoder = checkpoint.decoder
     if other := other_cache_format(checkpoint):
-        message = f"The config declares a cache of another format ({other}): no scale is for fp8."
+        message = f"The config declares a cache of another format ({other}), whose scales differ."
         yield Code.OTHER_CACHE_FORMAT.finding(message, RECALIBRATE)
     for scale in dict.fromkeys(scale for scales in intended.values() for scale in scales):
         if bad := [value for value in scale.values if not 0 < value < math.inf]:
@@ -84,8 +84,16 @@ def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding
         if not all(same_scale(one.values, other.values) for one, other in combinations(scales, 2)):
             places = " and ".join(f"{scale.suffix} in {scale.file}" for scale in scales)
             message = f"{places} disagree on {kind}_scale; the one loaded last wins."
-            fix = "Remove the stale tensor, or run `kvcalib calibrate`."
+            fix = f"{RECALIBRATE} Or remove the stale tensor."
             yield Code.CONFLICTING_SCALES.finding(message, fix, layer=layer)
+
+
+def has_whole_scales(checkpoint: Checkpoint) -> bool:
+    """Whether every cache has valid scales under some name, so that `apply` can move them."""
+    decoder, intended = checkpoint.decoder, intended_scales(checkpoint)
+    owners = (layer for layer in decoder.attention if layer not in decoder.kv_sharing)
+    present = all((layer, kind) in intended for layer in owners for kind in cached_kinds(decoder))
+    return present and not any(audit_values(checkpoint, intended))
 
 
 def placeholder_layers(checkpoint: Checkpoint, values: Mapping[int, set[float]]) -> list[int]:

@@ -22,6 +22,9 @@ class Launch:
     kv_cache_dtype: str | None = None
     backend: str | None = None
     tp: int = 1
+    skip_layers: tuple[int, ...] = ()  # layers whose cache stays in 16 bits
+    trust_remote_code: bool = False
+    checked_live: bool = False  # the running server is being checked too
 
     def __post_init__(self) -> None:
         if self.tp < 1:
@@ -41,11 +44,6 @@ class Engine:
     side_files: Callable[[Checkpoint, Sequence[LayerScales]], dict[str, Json]] = lambda *_: {}
 
 
-def model_argument(checkpoint: Checkpoint) -> str:
-    """The checkpoint's name in a serve command, where it must not pass for a flag."""
-    return f"./{checkpoint.name}" if checkpoint.name.startswith("-") else checkpoint.name
-
-
 def is_release(version: str, modelled: str | None) -> bool:
     return version.removeprefix("v").partition("+")[0] == modelled
 
@@ -55,4 +53,5 @@ def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]
         message = (
             f"{TITLES[engine]} {version} is not modelled; this prediction is that of {modelled}."
         )
-        yield Code.UNMODELLED_VERSION.finding(message, CHECK_LIVE, engine)
+        fix = f"{CHECK_LIVE} Or serve with {TITLES[engine]} {modelled}."
+        yield Code.UNMODELLED_VERSION.finding(message, fix, engine)

@@ -16,6 +16,7 @@ from .engine import Engine, Launch, is_release
 from .fixes import REPAIR
 from .scales_in_use import audit_prediction
 from .sglang.v1_0 import SGLANG_1_0
+from .skip import layers_to_skip
 from .vllm.v0_35 import VLLM_0_35
 
 # Each engine's modelled releases. The first stands in for any version that is not listed.
@@ -55,15 +56,20 @@ def engine_specs(engine: str | Sequence[str]) -> list[str]:
     return specs
 
 
-def judge(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
-    """Predict each engine's launch, and list everything wrong with it."""
-    predictions, findings = {}, list(audit_checkpoint(checkpoint))
+def assess(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
+    """Each engine's prediction, and the findings with their usual fixes."""
+    predictions: dict[str, Prediction] = {}
+    findings: list[Finding] = []
     for engine, version in parse_engines(engines):
-        flags = replace(launch, version=version)
+        skipped = layers_to_skip(engine.name, checkpoint.decoder, launch.skip_layers)
+        flags = replace(launch, version=version, skip_layers=skipped)
         predictions[engine.name] = prediction = engine.predict(checkpoint, flags)
         findings += _audit_conflict(checkpoint, engine, flags)
         findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
-    return Judgement(predictions, tuple(findings))
+    # Once an engine has loaded a skipped layer, what is stored for that layer does not matter.
+    unused = {layer for p in predictions.values() if p.loads for layer in p.skip_layers}
+    stored = [finding for finding in audit_checkpoint(checkpoint) if finding.layer not in unused]
+    return Judgement(predictions, (*stored, *findings))
 
 
 def _release_of(name: str, version: str | None) -> Engine:

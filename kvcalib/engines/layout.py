@@ -13,11 +13,13 @@ from kvcalib.checkpoint.names import Spelling
 from kvcalib.checkpoint.shards import TensorInfo, new_scale
 from kvcalib.errors import UnsupportedError
 from kvcalib.findings import Code, Finding
-from kvcalib.scales import LayerScales
+from kvcalib.scales import KINDS, LayerScales
 
 from .engine import Launch
-from .fixes import OTHER_WEIGHTS
-from .judgement import judge, parse_engines
+from .fixes import CORRECT, OTHER_WEIGHTS, RECALIBRATE, REPAIR
+from .judgement import assess, parse_engines
+
+_PER_TENSOR = "Use one scale per tensor: `kvcalib calibrate --granularity tensor`."
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,14 @@ def place_scales(
     for candidate, layout in _candidates(checkpoint, scales):
         for engine, _ in chosen:
             candidate = edit.with_documents(candidate, engine.side_files(candidate, scales))
-        judgement = judge(candidate, engines, Launch())
+        judgement = assess(candidate, engines, Launch())
         errors = [finding for finding in judgement.findings if finding.severity == "error"]
         scale_routes = {prediction.scale_route for prediction in judgement.predictions.values()}
         if not errors and (layout or "side-file" in scale_routes):
             return candidate, _caveats(layout)
         if errors and (layout or not objections):
             objections.append(errors)
-    raise _refusal(checkpoint, engines, objections)
+    raise _refusal(checkpoint, engines, objections, _is_per_head(scales))
 
 
 def check_placeable(
@@ -73,11 +75,15 @@ def _with_shared_caches(decoder: Decoder, scales: Sequence[LayerScales]) -> list
     return [layers[layer] for layer in sorted(layers)]
 
 
+def _is_per_head(scales: Sequence[LayerScales]) -> bool:
+    return any(len(layer.of(kind)) > 1 for layer in scales for kind in KINDS)
+
+
 def _candidates(
     checkpoint: Checkpoint, scales: Sequence[LayerScales]
 ) -> Iterator[tuple[Checkpoint, _Layout | None]]:
     """Best first. The last has no tensors, for engines that read a side file."""
-    per_head = any(len(layer.of(kind)) > 1 for layer in scales for kind in ("q", "k", "v"))
+    per_head = _is_per_head(scales)
     formats = formats_to_write(checkpoint)
     if per_head:
         formats = [
@@ -87,7 +93,7 @@ def _candidates(
         raise UnsupportedError(
             f"Only compressed-tensors can hold per-head scales, and {checkpoint.name} has "
             f"{quant_method(checkpoint)} weights.",
-            "Use one scale per tensor.",
+            _PER_TENSOR,
         )
     with_query = any(set(layer.q_scale) != {1.0} for layer in scales)
     drafts = _draft_tensors(checkpoint)
@@ -150,7 +156,10 @@ def _caveats(layout: _Layout | None) -> list[Finding]:
 
 
 def _refusal(
-    checkpoint: Checkpoint, engines: Sequence[str], objections: Sequence[Sequence[Finding]]
+    checkpoint: Checkpoint,
+    engines: Sequence[str],
+    objections: Sequence[Sequence[Finding]],
+    per_head: bool,
 ) -> UnsupportedError:
     """Lead with a fault that every layout shares; failing that, give each engine's first."""
     opening = f"No way of storing scales in {checkpoint.name} satisfies {' and '.join(engines)}."
@@ -161,9 +170,18 @@ def _refusal(
         )
     shared = [first for first in objections[0] if all(first in rest for rest in objections)]
     if shared:
-        return UnsupportedError(f"{opening} {shared[0].message}", shared[0].fix)
+        return UnsupportedError(f"{opening} {shared[0].message}", _next_step(shared[0], per_head))
     by_engine: dict[str | None, str] = {}
     for errors in objections:
         by_engine.setdefault(errors[0].engine, errors[0].message)
-    fix = "Write one checkpoint for each engine." if len(engines) > 1 else objections[0][0].fix
+    fix = _next_step(objections[0][0], per_head)
+    if len(engines) > 1:
+        fix = "Write one checkpoint for each engine."
     return UnsupportedError(" ".join([opening, *by_engine.values()]), fix)
+
+
+def _next_step(objection: Finding, per_head: bool) -> str:
+    """Writing the scales anew is the usual fix, and is what has just failed."""
+    if REPAIR in objection.fix or RECALIBRATE in objection.fix:
+        return _PER_TENSOR if per_head else CORRECT
+    return objection.fix

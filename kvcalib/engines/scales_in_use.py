@@ -10,19 +10,18 @@ from kvcalib.prediction import Prediction
 from kvcalib.scales import Kind, LayerScales
 
 from .audit import Intended, by_kv_head, cached_kinds, intended_scales, same_scale
-from .fixes import RECALIBRATE, REPAIR
+from .fixes import DEFAULT_CACHE, RECALIBRATE, REPAIR
 
 
 def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator[Finding]:
     engine, cache = prediction.engine, prediction.kv_cache_dtype
     if prediction.loads and not cache.is_fp8:
         message = f"This launch leaves the cache in {cache}, not fp8."
-        fix = "Drop --kv-cache-dtype from this check, and serve with the command that it prints."
-        yield Code.CACHE_UNQUANTISED.finding(message, fix, engine)
+        yield Code.CACHE_UNQUANTISED.finding(message, DEFAULT_CACHE, engine)
         return
     if prediction.loads and cache is CacheDtype.FP8_E5M2:
         message = "An e5m2 cache keeps two mantissa bits, so it rounds twice as coarsely as e4m3."
-        yield Code.E5M2_CACHE.finding(message, "Use an e4m3 cache, with scales.", engine)
+        yield Code.E5M2_CACHE.finding(message, DEFAULT_CACHE, engine)
     if prediction.scale_route != "tensors":
         return
     intended = intended_scales(checkpoint)
@@ -39,6 +38,8 @@ def _audit_layers(
     engine = prediction.engine
     in_use = {used.layer: used for used in prediction.layers}
     for layer in decoder.attention:
+        if layer in prediction.skip_layers:
+            continue
         used = in_use.get(layer)
         for kind in cached_kinds(decoder):
             if (layer, kind) not in intended and layer not in decoder.kv_sharing:

@@ -1,6 +1,6 @@
-"""Leaving some layers' caches in 16 bits, which only vLLM can do (config/cache.py, 0.35.0)."""
+"""Leaving some layers' caches in 16 bits, which only vLLM can do (config/cache.py)."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from kvcalib.checkpoint.decoder import Decoder
@@ -12,28 +12,49 @@ FLAG = "--kv-cache-dtype-skip-layers"
 
 
 def can_skip(prediction: Prediction) -> bool:
-    return prediction.engine == "vllm"
+    """Whether skipping layers is sound advice for this launch."""
+    return prediction.engine == "vllm" and not prediction.misreads_skipped_layers
+
+
+def layers_to_skip(engine: str, decoder: Decoder, wanted: Collection[int]) -> tuple[int, ...]:
+    """The layers that --skip-layer names, checked, and any that share their caches."""
+    if not wanted:
+        return ()
+    if engine != "vllm":
+        raise OptionError(f"{engine} cannot skip layers.", "Drop --skip-layer.")
+    skipped = _with_shared_caches(decoder, wanted)
+    if len(skipped) == len(decoder.attention):
+        raise OptionError("--skip-layer leaves no fp8 cache to check.", "Skip fewer layers.")
+    return skipped
+
+
+def skip_flag(layers: Collection[int]) -> str:
+    """The end of a serve command. The flag takes every word after it, so it comes last."""
+    return f" {FLAG} {' '.join(map(str, layers))}" if layers else ""
 
 
 def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) -> Prediction:
-    """The same launch with these layers, and any that share their caches, left out of `layers`."""
-    wanted = set(layers)
+    """The same launch with more layers skipped, for a search. `judge` audits a user's own."""
     if not can_skip(prediction):
-        raise OptionError(f"{prediction.engine} cannot skip layers.", "Drop --skip-layer.")
-    if unknown := wanted - set(decoder.attention):
+        raise OptionError(
+            f"{prediction.engine} cannot skip layers on {prediction.backend}.", "Drop --skip-layer."
+        )
+    skipped = _with_shared_caches(decoder, {*layers, *prediction.skip_layers})
+    command = prediction.serve_command.removesuffix(skip_flag(prediction.skip_layers))
+    return replace(
+        prediction,
+        layers=tuple(scales for scales in prediction.layers if scales.layer not in skipped),
+        skip_layers=skipped,
+        serve_command=command + skip_flag(skipped),
+    )
+
+
+def _with_shared_caches(decoder: Decoder, wanted: Collection[int]) -> tuple[int, ...]:
+    if unknown := set(wanted) - set(decoder.attention):
         raise OptionError(
             f"There is no cache to skip in layer {spans(unknown)}.",
             f"Choose from {spans(decoder.attention)}.",
         )
-    if prediction.loads:  # those that it skips already
-        wanted |= set(decoder.attention) - {scales.layer for scales in prediction.layers}
-    owners = {decoder.kv_sharing.get(layer, layer) for layer in wanted}
-    skipped = [
-        layer for layer in decoder.attention if decoder.kv_sharing.get(layer, layer) in owners
-    ]
-    command = f"{prediction.serve_command.partition(f' {FLAG} ')[0]} {FLAG}"
-    return replace(
-        prediction,
-        layers=tuple(scales for scales in prediction.layers if scales.layer not in skipped),
-        serve_command=" ".join([command, *map(str, skipped)]),
-    )
+    owner = {layer: decoder.kv_sharing.get(layer, layer) for layer in decoder.attention}
+    owners = {owner[layer] for layer in wanted}
+    return tuple(layer for layer in decoder.attention if owner[layer] in owners)

@@ -8,7 +8,7 @@ from kvcalib.checkpoint.decoder import Decoder, text_config
 from kvcalib.findings import Code, Finding
 
 from .engine import TITLES
-from .fixes import CORRECT, REPAIR
+from .fixes import CORRECT, REPAIR, verify_with
 
 # Config keys, and the only values that an engine's model class accepts for each.
 Settings = Mapping[str, tuple[str | bool, ...]]
@@ -50,6 +50,12 @@ def splits_over(decoder: Decoder, tp: int) -> bool:
     return decoder.num_heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
 
 
+def fewer_ranks(decoder: Decoder, tp: int) -> list[int]:
+    """The smaller numbers of ranks that the heads split over, largest first."""
+    counts = range(min(tp - 1, decoder.num_heads), 0, -1)
+    return [count for count in counts if splits_over(decoder, count)]
+
+
 def check_heads(decoder: Decoder, tp: int) -> None:
     heads, kv_heads = decoder.num_heads, decoder.num_kv_heads
     if heads % kv_heads:
@@ -57,7 +63,7 @@ def check_heads(decoder: Decoder, tp: int) -> None:
         raise LoadFailure(reason, "Export the checkpoint again.")
     if not splits_over(decoder, tp):
         reason = f"{heads} query heads and {kv_heads} KV heads do not split over {tp} ranks"
-        raise LoadFailure(reason, "Choose a --tp that divides the head counts.")
+        raise LoadFailure(reason, verify_with("--tp", fewer_ranks(decoder, tp)[0]))
 
 
 def check_settings(checkpoint: Checkpoint, required: Settings) -> None:

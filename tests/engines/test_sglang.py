@@ -166,9 +166,10 @@ def test_per_head_scales_are_refused(make):
 
 def test_a_hub_model_has_its_scale_file_downloaded(make):
     checkpoint = make(Case("qwen3", side="sound"))
-    on_hub = replace(checkpoint, name="org/model", files=SimpleNamespace(revision="abc"))
+    files = SimpleNamespace(name="org/model", revision="abc")
+    on_hub = replace(checkpoint, name="org/model", files=files)
     command = verdict(on_hub)[0].serve_command
-    assert command.endswith('"$(hf download org/model kv_cache_scales.tp1.json)"')
+    assert '"$(hf download org/model kv_cache_scales.tp1.json --revision abc --quiet ' in command
 
 
 def test_what_is_not_modelled_says_so(make):

@@ -1,13 +1,15 @@
 import pytest
 
+import kvcalib
 from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
 from kvcalib.engines.layout import place_scales
-from kvcalib.errors import OptionError
+from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.scales import LayerScales
 from tests.oracles.sglang.cases import AUTO_FP8, FORMATS, W8A8, Case, build, mutations
+from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
 
 IGNORED = {"scales-ignored"}
@@ -39,7 +41,7 @@ def with_block(checkpoint, block):
         ("llmc-qkv-head", {"load-failure"}, False),
         ("llmc-w4a16-weights", {"load-failure"}, True),
         ("modelopt-fp8-kv", IGNORED, False),
-        ("modelopt-kv-only", IGNORED | {"load-uncertain"}, False),
+        ("modelopt-kv-only", {"load-failure"}, False),
     ],
 )
 def test_peers_checkpoints(name, expected, flagged):
@@ -100,14 +102,75 @@ def test_undeployable_cache_and_pinned_version(make):
     assert verdict(checkpoint, engine="trtllm==1.2.1")[1] == expected
 
 
-def test_only_a_kv_only_config_gets_the_side_file(make):
+def test_scales_are_placed_only_beside_weights_that_it_loads(make):
     scales = [LayerScales(layer, (0.5,), (0.25,)) for layer in (0, 1)]
     plain = make(Case(format="plain", names="none"))
-    placed, _ = place_scales(plain, scales, ["sglang", "trtllm"])
-    assert placed.side_config["quantization"] == {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
-    assert verdict(placed)[1] == IGNORED | {"load-uncertain"}
+    with pytest.raises(UnsupportedError, match="TensorRT-LLM does not start") as refusal:
+        place_scales(plain, scales, ["sglang", "trtllm"])
+    assert "on the unquantised model" in refusal.value.fix and verdict(plain)[1] == IGNORED
+    placed, _ = place_scales(with_block(plain, W8A8), scales, ["sglang", "trtllm"])
+    assert placed.side_config is None and verdict(placed)[1] == IGNORED
     assert judge(placed, ["sglang"], Launch()).predictions["sglang"].layers == tuple(scales)
-    assert place_scales(with_block(plain, W8A8), scales, ["trtllm"])[0].side_config is None
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_nothing_is_written_for_plain_weights(tmp_path, family):
+    source, plain = ck.make_checkpoint(tmp_path / "source", family), ck.base_model(family)
+    with pytest.raises(UnsupportedError, match="for the cache alone"):
+        kvcalib.apply(source, plain, tmp_path / "out", engine="trtllm")
+    with pytest.raises(UnsupportedError, match="for the cache alone"):
+        kvcalib.calibrate(plain, tmp_path / "out", engine=["vllm", "trtllm"])
+    assert not (tmp_path / "out").exists()
+
+
+_FP8 = W8A8["config_groups"]["group_0"] | {"targets": ["re:.*self_attn.*"]}
+_INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+_FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+_NVFP4 = {"targets": ["re:.*mlp.*"], "weights": _FP4, "input_activations": _FP4}
+_BLOCKS = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+_INLINE = FORMATS["modelopt-inline"][0]
+
+
+def groups(*found):
+    return W8A8 | {"config_groups": {f"group_{i}": group for i, group in enumerate(found)}}
+
+
+def in_blocks(size):
+    inputs = {"strategy": "group", "group_size": size}
+    return groups(_FP8 | {"weights": _BLOCKS, "input_activations": inputs})
+
+
+@pytest.mark.parametrize(
+    ("block", "expected"),
+    [
+        (groups(_NVFP4), IGNORED),
+        (in_blocks(128), IGNORED),
+        (groups(_FP8, _NVFP4), IGNORED | {"load-uncertain"}),
+        (groups(_FP8, {"targets": ["re:.*mlp.*"], "weights": _INT4}), {"load-failure"}),
+        (groups(_FP8, {"targets": ["LlamaAttention"], "weights": None}), {"load-failure"}),
+        (groups(_FP8 | {"targets": ["Linear"]}, _NVFP4), {"load-failure"}),
+        (groups(_NVFP4 | {"weights": _FP4 | {"group_size": 32}}), {"load-failure"}),
+        (in_blocks(64), {"load-failure"}),
+        (_INLINE | {"quant_algo": None}, {"load-failure"}),
+        (_INLINE | {"quant_algo": "FP6"}, {"load-failure"}),
+        ({"quant_method": "nvfp4", "group_size": 32}, {"load-failure"}),
+        ({"quant_method": "mxfp8", "weight_block_size": [128, 128]}, {"load-failure"}),
+    ],
+)
+def test_every_group_and_name_must_be_one_that_it_parses(make, block, expected):
+    assert verdict(with_block(make(Case()), block))[1] == expected
+
+
+def test_a_side_file_without_a_quant_algo_stops_it(make):
+    assert verdict(make(Case(format="ct-and-side")))[1] == {"load-failure"}
+
+
+def test_no_finding_sends_its_users_to_the_live_check(make):
+    findings = judge(make(Case("gpt2", "fp8")), ["trtllm==1.2.1"], Launch()).findings
+    assert {"unmodelled-version", "unmodelled-architecture", "load-uncertain"} <= {
+        finding.code for finding in findings
+    }
+    assert not any("--server" in finding.fix for finding in findings)
 
 
 @pytest.mark.parametrize("launch", [Launch(kv_cache_dtype="fp8_e5m2"), Launch(backend="fa3")])

@@ -244,6 +244,13 @@ def test_unknown_flags_are_refused(make, flags):
         verdict(make(), **flags)
 
 
+@pytest.mark.parametrize("flag", ["nvfp4", "fp8_inc"])
+def test_a_cache_that_is_not_modelled_is_not_described(make, flag):
+    with pytest.raises(OptionError, match=flag) as refusal:
+        verdict(make(), kv_cache_dtype=flag)
+    assert "4-bit" not in str(refusal.value) and "scales" not in str(refusal.value)
+
+
 def test_no_engine_is_not_a_pass(make):
     with pytest.raises(OptionError):
         judge(open_checkpoint(make()), [], Launch())
@@ -256,6 +263,7 @@ _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 TRIGGERS = {
     "attention-excluded": ("error", {"form": "quark-excluded"}, {}),
     "backend-unsupported": ("error", {"form": "ct-schemeless"}, {"kv_cache_dtype": "fp8_e5m2"}),
+    "cache-misread": ("error", {"head_dim": 64}, {"backend": "FLASHINFER", "skip_layers": (0,)}),
     "cache-unquantised": ("error", {"form": "fp8"}, {"kv_cache_dtype": "auto"}),
     "config-conflict": ("error", {"form": "mixed-side-key"}, {}),
     "conflicting-scales": ("error", {"fault": "duplicate-first"}, {}),

@@ -1,10 +1,12 @@
 """What an SGLang release does with a checkpoint on an H100. Cited files are under sglang/srt/."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.engine import Engine, Launch, is_release
 from kvcalib.engines.startup import LoadFailure, check_settings
 from kvcalib.prediction import Prediction
@@ -13,7 +15,7 @@ from kvcalib.scales import LayerScales
 from . import backends, caveats
 from .launch import cache_dtype, cache_flag, check_ranks, serve_command
 from .quantization import Quantization, read_quantization
-from .release import NAME, SUFFIXES, Release
+from .release import NAME, SUFFIXES, Backend, Release
 from .scale_file import read_scale_file, scale_files
 from .tensors import load_tensors
 
@@ -40,7 +42,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     try:
         if failure:
             raise failure
-        check_ranks(checkpoint, quantization.method, launch.tp)
+        check_ranks(decoder, quantization.method, launch.tp)
         _check_config(release, checkpoint)
         backends.check_backend(release, decoder, backend, cache)
         layers = load_tensors(
@@ -58,14 +60,10 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         elif scale_route == "side-file":
             layers, faults = read_scale_file(checkpoint, launch.tp, flag)
             findings += faults
-        findings += backends.misreadings(decoder, backend, cache, layers)
-    confirmed = (
-        is_release(version, release.version)
-        and decoder.architecture in release.loaders
-        and quantization.method in (None, *release.tested_methods)
-        and all(scale.suffix in SUFFIXES for scale in checkpoint.scales)
-        and asked is None
-        and not decoder.is_mla
+        findings += backends.misreadings(release, decoder, backend, cache, layers)
+    guesses = tuple(_guesses(release, decoder, version, backend))
+    tested = quantization.method in (None, *release.tested_methods) and all(
+        scale.suffix in SUFFIXES for scale in checkpoint.scales
     )
     passed = file if scale_route == "side-file" and file in checkpoint.documents else None
     return Prediction(
@@ -73,15 +71,18 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         version=version,
         loads=bool(layers),
         kv_cache_dtype=cache,
-        serve_command=serve_command(checkpoint, flag, asked, launch.tp, passed),
+        serve_command=serve_command(
+            checkpoint, replace(launch, kv_cache_dtype=flag, backend=asked), passed
+        ),
         layers=layers,
         backend=backend.name,
-        basis="run" if confirmed else "source",
+        basis="run" if tested and not guesses else "source",
         scale_route=scale_route if backend.applies_scales else "ignored",
         reads_q_scale=False,
         fp8_query_in_prefill=backend.fp8_query_in_prefill and cache.is_fp8,
         fp8_query_in_decode=backend.fp8_query_in_decode and cache.is_fp8,
         findings=tuple(findings),
+        guesses=guesses,
     )
 
 
@@ -93,6 +94,16 @@ def side_files(
     if caveats.scale_route_of(loader, _read(release, checkpoint)[0], has_file=False) != "side-file":
         return {}
     return scale_files(checkpoint.decoder, scales)
+
+
+def _guesses(release: Release, decoder: Decoder, version: str, backend: Backend) -> Iterator[str]:
+    if not is_release(version, release.version):
+        yield f"that SGLang {version} behaves as {release.version}"
+    if decoder.architecture not in release.loaders:
+        yield f"how SGLang loads {decoder.architecture or 'this model'}"
+    # The differential test ends at the loader. Only the usual default is taken as known from there.
+    if decoder.is_mla or backend.name != next(iter(release.backends)):
+        yield f"what {backend.name} does with {'MLA' if decoder.is_mla else 'the'} scales"
 
 
 def _check_config(release: Release, checkpoint: Checkpoint) -> None:

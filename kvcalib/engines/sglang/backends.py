@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.fixes import DEFAULT_CACHE, RECALIBRATE, verify_with
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code, Finding
@@ -15,7 +16,6 @@ from kvcalib.scales import LayerScales
 from .release import NAME, Backend, Release
 
 _FA4_HEAD_DIMS = (256, 512)  # mem_cache/kv_cache_dtype.py
-_ANOTHER = "Choose another --backend."
 
 
 def parse_backend(release: Release, name: str | None) -> str | None:
@@ -41,18 +41,17 @@ def select_backend(
 
 
 def check_backend(release: Release, decoder: Decoder, backend: Backend, cache: CacheDtype) -> None:
-    if backend.name not in _allowed(release, decoder):
-        reason = f"{decoder.architecture} needs one of {', '.join(_allowed(release, decoder))}"
-        raise LoadFailure(f"{reason}, not {backend.name}", _ANOTHER, code=Code.BACKEND_UNSUPPORTED)
-    on_fa4 = backend.name == "fa4" or (backend.name == "fa3" and decoder.head_dim > 256)
-    readable = cache is CacheDtype.FP8_E4M3 and decoder.head_dim in _FA4_HEAD_DIMS
-    if on_fa4 and cache.is_fp8 and not readable:
-        reason = f"{backend.name} cannot read an {cache} cache at head_dim {decoder.head_dim}"
-        raise LoadFailure(reason, _ANOTHER, code=Code.BACKEND_UNSUPPORTED)
+    if reason := _objection(release, decoder, backend, cache):
+        fix = _another_backend(release, decoder, backend, cache)
+        raise LoadFailure(reason, fix, code=Code.BACKEND_UNSUPPORTED)
 
 
 def misreadings(
-    decoder: Decoder, backend: Backend, cache: CacheDtype, layers: Sequence[LayerScales]
+    release: Release,
+    decoder: Decoder,
+    backend: Backend,
+    cache: CacheDtype,
+    layers: Sequence[LayerScales],
 ) -> Iterator[Finding]:
     """Cases in which the cache is read with scales other than those it was written with."""
     for used in layers:
@@ -60,16 +59,38 @@ def misreadings(
             continue
         if not cache.is_fp8 and backend.scales_16_bit_cache and not decoder.is_mla:
             fault = f"applies the scales when it reads the {cache} cache, which was written without"
-            fix = "Serve with --kv-cache-dtype fp8_e4m3."
+            fix = DEFAULT_CACHE
         elif cache.is_fp8 and backend.name == "flashmla" and used.k_scale != (1.0,):
-            fault, fix = "writes the cache unscaled and reads it with k_scale", _ANOTHER
+            fault = "writes the cache unscaled and reads it with k_scale"
+            fix = _another_backend(release, decoder, backend, cache)
         elif cache.is_fp8 and decoder.is_mla and used.k_scale != used.v_scale:
             fault = "writes the latent with k_scale and reads it as V with a different v_scale"
-            fix = "Run `kvcalib calibrate`, which gives MLA one scale."
+            fix = f"{RECALIBRATE} That gives MLA one scale for both."
         else:
             continue
         message = f"SGLang's {backend.name} backend {fault}."
         yield Code.CACHE_MISREAD.finding(message, fix, NAME, used.layer)
+
+
+def _objection(
+    release: Release, decoder: Decoder, backend: Backend, cache: CacheDtype
+) -> str | None:
+    allowed = _allowed(release, decoder)
+    if backend.name not in allowed:
+        return f"{decoder.architecture} needs one of {', '.join(allowed)}, not {backend.name}"
+    on_fa4 = backend.name == "fa4" or (backend.name == "fa3" and decoder.head_dim > 256)
+    readable = cache is CacheDtype.FP8_E4M3 and decoder.head_dim in _FA4_HEAD_DIMS
+    if on_fa4 and cache.is_fp8 and not readable:
+        return f"{backend.name} cannot read an {cache} cache at head_dim {decoder.head_dim}"
+    return None
+
+
+def _another_backend(release: Release, decoder: Decoder, failed: Backend, cache: CacheDtype) -> str:
+    for name in _allowed(release, decoder):
+        backend = select_backend(release, decoder, name, cache)
+        if backend.name != failed.name and not _objection(release, decoder, backend, cache):
+            return verify_with("--backend", backend.name)
+    return "No backend gives this model an fp8 cache: serve it with a 16-bit one."
 
 
 def _allowed(release: Release, decoder: Decoder) -> tuple[str, ...]:

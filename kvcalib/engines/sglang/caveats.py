@@ -57,8 +57,7 @@ def lost_scales(
             "SGLang disregards this kv_cache_scheme and every scale with it: it takes only an "
             "object for 8-bit float, static, symmetric, with one scale per tensor."
         )
-        fix = f"{REPAIR} For per-head scales, calibrate with `--granularity tensor`."
-        yield Code.SCHEME_IGNORED.finding(message, fix, NAME)
+        yield Code.SCHEME_IGNORED.finding(message, REPAIR, NAME)
 
 
 def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Iterator[Finding]:

@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.formats.compressed_tensors import is_kv_only
 from kvcalib.checkpoint.projections import PACKED
 from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
+from kvcalib.engines.fixes import REPAIR
 from kvcalib.engines.startup import LoadFailure, json_object
 
 # utils.py: is_activation_quantization_format
@@ -32,8 +34,7 @@ def check_groups(checkpoint: Checkpoint, block: Json) -> None:
         if plain.isdisjoint(names) and not any(matches(e, n) for e in expressions for n in names):
             raise LoadFailure(
                 f"{module} is neither in `ignore` nor a target of any config group",
-                "Add the unquantised modules to `ignore`. Where the only group is a placeholder, "
-                "`kvcalib apply` does so.",
+                REPAIR if is_kv_only(checkpoint) else "Add the unquantised modules to `ignore`.",
             )
 
 
@@ -42,8 +43,8 @@ def _targets(block: Json) -> Iterator[str]:
     for name, group in json_object(block.get("config_groups", {}), "config_groups").items():
         targets = json_object(group, f"config_groups.{name}").get("targets")
         if not isinstance(targets, list) or (targets and type(group.get("weights")) is not dict):
-            fix = "Calibrate with one scale per tensor; SGLang takes no attention group."
-            raise LoadFailure(f"config_groups.{name} needs both targets and weights", fix)
+            # llm-compressor writes such a group for Q's scales. A repair removes it.
+            raise LoadFailure(f"config_groups.{name} needs both targets and weights", REPAIR)
         if not targets:
             continue
         check_scheme(group["weights"], f"{name}.weights", takes_group_order=True)

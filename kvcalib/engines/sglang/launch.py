@@ -1,12 +1,12 @@
 """SGLang's flags: the cache dtype that they resolve to, and the command that spells them."""
 
-import shlex
-
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.engine import Launch, model_argument
-from kvcalib.engines.startup import LoadFailure, check_heads
+from kvcalib.engines.command import command_line, hub_commit, model_argument, quote
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.fixes import OTHER_WEIGHTS, verify_with
+from kvcalib.engines.startup import LoadFailure, check_heads, fewer_ranks
 from kvcalib.errors import OptionError
 
 from .release import Release
@@ -36,31 +36,35 @@ def cache_dtype(
     return CacheDtype.BFLOAT16 if decoder.model_type.startswith("gemma") else CacheDtype.FLOAT16
 
 
-def check_ranks(checkpoint: Checkpoint, method: str | None, tp: int) -> None:
-    decoder, fix = checkpoint.decoder, "Choose another --tp."
+def check_ranks(decoder: Decoder, method: str | None, tp: int) -> None:
     check_heads(decoder, tp)
     # layers/quantization/marlin_utils.py. GPTQ has no other kernel to fall back on.
-    if method == "gptq" and (width := decoder.num_heads * decoder.head_dim // tp) % 128:
+    inputs = decoder.num_heads * decoder.head_dim
+    if method == "gptq" and (width := inputs // tp) % 128:
         reason = f"its GPTQ kernel needs a multiple of 128 inputs, and a rank's o_proj has {width}"
-        raise LoadFailure(reason, fix)
+        fitting = [count for count in fewer_ranks(decoder, tp) if inputs // count % 128 == 0]
+        raise LoadFailure(reason, verify_with("--tp", fitting[0]) if fitting else OTHER_WEIGHTS)
 
 
-def serve_command(
-    checkpoint: Checkpoint, flag: str | None, backend: str | None, tp: int, file: str | None
-) -> str:
-    name = model_argument(checkpoint)
+def serve_command(checkpoint: Checkpoint, launch: Launch, scale_file: str | None) -> str:
+    name, commit = model_argument(checkpoint), hub_commit(checkpoint)
     flags = {
         "--model-path": name,
-        "--kv-cache-dtype": flag,
-        "--attention-backend": backend,
-        "--tp-size": str(tp) if tp > 1 else None,
+        "--revision": commit,
+        "--trust-remote-code": launch.trust_remote_code,
+        "--kv-cache-dtype": launch.kv_cache_dtype,
+        "--attention-backend": launch.backend,
+        "--tp-size": launch.tp > 1 and launch.tp,
     }
-    words = [word for key, value in flags.items() if value for word in (key, value)]
-    command = shlex.join(["sglang", "serve", *words])
-    if file is None:
+    command = command_line(["sglang", "serve"], flags)
+    if scale_file is None:
         return command
-    if checkpoint.files.revision is None:
-        path = shlex.quote(f"{name.rstrip('/')}/{file}")
-    else:  # SGLang opens the file as a local path, even for a hub model
-        path = f'"$({shlex.join(["hf", "download", name, file])})"'
+    if commit is None:
+        path = quote(f"{name.rstrip('/')}/{scale_file}")
+    else:
+        # SGLang opens the file as a local path, even for a hub model, and runs at 1.0 if it cannot.
+        # So a failed download must leave a word that its argument parser rejects.
+        options = {"--revision": commit, "--quiet": True}
+        download = command_line(["hf", "download", name, scale_file], options)
+        path = f'"$({download} || echo --download-failed)"'
     return f"{command} --quantization-param-path {path}"

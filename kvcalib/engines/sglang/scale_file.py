@@ -9,15 +9,14 @@ from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.audit import intended_scales, placeholder_layers
-from kvcalib.engines.fixes import RECALIBRATE
-from kvcalib.engines.startup import splits_over
+from kvcalib.engines.fixes import DEFAULT_CACHE, RECALIBRATE, REPAIR, verify_with
+from kvcalib.engines.startup import fewer_ranks, splits_over
 from kvcalib.findings import Code, Finding
 from kvcalib.scales import LayerScales
 
 from .release import NAME
 
 _DTYPE = E4M3.torch_dtype
-_WRITE = "Run `kvcalib calibrate --engine sglang`, or `kvcalib apply --engine sglang`."
 _ROUNDING = 2.0**-8  # the tensors may be bfloat16
 
 
@@ -50,12 +49,14 @@ def read_scale_file(
             f"SGLang takes this model's scales only from a file, and there is none for {tp} "
             "rank(s): it runs at 1.0."
         )
-        fix = _WRITE if file else f"Use one of --tp {', '.join(map(str, filenames.SGLANG_SCALES))}."
+        fix = REPAIR
+        if not file:  # kvcalib writes none for this many ranks
+            counts = [n for n in fewer_ranks(decoder, tp) if n in filenames.SGLANG_SCALES]
+            fix = verify_with("--tp", counts[0])
         return unscaled, [Code.SCALE_FILE_MISSING.finding(message, fix, NAME)]
     if flag != "fp8_e4m3":
         message = f"SGLang reads {file} only with --kv-cache-dtype fp8_e4m3, so it runs at 1.0."
-        fix = "Spell out --kv-cache-dtype fp8_e4m3."
-        return unscaled, [Code.SCALE_FILE_UNREAD.finding(message, fix, NAME)]
+        return unscaled, [Code.SCALE_FILE_UNREAD.finding(message, DEFAULT_CACHE, NAME)]
     ranks, findings = [], []
     for rank in range(tp):
         try:
@@ -63,7 +64,7 @@ def read_scale_file(
         except ValueError as fault:
             ranks.append(dict.fromkeys(range(decoder.num_layers), 1.0))
             message = f"SGLang rejects {file} and runs at 1.0, though it logs success: {fault}."
-            findings.append(Code.SCALE_FILE_INVALID.finding(message, _WRITE, NAME))
+            findings.append(Code.SCALE_FILE_INVALID.finding(message, REPAIR, NAME))
     findings = list(dict.fromkeys(findings)) or list(_audit(checkpoint, file, ranks))
     values = {i: _by_head([rank[i] for rank in ranks], decoder) for i in decoder.attention}
     return tuple(LayerScales(layer, both, both) for layer, both in values.items()), findings

@@ -52,7 +52,7 @@ def _single(scale: StoredScale) -> float:
     """model_loader/weight_utils.py: default_weight_loader."""
     if len(scale.values) != 1:
         reason = f"{scale.suffix} has {len(scale.values)} values, and it takes one"
-        raise LoadFailure(reason, "Calibrate with `--granularity tensor`.", scale.layer)
+        raise LoadFailure(reason, RECALIBRATE, scale.layer)
     return scale.values[0]
 
 

@@ -3,29 +3,21 @@
 Read from several undated public revisions, and never run. Cited files are under tensorrt_llm/.
 """
 
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from kvcalib.cache_format import CacheDtype
-from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import other_cache_format
-from kvcalib.engines.engine import Engine, Launch, model_argument
-from kvcalib.engines.fixes import CHECK_LIVE, MEASURE_AT_ONE
+from kvcalib.engines.command import command_line, hub_commit, model_argument
+from kvcalib.engines.engine import Engine, Launch
+from kvcalib.engines.fixes import MEASURE_AT_ONE
 from kvcalib.engines.startup import LoadFailure, check_heads
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 
-from .config import (
-    NAME,
-    check_config,
-    check_tensors,
-    declares_fp8,
-    inline_config,
-    quantises_weights,
-)
+from .config import NAME, TRY_IT, check_config, check_tensors, declares_fp8
 
 _FLAGS = {None: None, "auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}  # commands/serve.py
 # Taken to use the common attention module. No model's own file was read.
@@ -55,15 +47,18 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         # _torch/modules/attention.py hands scales to the kernel only for an NVFP4 cache.
         message = "TensorRT-LLM runs an fp8 cache at scale 1.0, whatever the checkpoint holds."
         findings.append(Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME))
-    command = ["trtllm-serve", model_argument(checkpoint)]
-    command += ["--kv_cache_dtype", flag] if flag else []
-    command += ["--tp_size", str(launch.tp)] if launch.tp > 1 else []
+    flags = {
+        "--revision": hub_commit(checkpoint),
+        "--trust_remote_code": launch.trust_remote_code,
+        "--kv_cache_dtype": flag,
+        "--tp_size": launch.tp > 1 and launch.tp,
+    }
     return Prediction(
         engine=NAME,
         version=launch.version or "unpinned",
         loads=loads,
         kv_cache_dtype=CacheDtype.FP8_E4M3 if fp8 else CacheDtype(decoder.dtype),
-        serve_command=shlex.join(command),
+        serve_command=command_line(["trtllm-serve", model_argument(checkpoint)], flags),
         layers=tuple(LayerScales(layer) for layer in decoder.attention if loads),
         backend="TRTLLM",
         basis="source",
@@ -73,16 +68,8 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         fp8_query_in_prefill=fp8,
         fp8_query_in_decode=fp8,
         findings=tuple(findings),
+        guesses=("all that TensorRT-LLM does, which was read in its source and never run",),
     )
-
-
-def side_files(checkpoint: Checkpoint, scales: Sequence[LayerScales]) -> dict[str, Json]:
-    """The side file is read before a KV-only compressed-tensors config, which would be refused."""
-    inline = inline_config(checkpoint)
-    if inline.get("quant_method") != "compressed-tensors" or quantises_weights(inline):
-        return {}
-    settings = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
-    return {filenames.SIDE_CONFIG: {"producer": {"name": "kvcalib"}, "quantization": settings}}
 
 
 def _check_launch(checkpoint: Checkpoint, launch: Launch) -> None:
@@ -106,11 +93,11 @@ def _check_launch(checkpoint: Checkpoint, launch: Launch) -> None:
 def _unmodelled(checkpoint: Checkpoint, launch: Launch) -> Iterator[Finding]:
     if launch.version:
         message = f"The TensorRT-LLM model is tied to no release, so not to {launch.version}."
-        yield Code.UNMODELLED_VERSION.finding(message, CHECK_LIVE, NAME)
+        yield Code.UNMODELLED_VERSION.finding(message, TRY_IT, NAME)
     architecture = checkpoint.decoder.architecture
     if not architecture.startswith(_FAMILIES):
         message = f"Whether TensorRT-LLM can serve {architecture or 'this model'} is not modelled."
-        yield Code.UNMODELLED_ARCHITECTURE.finding(message, CHECK_LIVE, NAME)
+        yield Code.UNMODELLED_ARCHITECTURE.finding(message, TRY_IT, NAME)
 
 
 def _check_ranks(checkpoint: Checkpoint, tp: int) -> Iterator[Finding]:
@@ -121,4 +108,4 @@ def _check_ranks(checkpoint: Checkpoint, tp: int) -> Iterator[Finding]:
         yield failure.finding(NAME)
 
 
-ENGINE = Engine(NAME, None, predict, side_files)
+ENGINE = Engine(NAME, None, predict)

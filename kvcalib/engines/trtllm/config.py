@@ -6,34 +6,48 @@ from typing import Any
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import is_fp8_scheme, quantization_config
+from kvcalib.checkpoint.formats.compressed_tensors import is_kv_only
 from kvcalib.checkpoint.names import ON_PROJECTION
-from kvcalib.engines.fixes import CHECK_LIVE, RECALIBRATE
+from kvcalib.engines.fixes import RECALIBRATE
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import Code, Finding
 
 NAME = "trtllm"
-# update_quant_config_from_compressed_tensors: weight bits, type and strategy; input strategy.
+# trtllm-serve rejects the requests that kvcalib's check of a live server makes.
+TRY_IT = "Start trtllm-serve, and test its answers with your own evaluation."
+
+# update_quant_config_from_compressed_tensors. Of the weights: bits, type, strategy and group size.
+# Of the inputs: strategy and group size.
 _WEIGHT_SCHEMES = (
-    (8, "float", "channel", "token"),
-    (8, "float", "block", "group"),
-    (4, "float", "tensor_group", "tensor_group"),
-    (4, "float", "group", None),
+    (8, "float", "channel", None, "token", None),
+    (8, "float", "block", None, "group", 128),
+    (4, "float", "tensor_group", 16, "tensor_group", 16),
+    (4, "float", "group", 32, None, None),
 )
+# quantization/mode.py: QuantAlgo, as far as ModelOpt exports it. The loader translates fp8_pb_wo.
+_WEIGHT_ALGOS = (
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "fp8_pb_wo", "MXFP8", "NVFP4"),
+    *("W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8", "W4A16_MXFP4", "MIXED_PRECISION"),
+    *("W8A16", "W4A16", "W4A16_AWQ", "W4A8_AWQ", "W8A8_SQ_PER_CHANNEL"),
+)
+_CACHE_ALGOS = (None, "none", "null", "", "FP8", "NVFP4", "INT8", "MIXED_PRECISION")
+# Inline methods that take one value of a key, if they have that key.
+_FIXED_SIZES = {"mxfp8": ("weight_block_size", [1, 32]), "nvfp4": ("group_size", 16)}
 _EXPORT = "Export the weights with ModelOpt, or serve the unquantised model."
-_UNCONFIGURED = (
-    "TensorRT-LLM uses no fp8 scales, so the unquantised model, with no quantisation config and "
-    "--kv_cache_dtype fp8, serves the same answers."
+_UNQUANTISED = (
+    "TensorRT-LLM uses no fp8 scales, so write none for it. Run `kvcalib verify --engine trtllm` "
+    "on the unquantised model, and serve that with the command that it prints."
 )
 
 
 def check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
     """_torch/model_config.py, and before it llmapi/llm_utils.py: _update_from_hf_quant_config."""
-    inline, side = inline_config(checkpoint), checkpoint.side_config
+    inline, side = _inline(checkpoint), checkpoint.side_config
     if side is None and not _is_modelopt(inline):
-        yield from _check_inline(inline)
-        if not inline and quantises_weights(quantization_config(checkpoint.config) or {}):
+        yield from _check_inline(checkpoint)
+        if not inline and _quantises_weights(quantization_config(checkpoint.config) or {}):
             message = "TensorRT-LLM reads only a top-level quantization_config, and there is none."
-            yield Code.WEIGHTS_MISMATCH.finding(message, "Move the block there.", NAME)
+            yield Code.WEIGHTS_MISMATCH.finding(message, "Move the block to the top level.", NAME)
         return
     settings = _modelopt_settings(checkpoint)
     if settings is None:
@@ -46,7 +60,7 @@ def check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
     if _is_modelopt(inline):
         hidden = (_settings(inline) or {}).get("quant_algo") != algo
     else:
-        hidden = algo is None and quantises_weights(inline)
+        hidden = algo is None and _quantises_weights(inline)
     if hidden:
         message = (
             f"{filenames.SIDE_CONFIG} gives the weights' format as {algo or 'unquantised'}, and "
@@ -54,45 +68,63 @@ def check_config(checkpoint: Checkpoint) -> Iterator[Finding]:
         )
         yield Code.WEIGHTS_MISMATCH.finding(message, "Remove or correct the stale one.", NAME)
     elif algo is None:
-        message = (
-            "This config has no quant_algo. TensorRT-LLM's model loader accepts that, but in the "
-            'revisions read its LLM API stops first: "Pre-quantized checkpoint must have '
-            'quant_algo".'
-        )
-        yield Code.LOAD_UNCERTAIN.finding(message, _UNCONFIGURED, NAME)
+        yield _failure('it raises "Pre-quantized checkpoint must have quant_algo"', _UNQUANTISED)
+    elif algo not in _WEIGHT_ALGOS:
+        yield _failure(f"it is not known to take quant_algo {algo!r:.80}", _EXPORT)
+    elif (cache := settings.get("kv_cache_quant_algo")) not in _CACHE_ALGOS:
+        yield _failure(f"it does not know kv_cache_quant_algo {cache!r:.80}", RECALIBRATE)
     elif ["*"] in (settings.get("ignore"), settings.get("exclude_modules")):
         message = "Whether TensorRT-LLM loads a config that exempts every weight is not known."
-        yield Code.LOAD_UNCERTAIN.finding(message, _UNCONFIGURED, NAME)
+        yield Code.LOAD_UNCERTAIN.finding(message, _UNQUANTISED, NAME)
 
 
-def _check_inline(inline: Json) -> Iterator[Finding]:
+def _check_inline(checkpoint: Checkpoint) -> Iterator[Finding]:
+    inline = _inline(checkpoint)
     method = inline.get("quant_method")
     if method == "compressed-tensors":
-        yield from _check_compressed_tensors(inline)
+        yield from _check_compressed_tensors(inline, weightless=is_kv_only(checkpoint))
     elif method == "fp8" and inline.get("weight_block_size") != [128, 128]:
         message = "TensorRT-LLM is known to load `fp8` weights only in blocks of 128 by 128."
-        yield Code.LOAD_UNCERTAIN.finding(message, CHECK_LIVE, NAME)
-    elif method not in (None, "fp8", "mxfp4", "mxfp8", "nvfp4"):
+        yield Code.LOAD_UNCERTAIN.finding(message, TRY_IT, NAME)
+    elif method in ("mxfp8", "nvfp4"):
+        key, size = _FIXED_SIZES[method]
+        if inline.get(key, size) != size:
+            yield _failure(f"it takes {method} weights only with {key} {size}", _EXPORT)
+    elif method not in (None, "fp8", "mxfp4"):
         yield _failure(f"it has no parser for quant_method {method}", _EXPORT)
 
 
-def _check_compressed_tensors(inline: Json) -> Iterator[Finding]:
-    if not quantises_weights(inline):
-        fix = f"Run `kvcalib apply --engine trtllm`, which adds {filenames.SIDE_CONFIG}."
-        yield _failure("it refuses a compressed-tensors config without weight groups", fix)
-        return
-    groups = _object(inline.get("config_groups"))
-    group = _object(groups.get("group_0", next(iter(groups.values())) if len(groups) == 1 else {}))
-    weights, inputs = _object(group.get("weights")), _object(group.get("input_activations"))
-    found = (
-        *(weights.get(key) for key in ("num_bits", "type", "strategy")),
-        inputs.get("strategy"),
-    )
-    if found not in _WEIGHT_SCHEMES:
-        reason = "of compressed-tensors weights it takes fp8 by channel or block, NVFP4 and MXFP4"
+def _check_compressed_tensors(inline: Json, *, weightless: bool) -> Iterator[Finding]:
+    """Recent revisions parse every group. Older ones read `group_0` alone."""
+    groups = {name: _object(group) for name, group in _object(inline.get("config_groups")).items()}
+    refused = [name for name, group in groups.items() if _scheme(group) not in _WEIGHT_SCHEMES]
+    if weightless or not groups:
+        yield _failure("it refuses a compressed-tensors config for the cache alone", _UNQUANTISED)
+    elif refused:
+        reason = (
+            f"it refuses the group {refused[0]!r:.80}. Of compressed-tensors weights, it takes fp8 "
+            "by channel or in blocks of 128, NVFP4 and MXFP4"
+        )
         yield _failure(reason, _EXPORT)
     elif (scheme := inline.get("kv_cache_scheme")) is not None and not is_fp8_scheme(scheme):
         yield _failure("kv_cache_scheme must be 8-bit float", RECALIBRATE)
+    elif len(groups) > 1 and not all(map(_targets_by_name, groups.values())):
+        yield _failure("with several groups, it takes targets by name and not by class", _EXPORT)
+    elif len(groups) > 1:
+        message = "Only recent revisions of TensorRT-LLM read more than the first config group."
+        yield Code.LOAD_UNCERTAIN.finding(message, TRY_IT, NAME)
+
+
+def _scheme(group: Json) -> tuple[object, ...]:
+    weights, inputs = _object(group.get("weights")), _object(group.get("input_activations"))
+    of_weights = (weights.get(key) for key in ("num_bits", "type", "strategy", "group_size"))
+    found = (*of_weights, inputs.get("strategy"), inputs.get("group_size"))
+    return tuple(None if value == -1 else value for value in found)  # -1 also means no groups
+
+
+def _targets_by_name(group: Json) -> bool:
+    targets = group.get("targets") or ["Linear"]
+    return isinstance(targets, list) and not any(str(target)[:1].isupper() for target in targets)
 
 
 def check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -110,7 +142,7 @@ def check_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def declares_fp8(checkpoint: Checkpoint) -> bool:
-    inline = inline_config(checkpoint)
+    inline = _inline(checkpoint)
     if checkpoint.side_config is not None or _is_modelopt(inline):
         return (_modelopt_settings(checkpoint) or {}).get("kv_cache_quant_algo") == "FP8"
     known = inline.get("quant_method") == "compressed-tensors"
@@ -118,7 +150,7 @@ def declares_fp8(checkpoint: Checkpoint) -> bool:
 
 
 def _modelopt_settings(checkpoint: Checkpoint) -> Json | None:
-    side, inline = checkpoint.side_config, inline_config(checkpoint)
+    side, inline = checkpoint.side_config, _inline(checkpoint)
     return _settings(inline if side is None and _is_modelopt(inline) else side or {})
 
 
@@ -138,14 +170,14 @@ def _is_modelopt(document: Json) -> bool:
     return named or _object(document.get("producer")).get("name") == "modelopt"
 
 
-def quantises_weights(inline: Json) -> bool:
+def _quantises_weights(inline: Json) -> bool:
     if inline.get("quant_method") != "compressed-tensors":
         return inline.get("quant_method") is not None
     groups = _object(inline.get("config_groups")).values()
     return any(_object(group).get("weights") for group in groups)
 
 
-def inline_config(checkpoint: Checkpoint) -> Json:
+def _inline(checkpoint: Checkpoint) -> Json:
     """Neither `compression_config` nor a block under `text_config` is read."""
     return _object(checkpoint.config.get("quantization_config"))
 

@@ -1,11 +1,12 @@
 """What vLLM does silently to a checkpoint that it loads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.fixes import CHECK_LIVE
+from kvcalib.engines.fixes import CHECK_LIVE, MEASURE_AT_ONE, REPAIR
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import ScaleRoute
 
@@ -28,7 +29,7 @@ def scale_route_of(quantization: Quantization, architecture: Architecture) -> Sc
 
 
 def caveats(
-    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture, tp: int
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture, launch: Launch
 ) -> Iterator[Finding]:
     decoder = checkpoint.decoder
     if not architecture.modelled:
@@ -44,21 +45,20 @@ def caveats(
     if files := shadowing_files(checkpoint):
         message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
         fix = (
-            "Write a new folder with `kvcalib apply -o`, which leaves that file out, or serve "
-            "with --load-format hf --config-format hf."
+            f"{REPAIR} A new folder leaves that file out. Or add the flags in "
+            "`vllm serve --load-format hf --config-format hf` to the command."
         )
         yield Code.SHADOWED_WEIGHTS.finding(message, fix, NAME)
     scale_route = scale_route_of(quantization, architecture)
     if scale_route == "ruled-out":
         message = f"With {quantization.method} weights vLLM takes no KV scales, and runs at 1.0."
-        fix = (
-            "Use unquantised, compressed-tensors (W4A16 too), fp8, ModelOpt or Quark weights; or "
-            "serve AWQ and GPTQ with SGLang, which reads scales from a file (--engine sglang)."
-        )
+        fix = "Use unquantised, compressed-tensors (W4A16 too), fp8, ModelOpt or Quark weights."
+        if quantization.method in ("awq", "gptq"):
+            fix += " SGLang takes scales for some such models: `kvcalib verify --engine sglang`."
         yield Code.SCALES_RULED_OUT.finding(message, fix, NAME)
     elif scale_route == "ignored":
         message = "vLLM's own DeepSeek class drops KV scales under every name, and runs at 1.0."
-        fix = _transformers_route(checkpoint, quantization, tp)
+        fix = _transformers_route(checkpoint, quantization, launch)
         yield Code.SCALES_IGNORED.finding(message, fix, NAME)
     elif quantization.method == "quark":
         message = (
@@ -66,17 +66,17 @@ def caveats(
         )
         fix = "Narrow that entry of `exclude` to the projections, such as `re:.*self_attn.*_proj`."
         for layer, module in decoder.attention.items():
-            if not quantization.has_parameters(module):
+            if layer not in launch.skip_layers and not quantization.has_parameters(module):
                 yield Code.ATTENTION_EXCLUDED.finding(message, fix, NAME, layer)
 
 
-def _transformers_route(checkpoint: Checkpoint, quantization: Quantization, tp: int) -> str:
+def _transformers_route(checkpoint: Checkpoint, quantization: Quantization, launch: Launch) -> str:
     """vLLM's Transformers backend loads the scales, in formats that give MLA layers parameters."""
-    measured = "The measured check shows whether 1.0 is safe."
     if not quantization.mla_parameters:
         return (
-            f"{measured} --model-impl transformers uses the scales, but only beside unquantised, "
-            "compressed-tensors or ModelOpt weights."
+            f"{MEASURE_AT_ONE} vLLM's Transformers backend uses the scales, but only "
+            "beside unquantised, compressed-tensors or ModelOpt weights."
         )
-    command = serve_command(checkpoint, Launch(kv_cache_dtype="fp8", tp=tp), None, False)
-    return f"Serve with `{command} --model-impl transformers`, which uses the scales. {measured}"
+    in_fp8 = replace(launch, kv_cache_dtype="fp8")
+    command = serve_command(checkpoint, in_fp8, {"--model-impl": "transformers"})
+    return f"Serve with `{command}`, which uses the scales. {MEASURE_AT_ONE}"

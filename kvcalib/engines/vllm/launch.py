@@ -1,11 +1,13 @@
 """A launch's flags: checking them, resolving them to dtypes, and spelling the command."""
 
-import shlex
+from collections.abc import Mapping
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.engine import Launch, model_argument
+from kvcalib.engines.command import command_line, hub_commit, model_argument
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.skip import skip_flag
 from kvcalib.errors import OptionError
 
 from .release import Release
@@ -14,8 +16,8 @@ from .release import Release
 def check_launch(release: Release, launch: Launch) -> None:
     if launch.kv_cache_dtype is not None and launch.kv_cache_dtype not in release.cache_flags:
         raise OptionError(
-            f"--kv-cache-dtype {launch.kv_cache_dtype} is not a vLLM cache that kvcalib can judge; "
-            "the per-token, 4-bit and sparse-MLA formats do not use static fp8 scales.",
+            f"kvcalib cannot judge vLLM with --kv-cache-dtype {launch.kv_cache_dtype}: it models "
+            "the e4m3, e5m2 and 16-bit caches of an H100.",
             f"Use {', '.join(release.cache_flags)}.",
         )
     release.backend(launch.backend)
@@ -35,15 +37,15 @@ def cache_dtype(
     return release.cache_flags[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
 
 
-def serve_command(
-    checkpoint: Checkpoint, launch: Launch, dtype: CacheDtype | None, text_only: bool
-) -> str:
+def serve_command(checkpoint: Checkpoint, launch: Launch, more: Mapping[str, object]) -> str:
+    """`more` holds the flags that kvcalib adds to the user's."""
     flags = {
+        "--revision": hub_commit(checkpoint),
+        "--trust-remote-code": launch.trust_remote_code,
         "--kv-cache-dtype": launch.kv_cache_dtype,
-        "--dtype": dtype,
         "--attention-backend": launch.backend,
-        "--tensor-parallel-size": launch.tp if launch.tp > 1 else None,
+        "--tensor-parallel-size": launch.tp > 1 and launch.tp,
+        **more,
     }
-    words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
-    words += ["--language-model-only"] if text_only else []
-    return shlex.join(["vllm", "serve", model_argument(checkpoint), *words])
+    command = command_line(["vllm", "serve", model_argument(checkpoint)], flags)
+    return command + skip_flag(launch.skip_layers)

@@ -12,7 +12,7 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.formats.base import is_fp8_scheme
 from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
-from kvcalib.engines.fixes import CORRECT
+from kvcalib.engines.fixes import CORRECT, RECALIBRATE
 from kvcalib.engines.startup import LoadFailure, json_object
 
 from .release import Release
@@ -41,6 +41,7 @@ class Quantization:
     targets: tuple[str, ...] = ()  # of compressed-tensors' weight groups
     mla_parameters: bool = False  # MLA layers get scale parameters too
     rules_scales_out: bool = False  # no config of this method gives attention any
+    tested: bool = True  # the differential test has configs of this kind
 
     def has_parameters(self, module: str) -> bool:
         """quark/quark.py: an `exclude` entry that matches the inner attention module spares it."""
@@ -71,7 +72,7 @@ def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
         # utils/torch_utils.py: resolve_kv_cache_dtype_string looks at the top level alone.
         return found if on_top else replace(found, auto_is_fp8=False)
     if method in release.methods_without_scales:
-        return Quantization(method, rules_scales_out=True)
+        return Quantization(method, rules_scales_out=True, tested=method in ("awq", "gptq"))
     raise LoadFailure(
         f"it has no built-in loader for quant_method {method!r} that kvcalib knows of",
         "Use unquantised weights, or ones in compressed-tensors, fp8, ModelOpt or Quark format.",
@@ -115,6 +116,7 @@ def _compressed_tensors(block: Json, is_mla: bool) -> Quantization:
         "compressed-tensors",
         "float32",
         mla_parameters=True,
+        tested="fp4" not in str(block.get("format")),
         targets=tuple(_weight_targets(block)),
         excluded=patterns(block.get("ignore", []), "ignore"),
     )
@@ -124,7 +126,7 @@ def _compressed_tensors(block: Json, is_mla: bool) -> Quantization:
     if scheme is None:
         return weights
     if not is_fp8_scheme(scheme):
-        raise LoadFailure("kv_cache_scheme is not an 8-bit float", "Run `kvcalib calibrate`.")
+        raise LoadFailure("kv_cache_scheme is not an 8-bit float", RECALIBRATE)
     if scheme.get("strategy") not in ("tensor", "attn_head"):
         raise LoadFailure("kv_cache_scheme.strategy must be spelled out as tensor or attn_head")
     if not scheme.get("symmetric"):
@@ -221,6 +223,7 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
         None if mixed and not cache else "model-dtype",
         auto_is_fp8=auto_is_fp8,
         mla_parameters=not mixed,
+        tested=mixed or algo == "FP8",
         fp8_weights=algo in _MODELOPT_FP8,
         excluded=patterns(excluded, "the list of excluded modules"),
     )

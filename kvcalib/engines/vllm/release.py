@@ -30,6 +30,7 @@ class Architecture:
     hybrid: bool = False  # some layers have no attention
     skips_draft: bool = False  # it ignores the tensors of MTP layers
     modelled: bool = True
+    tested: bool = True  # the differential test has cases of it
     requires: Settings = field(default_factory=dict)
     unnamed_embedding: bool = False  # it builds the embedding under the name "" (llama.py)
 
@@ -59,6 +60,7 @@ class Backend:
     mla: bool = False
     needs_bfloat16: bool = False  # a float16 model raises at its first request
     fails_on_e5m2: bool = False  # it accepts e5m2, then raises at the first request
+    scales_16_bit_cache: bool = False  # it applies a layer's scales even to an unquantised cache
     served: bool = False  # it was run on a GPU, and not only read
 
 

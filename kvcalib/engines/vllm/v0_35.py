@@ -50,7 +50,7 @@ _ARCHITECTURES = {
         "strict", prefixes=("h", "transformer.h"), requires=PLAIN_GPT2
     ),
     # deepseek_v2.py renames each scale twice, and the result matches no parameter.
-    "DeepseekV2ForCausalLM": _DEEPSEEK,
+    "DeepseekV2ForCausalLM": replace(_DEEPSEEK, tested=False),
     "DeepseekV3ForCausalLM": _DEEPSEEK,
 }
 
@@ -82,12 +82,13 @@ _BACKENDS = (
         needs_bfloat16=True,
         served=True,
     ),
-    Backend(  # flashinfer.py: get_q_data_type
+    Backend(  # flashinfer.py: get_q_data_type, FlashInferImpl.forward
         "FLASHINFER",
         _BOTH,
         fp8_query_in_prefill=True,
         head_sizes=(64, 128, 256, 512),
         image_prefix=True,
+        scales_16_bit_cache=True,
     ),
     Backend(  # triton_attn.py
         "TRITON_ATTN",

@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.projections import FUSED_IN_TURN, OUTPUT, PACKED, K, Q, V
 from kvcalib.engines.config_groups import matches
-from kvcalib.engines.engine import Launch
+from kvcalib.engines.fixes import DEFAULT_CACHE, REPAIR
 from kvcalib.engines.startup import LoadFailure, check_heads, check_settings
 from kvcalib.findings import Code, Finding
 
@@ -41,12 +41,12 @@ def needs_text_only(checkpoint: Checkpoint) -> bool:
     return is_gemma3 and (flat in checkpoint.weights or f"model.{flat}" in checkpoint.weights)
 
 
-def check_vision_tower(launch: Launch) -> Finding:
+def check_vision_tower(own_command: bool) -> Finding:
     """For a checkpoint that `needs_text_only`. Only a command that kvcalib chooses has the flag."""
     reason = "it does not know the names under which this vision tower was saved"
-    fix = "Serve with --language-model-only; for images, start from the published checkpoint."
-    if launch.kv_cache_dtype is not None:
-        raise LoadFailure(reason, fix)
+    fix = "To serve images too, start from the published checkpoint."
+    if not own_command:
+        raise LoadFailure(reason, f"{DEFAULT_CACHE} {fix}")
     return Code.TEXT_ONLY.finding(f"vLLM can serve text alone: {reason}.", fix, NAME)
 
 
@@ -71,7 +71,7 @@ def check_weights(
         f"quant_method {quantization.method} declares fp8 weights, but this layer's are not fp8 "
         "with a weight scale: vLLM casts them and serves garbage."
     )
-    fix = "For unquantised weights, remove the quantisation config, then run `kvcalib apply`."
+    fix = "If the weights are not quantised, remove the quantisation config."
     for layer in sorted(faulty):
         yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME, layer)
 
@@ -84,7 +84,7 @@ def _check_unnamed_embedding(checkpoint: Checkpoint, quantization: Quantization)
     if target is not None and not ignored and not packed:
         raise LoadFailure(
             f"the target {target!r:.80} matches the embedding, which this class leaves unnamed",
-            "Make that target match no empty name. For `re:^$`, `kvcalib apply` does so.",
+            REPAIR if target == "re:^$" else "Make that target match no empty name.",
         )
 
 
