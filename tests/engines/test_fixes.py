@@ -126,6 +126,7 @@ FAULTS = [
     Fault("backend-unsupported", launch=Launch(backend="FLASHINFER")),
     Fault("backend-unsupported", {"form": "ct-head"}, launch=Launch(backend="TRITON_ATTN")),
     Fault("backend-unsupported", {"form": "ct-schemeless"}, launch=E5M2),
+    Fault("backend-unsupported", {"form": "ct-schemeless"}, launch=E5M2, sizes={"head_dim": 16}),
     Fault("backend-unsupported", launch=FP8, edit=config(dtype="float16")),
     Fault("backend-unsupported", {"form": "ct-head"}, sizes={"head_dim": 36}),
     Fault("cache-misread", launch=Launch(backend="FLASHINFER", skip_layers=(0,)), sizes=WIDE),

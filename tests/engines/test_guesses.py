@@ -30,6 +30,7 @@ def predicted(checkpoint, engine, **flags):
 def make(tmp_path):
     def made(family, form="ct"):
         scales = ck.sound_scales(family, "child" if family == "gpt2" else "module", form != "ct")
+        scales = {name: values for name, values in scales.items() if "q_scale" not in name}
         return open_checkpoint(ck.make_checkpoint(tmp_path / form, family, form, scales))
 
     return made
@@ -101,7 +102,8 @@ def test_the_backend_is_the_one_that_vllms_selector_picks(make):
     assert run.returncode == 0, run.stderr[-3000:]
     wrong = []
     for job, real in zip(jobs, map(json.loads, run.stdout.splitlines()), strict=True):
-        checkpoint = configured(checkpoints[job["per_head"]], head_dim=job["head_size"])
+        model = {"head_dim": job["head_size"], "model_type": "gpt_oss" if job["sinks"] else "llama"}
+        checkpoint = configured(checkpoints[job["per_head"]], **model)
         flags = {key: job[key] for key in ("backend", "kv_cache_dtype")}
         if (ours := predicted(checkpoint, "vllm", **flags).backend) != (real or "none"):
             wrong.append((*job.values(), ours, real))

@@ -3,9 +3,9 @@
 import os
 import random
 import subprocess
-import sysconfig
 import threading
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -114,7 +114,8 @@ def test_sglangs_scale_file_is_downloaded_to_a_bare_path(qwen3, tmp_path):
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "a home")}
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-        environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), environment["PATH"]])
+        hf = next(file for file in metadata.files("huggingface_hub") if file.name == "hf").locate()
+        environment["PATH"] = os.pathsep.join([str(hf.parent), environment["PATH"]])
         hub.statuses[SCALE_FILE] = 403
         refused = arguments(command, environment)
         hub.statuses.clear()

@@ -120,8 +120,11 @@ def _objection(backend: Backend, needs: Needs) -> str | None:
     if needs.per_head and not backend.per_head:
         return "does not take per-head scales"
     size = decoder.head_dim
-    if size < backend.min_head_size or (backend.head_sizes and size not in backend.head_sizes):
+    sizes = (cache.is_fp8 and backend.fp8_head_sizes) or backend.head_sizes
+    if size < backend.min_head_size or (sizes and size not in sizes):
         return f"does not take heads of size {size}"
+    if decoder.model_type == "gpt_oss" and not backend.sinks:
+        return "does not take attention sinks"
     if cache.is_fp8 and not backend.image_prefix and _has_image_prefix(needs.checkpoint):
         return "cannot attend within images over an fp8 cache"
     return None

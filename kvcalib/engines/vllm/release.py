@@ -55,6 +55,8 @@ class Backend:
     fp8_query_in_decode: bool = False
     head_sizes: tuple[int, ...] = ()  # empty: any from `min_head_size` up
     min_head_size: int = 0
+    fp8_head_sizes: tuple[int, ...] = ()  # if an fp8 cache narrows the choice
+    sinks: bool = True  # it takes gpt-oss's attention sinks
     per_head: bool = False  # it takes a scale for each head
     image_prefix: bool = False  # it can attend both ways among an image's tokens
     mla: bool = False

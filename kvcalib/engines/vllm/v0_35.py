@@ -77,7 +77,8 @@ _BACKENDS = (
         _E4M3,
         fp8_query_in_prefill=True,
         fp8_query_in_decode=True,
-        head_sizes=(*range(8, 257, 8), 512),
+        head_sizes=tuple(range(8, 513, 8)),
+        fp8_head_sizes=(*range(8, 257, 8), 512),
         per_head=True,
         needs_bfloat16=True,
         served=True,
@@ -100,7 +101,7 @@ _BACKENDS = (
         fails_on_e5m2=True,
         served=True,
     ),
-    Backend("FLEX_ATTENTION", ()),  # flex_attention.py
+    Backend("FLEX_ATTENTION", (), sinks=False),  # flex_attention.py
     Backend("FLASH_ATTN_MLA", (), mla=True),  # mla/flashattn_mla.py
     Backend("FLASHMLA", _E4M3, fp8_query_in_decode=True, mla=True, served=True),  # mla/flashmla.py
     Backend("TRITON_MLA", _E4M3, mla=True),  # mla/triton_mla.py
