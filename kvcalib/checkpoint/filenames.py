@@ -4,6 +4,7 @@ CONFIG = "config.json"
 SIDE_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 RECORD = "kvcalib.json"
+NEXT_RECORD = ".kvcalib.json.next"  # for the moment in which a verdict is added
 LONE_SHARD = "model.safetensors"
 SCALE_SHARD = "model-kv-scales.safetensors"
 CHAT_TEMPLATES = "additional_chat_templates"
@@ -17,7 +18,7 @@ DOCUMENTS = (CONFIG, SIDE_CONFIG, INDEX, *SGLANG_SCALES.values())
 # Mistral's own format, which vLLM prefers to the Hugging Face files beside it.
 MISTRAL_NATIVE = ("consolidated.safetensors", "consolidated.safetensors.index.json", "params.json")
 
-# What else an output keeps of a hub repository.
+# The record, and the usual names of a model's tokenizer, processor and licence files.
 COMPANIONS = (
     RECORD,
     "added_tokens.json",
@@ -60,11 +61,12 @@ AUTO_MAPS = (CONFIG, "tokenizer_config.json", "preprocessor_config.json", "proce
 INDEXES = (INDEX, "consolidated.safetensors.index.json", "pytorch_model.bin.index.json")
 
 # What loaders read as part of a checkpoint, and would be stale beside another.
-PARTS = (
+FIXED_NAMES = (
     *DOCUMENTS,
     *(file for file in COMPANIONS if file != "README.md"),
     *MISTRAL_NATIVE,
     *INDEXES,
+    NEXT_RECORD,
     LONE_SHARD,
     "pytorch_model.bin",
     "adapter_config.json",
