@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
@@ -19,31 +20,31 @@ from kvcalib.engines.engine import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import CheckpointError
 from kvcalib.findings import Code, Finding, spans
+from kvcalib.options import ApplyOptions, Source, takes
 from kvcalib.results import Result
 from kvcalib.scales import KINDS, LayerScales
+
+from .subject import subject_of
 
 _CALIBRATE = "Run `kvcalib calibrate` on the model instead."
 
 
-def apply(
-    source: str | Path,
-    model: str | Path,
-    output: str | Path | None = None,
-    *,
-    in_place: bool = False,
-    engine: str | Sequence[str] = ("vllm",),
-    force: bool = False,
-    copy: bool = False,
-) -> Result:
+@takes(ApplyOptions)
+def apply(source: Source, model: Source, output: Source | None = None, **flags: Any) -> Result:
     """Write `model` with the scales of `source`, under names and a config that the engines load.
 
     The result is a static check of what is then on disk.
     """
-    engines = engine_specs(engine)
+    options = ApplyOptions(source=source, model=model, output=output, **flags)
+    engines, in_place, copy = engine_specs(options.engine), options.in_place, options.copy_weights
     scale_source = open_checkpoint(source)
     target = scale_source if source == model else open_checkpoint(model)
     destination = choose_destination(
-        target.files, output, in_place=in_place, force=force, scale_source=scale_source.files
+        target.files,
+        output,
+        in_place=in_place,
+        force=options.force,
+        scale_source=scale_source.files,
     )
     _check_same_shape(scale_source, target)
     _check_same_alignment(scale_source, target)
@@ -55,9 +56,13 @@ def apply(
         with writing(target, edited, destination, copy=copy) as draft:
             draft.record = _record(scale_source, target, engines)
     findings += [*draft.findings, *_transfer_caveats(scale_source, target)]
-    written = Path(destination.name)
-    judgement = judge(open_checkpoint(written), engines, Launch())
-    return Result((*findings, *judgement.findings), judgement.predictions, output=written)
+    folder = Path(destination.name)
+    written = open_checkpoint(folder)
+    judgement = judge(written, engines, Launch())
+    findings += judgement.findings
+    return Result(
+        tuple(findings), judgement.predictions, output=folder, subject=subject_of(written)
+    )
 
 
 def read_scales(checkpoint: Checkpoint) -> list[LayerScales]:

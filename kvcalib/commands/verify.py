@@ -9,7 +9,6 @@ from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
 from kvcalib.data.sources import resolve
 from kvcalib.engines import engine_specs, judge
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.skip import skipping
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code
 from kvcalib.options import Source, VerifyOptions, takes
@@ -18,6 +17,8 @@ from kvcalib.report.page import check_report_path, with_report
 from kvcalib.results import Result
 from kvcalib.runtime.ranks import joined
 from kvcalib.runtime.start import starting_device
+
+from .subject import subject_of
 
 
 @takes(VerifyOptions)
@@ -45,9 +46,11 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
 
 def _checked(options: VerifyOptions) -> VerifyOptions:
     engine_specs(options.engine)
-    if options.static and (options.server or options.data or "max_kl" in options.model_fields_set):
+    measuring = options.server or options.data or options.reference
+    if options.static and (measuring or "max_kl" in options.model_fields_set):
         raise OptionError(
-            "--static runs no model, so it takes no --server, --data or --max-kl.", "Drop one."
+            "--static runs no model, so it takes no --server, --data, --reference or --max-kl.",
+            "Drop one.",
         )
     if options.served_model and not options.server:
         raise OptionError("--served-model names a model on a server.", "Add --server URL.")
@@ -56,12 +59,19 @@ def _checked(options: VerifyOptions) -> VerifyOptions:
 
 
 def _static_check(checkpoint: Checkpoint, options: VerifyOptions) -> Result:
-    launch = Launch(None, options.kv_cache_dtype, options.backend, options.tp)
+    launch = Launch(
+        kv_cache_dtype=options.kv_cache_dtype,
+        backend=options.backend,
+        tp=options.tp,
+        skip_layers=options.skip_layer,
+        trust_remote_code=options.trust_remote_code,
+        checked_live=bool(options.server),
+    )
     judgement = judge(checkpoint, options.engine, launch)
-    predictions = judgement.predictions
-    if skipped := options.skip_layer:
-        decoder = checkpoint.decoder
-        predictions = {name: skipping(p, decoder, skipped) for name, p in predictions.items()}
-        if any(p.loads and not p.layers for p in predictions.values()):
-            raise OptionError("--skip-layer leaves no fp8 cache to check.", "Skip fewer layers.")
-    return Result(judgement.findings, predictions, strict=options.strict)
+    return Result(
+        judgement.findings,
+        judgement.predictions,
+        strict=options.strict,
+        allowed=options.allow,
+        subject=subject_of(checkpoint),
+    )

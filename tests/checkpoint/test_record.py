@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from tests.support.hollow import write_hollow_checkpoint
 
 import kvcalib
 from kvcalib.checkpoint import fingerprint
@@ -19,7 +20,6 @@ from kvcalib.checkpoint.write import record_verdict
 from tests.checkpoint.folders import CONFIG, calibrated, contents, save, scales
 from tests.support import runs
 from tests.support.fixtures import FIXTURES
-from tests.support.hollow import write_hollow_checkpoint
 from tests.support.models import edit_json, edit_tensors
 
 PEERS = FIXTURES / "checkpoints"

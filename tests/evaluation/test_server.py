@@ -108,7 +108,7 @@ def test_an_unusable_server_gives_no_verdict(sound, answer, message):
 
 
 def test_real_vllm_replies_are_read():
-    for exchange in json.loads((FIXTURES.parent / "oracles/vllm/exchange.json").read_text()):
+    for exchange in json.loads((FIXTURES / "vllm/exchange.json").read_text()):
         choice = exchange["response"]["choices"][0]
         ids = choice["token_ids"]
         if exchange["request"].get("return_tokens_as_token_ids"):
