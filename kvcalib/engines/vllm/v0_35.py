@@ -50,7 +50,7 @@ _ARCHITECTURES = {
         "strict", prefixes=("h", "transformer.h"), requires=PLAIN_GPT2
     ),
     # deepseek_v2.py renames each scale twice, and the result matches no parameter.
-    "DeepseekV2ForCausalLM": _DEEPSEEK,
+    "DeepseekV2ForCausalLM": replace(_DEEPSEEK, tested=False),
     "DeepseekV3ForCausalLM": _DEEPSEEK,
 }
 
@@ -77,17 +77,19 @@ _BACKENDS = (
         _E4M3,
         fp8_query_in_prefill=True,
         fp8_query_in_decode=True,
-        head_sizes=(*range(8, 257, 8), 512),
+        head_sizes=tuple(range(8, 513, 8)),
+        fp8_head_sizes=(*range(8, 257, 8), 512),
         per_head=True,
         needs_bfloat16=True,
         served=True,
     ),
-    Backend(  # flashinfer.py: get_q_data_type
+    Backend(  # flashinfer.py: get_q_data_type, FlashInferImpl.forward
         "FLASHINFER",
         _BOTH,
         fp8_query_in_prefill=True,
         head_sizes=(64, 128, 256, 512),
         image_prefix=True,
+        scales_16_bit_cache=True,
     ),
     Backend(  # triton_attn.py
         "TRITON_ATTN",
@@ -99,7 +101,7 @@ _BACKENDS = (
         fails_on_e5m2=True,
         served=True,
     ),
-    Backend("FLEX_ATTENTION", ()),  # flex_attention.py
+    Backend("FLEX_ATTENTION", (), sinks=False),  # flex_attention.py
     Backend("FLASH_ATTN_MLA", (), mla=True),  # mla/flashattn_mla.py
     Backend("FLASHMLA", _E4M3, fp8_query_in_decode=True, mla=True, served=True),  # mla/flashmla.py
     Backend("TRITON_MLA", _E4M3, mla=True),  # mla/triton_mla.py
