@@ -24,7 +24,7 @@ def main() -> NoReturn:
     process.speed_up(sys.argv[1:])
     status = run(sys.argv[1:])
     sys.stdout.flush()
-    if stdout.error and status in (PASSED, FAILED):
+    if stdout and stdout.error and status in (PASSED, FAILED):
         message = f"Cannot write to stdout: {stdout.error.strerror}."
         fix = "Only the printed result is lost: any checkpoint or report was written."
         status = _give_up(OutputError(message, fix), as_json=False)

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from kvcalib.commands.recipe import shipped_recipes
 from kvcalib.errors import OptionError
 from kvcalib.options import ApplyOptions, CalibrateOptions, VerifyOptions
 from kvcalib.version import __version__
@@ -81,7 +80,8 @@ def _app(arguments: list[str]) -> typer.Typer:
 
 
 def _command(name: str) -> Callable[..., Call]:
-    def command(as_json: bool | None = None, **values: Any) -> Call:
+    def command(**values: Any) -> Call:
+        as_json = values.pop("as_json")
         given = {key: value for key, value in values.items() if value not in (None, [])}
         return Call(name, given, bool(as_json))
 
@@ -104,6 +104,8 @@ def _root(
 
 def _recipes(name: Annotated[str | None, typer.Argument(help="Print this one.")] = None) -> None:
     """List the shipped recipes, or print one."""
+    from kvcalib.commands.recipe import shipped_recipes
+
     shipped = shipped_recipes()
     if name is None:
         for known, text in shipped.items():

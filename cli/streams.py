@@ -10,14 +10,15 @@ from typing import Any, TextIO
 
 from kvcalib.report.wording import printable
 
-# Line breaks and tabs, and the two codes with which the hub client draws its download bars.
-_LAYOUT = re.compile(r"([\n\t\r]|\x1b\[A)")
+# The hub client redraws a download bar with a write that starts with a carriage return, and moves
+# between bars with a write of nothing but "cursor up".
+_LAYOUT = re.compile(r"([\n\t]|\A\r|\A(?:\x1b\[A)+\Z)")
 
 
 class Descriptor(io.FileIO):
     """Keeps a failed write in `error`, and drops the rest.
 
-    An exception would end a job for the sake of a progress line, and both rich and click turn a
+    An exception would end a job for the sake of a progress line, and both rich and typer turn a
     broken pipe into status 1.
     """
 
@@ -32,10 +33,16 @@ class Descriptor(io.FileIO):
         return len(data)
 
 
-def guard() -> Descriptor:
-    """Replace stdout and stderr with streams that never raise. Returns stdout's descriptor."""
-    sys.stdout, descriptor = _reopened(sys.stdout, 1)
-    sys.stderr, _ = _reopened(sys.stderr, 2)
+def guard() -> Descriptor | None:
+    """Replace stdout and stderr with streams that never raise, and return stdout's descriptor.
+
+    A stream that a calling program has redirected is left to that program.
+    """
+    descriptor = None
+    if sys.stdout is sys.__stdout__:
+        sys.stdout, descriptor = _reopened(sys.stdout, 1)
+    if sys.stderr is sys.__stderr__:
+        sys.stderr, _ = _reopened(sys.stderr, 2)
     return descriptor
 
 

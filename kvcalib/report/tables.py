@@ -74,17 +74,18 @@ def error_table(quality: Quality) -> Table:
 
 def head_table(quality: Quality) -> Table:
     """Each layer's worst head, the worst layer first."""
-    limits = _share_limits(quality.limits) | {
-        "range error": f"{limit(quality.limits.head_effect)} or {limit(quality.limits.range_error)}",
-        "kernel error": limit(quality.limits.head_kernel_error),
-    }
+    limits = _share_limits(quality.limits)
+    limits["kernel error"] = limit(quality.limits.head_kernel_error)
     heads = [(layer.layer, head) for layer in quality.layers for head in layer.heads]
     heads.sort(key=lambda pair: _harm(pair[1], quality.limits), reverse=True)
     rows: dict[int, list[str]] = {}
     for layer, head in heads:
-        errors = map(percent, (head.range_error, head.kernel_error, head.output_error))
-        rows.setdefault(layer, [str(layer), str(head.head), *_shares(head), *errors])
-    return Table(["layer", "worst head", *limits, "output error"], list(rows.values()), limits)
+        if layer not in rows:
+            errors = map(percent, (head.kernel_error, head.output_error, head.range_error))
+            most = limit(_range_limit(head, quality.limits))
+            rows[layer] = [str(layer), str(head.head), *_shares(head), *errors, most]
+    headers = ["layer", "worst head", *limits, "output error", "range error", "range limit"]
+    return Table(headers, list(rows.values()), limits)
 
 
 def position_table(quality: Quality) -> Table:
@@ -96,11 +97,11 @@ def position_table(quality: Quality) -> Table:
 
 def kind_table(quality: Quality) -> Table:
     parts = {part.kind: part for part in (*quality.kinds, *quality.bad_kinds)}
-    return _kl_table("kind of text", parts, quality.bad_kinds, quality.max_kl)
+    return _kl_table("text", parts, quality.bad_kinds, quality.max_kl)
 
 
 def server_table(gaps: Sequence[ServerGap]) -> Table:
-    headers = ["prompts", "longest", "tokens", "server's gap", "our gap", "limit", "gap in"]
+    headers = ["prompts", "longest", "tokens", "server's gap", "our gap", "limit", "measure"]
     rows = [
         [g.prompts, f"{g.longest_prompt:,}", f"{g.tokens:,}"]
         + [figure(nats) for nats in (g.gap, g.own_gap, g.limit)]
@@ -153,10 +154,20 @@ def _share_limits(limits: Limits) -> dict[str, str]:
     return {"clipped": limit(limits.clipped), "underflow": limit(limits.underflowed)}
 
 
+def _range_limit(head: HeadQuality, limits: Limits) -> float:
+    """The lower limit holds for a head that clips or underflows too much."""
+    tensors = filter(None, (head.q, head.k, head.v))
+    within = all(
+        t.clipped <= limits.clipped and t.underflowed <= limits.underflowed for t in tensors
+    )
+    return limits.range_error if within else limits.head_effect
+
+
 def _harm(head: HeadQuality, limits: Limits) -> tuple[float, float]:
     """A fault that reaches the layer's output outranks any amount of ordinary rounding."""
     misread = 0.0 if head.kernel_error <= limits.head_kernel_error else head.kernel_effect
-    fault = _worst([head.range_error, misread])
+    out_of_range = 0.0 if head.range_error < _range_limit(head, limits) else head.range_error
+    fault = _worst([out_of_range, misread])
     if math.isnan(fault) or math.isnan(head.output_error):
         return math.inf, math.inf
     return (fault if fault >= limits.head_effect else 0.0), head.output_error

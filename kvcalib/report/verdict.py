@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvcalib.findings import Finding
 from kvcalib.prediction import Prediction
-from kvcalib.results import Result, Subject
+from kvcalib.results import Result, ServerInfo, Subject
 
 from .wording import Fact, counted
 
@@ -12,7 +12,8 @@ from .wording import Fact, counted
 def word(result: Result) -> str:
     if not result.ok:
         return "FAILED"
-    return "PASSED" if result.confirmed else "UNCONFIRMED"
+    # A dry run has no scales yet, so there is nothing that could pass.
+    return "PASSED" if result.confirmed and not result.plan else "UNCONFIRMED"
 
 
 def scope(result: Result) -> str:
@@ -21,7 +22,7 @@ def scope(result: Result) -> str:
         return "dry run: nothing was measured, and no checkpoint was written"
     if not result.qualities:
         if result.server:
-            return "static and server checks only: no fp8 cache was measured"
+            return "static and server checks only: no layer was measured"
         return "static check only: nothing was measured"
     unmeasured = [name for name in result.engines if name not in result.qualities]
     return f"static check only for {', '.join(unmeasured)}" if unmeasured else ""
@@ -33,10 +34,14 @@ def coverage(result: Result) -> Iterator[Fact]:
     if result.strict and (codes := {f.code for f in warnings if not is_allowed(f, result)}):
         yield "Strict", f"these warnings fail under --strict: {', '.join(sorted(codes))}"
     yield from (("Engine", _engine(prediction)) for prediction in result.engines.values())
-    yield "Server", _server(result)
     if result.qualities:
         longest = min(quality.longest_position for quality in result.qualities.values())
-        yield "Tested", f"up to position {longest:,}{_against_context(longest, result.subject)}"
+        yield "Tested", f"up to position {_against_context(longest, result.subject)}"
+    if result.server_info:
+        yield "Server", _published(result.server_info)
+    if result.server:
+        longest = max(gap.longest_prompt for gap in result.server)
+        yield "Live test", f"prompts up to position {_against_context(longest, result.subject)}"
 
 
 def subject_facts(subject: Subject) -> Iterator[Fact]:
@@ -57,12 +62,11 @@ def is_allowed(finding: Finding, result: Result) -> bool:
 def source_of(prediction: Prediction) -> str:
     """How we know what the engine does. `basis` speaks of kvcalib's tests, not of this job."""
     if prediction.observed:
-        return "observed in a run"
+        return "observed"
     if prediction.guesses:
-        return "guessed in part"
-    if prediction.basis == "run":
-        return "predicted by rules tested against it"
-    return "predicted from its source code"
+        return "guessed, not observed"
+    rules = "by tested rules" if prediction.basis == "run" else "from its source"
+    return f"predicted {rules}, not observed"
 
 
 def launch_label(result: Result) -> str:
@@ -77,13 +81,7 @@ def _engine(prediction: Prediction) -> str:
     return f"{prediction.engine} {prediction.version}, {where}: {source_of(prediction)}"
 
 
-def _server(result: Result) -> str:
-    if not result.server:
-        return "no live server was checked"
-    longest = max(gap.longest_prompt for gap in result.server)
-    checked = f"checked with prompts of up to {counted(longest, 'token')}"
-    if (info := result.server_info) is None:
-        return checked
+def _published(info: ServerInfo) -> str:
     published = [
         f"version {info.version}" if info.version else "version not published",
         *([f"{info.cache_dtype} cache"] if info.cache_dtype else []),
@@ -91,11 +89,10 @@ def _server(result: Result) -> str:
         if info.cache_tokens is None
         else f"room for {counted(info.cache_tokens, 'token')}",
     ]
-    return f"{info.model} at {info.url} ({', '.join(published)}), {checked}"
+    return f"{info.model} at {info.url} ({', '.join(published)})"
 
 
 def _against_context(longest: int, subject: Subject | None) -> str:
     if subject is None or subject.context is None:
-        return "; the model's context is not known"
-    untested = "; nothing beyond it" if longest < subject.context else ""
-    return f" of a context of {subject.context:,}{untested}"
+        return f"{longest:,}; the model's context is not known"
+    return f"{longest:,} of a context of {subject.context:,}"

@@ -4,6 +4,7 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
+from kvcalib.findings import spans
 from kvcalib.prediction import Prediction
 from kvcalib.results import Quality
 from kvcalib.scales import KINDS
@@ -64,6 +65,12 @@ def size(count: float) -> str:
         if count >= power:
             return f"{count / power:.1f} {unit}"
     return f"{count:.0f} bytes"
+
+
+def cache(prediction: Prediction) -> str:
+    skipped = prediction.skip_layers
+    but = f" (16 bits in layer{'s' * (len(skipped) > 1)} {spans(skipped)})" if skipped else ""
+    return f"{prediction.kv_cache_dtype.value} cache{but}"
 
 
 def text_tested(quality: Quality) -> str:

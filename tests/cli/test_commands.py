@@ -136,7 +136,7 @@ def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "kvcalib", "calibrate", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "--headroom" in done.stdout and "kvcalib.commands.recipe" in imported
+    assert "--headroom" in done.stdout and "kvcalib.options" in imported
     assert not imported & {
         "numpy",
         "torch",

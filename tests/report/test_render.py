@@ -1,6 +1,7 @@
 """What a result looks like at an 80-column terminal, and in a pipe."""
 
 import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -16,11 +17,7 @@ from tests.report import results
 def shown(capsys, monkeypatch):
     def show(result, terminal=False):
         monkeypatch.setenv("COLUMNS", "80")
-        monkeypatch.setenv("TERM", "xterm")
-        monkeypatch.delenv("TTY_COMPATIBLE", raising=False)
-        monkeypatch.delenv("FORCE_COLOR", raising=False)
-        if terminal:
-            monkeypatch.setenv("FORCE_COLOR", "1")
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
         render(result)
         return re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
 
@@ -95,7 +92,7 @@ def test_a_nan_is_not_hidden_by_its_neighbours(shown):
         (results.measured(), "PASSED.\n"),
         (results.static(), "PASSED (static check only: nothing was measured)."),
         (replace(results.static(), server=results.GAPS), "PASSED (static and server checks only"),
-        (results.dry_run(), "PASSED (dry run"),
+        (results.dry_run(), "UNCONFIRMED (dry run"),
         (results.measured(findings=results.in_layers([0])), "FAILED.\n"),
     ],
 )
