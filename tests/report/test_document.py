@@ -88,7 +88,10 @@ def test_a_static_pass_does_not_look_measured():
 
 def test_a_dry_run_shows_its_plan_and_no_scales():
     page = Page(results.dry_run())
-    assert "UNCONFIRMED Dry run: nothing was measured" in page.text and "1.0 MB of weights" in page.text
+    assert (
+        "UNCONFIRMED Dry run: nothing was measured" in page.text
+        and "1.0 MB of weights" in page.text
+    )
     assert "svg" not in page.tags
 
 

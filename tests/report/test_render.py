@@ -98,3 +98,41 @@ def test_a_nan_is_not_hidden_by_its_neighbours(shown):
 )
 def test_the_verdict_says_what_it_rests_on(shown, result, verdict):
     assert verdict in shown(result)
+
+
+def test_the_last_lines_say_what_the_verdict_covers(shown):
+    assert rows(shown(results.detailed()))[-5:] == [
+        "PASSED.",
+        "Engine vllm 0.35.0, assuming H100: predicted by tested rules, not observed",
+        "Tested up to position 200 of a context of 8,192",
+        "Serve with:",
+        "vllm serve m --kv-cache-dtype fp8",
+    ]
+
+
+def test_a_finding_for_each_head_does_not_flood_the_screen(shown):
+    findings = [Finding("underflow", "error", f"Head {n}.", "Fix.", "vllm", n) for n in range(50)]
+    lines = [row for row in rows(shown(results.static(findings=findings))) if "underflow" in row]
+    assert len(lines) == 4 and "(vllm, layers 3-49): 47 more" in lines[-1]
+
+
+def test_of_many_gaps_none_that_fails_is_left_out(shown):
+    sound, failed = results.GAPS
+    gaps = [replace(sound, prompts=f"band{n}", gap=n / 1000) for n in range(20)]
+    gaps += [replace(failed, prompts=f"bad{n}", measure="choice") for n in range(7)]
+    gaps += [replace(failed, prompts="lost", gap=float("nan"), measure="choice")]
+    lines = rows(shown(replace(results.static(), server=tuple(gaps))))
+    assert sum(line.endswith(" over") for line in lines) == 8
+    assert [line.split()[0] for line in lines if line.startswith("band")] == ["band19"]
+
+
+@pytest.mark.parametrize(
+    ("terminal", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)]
+)
+def test_colour_is_only_for_a_terminal_that_wants_it(
+    capsys, monkeypatch, terminal, no_color, coloured
+):
+    monkeypatch.setenv("NO_COLOR", no_color)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    render(results.static())
+    assert ("\x1b[" in capsys.readouterr().out) == coloured
