@@ -3,6 +3,7 @@ its own, whereas the library is a guest in someone else's."""
 
 import atexit
 import gc
+import os
 import sys
 
 # transformers imports each of these wherever it is installed, which takes seconds, and offers no
@@ -12,6 +13,10 @@ _UNUSED_BY_TEXT_MODELS = ("accelerate", "scipy", "sklearn", "torchaudio", "torch
 
 def speed_up(arguments: list[str]) -> None:
     atexit.register(gc.freeze)  # spares the interpreter a last second of scanning torch's objects
+    if "--static" in arguments:
+        gc.disable()  # the job is short, and holds no tensors
+    # Otherwise pydantic reads the metadata of every installed package, to look for plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     if "--trust-remote-code" not in arguments:
         for name in _UNUSED_BY_TEXT_MODELS:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
