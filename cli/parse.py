@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kvcalib.errors import OptionError
-from kvcalib.options import ApplyOptions, CalibrateOptions, VerifyOptions
+from kvcalib.options import ApplyOptions, CalibrateOptions, Options, VerifyOptions
 from kvcalib.version import __version__
 
 from . import flags
@@ -16,7 +16,7 @@ from .help import Command, Group
 _SUMMARY = (
     "Calibrate fp8 KV-cache scales, and prove that the engine will load them and answer well."
 )
-COMMANDS = {
+_COMMANDS: dict[str, tuple[type[Options], str]] = {
     "calibrate": (
         CalibrateOptions,
         "Measure MODEL's scales, write them into a checkpoint, and verify it.",
@@ -69,7 +69,7 @@ def _app(arguments: list[str]) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for name, (options, summary) in COMMANDS.items():
+    for name, (options, summary) in _COMMANDS.items():
         command = _command(name)
         # Flags are slow to build. Shell completion, which passes no arguments, needs them all.
         wanted = name in arguments or not arguments
