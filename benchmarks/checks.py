@@ -18,11 +18,11 @@ import kvcalib
 from kvcalib.attention import fp8
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record
-from kvcalib.data.rows import Rows
-from kvcalib.data.select import verification_rows
+from kvcalib.data.held_out import HeldOut, rows_to_verify_on
 from kvcalib.evaluation.advice import rank_layers
 from kvcalib.evaluation.cache import Fp8Cache
-from kvcalib.evaluation.measure import measure, measure_kl
+from kvcalib.evaluation.measure import Trial, measure, score
+from kvcalib.evaluation.scores import mean
 from kvcalib.options import Recipe
 from kvcalib.prediction import Prediction
 from kvcalib.runtime.compute import choose_compute
@@ -32,7 +32,7 @@ from kvcalib.scales import LayerScales
 FACTORS = (0.25, 0.5, 0.65, 0.8, 1, 2, 256, 1024, 4096, 16384)
 
 
-def limits(job: Job, launch: Prediction, rows: Rows) -> None:
+def limits(job: Job, launch: Prediction, rows: HeldOut) -> None:
     """The worst layer's figures, with every scale at a multiple of amax / 448."""
     recorded = read_record(job.checkpoint)["layers"]
 
@@ -46,7 +46,7 @@ def limits(job: Job, launch: Prediction, rows: Rows) -> None:
     launches = {"written": launch} | {str(factor): times(factor) for factor in FACTORS}
     launches["all 1.0"] = replace(launch, layers=Fp8Cache.of(launch, "prefill").unscaled().layers)
     print("scales\tKL\tclipped\tunderflowed\tattention\tprefill\tdecode")
-    for name, quality in measure(job, launches, rows).items():
+    for name, quality in measure(Trial(job, rows), launches).items():
         tensors = [t for layer in quality.layers for t in (layer.q, layer.k, layer.v) if t]
         worst = [max(t.clipped for t in tensors), max(t.underflowed for t in tensors)]
         for error in ("attention_error", "prefill_error", "decode_error"):
@@ -54,7 +54,7 @@ def limits(job: Job, launch: Prediction, rows: Rows) -> None:
         print(name, *(f"{figure:.3g}" for figure in (quality.kl, *worst)), sep="\t")
 
 
-def ranking(job: Job, launch: Prediction, rows: Rows) -> None:
+def ranking(job: Job, launch: Prediction, rows: HeldOut) -> None:
     """The one-pass estimate against the KL of each layer alone in fp8.
 
     In float32: in bfloat16, any change at all gives more KL than most layers cost.
@@ -62,7 +62,8 @@ def ranking(job: Job, launch: Prediction, rows: Rows) -> None:
     job = job.on(job.checkpoint, "float32")
     cache = Fp8Cache.of(launch, "prefill")
     alone = [replace(cache, layers=(layer,)) for layer in cache.layers]
-    whole, *true = measure_kl(job, [cache, *alone], rows)
+    scores = score(Trial(job, rows), [cache, *alone])
+    whole, *true = (mean(scores[stream].kl) for stream in (cache, *alone))
     ranked = rank_layers(job, cache, rows, whole)
     estimated = [cost.estimated_kl for cost in sorted(ranked, key=lambda cost: cost.layer)]
     ranks = [np.argsort(np.argsort(values)) for values in (true, estimated)]
@@ -74,7 +75,7 @@ def ranking(job: Job, launch: Prediction, rows: Rows) -> None:
         print(name, {int(i): round(values[i] * 1000, 2) for i in np.argsort(values)[::-1][:8]})
 
 
-def faithful(job: Job, launch: Prediction, rows: Rows) -> None:
+def faithful(job: Job, launch: Prediction, rows: HeldOut) -> None:
     """The same check with our kernel, with FlashAttention-3 in its place, and on the CPU."""
     from .attention import flash_attention_3
 
@@ -84,7 +85,7 @@ def faithful(job: Job, launch: Prediction, rows: Rows) -> None:
         return flash_attention_3(arguments | tables)()
 
     def report(name: str, job: Job) -> None:
-        quality = measure(job, {"vllm": launch}, rows)["vllm"]
+        quality = measure(Trial(job, rows), {"vllm": launch})["vllm"]
         error = max(max(layer.prefill_error, layer.decode_error) for layer in quality.layers)
         print(f"{name}: KL {quality.kl:.5f}, in decode {quality.kl_decode:.5f}; path {error:.3f}")
 
@@ -109,7 +110,7 @@ def main() -> None:
     checkpoint = open_checkpoint(options.checkpoint)
     job = Job.open(checkpoint, choose_compute(checkpoint, "auto", "auto"))
     sections[options.section](
-        job, launch, verification_rows(job.encoder, Recipe(), job.compute.on_gpu)
+        job, launch, rows_to_verify_on(job.encoder, Recipe(), job.compute.on_gpu)
     )
 
 

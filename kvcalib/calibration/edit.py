@@ -22,6 +22,10 @@ from .search import Mantissas
 from .sensitivity import Sensitivity
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_EDIT_FIRST = (
+    "Edit the unquantised model, quantise the result's weights, and then calibrate that without "
+    "the flag."
+)
 _CHECKED_TOKENS = 512
 _FLOAT32_NOISE = 1e-6
 
@@ -64,17 +68,23 @@ class EditMethod:
         return UnsupportedError(fault, f"Calibrate it without {self.flag}.")
 
 
-def check_editable(job: Job, method: EditMethod) -> None:
-    decoder = job.checkpoint.decoder
+def why_not_editable(checkpoint: Checkpoint) -> tuple[str, str] | None:
+    """What keeps this checkpoint's Q and K from being edited, and what to do instead."""
+    decoder = checkpoint.decoder
     if decoder.is_mla:
-        raise method.refusal(f"{method.flag} cannot edit a model with a latent (MLA) cache.")
-    prefixes = tuple(f"{m}.{p}." for m in decoder.attention.values() for p in projections.HOLD_QK)
-    for name, weight in job.runner.weights.encoded.items():
-        if name.startswith(prefixes) and weight.parts != (name,):
-            raise UnsupportedError(
-                f"{method.flag} edits the Q and K projections, and {name} is quantised.",
-                f"Edit the unquantised model and then quantise it, or leave out {method.flag}.",
-            )
+        return "it has a latent (MLA) cache", "Calibrate it without that flag."
+    holders = {f"{m}.{p}" for m in decoder.attention.values() for p in projections.HOLD_QK}
+    for name, tensor in checkpoint.weights.items():
+        module, _, part = name.rpartition(".")
+        if module in holders and (tensor.dtype not in _FLOATS or part.startswith("weight_")):
+            return f"{module} is quantised", _EDIT_FIRST
+    return None
+
+
+def check_editable(checkpoint: Checkpoint, method: EditMethod) -> None:
+    if obstacle := why_not_editable(checkpoint):
+        reason, fix = obstacle
+        raise UnsupportedError(f"{method.flag} cannot edit this model's Q and K: {reason}.", fix)
 
 
 def with_edits(
@@ -126,8 +136,6 @@ def _edit_bytes(tensor: TensorInfo, edit: LayerEdit, parameter: str, data: bytes
 def _log_probabilities(job: Job, row: Row) -> Tensor:
     batches = job.batches([row[:_CHECKED_TOKENS]])
     with job.forward(batches, stage="Checking the edit", logits=True) as forward:
-        for layer in forward.layers():
-            for step in layer.steps():
-                step.advance()
+        forward.run()
         chunks = (logits.streams[None].float().log_softmax(-1).cpu() for logits in forward.logits())
         return torch.cat(list(chunks))

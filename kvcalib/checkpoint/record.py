@@ -83,6 +83,14 @@ def vouched_scales(checkpoint: Checkpoint) -> dict[int, LayerScales]:
     return {}
 
 
+def calibration_record(checkpoint: Checkpoint) -> Json | None:
+    """The record of the run that measured this checkpoint's scales, if one can be read."""
+    try:
+        return _calibration(read_record(checkpoint))
+    except CheckpointError:
+        return None
+
+
 def carried_calibration(scale_source: Checkpoint, model: Checkpoint) -> Json:
     """The keys of `apply`'s record that say how, and on which weights, its scales were measured.
 

@@ -1,10 +1,21 @@
-"""What a verdict is about."""
+"""The trail that a verdict leaves: what it is about, and its entry in kvcalib.json."""
 
 from datetime import UTC, datetime
 
-from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.record import identify, weights_fingerprint
-from kvcalib.results import Subject
+from kvcalib.results import Result, Subject
+
+_FIGURES = (
+    "kl",
+    "kl_decode",
+    "kl_unscaled",
+    "max_kl",
+    "perplexity",
+    "reference_perplexity",
+    "distinct_tokens",
+    "longest_position",
+)
 
 
 def subject_of(checkpoint: Checkpoint) -> Subject:
@@ -15,3 +26,20 @@ def subject_of(checkpoint: Checkpoint) -> Subject:
         context=checkpoint.decoder.context,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
+
+
+def verdict_json(result: Result) -> Json:
+    """The result without its messages and commands, which may hold paths."""
+    whole = result.to_json()
+    engines = {
+        name: {key: engine[key] for key in ("version", "gpu", "backend", "observed")}
+        | {"quality": engine["quality"] and {key: engine["quality"][key] for key in _FIGURES}}
+        for name, engine in whole["engines"].items()
+    }
+    codes = dict.fromkeys((finding.code, finding.severity) for finding in result.findings)
+    return {key: whole[key] for key in ("ok", "confirmed", "doubts", "subject")} | {
+        "strict": result.strict,
+        "allowed": list(result.allowed),
+        "findings": [{"code": code, "severity": severity} for code, severity in codes],
+        "engines": engines,
+    }

@@ -30,6 +30,7 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
     """
     options = _checked(VerifyOptions(checkpoint=checkpoint, **flags))
     opened = open_checkpoint(options.checkpoint, options.revision)
+    reference = open_checkpoint(options.reference) if options.reference else None
     result = _static_check(opened, options)
 
     if not options.static and (result.measurable or options.server):
@@ -37,7 +38,7 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
             with starting_device(opened, options, ranks) as compute:
                 from .verify_model import verify_model
 
-            result = verify_model(opened, result, options, compute, ranks, progress)
+            result = verify_model(opened, reference, result, options, compute, ranks, progress)
     elif not options.static:
         message = "Nothing was measured: this launch gives no working fp8 cache."
         result = result.adding([Code.NOT_MEASURED.finding(message)])

@@ -123,11 +123,15 @@ class Encoder:
                     return template
         return None
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return not _TOKENIZER_FILES.isdisjoint(self.checkpoint.other_files)
+
     @cached_property
     def tokenizer(self) -> Any:
         checkpoint = self.checkpoint
         fix = 'Restore the tokenizer files, or give --data with "input_ids".'
-        if not _TOKENIZER_FILES.intersection(checkpoint.other_files) and not self.trust_remote_code:
+        if not self.has_tokenizer and not self.trust_remote_code:
             raise DataError(f"{checkpoint.name} has no tokenizer to read text with.", fix)
         folder = checkpoint.files.fetch(set(filenames.COMPANIONS) & set(checkpoint.other_files))
         try:

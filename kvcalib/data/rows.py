@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from .novelty import row_hash
+
 Row = NDArray[np.int32]
 
 
@@ -37,6 +39,9 @@ class Rows:
         for row in self.rows:
             digest.update(len(row).to_bytes(4, "little") + row.astype("<i4").tobytes())
         return digest.hexdigest()
+
+    def hashes(self) -> list[str]:
+        return [row_hash(row) for row in self.rows]
 
     def __str__(self) -> str:
         counts = {"skipped as blank": self.skipped, "cut short": self.cut}

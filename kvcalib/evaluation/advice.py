@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import sub
 
 import torch
 from torch import Tensor
@@ -9,38 +10,39 @@ from torch import Tensor
 from kvcalib.data.rows import Rows
 from kvcalib.engines.skip import skipping
 from kvcalib.prediction import Prediction
-from kvcalib.results import Advice, LayerCost
+from kvcalib.results import Advice, LayerCost, Quality
 from kvcalib.runtime.attention import real_tokens
 from kvcalib.runtime.forward import LayerStep
 from kvcalib.runtime.job import Job
 
-from .cache import Fp8Cache
-from .measure import measure_kl
+from .cache import Fp8Cache, Launched
+from .measure import Trial, score
+from .parts import Parts
 
-_SETS_PER_PASS = 4
+_SETS_PER_PASS = 3
 
 
-def advise(job: Job, prediction: Prediction, rows: Rows, kl: float, max_kl: float) -> Advice | None:
-    """The fewest of the costliest layers whose measured KL meets `max_kl`; None if it takes all."""
-    cache, decoder = Fp8Cache.of(prediction, "prefill"), job.checkpoint.decoder
-    ranking = rank_layers(job, cache, rows, kl)
+def advise(trial: Trial, prediction: Prediction, quality: Quality) -> Advice | None:
+    """The fewest of the costliest layers with which every KL passes; None if it takes all."""
+    decoder = trial.job.checkpoint.decoder
+    cache_kl = quality.kl - (quality.kl_weights or 0)
+    ranking = rank_layers(trial.job, Fp8Cache.of(prediction, "prefill"), trial.text, cache_kl)
 
     def launch(count: int) -> Prediction:
         return skipping(prediction, decoder, [cost.layer for cost in ranking[:count]])
 
     # The estimates say where to look; only measurements close the bracket.
-    left = accumulate(
-        (cost.estimated_kl for cost in ranking), lambda rest, cost: rest - cost, initial=kl
-    )
-    guess = next((count for count, rest in enumerate(left) if rest <= max_kl), len(ranking))
+    left = accumulate((cost.estimated_kl for cost in ranking), sub, initial=quality.kl)
+    guess = next((count for count, rest in enumerate(left) if rest <= trial.max_kl), len(ranking))
     fails, meets = 0, len(ranking)
-    measured: dict[int, float] = {}
+    measured: dict[int, Parts] = {}
     counts: Sequence[int] = range(guess - 1, guess - 1 + _SETS_PER_PASS)
     while meets - fails > 1:
         counts = sorted({min(max(count, fails + 1), meets - 1) for count in counts})
-        kls = measure_kl(job, [Fp8Cache.of(launch(count), "prefill") for count in counts], rows)
-        measured |= dict(zip(counts, kls, strict=True))
-        meets = min([meets, *(count for count in counts if measured[count] <= max_kl)])
+        launches = {count: Launched.of(launch(count)) for count in counts}
+        scores = score(trial, [cache for each in launches.values() for cache in each.phases])
+        measured |= {count: Parts(scores, each, trial.text) for count, each in launches.items()}
+        meets = min([meets, *(count for count in counts if measured[count].meet(trial.max_kl))])
         fails = max([fails, *(count for count in counts if count < meets)])
         step = (meets - fails) / (_SETS_PER_PASS + 1)
         counts = [fails + round(step * (index + 1)) for index in range(_SETS_PER_PASS)]
@@ -51,7 +53,7 @@ def advise(job: Job, prediction: Prediction, rows: Rows, kl: float, max_kl: floa
     owners = set(decoder.attention) - set(decoder.kv_sharing)
     return Advice(
         skip_layers=tuple(skipped),
-        kl=measured[meets],
+        kl=measured[meets].figures()[1],
         cache_growth=len(owners.intersection(skipped)) / len(owners),
         serve_command=advised.serve_command,
         ranking=tuple(ranking),

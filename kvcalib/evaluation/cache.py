@@ -107,6 +107,31 @@ class Fp8Cache:
         return decoded if len(steps) == len(cached.q) else prefill().index_copy_(0, steps, decoded)
 
 
+@dataclass(frozen=True)
+class Launched:
+    """The streams that one engine's figures come from."""
+
+    prefill: Fp8Cache
+    decode: Fp8Cache
+
+    @staticmethod
+    def of(prediction: Prediction) -> "Launched":
+        return Launched(Fp8Cache.of(prediction, "prefill"), Fp8Cache.of(prediction, "decode"))
+
+    @property
+    def phases(self) -> tuple[Fp8Cache, Fp8Cache]:
+        return self.prefill, self.decode
+
+    @property
+    def coarsest(self) -> Fp8Cache:
+        """The phase that rounds the most: the one whose Q is fp8, if only one is."""
+        return self.decode if self.decode.fp8_query > self.prefill.fp8_query else self.prefill
+
+    @property
+    def unscaled(self) -> Fp8Cache:
+        return self.prefill.unscaled()
+
+
 def is_decoded(positions: Tensor, row_lengths: Tensor) -> Tensor:
     """Every token of a short row is a decode step; of a long one, evenly spaced tokens."""
     stride = (row_lengths + MOST_DECODE_STEPS - 1) // MOST_DECODE_STEPS

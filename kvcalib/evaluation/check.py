@@ -2,38 +2,53 @@
 
 from dataclasses import replace
 
-from kvcalib.data.rows import Rows
+from kvcalib.checkpoint.record import identify
 from kvcalib.engines.skip import can_skip
 from kvcalib.findings import Code, Finding, spans
-from kvcalib.results import Advice, Result
-from kvcalib.runtime.job import Job
+from kvcalib.prediction import Prediction
+from kvcalib.results import Advice, Result, Subject
 
 from .advice import advise
 from .gates import judge_quality
-from .measure import measure
+from .gates.evidence import judge_model
+from .gates.kl import CACHE_KL_CODES
+from .measure import Trial, measure
 
-_KL_ERRORS = {Code.HIGH_KL, Code.HIGH_DECODE_KL}
 
-
-def check_quality(job: Job, static: Result, rows: Rows, limit: float) -> Result:
+def check_quality(trial: Trial, static: Result) -> Result:
     """Add to a static result the measurements of each engine whose cache can be measured."""
     predictions = static.measurable
     if not predictions:
         return static
-    qualities = measure(job, predictions, rows)
-    findings = [
-        finding
-        for name, prediction in predictions.items()
-        for finding in judge_quality(qualities[name], prediction, limit)
-    ]
-    result = replace(static, qualities=qualities).adding(findings)
+    qualities = measure(trial, predictions)
+    result = replace(static, qualities=qualities, subject=_measured(static.subject, trial))
+    result = result.adding(judge_model(next(iter(qualities.values()))))
     for name, prediction in predictions.items():
-        errors = {f.code for f in findings if f.engine == name and f.severity == "error"}
-        # Any other error has a remedy of its own, which should come first.
-        if can_skip(prediction) and Code.HIGH_KL in errors and errors <= _KL_ERRORS:
-            advice = advise(job, prediction, rows, qualities[name].kl, limit)
+        quality = qualities[name]
+        findings = judge_quality(quality, prediction, trial.job.checkpoint)
+        result = result.adding(findings)
+        if not quality.is_nonsense and _skipping_may_help(prediction, findings):
+            advice = advise(trial, prediction, quality)
             result = replace(result, advice=advice).adding([_advice_finding(advice, name)])
     return result
+
+
+def _measured(subject: Subject | None, trial: Trial) -> Subject | None:
+    reference = identify(trial.reference.checkpoint)["model"] if trial.reference else None
+    compute = trial.job.compute
+    return subject and replace(
+        subject,
+        data=str(trial.text),
+        reference=reference,
+        device=compute.device_name,
+        dtype=compute.name,
+    )
+
+
+def _skipping_may_help(prediction: Prediction, findings: list[Finding]) -> bool:
+    """Any error but the KL's has a remedy of its own, which should come first."""
+    errors = {finding.code for finding in findings if finding.severity == "error"}
+    return can_skip(prediction) and bool(errors) and errors <= CACHE_KL_CODES
 
 
 def _advice_finding(advice: Advice | None, engine: str) -> Finding:
@@ -44,12 +59,9 @@ def _advice_finding(advice: Advice | None, engine: str) -> Finding:
         f"With layers {spans(advice.skip_layers)} left in 16 bits, the measured KL is "
         f"{advice.kl:.3g}, and the cache is {advice.cache_growth:.0%} larger."
     )
-    fix = f"Serve with `{advice.serve_command}`, and without --enforce-eager, which it crashes."
+    flags = " ".join(f"--skip-layer {layer}" for layer in advice.skip_layers)
+    fix = (
+        f"Check that launch with `kvcalib verify {flags}`. Serve it with "
+        f"`{advice.serve_command}`, and without --enforce-eager, which it crashes."
+    )
     return Code.SKIP_LAYERS.finding(message, fix, engine)
-
-
-def check_length(rows: Rows, max_length: int | None) -> list[Finding]:
-    if max_length is None or rows.longest >= max_length:
-        return []
-    message = f"The longest row has {rows.longest:,} tokens, so {max_length:,} was not tested."
-    return [Code.LENGTH_NOT_REACHED.finding(message, "Give longer rows with --data.")]

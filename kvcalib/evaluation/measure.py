@@ -1,130 +1,114 @@
 """Run held-out text as each engine would, and sum up what fp8 cost."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from kvcalib.attention import kernel_for
-from kvcalib.data.rows import Rows
+from kvcalib.data.held_out import HeldOut
+from kvcalib.options import MAX_KL
 from kvcalib.prediction import Prediction
-from kvcalib.results import LayerQuality, PositionQuality, Quality, TensorQuality
+from kvcalib.results import Limits, Quality
 from kvcalib.runtime.job import Job
-from kvcalib.scales import KINDS, Kind
 
-from .cache import Fp8Cache
+from .cache import Fp8Cache, Launched
 from .interval import confidence_interval
-from .scores import Scores
+from .layers import layer_quality
+from .parts import Parts
+from .scores import UNQUANTISED, Scores, mean
 from .streams import LayerSums, Streams, run_streams
 
-# Positions are reported in bands: the first 256, and then each doubling.
-_BAND_EDGES = (0, *(256 << doubling for doubling in range(20)))
+_MOST_PERPLEXITY = 1000.0
 
 
 @dataclass(frozen=True)
-class _Launch:
-    """The streams that one engine's figures come from."""
+class Trial:
+    """What a checkpoint is tried on, and held to. Without a `reference`, it is its own."""
 
-    prefill: Fp8Cache
-    decode: Fp8Cache
-
-    @property
-    def coarsest(self) -> Fp8Cache:
-        """The phase that rounds the most: the one whose Q is fp8, if only one is."""
-        return self.decode if self.decode.fp8_query > self.prefill.fp8_query else self.prefill
-
-    @property
-    def unscaled(self) -> Fp8Cache:
-        return self.prefill.unscaled()
+    job: Job
+    text: HeldOut
+    max_kl: float = MAX_KL
+    reference: Job | None = None
 
 
-def measure(job: Job, predictions: Mapping[str, Prediction], rows: Rows) -> dict[str, Quality]:
-    launches = {
-        name: _Launch(Fp8Cache.of(prediction, "prefill"), Fp8Cache.of(prediction, "decode"))
-        for name, prediction in predictions.items()
-    }
-    phases = [cache for launch in launches.values() for cache in (launch.prefill, launch.decode)]
+def measure(trial: Trial, predictions: Mapping[str, Prediction]) -> dict[str, Quality]:
+    launches = {name: Launched.of(prediction) for name, prediction in predictions.items()}
+    phases = [cache for launch in launches.values() for cache in launch.phases]
     streams = Streams(
         list(dict.fromkeys([*phases, *(launch.unscaled for launch in launches.values())])),
+        trial.reference,
         rounding_probed={launch.coarsest for launch in launches.values()},
         path_probed=set(phases),
     )
     # The unquantised stream costs one more pass, and the probes about as much.
-    job.announce("Verifying", rows, rows.tokens * (len(streams.caches) + 2))
-    scores, layers = run_streams(job, rows, streams, "Verifying")
-    return {name: _quality(job, launch, rows, scores, layers) for name, launch in launches.items()}
+    passes = len(streams.caches) + 2 + bool(trial.reference)
+    trial.job.announce("Verifying", trial.text, trial.text.tokens * passes)
+    scores, layers = run_streams(trial.job, trial.text, streams, "Verifying")
+    return {name: _quality(trial, launch, scores, layers) for name, launch in launches.items()}
 
 
-def measure_kl(job: Job, caches: Sequence[Fp8Cache], rows: Rows) -> list[float]:
-    """The KL alone, of several ways of running the model."""
-    scores, _ = run_streams(job, rows, Streams(list(dict.fromkeys(caches))), "Comparing")
-    return [_mean(scores.kl[cache]) for cache in caches]
+def score(trial: Trial, caches: Sequence[Fp8Cache]) -> Scores:
+    """Each token's scores alone, for several ways of running the model."""
+    streams = Streams(list(dict.fromkeys(caches)), trial.reference)
+    return run_streams(trial.job, trial.text, streams, "Comparing")[0]
 
 
 def _quality(
-    job: Job, launch: _Launch, rows: Rows, scores: Scores, layers: Mapping[int, LayerSums]
+    trial: Trial, launch: Launched, scores: Scores, layers: Mapping[int, LayerSums]
 ) -> Quality:
-    prefill, decode, unscaled = (
-        scores.kl[cache] for cache in (launch.prefill, launch.decode, launch.unscaled)
-    )
-    decoded = scores.counted(launch.decode)
+    text, parts = trial.text, Parts(scores, launch, trial.text)
+    prefill, unscaled = scores[launch.prefill], scores[launch.unscaled]
+    tokens, kl, kl_decode = parts.figures()
+    kl_weights = mean(scores[UNQUANTISED].kl)
 
     def interval(values: Tensor) -> tuple[float, float] | None:
         by_row = torch.bincount(scores.rows, values)
         return confidence_interval(by_row.numpy(), scores.lengths.numpy())
 
-    def band(start: int, end: int) -> PositionQuality:
-        inside = (start <= scores.positions) & (scores.positions < end)
-        figures = _mean(prefill[inside]), _mean(decode[inside & decoded])
-        return PositionQuality(start, min(end, rows.longest), int(inside.sum()), *figures)
-
     return Quality(
-        tokens=rows.tokens,
-        rows=len(rows.rows),
-        longest_position=rows.longest,
-        kl=_mean(prefill),
-        kl_decode=_mean(decode[decoded]),
-        kl_unscaled=_mean(unscaled),
-        kl_interval=interval(prefill),
-        gain_interval=interval(unscaled - prefill),
-        top1_agreement=_mean(scores.agrees[launch.prefill]),
-        kernel=kernel_for(job.compute.device),
-        layers=tuple(_layer(s.layer, layers[s.layer], launch) for s in launch.prefill.layers),
-        positions=tuple(band(*ends) for ends in pairwise(_BAND_EDGES) if ends[0] < rows.longest),
+        tokens=tokens,
+        rows=len(text.rows),
+        longest_position=text.longest,
+        kl=kl,
+        kl_decode=kl_decode,
+        kl_unscaled=mean(unscaled.kl),
+        kl_interval=interval(prefill.kl),
+        gain_interval=interval(unscaled.kl - prefill.kl),
+        top1_agreement=mean(prefill.agrees),
+        kernel=kernel_for(trial.job.compute.device),
+        layers=tuple(
+            layer_quality(s.layer, layers[s.layer], launch) for s in launch.prefill.layers
+        ),
+        positions=parts.bands(),
+        kinds=parts.kinds(),
+        bad_positions=parts.bad_bands(trial.max_kl),
+        bad_kinds=parts.bad_kinds(trial.max_kl),
+        distinct_tokens=text.distinct_tokens,
+        perplexity=_perplexity(scores, launch.prefill),
+        perplexity_16bit=_perplexity(scores, UNQUANTISED),
+        reference_perplexity=_perplexity(scores, scores.truth),
+        max_perplexity=_max_perplexity(scores, text),
+        kl_weights=kl_weights if trial.reference else None,
+        kl_cache=mean(prefill.own_kl) if trial.reference else None,
+        max_kl=trial.max_kl,
+        passing_max_kl=parts.lowest_limit(at_least=kl_weights),
     )
 
 
-def _layer(layer: int, sums: LayerSums, launch: _Launch) -> LayerQuality:
-    rounding, prefill, decode = (
-        sums.rounding[launch.coarsest],
-        sums.path[launch.prefill],
-        sums.path[launch.decode],
-    )
-
-    def tensor(kind: Kind) -> TensorQuality:
-        index = KINDS.index(kind)
-        values = max(float(rounding.values[index].sum()), 1)
-        shares = (float(x[index].sum()) / values for x in (rounding.clipped, rounding.underflowed))
-        return TensorQuality(float(sums.amax[index, 0]), *shares)
-
-    return LayerQuality(
-        layer=layer,
-        q=tensor("q") if launch.coarsest.fp8_query else None,
-        k=tensor("k"),
-        v=tensor("v"),
-        attention_error=_relative(rounding.error, rounding.size),
-        prefill_error=_relative(prefill.error, prefill.size),
-        decode_error=_relative(decode.error, decode.size),
-    )
+def _perplexity(scores: Scores, stream: Hashable) -> float | None:
+    losses = scores[stream].loss[scores.followed]
+    return float(losses.mean().exp()) if len(losses) else None
 
 
-def _mean(values: Tensor) -> float:
-    return float(values.sum()) / max(len(values), 1)
+def _max_perplexity(scores: Scores, text: HeldOut) -> float:
+    """Any language model beats guessing each token by how often it comes in the text.
 
-
-def _relative(error: Tensor, size: Tensor) -> float:
-    """From two squared norms."""
-    return math.sqrt(float(error.sum()) / max(float(size.sum()), 1e-60))
+    In a short text, most tokens come once and that guess is far too good.
+    """
+    ids = scores.next_ids[scores.followed]
+    if not len(ids) or text.distinct_tokens < Limits.distinct_tokens:
+        return _MOST_PERPLEXITY
+    shares = ids.unique(return_counts=True)[1] / len(ids)
+    return min(_MOST_PERPLEXITY, 2 * float(torch.special.entr(shares).sum().exp()))

@@ -1,110 +1,136 @@
-"""Per-layer measurements. Their yardstick is exact attention on plain tensors, with no paging.
+"""Measurements of one layer, by KV head. Their yardstick is exact attention on plain tensors.
 
 It shares nothing with the path under test but the rounding rule, so a path that misreads its
 cache cannot agree with it.
 """
 
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from kvcalib.attention import fp8
-from kvcalib.attention.exact import exact_attention
+from kvcalib.attention.exact import exact_attention, group
 from kvcalib.cache_format import FORMATS, QUERY_FORMAT
 from kvcalib.runtime.attention import Attention, Cached
 from kvcalib.scales import KINDS, Kind
 
 from .cache import Fp8Cache, is_decoded
+from .sums import Sums
 
 QUERIES_PER_ROW = 64
 
 
 @dataclass(frozen=True)
-class _Sums:
-    """Tensors that add up over batches and ranks."""
+class Change(Sums):
+    """Squared norms of a change in the attention output, and of that output."""
 
-    def __add__(self, other: Self) -> Self:
-        names = (field.name for field in fields(self))
-        return type(self)(*(getattr(self, name) + getattr(other, name) for name in names))
-
-    def on_host(self) -> Self:
-        return type(self)(*(getattr(self, field.name).cpu() for field in fields(self)))
+    error: Tensor  # [kv_heads]
+    size: Tensor  # [kv_heads]
+    effect: Tensor  # [kv_heads]: each head's error, after the output projection
+    output: Tensor  # the layer's whole output, after that projection
 
 
 @dataclass(frozen=True)
-class Rounding(_Sums):
-    """What fp8 costs a layer. The counts are of Q, K and V."""
+class Ranges(Sums):
+    """How Q, K and V fit their scales. Each is [3, kv_heads]."""
 
     values: Tensor  # that are not zero
     clipped: Tensor
     underflowed: Tensor
-    error: Tensor  # the squared norm of the change in the attention output
-    size: Tensor  # and that of the output itself
+    effect: Tensor  # as a Change's, if only those values are rounded
 
 
 @dataclass(frozen=True)
-class PathError(_Sums):
-    """How far the attention path's output is from what its fp8 inputs should give."""
+class Probe:
+    """One batch in one layer. `weight` is the output projection's, if it is known."""
 
-    error: Tensor
-    size: Tensor
+    attention: Attention
+    weight: Tensor | None
 
+    def rounding(self, cache: Fp8Cache) -> Change:
+        """What fp8 costs."""
+        return self._change(self._attend(self._rounded(cache)), self._exact)
 
-def probe_rounding(attention: Attention, cache: Fp8Cache) -> Rounding:
-    counts = torch.stack([_range_counts(attention, cache, kind) for kind in KINDS], 1)
-    exact = _sampled_attention(attention, attention.cached)
-    rounded = _sampled_attention(attention, _rounded(attention, cache))
-    return Rounding(counts[0], counts[1], counts[2], _square(rounded - exact), _square(exact))
+    def path(self, cache: Fp8Cache, attended: Tensor) -> Change:
+        """How far the attention path's output is from what its fp8 inputs should give."""
+        return self._change(self._sampled(attended), self._attend(self._rounded(cache)))
 
+    def ranges(self, cache: Fp8Cache) -> Ranges:
+        rounded = self._rounded(cache)
+        by_kind = (self._range(cache, kind, getattr(rounded, kind)) for kind in KINDS)
+        return Ranges(*map(torch.stack, zip(*by_kind, strict=True)))
 
-def probe_path(attention: Attention, cache: Fp8Cache, attended: Tensor) -> PathError:
-    rows = zip(attended.split(attention.lengths), _samples(attention), strict=True)
-    sampled = torch.cat([row[positions] for row, positions in rows])
-    expected = _sampled_attention(attention, _rounded(attention, cache))
-    return PathError(_square(sampled - expected), _square(expected))
+    def largest_score(self) -> Tensor:
+        """Between the sampled tokens, in the units of the softmax."""
+        cached = self.attention.cached
+        q, k = (self._sampled(x).float().split(self._counts) for x in (cached.q, cached.k))
+        scores = (group(q, k.shape[1]) @ k.permute(1, 2, 0) for q, k in zip(q, k, strict=True))
+        largest = torch.stack([row.abs().max() for row in scores]).max()
+        return largest * self.attention.variant.softmax_scale
 
+    def _range(self, cache: Fp8Cache, kind: Kind, rounded: Tensor) -> tuple[Tensor, ...]:
+        cached = self.attention.cached
+        x, held = getattr(cached, kind), QUERY_FORMAT if kind == "q" else FORMATS[cache.dtype]
+        size = x.abs() / fp8.by_head(cache.scales(self.attention)[kind], x.shape[1])
+        present, clipped = size != 0, size > held.clips_above
+        flushed = present & (size <= held.smallest / 2)
+        spoiled = replace(cached, **{kind: torch.where(clipped | flushed, rounded, x)})
+        counts = (self._by_head(mask.sum((0, 2))) for mask in (present, clipped, flushed))
+        return *counts, self._change(self._attend(spoiled), self._exact).effect
 
-def _range_counts(attention: Attention, cache: Fp8Cache, kind: Kind) -> Tensor:
-    """How many values are non-zero, and how many of those clip, or round to zero."""
-    x, held = getattr(attention.cached, kind), QUERY_FORMAT if kind == "q" else FORMATS[cache.dtype]
-    size = x.abs() / fp8.by_head(cache.scales(attention)[kind], x.shape[1])
-    zeros = (size == 0).count_nonzero()
-    clipped = (size > held.clips_above).count_nonzero()
-    flushed = (size <= held.smallest / 2).count_nonzero()
-    return torch.stack([x.numel() - zeros, clipped, flushed - zeros])
+    def _rounded(self, cache: Fp8Cache) -> Cached:
+        cached, scales = self.attention.cached, cache.scales(self.attention)
+        dtype = fp8.FP8_DTYPES[cache.dtype]
+        k = fp8.dequantise(fp8.quantise(cached.k, scales["k"], dtype), scales["k"])
+        v = fp8.dequantise(fp8.quantise(cached.v, scales["v"], dtype), scales["v"])
+        if not cache.fp8_query:
+            return Cached(cached.q, k, v)
+        return Cached(fp8.dequantise(fp8.quantise_query(cached.q, scales["q"]), scales["q"]), k, v)
 
+    def _change(self, actual: Tensor, expected: Tensor) -> Change:
+        error, size = (self._by_head(x.square().sum((0, 2))) for x in (actual - expected, expected))
+        heads = len(error)
+        lost, whole = (self.attention.expanded(x).flatten(1) for x in (actual - expected, expected))
+        if self.weight is None or self.weight.shape[1] != whole.shape[1]:
+            return Change(error, size, error, size.sum())
+        weight = self.weight.float()
+        by_head = zip(lost.chunk(heads, 1), weight.chunk(heads, 1), strict=True)
+        effect = torch.stack([(x @ columns.T).square().sum() for x, columns in by_head])
+        return Change(error, size, effect.double(), (whole @ weight.T).square().sum().double())
 
-def _rounded(attention: Attention, cache: Fp8Cache) -> Cached:
-    cached, scales, dtype = attention.cached, cache.scales(attention), fp8.FP8_DTYPES[cache.dtype]
-    k = fp8.dequantise(fp8.quantise(cached.k, scales["k"], dtype), scales["k"])
-    v = fp8.dequantise(fp8.quantise(cached.v, scales["v"], dtype), scales["v"])
-    if not cache.fp8_query:
-        return Cached(cached.q, k, v)
-    return Cached(fp8.dequantise(fp8.quantise_query(cached.q, scales["q"]), scales["q"]), k, v)
+    def _by_head(self, figures: Tensor) -> Tensor:
+        """Query heads count towards the KV head that they read."""
+        return figures.double().view(self.attention.cached.k.shape[1], -1).sum(1)
 
+    def _attend(self, inputs: Cached) -> Tensor:
+        rows = (x.split(self.attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
+        return torch.cat(
+            [
+                exact_attention(q[positions], k, v, positions, self.attention.variant)
+                for q, k, v, positions in zip(*rows, self._positions, strict=True)
+            ]
+        )
 
-def _samples(attention: Attention) -> list[Tensor]:
-    """Each row's sampled positions: spread out, ending at its last, and all decode steps."""
-    samples = []
-    for length in attention.lengths:
-        steps = is_decoded(torch.arange(length), torch.tensor(length)).nonzero().flatten()
-        stride = -(-len(steps) // QUERIES_PER_ROW)
-        spread = steps[(len(steps) - 1) % stride :: stride]
-        samples.append(spread)
-    return samples
+    def _sampled(self, x: Tensor) -> Tensor:
+        rows = zip(x.split(self.attention.lengths), self._positions, strict=True)
+        return torch.cat([row[positions] for row, positions in rows])
 
+    @cached_property
+    def _exact(self) -> Tensor:
+        return self._attend(self.attention.cached)
 
-def _sampled_attention(attention: Attention, inputs: Cached) -> Tensor:
-    rows = (x.split(attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
-    return torch.cat(
-        [
-            exact_attention(q[positions], k, v, positions, attention.variant)
-            for q, k, v, positions in zip(*rows, _samples(attention), strict=True)
-        ]
-    )
+    @cached_property
+    def _positions(self) -> list[Tensor]:
+        """Each row's sampled queries: spread out, ending at its last, and all decode steps."""
+        samples = []
+        for length in self.attention.lengths:
+            steps = is_decoded(torch.arange(length), torch.tensor(length)).nonzero().flatten()
+            stride = -(-len(steps) // QUERIES_PER_ROW)
+            samples.append(steps[(len(steps) - 1) % stride :: stride])
+        return samples
 
-
-def _square(x: Tensor) -> Tensor:
-    return x.square().sum().double()
+    @property
+    def _counts(self) -> list[int]:
+        return [len(positions) for positions in self._positions]

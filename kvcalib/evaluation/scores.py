@@ -1,47 +1,60 @@
-"""How far each token's prediction under an fp8 cache is from the unquantised one."""
+"""How far each token's prediction under an fp8 cache is from the true one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvcalib.data.rows import Row
+from kvcalib.data.rows import Rows
 from kvcalib.errors import ActivationError
 from kvcalib.runtime.forward import Logits
 
 from .cache import Fp8Cache, is_decoded
+from .sums import Sums
 
-UNQUANTISED = None  # the name of the stream whose cache is not rounded
+# The streams whose caches are not rounded: the checkpoint's own, and that of --reference.
+UNQUANTISED, REFERENCE = "the checkpoint", "the reference"
+
+
+@dataclass(frozen=True)
+class StreamScores(Sums):
+    """Each tensor has one entry for each token, with the rows end to end."""
+
+    kl: Tensor  # from the reference, or without one from the checkpoint's 16-bit stream
+    own_kl: Tensor  # from that stream in either case
+    agrees: Tensor  # 1 where the likeliest token is the same
+    loss: Tensor  # minus the log-probability of the row's next token
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Each tensor has one entry for each token, with the rows end to end.
+    """A rank fills in its own rows and leaves the others at zero, so the ranks' scores add up."""
 
-    A rank fills in its own rows and leaves the others at zero, so the ranks' scores add up.
-    """
-
-    lengths: Tensor
-    kl: dict[Fp8Cache, Tensor]
-    agrees: dict[Fp8Cache, Tensor]  # 1 where the likeliest token is the same
+    text: Rows
+    streams: dict[Hashable, StreamScores]
 
     @staticmethod
-    def empty(rows: Sequence[Row], caches: Sequence[Fp8Cache]) -> "Scores":
-        lengths = torch.tensor([len(row) for row in rows])
-
-        def zeros() -> dict[Fp8Cache, Tensor]:
-            return {cache: torch.zeros(int(lengths.sum()), dtype=torch.float64) for cache in caches}
-
-        return Scores(lengths, zeros(), zeros())
+    def empty(text: Rows, caches: Sequence[Fp8Cache], with_reference: bool) -> "Scores":
+        names = [*[REFERENCE] * with_reference, UNQUANTISED, *caches]
+        shape = (len(fields(StreamScores)), text.tokens)
+        return Scores(text, {n: StreamScores(*torch.zeros(shape).double()) for n in names})
 
     def __add__(self, other: "Scores") -> "Scores":
-        return Scores(
-            self.lengths,
-            {cache: values + other.kl[cache] for cache, values in self.kl.items()},
-            {cache: values + other.agrees[cache] for cache, values in self.agrees.items()},
-        )
+        return Scores(self.text, {name: s + other[name] for name, s in self.streams.items()})
+
+    def __getitem__(self, stream: Hashable) -> StreamScores:
+        return self.streams[stream]
+
+    @property
+    def truth(self) -> Hashable:
+        return REFERENCE if REFERENCE in self.streams else UNQUANTISED
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.tensor([len(row) for row in self.text.rows])
 
     @cached_property
     def rows(self) -> Tensor:
@@ -50,6 +63,15 @@ class Scores:
     @cached_property
     def positions(self) -> Tensor:
         return torch.arange(len(self.rows)) - self._starts[self.rows]
+
+    @cached_property
+    def next_ids(self) -> Tensor:
+        """Those of tokens that are not `followed` mean nothing."""
+        return torch.from_numpy(np.concatenate(self.text.rows)).long().roll(-1)
+
+    @cached_property
+    def followed(self) -> Tensor:
+        return self.positions < self.lengths[self.rows] - 1
 
     @cached_property
     def _starts(self) -> Tensor:
@@ -63,15 +85,33 @@ class Scores:
     def record(self, rows: Tensor, logits: Logits) -> None:
         """`rows` gives the row of each token in `logits`."""
         tokens = self._starts[rows] + logits.positions
-        truth = logits.streams[UNQUANTISED].float().log_softmax(-1)
-        if truth.isnan().any():
-            raise ActivationError(
-                "The model's logits hold nan, with no fp8 in use.",
-                "Check the last layer's weights. For a float16 model, try --dtype float32.",
-            )
-        weights, best = truth.exp(), truth.argmax(-1)
-        for cache in self.kl:
-            guess = logits.streams[cache].float().log_softmax(-1)
-            kl = torch.where(weights > 0, weights * (truth - guess), 0).sum(-1)
-            self.kl[cache][tokens] = kl.cpu().double()
-            self.agrees[cache][tokens] = (guess.argmax(-1) == best).cpu().double()
+        truth = _sound(logits, self.truth)
+        own = truth if self.truth == UNQUANTISED else _sound(logits, UNQUANTISED)
+        best, next_ids = truth.argmax(-1), self.next_ids[tokens, None].to(truth.device)
+        for name, scores in self.streams.items():
+            guess = logits.streams[name].float().log_softmax(-1)
+            kl = _kl(truth, guess)
+            scores.kl[tokens] = kl
+            scores.own_kl[tokens] = kl if own is truth else _kl(own, guess)
+            scores.agrees[tokens] = (guess.argmax(-1) == best).cpu().double()
+            scores.loss[tokens] = -guess.gather(1, next_ids)[:, 0].cpu().double()
+
+
+def mean(values: Tensor) -> float:
+    """Zero for no tokens."""
+    return float(values.sum()) / max(len(values), 1)
+
+
+def _sound(logits: Logits, stream: Hashable) -> Tensor:
+    log_probabilities = logits.streams[stream].float().log_softmax(-1)
+    if log_probabilities.isnan().any():
+        raise ActivationError(
+            f"The logits of {stream} hold nan, with no fp8 in use.",
+            "Check the last layer's weights. For a float16 model, try --dtype float32.",
+        )
+    return log_probabilities
+
+
+def _kl(truth: Tensor, guess: Tensor) -> Tensor:
+    weights = truth.exp()
+    return torch.where(weights > 0, weights * (truth - guess), 0).sum(-1).cpu().double()

@@ -1,29 +1,39 @@
 """One pass that carries the 16-bit stream and each fp8 stream through the model together."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import add
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from kvcalib.data.rows import Rows
-from kvcalib.runtime.attention import Attention
-from kvcalib.runtime.forward import Layer
+from kvcalib.runtime.attention import Attention, output_weight
+from kvcalib.runtime.forward import ForwardPass, Layer, Logits
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.maxima import finite_maxima, maxima
 
 from .cache import Fp8Cache
-from .probes import PathError, Rounding, probe_path, probe_rounding
-from .scores import UNQUANTISED, Scores
+from .probes import Change, Probe, Ranges
+from .scores import REFERENCE, UNQUANTISED, Scores
+from .sums import Sums
+
+S = TypeVar("S", bound=Sums)
 
 
 @dataclass(frozen=True)
 class Streams:
-    """The fp8 streams to run, and those of them whose layers are probed too."""
+    """The fp8 streams to run, and those of them whose layers are probed too.
+
+    KL is measured from the `reference` model or, without one, from the 16-bit stream.
+    """
 
     caches: Sequence[Fp8Cache]
+    reference: Job | None = None
     rounding_probed: Collection[Fp8Cache] = ()
     path_probed: Collection[Fp8Cache] = ()
 
@@ -33,12 +43,16 @@ class LayerSums:
     """What the probes found in one layer, for each stream that has an fp8 cache there."""
 
     amax: Tensor
-    rounding: dict[Fp8Cache, Rounding]
-    path: dict[Fp8Cache, PathError]
+    largest_score: float
+    ranges: dict[Fp8Cache, Ranges]
+    rounding: dict[Fp8Cache, Change]
+    path: dict[Fp8Cache, Change]
 
     def __add__(self, other: "LayerSums") -> "LayerSums":
         return LayerSums(
             torch.maximum(self.amax, other.amax),
+            max(self.largest_score, other.largest_score),
+            {cache: sums + other.ranges[cache] for cache, sums in self.ranges.items()},
             {cache: sums + other.rounding[cache] for cache, sums in self.rounding.items()},
             {cache: sums + other.path[cache] for cache, sums in self.path.items()},
         )
@@ -58,8 +72,17 @@ def _run_share(
 ) -> tuple[Scores, dict[int, LayerSums]]:
     mine = job.ranks.share(range(len(rows.rows)))
     batches = job.batches([rows.rows[index] for index in mine])
-    scores, layers = Scores.empty(rows.rows, streams.caches), {}
-    with job.forward(batches, [UNQUANTISED, *streams.caches], stage=stage, logits=True) as forward:
+    scores, layers = Scores.empty(rows, streams.caches, bool(streams.reference)), {}
+    with ExitStack() as passes:
+        reference = None
+        if streams.reference:
+            other = replace(streams.reference, batch_tokens=job.batch_tokens)
+            reference = passes.enter_context(
+                other.forward(batches, [REFERENCE], stage="Running the reference", logits=True)
+            )
+            reference.run()
+        names = [UNQUANTISED, *streams.caches]
+        forward = passes.enter_context(job.forward(batches, names, stage=stage, logits=True))
         for layer in forward.layers():
             probes = _Probes(layer, streams)
             for step in layer.steps():
@@ -67,9 +90,18 @@ def _run_share(
                 for cache in streams.caches:
                     step.advance(cache, partial(probes.through, cache))
             layers[layer.index] = probes.sums()
-        for logits in forward.logits():
+        for logits in _side_by_side(forward, reference):
             scores.record(torch.tensor(mine)[logits.rows], logits)
     return scores, layers
+
+
+def _side_by_side(forward: ForwardPass, reference: ForwardPass | None) -> Iterator[Logits]:
+    if reference is None:
+        yield from forward.logits()
+        return
+    tokens = min(forward.logits_at_once, reference.logits_at_once)
+    for ours, theirs in zip(forward.logits(tokens), reference.logits(tokens), strict=True):
+        yield replace(ours, streams={**ours.streams, **theirs.streams})
 
 
 @dataclass
@@ -79,27 +111,41 @@ class _Probes:
     layer: Layer
     streams: Streams
     maxima: list[Tensor] = field(default_factory=list)
-    rounding: dict[Fp8Cache, list[Rounding]] = field(default_factory=dict)
-    path: dict[Fp8Cache, list[PathError]] = field(default_factory=dict)
+    scores: list[Tensor] = field(default_factory=list)
+    ranges: dict[Fp8Cache, list[Ranges]] = field(default_factory=lambda: defaultdict(list))
+    rounding: dict[Fp8Cache, list[Change]] = field(default_factory=lambda: defaultdict(list))
+    path: dict[Fp8Cache, list[Change]] = field(default_factory=lambda: defaultdict(list))
 
     def unquantised(self, attention: Attention) -> Tensor:
         """Rounding is probed here, on sound inputs, so that a fault shows in its own layer."""
-        self.maxima.append(maxima(attention))
+        self.maxima.append(maxima(attention, per_head=True))
+        probe = self._probe(attention)
         for cache in self.streams.rounding_probed:
             if cache.covers(attention.layer):
-                self.rounding.setdefault(cache, []).append(probe_rounding(attention, cache))
+                self.scores.append(probe.largest_score())
+                self.ranges[cache].append(probe.ranges(cache))
+                self.rounding[cache].append(probe.rounding(cache))
         return attention.unquantised()
 
     def through(self, cache: Fp8Cache, attention: Attention) -> Tensor:
         if cache not in self.streams.path_probed or not cache.covers(attention.layer):
             return cache.run(attention)
         attended = cache.attend(attention)
-        self.path.setdefault(cache, []).append(probe_path(attention, cache, attended))
+        self.path[cache].append(self._probe(attention).path(cache, attended))
         return attention.output(attended)
 
     def sums(self) -> LayerSums:
         return LayerSums(
             finite_maxima(self.layer.index, self.maxima),
-            {cache: reduce(add, parts).on_host() for cache, parts in self.rounding.items()},
-            {cache: reduce(add, parts).on_host() for cache, parts in self.path.items()},
+            max(map(float, self.scores), default=0.0),
+            _totals(self.ranges),
+            _totals(self.rounding),
+            _totals(self.path),
         )
+
+    def _probe(self, attention: Attention) -> Probe:
+        return Probe(attention, output_weight(self.layer.attention_module))
+
+
+def _totals(by_batch: Mapping[Fp8Cache, Iterable[S]]) -> dict[Fp8Cache, S]:
+    return {cache: reduce(add, parts).on_host() for cache, parts in by_batch.items()}

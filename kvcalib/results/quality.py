@@ -27,11 +27,15 @@ class Limits:
 
 @dataclass(frozen=True)
 class TensorQuality:
-    """A layer's or a head's Q, K or V. Shares are of its non-zero values."""
+    """A layer's or a head's Q, K or V. Shares are of its non-zero values.
+
+    `range_error` is how much those clipped and underflowed values change the layer's output.
+    """
 
     amax: float
     clipped: float
     underflowed: float
+    range_error: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,9 @@ class HeadQuality:
     """One KV head, with the query heads that read it.
 
     `output_error` is how much rounding this head changes the layer's output, after the output
-    projection and relative to that output. `range_error` is the part of it that comes from values
-    outside the scale's range. `kernel_error` is the attention path's error in the worse phase,
-    relative to this head's own output, and `kernel_effect` the same relative to the layer's.
+    projection and relative to that output. `range_error` is the worst of Q's, K's and V's.
+    `kernel_error` is the attention path's error in the worse phase, relative to this head's own
+    output, and `kernel_effect` the same relative to the layer's. That phase is `kernel_phase`.
     """
 
     head: int
@@ -52,6 +56,7 @@ class HeadQuality:
     range_error: float
     kernel_error: float
     kernel_effect: float
+    kernel_phase: Literal["prefill", "decode"] = "prefill"
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class LayerQuality:
     `attention_error` is what fp8 costs: exact attention on the rounded inputs against the
     unrounded. `prefill_error` and `decode_error` are the attention path's own: its output against
     exact attention on the same rounded inputs. `q` is None where the engine keeps Q in 16 bits.
-    `largest_score` is the largest magnitude that the softmax was given.
+    `largest_score` is the largest magnitude of a sampled score, as the softmax gets it.
     """
 
     layer: int
@@ -107,6 +112,7 @@ class Quality:
 
     `distinct_tokens` leaves out repeated text and rows that were calibrated on. `bad_positions`
     and `bad_kinds` are the parts of the text whose KL is over `max_kl` beyond doubt.
+    `passing_max_kl` is the lowest limit, roughly, under which no KL would fail.
     """
 
     tokens: int
@@ -132,6 +138,7 @@ class Quality:
     kl_weights: float | None = None
     kl_cache: float | None = None
     max_kl: float = MAX_KL
+    passing_max_kl: float | None = None
     limits: Limits = field(default_factory=Limits)
 
     @property

@@ -65,13 +65,17 @@ class Attention:
 
     def output(self, attended: Tensor) -> Tensor:
         """Turn the attention of `cached` into what the model expects back."""
-        attended = attended.to(self.q.dtype)
-        if self.latent is not None:
-            attended = torch.einsum("thr,hdr->thd", attended, self._up_projections[1])
+        attended = self.expanded(attended.to(self.q.dtype))
         rows, width = self.q.shape[:2]
         if len(attended) == rows * width:
             return attended.reshape(rows, width, *attended.shape[1:])
         return torch.nn.utils.rnn.pad_sequence(list(attended.split(self.lengths)), batch_first=True)
+
+    def expanded(self, attended: Tensor) -> Tensor:
+        """The attention of `cached` as each head's values. Under MLA it is latents until here."""
+        if self.latent is None:
+            return attended
+        return torch.einsum("thr,hdr->thd", attended, self._up_projections[1].to(attended.dtype))
 
     def unquantised(self) -> Tensor:
         """The model's own result."""

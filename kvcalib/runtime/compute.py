@@ -23,6 +23,10 @@ class Compute:
         return str(self.dtype).removeprefix("torch.")
 
     @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else "cpu"
+
+    @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 

@@ -94,6 +94,11 @@ class ForwardPass:
         """Each layer that has a KV cache, while it is loaded. The others run by themselves."""
         return self._cleanup.enter_context(closing(self._layers()))
 
+    def run(self) -> None:
+        """Move every stream through all layers, with the model's own attention."""
+        for layer in self.layers():
+            layer.run()
+
     def logits(self, most_tokens: int | None = None) -> Iterator[Logits]:
         """After the last layer, and in chunks: those of 131,072 tokens would take 67 GB."""
         runner, device = self.runner, self.runner.compute.device
@@ -124,9 +129,7 @@ class ForwardPass:
                 if index in weights.attention_paths:
                     yield layer
                 else:
-                    for step in layer.steps():
-                        for stream in step.streams:
-                            step.advance(stream)
+                    layer.run()
 
     def _steps(self, layer: "Layer") -> Iterator["LayerStep"]:
         weights = self.runner.weights
@@ -157,6 +160,12 @@ class Layer:
     def steps(self) -> Iterator["LayerStep"]:
         """One for each batch. Go through them all, once."""
         return self._forward._steps(self)
+
+    def run(self) -> None:
+        """Move every stream through this layer, with the model's own attention."""
+        for step in self.steps():
+            for stream in step.streams:
+                step.advance(stream)
 
     def _call(self, batch: Batch, stream: _Stream, attend: Attend) -> Tensor:
         """The first call also holds our attention against the model's own."""

@@ -34,9 +34,7 @@ def with_template(tmp_path):
 @pytest.fixture
 def read(encoder):
     def read(*data, encoder=encoder, **options):
-        return calibration_rows(encoder, load_recipe(None, {"data": data} | options), False, False)[
-            0
-        ]
+        return calibration_rows(encoder, load_recipe(None, {"data": data} | options), False)[0]
 
     return read
 

@@ -3,8 +3,8 @@ import copy
 import numpy as np
 import pytest
 
+from kvcalib.data.held_out import rows_to_verify_on
 from kvcalib.data.sample import draw
-from kvcalib.data.select import verification_rows
 from kvcalib.data.sources import local_paths, public_name, resolve
 from kvcalib.errors import KvcalibError
 from kvcalib.options import DataOptions
@@ -42,8 +42,8 @@ def options(*data):
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_in_memory_give_the_sample_of_their_file(form, encoder, save):
     source = FORMS[form](datasets.Dataset.from_list(ROWS))
-    rows = verification_rows(encoder, options(source), False)
-    saved = verification_rows(encoder, options(str(save(ROWS))), False)
+    rows = rows_to_verify_on(encoder, options(source), False)
+    saved = rows_to_verify_on(encoder, options(str(save(ROWS))), False)
     assert (rows.sha256(), rows.skipped) == (saved.sha256(), saved.skipped)
     assert rows.origin == public_name(source) == "rows in memory"
     assert local_paths(source) == []
@@ -57,7 +57,7 @@ def test_arrays_and_tuples_are_lists():
 def test_the_callers_rows_are_not_changed(encoder):
     rows = [{"messages": [{"role": "user", "content": "a"}], "system": "s", "response": "b"}]
     before = copy.deepcopy(rows)
-    assert verification_rows(encoder, options(rows), False).tokens > 3
+    assert rows_to_verify_on(encoder, options(rows), False).tokens > 3
     assert rows == before
 
 

@@ -2,6 +2,7 @@ import json
 import time
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
 from importlib.resources import files
 
 import pytest
@@ -10,7 +11,8 @@ import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.commands.recipe import load_recipe, recipe_json
 from kvcalib.data.encode import Encoder
-from kvcalib.data.select import calibration_rows, verification_rows
+from kvcalib.data.held_out import rows_to_prove_on, rows_to_verify_on
+from kvcalib.data.select import calibration_rows
 from kvcalib.errors import DataError
 from kvcalib.options import Recipe
 from tests.support.checkpoints import base_model
@@ -23,6 +25,11 @@ def numbered(count, tag=0):
 
 def numbers(rows):
     return [int(row[1]) * 256 + int(row[2]) for row in rows.rows]
+
+
+def both_parts(encoder, recipe, on_gpu=False):
+    rows, spare = calibration_rows(encoder, recipe, on_gpu, spare=64)
+    return rows, rows_to_prove_on(encoder, recipe, rows, spare, on_gpu)
 
 
 def test_the_sample_is_seeded_and_spans_the_file(read, save):
@@ -44,16 +51,17 @@ def test_sources_share_equally_until_one_runs_out(read, save):
 def test_held_out_rows_are_others_and_do_not_move_the_sample(encoder, read, save):
     path = save(numbered(60))
     recipe = Recipe(data=path, samples=40)
-    rows, rest = calibration_rows(encoder, recipe, False, True)
+    rows, held_out = both_parts(encoder, recipe)
+    rest = replace(held_out, rows=held_out.rows[: held_out.kinds.count("rows.jsonl")])
     assert len(rest.rows) == 16 and not set(numbers(rows)) & set(numbers(rest))
     assert rows.sha256() == read(path, samples=40).sha256()
-    later = verification_rows(encoder, Recipe(data=path, samples=16), False)
+    later = rows_to_verify_on(encoder, Recipe(data=path, samples=16), False)
     assert len(later.rows) == 16 and not set(numbers(rows)) & set(numbers(later))
 
 
 def test_a_copy_of_a_calibration_row_is_not_held_out(encoder, save):
     recipe = Recipe(data=save(numbered(30)), samples=4, max_length=2)
-    assert "built-in" in calibration_rows(encoder, recipe, False, True)[1].origin
+    assert both_parts(encoder, recipe)[1].origin == "the built-in held-out text"
 
 
 def test_rows_used_skipped_and_cut_are_counted(read, save):
@@ -121,7 +129,7 @@ def test_the_corpus_is_varied_and_its_halves_share_no_text():
 @pytest.mark.hub
 def test_the_corpus_is_large_enough():
     encoder = Encoder(open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    rows, held_out = calibration_rows(encoder, Recipe(), True, True)
+    rows, held_out = both_parts(encoder, Recipe(), on_gpu=True)
     total = rows.tokens + held_out.tokens
     assert total >= 40_000
     assert 0.25 <= held_out.tokens / total < 0.3
@@ -142,7 +150,7 @@ def test_a_record_gives_its_rows_on_another_device(recorded_on_gpu, save, tmp_pa
     encoder = Encoder(open_checkpoint(model))
 
     def rows(recipe, on_gpu):
-        return calibration_rows(encoder, recipe, on_gpu, False)[0]
+        return calibration_rows(encoder, recipe, on_gpu)[0]
 
     first = rows(Recipe(), recorded_on_gpu)
     tokens = {"rows": len(first.rows), "sha256": first.sha256()}

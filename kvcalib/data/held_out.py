@@ -1,0 +1,146 @@
+"""Choose the rows to measure on: none twice, and none that the scales were calibrated on."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kvcalib.checkpoint.contents import Json
+from kvcalib.errors import DataError
+from kvcalib.options import DEFAULT_LENGTH, HELD_OUT_SAMPLES, DataOptions, Recipe
+from kvcalib.results import Limits
+
+from . import builtin
+from .builtin import Document
+from .encode import Encoder
+from .novelty import distinct_tokens, row_hash
+from .rows import Rows
+from .sample import Drawn, draw
+from .select import cut, encoded, row_length
+from .sources import public_name
+
+_SPARE_A_SAMPLE = 3  # rows drawn besides, to stand in for repeated ones
+
+
+@dataclass(frozen=True)
+class HeldOut(Rows):
+    """`kinds` has each row's kind of text: its --data source, or its part of the built-in text.
+
+    `recognised` rows were found to be calibration rows, and were passed over. If there were no
+    others, they are all that is here, and `calibrated_on` is true.
+    """
+
+    kinds: tuple[str, ...] = ()
+    recognised: int = 0
+    calibrated_on: bool = False
+
+    @cached_property
+    def distinct_tokens(self) -> int:
+        return 0 if self.calibrated_on else distinct_tokens(self.rows)
+
+
+@dataclass(frozen=True)
+class _Used:
+    """The hashes of calibration rows, none of which had more than `length` tokens."""
+
+    hashes: Collection[str] = ()
+    length: int = 0
+
+
+def rows_to_prove_on(
+    encoder: Encoder, recipe: Recipe, used: Rows, spare: Sequence[Drawn], on_gpu: bool
+) -> HeldOut:
+    """For `calibrate`: the user's spare rows, topped up from the built-in text."""
+    length = row_length(encoder, recipe.max_length)
+    fresh, _ = _fresh(encoder, spare, length, _Used(set(used.hashes()), length), HELD_OUT_SAMPLES)
+    own = _from_user(encoder, fresh, length)
+    if own.distinct_tokens >= Limits.distinct_tokens:
+        return own
+    documents = builtin.documents(encoder, "heldout", length, on_gpu)
+    rows = _joined(own, _from_builtin(documents, length))
+    # Short rows use only each document's start. What follows makes further rows.
+    for start in range(length, max(len(document.ids) for document in documents), length):
+        if rows.distinct_tokens >= Limits.distinct_tokens:
+            break
+        documents = [document for document in documents if len(document.ids) > start]
+        rests = [replace(document, ids=document.ids[start:]) for document in documents]
+        rows = replace(_joined(rows, _from_builtin(rests, length)), origin=rows.origin)
+    return rows
+
+
+def rows_to_verify_on(
+    encoder: Encoder, options: DataOptions, on_gpu: bool, calibration: Json | None = None
+) -> HeldOut:
+    """For `verify`. `calibration` is the record of the run that measured the scales."""
+    length = row_length(encoder, options.max_length)
+    if not options.data:
+        documents = builtin.documents(encoder, "heldout", length, on_gpu)
+        return _long_enough(_from_builtin(documents[: options.samples], length), length)
+    used = _used_rows(encoder, options, calibration)
+    spare = len(used.hashes) + _SPARE_A_SAMPLE * options.samples
+    drawn, skipped = draw(options, spare, from_end=True)
+    fresh, recognised = _fresh(encoder, drawn, length, used, options.samples)
+    chosen = fresh or _fresh(encoder, drawn, length, _Used(), options.samples)[0]
+    rows = _from_user(encoder, chosen, length)
+    return replace(rows, skipped=skipped, recognised=recognised, calibrated_on=not fresh)
+
+
+def _fresh(
+    encoder: Encoder, drawn: Iterable[Drawn], length: int, used: _Used, count: int
+) -> tuple[list[Drawn], int]:
+    """The first `count` rows that are new, and the number of calibration rows met on the way."""
+    fresh: dict[str, Drawn] = {}
+    recognised = 0
+    for row in drawn:
+        ids = encoder.encode_start(row.content, max(length, used.length))
+        if row_hash(ids[: used.length]) in used.hashes:
+            recognised += 1
+        else:
+            fresh.setdefault(row_hash(ids[:length]), row)
+        if len(fresh) == count:
+            break
+    return list(fresh.values()), recognised
+
+
+def _used_rows(encoder: Encoder, options: DataOptions, calibration: Json | None) -> _Used:
+    match calibration:
+        case {"tokens": {"row_hashes": list(hashes), "longest_row": int(length)}}:
+            return _Used(set(map(str, hashes)), length)
+        # The first release kept one digest of all rows. Its draw, made again, may give that.
+        case {
+            "tokens": {"sha256": digest, "longest_row": int(length), "rows": int(count)},
+            "recipe": {"seed": int(seed), "data": [_, *_]},
+        } if count > 0:
+            drawn, _ = draw(options.model_copy(update={"seed": seed, "samples": count}))
+            rows = cut((encoder.encode_start(row.content, length) for row in drawn), length, "")
+            return _Used(set(rows.hashes()), length) if rows.sha256() == digest else _Used()
+    return _Used()
+
+
+def _from_user(encoder: Encoder, drawn: Sequence[Drawn], length: int) -> HeldOut:
+    kinds = tuple(public_name(row.source) for row in drawn)
+    return HeldOut(**vars(encoded(encoder, drawn, length)), kinds=kinds)
+
+
+def _from_builtin(documents: Sequence[Document], length: int) -> HeldOut:
+    rows = cut((document.ids for document in documents), length, builtin.ORIGINS["heldout"])
+    return HeldOut(**vars(rows), kinds=tuple(document.kind for document in documents))
+
+
+def _joined(first: HeldOut, second: HeldOut) -> HeldOut:
+    return replace(
+        first,
+        rows=first.rows + second.rows,
+        origin=" and ".join(filter(None, [first.origin, second.origin])),
+        cut=first.cut + second.cut,
+        kinds=first.kinds + second.kinds,
+    )
+
+
+def _long_enough(rows: HeldOut, length: int) -> HeldOut:
+    if length > max(rows.longest, DEFAULT_LENGTH):
+        raise DataError(
+            f"The built-in held-out text has {rows.longest:,} tokens, too few for --max-length "
+            f"{length:,}; repeating it would hide what fp8 costs.",
+            "Give a text of that length with --data.",
+        )
+    return rows
