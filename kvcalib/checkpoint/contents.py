@@ -14,7 +14,7 @@ from . import filenames
 from .decoder import Decoder, describe_decoder
 from .documents import Json as Json
 from .documents import read_document
-from .files import Files, reading
+from .files import Files, escaped, reading
 from .fingerprint import fingerprint
 from .gc_pause import gc_paused
 from .names import ScaleName, parse_scale_name
@@ -113,6 +113,11 @@ def _read(files: Files) -> Checkpoint:
             f"{files.name} has no model*.safetensors weights. Pickled weights (.bin, .pt) are "
             "never opened, since they can run code.",
             "Convert the model to safetensors, for example with transformers' save_pretrained.",
+        )
+    if misnamed := [escaped(file) for file in listed if escaped(file) != file]:
+        raise CheckpointError(
+            f"The name {files.name}/{misnamed[0]} is not UTF-8, so safetensors cannot open it.",
+            "Rename the file.",
         )
     with ThreadPoolExecutor(8) as pool:  # on the hub, each read is a round trip
         shards = dict(zip(listed, pool.map(lambda f: _read_shard(files, f), listed), strict=True))

@@ -7,6 +7,7 @@ RECORD = "kvcalib.json"
 NEXT_RECORD = ".kvcalib.json.next"  # for the moment in which a verdict is added
 LONE_SHARD = "model.safetensors"
 SCALE_SHARD = "model-kv-scales.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 CHAT_TEMPLATES = "additional_chat_templates"
 
 # SGLang's --quantization-param-path files. One file serves one tensor-parallel size.
@@ -16,7 +17,8 @@ SGLANG_SCALES = {tp: f"kv_cache_scales.tp{tp}.json" for tp in (1, 2, 4, 8)}
 DOCUMENTS = (CONFIG, SIDE_CONFIG, INDEX, *SGLANG_SCALES.values())
 
 # Mistral's own format, which vLLM prefers to the Hugging Face files beside it.
-MISTRAL_NATIVE = ("consolidated.safetensors", "consolidated.safetensors.index.json", "params.json")
+MISTRAL_PARAMS = "params.json"
+MISTRAL_NATIVE = ("consolidated.safetensors", "consolidated.safetensors.index.json", MISTRAL_PARAMS)
 
 # The record, and the usual names of a model's tokenizer, processor and licence files.
 COMPANIONS = (
@@ -69,6 +71,6 @@ FIXED_NAMES = (
     NEXT_RECORD,
     LONE_SHARD,
     "pytorch_model.bin",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "quant_config.json",
 )

@@ -61,3 +61,8 @@ def reading(model: str | Path) -> Iterator[None]:
             f"Cannot read {error.filename or model}: {error.strerror}.",
             "Check that the checkpoint is complete and readable.",
         ) from error
+
+
+def escaped(name: str) -> str:
+    """A file's name as valid text. It differs from `name` only if that is not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()

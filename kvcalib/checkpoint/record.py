@@ -1,6 +1,6 @@
 """kvcalib.json: how an output was made. It holds no secrets, absolute paths or calibration text."""
 
-import os
+import json
 from array import array
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -13,7 +13,8 @@ from kvcalib.version import __version__
 
 from . import filenames
 from .contents import Checkpoint, Json
-from .documents import read_document
+from .documents import read_document, write_document
+from .files import escaped
 
 FORMAT_VERSION = 1
 
@@ -46,8 +47,7 @@ def identify(checkpoint: Checkpoint) -> Json:
     """A hub id with its commit, or a folder's last component."""
     revision = checkpoint.files.revision
     name = checkpoint.name if revision else Path(checkpoint.name).resolve().name
-    # A link may lead to a folder whose name is not UTF-8.
-    return {"model": os.fsencode(name).decode(errors="replace"), "revision": revision}
+    return {"model": escaped(name), "revision": revision}
 
 
 def read_record(checkpoint: Checkpoint) -> Json:
@@ -55,6 +55,12 @@ def read_record(checkpoint: Checkpoint) -> Json:
     if filenames.RECORD not in checkpoint.other_files:
         return {}
     return read_document(checkpoint.files, filenames.RECORD)
+
+
+def write_record(path: Path, record: Json) -> None:
+    """As JSON that any parser takes: `?` for a name's bytes that are not UTF-8, null for NaN."""
+    text = json.dumps(record, ensure_ascii=False).encode(errors="replace")
+    write_document(path, json.loads(text, parse_constant=lambda _: None))
 
 
 def alignments(checkpoint: Checkpoint) -> list[Json]:

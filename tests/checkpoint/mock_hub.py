@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c0ffee" * 6 + "beef"
@@ -10,7 +11,10 @@ TOKEN = "hf_mock"
 
 
 class Hub(ThreadingHTTPServer):
-    """`requests` holds each one's method, path and bytes sent. `statuses` overrides by file."""
+    """`requests` holds each one's method, path and bytes sent. `statuses` overrides by file.
+
+    `busy` is a status and a count: each distinct request gets it that many times before its answer.
+    """
 
     request_queue_size = 64
 
@@ -18,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.requests, self.statuses = root, [], {}
         self.down, self.ranges, self.lists = False, True, True
+        self.busy, self.tries = (503, 0), Counter()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -51,6 +56,13 @@ class Handler(BaseHTTPRequestHandler):
         return 200, {}, json.dumps(entries).encode()
 
     def answer(self):
+        request, (status, times) = (
+            (self.command, self.path, self.headers["Range"]),
+            self.server.busy,
+        )
+        self.server.tries[request] += 1
+        if self.server.tries[request] <= times:
+            return status, {}, b""
         tree = re.match(rf"/api/models/org/(\w+)/tree/{COMMIT}", self.path)
         if tree and self.server.lists:
             return self.listing(tree[1])

@@ -1,18 +1,31 @@
 """What a run refuses to replace, and what it keeps of the folder that it does replace."""
 
 import errno
+import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import save_file
 
 import kvcalib
+from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.source import locate
-from kvcalib.checkpoint.write import choose_destination, staging
+from kvcalib.checkpoint.write import check_local_path, choose_destination, staging, writing
 from kvcalib.errors import CheckpointError, OptionError, OutputError
-from tests.checkpoint.folders import FIRST, INDEX, calibrated, contents, k_scale, lone, weights
+from tests.checkpoint.folders import (
+    FIRST,
+    INDEX,
+    calibrated,
+    contents,
+    k_scale,
+    lone,
+    scales,
+    weights,
+)
 from tests.checkpoint.folders import save as save_folder
+from tests.support.runs import write_rows
 
 
 @pytest.fixture
@@ -277,3 +290,103 @@ def test_a_folder_that_appears_during_the_run_is_not_replaced(model):
     ):
         before = contents(lone(Path("out")))
     assert contents("out") == before
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize(
+    "url", ["s3://b/m", "gs://b", "hf://org/m", "S3A://b/", "file:///m", "cache::s3://b", "s3://"]
+)
+def test_a_url_is_no_output(refusal, url, kind):
+    assert "writes only local files" in refusal(kind(url))
+    with pytest.raises(OptionError, match=r"^--report .* is a URL"):
+        check_local_path(kind(url), "--report")
+
+
+@pytest.mark.parametrize("name", ["llama:8b", "runs/12:30:/out", "./s3:/out"])
+def test_a_colon_alone_makes_no_url(model, name):
+    assert kvcalib.apply(model, model, name).ok
+
+
+def test_a_path_that_is_not_utf8_is_refused_in_valid_text(model, refusal):
+    latin1 = os.fsdecode(b"caf\xe9")
+    Path("link").symlink_to(calibrated(Path("plain")).rename(latin1))
+    (lone(Path("lone")) / "model.safetensors").rename(f"lone/{latin1}.safetensors")
+    messages = [refusal(name) for name in (f"{latin1}2", "link/out", "\ud800")]
+    messages += [refusal("out", target=name) for name in (latin1, "lone")]
+    messages += [refusal(target="link", in_place=True)]
+    assert all(b"is not UTF-8" in message.encode() for message in messages)
+
+
+def test_names_that_are_not_utf8_reach_neither_the_record_nor_a_finding(tiny_llama, tmp_path):
+    latin1 = os.fsdecode(b"caf\xe9")
+    (shutil.copytree(tiny_llama, tmp_path / latin1) / f"{latin1}.bin").write_text("left out")
+    (tmp_path / "link").symlink_to(latin1)
+    data = write_rows(tmp_path / f"{latin1}.jsonl", [8, 8])
+    options = {"data": data, "method": "amax", "no_verify": True}
+    result = kvcalib.calibrate(tmp_path / "link", tmp_path / "out", **options)
+    record = json.loads((tmp_path / "out/kvcalib.json").read_text())
+    assert json.dumps(record, ensure_ascii=False).encode().count(b"caf") >= 2
+    assert any(b"Left out: caf" in f.message.encode() for f in result.findings)
+
+
+def test_force_keeps_a_params_file_and_an_adapter_that_are_not_the_checkpoints(model):
+    old = lone(Path("out"))
+    for file in ("params.json", "adapter_config.json", "adapter_model.safetensors"):
+        (old / file).write_text(file)
+    assert kvcalib.apply(model, model, "out", force=True).ok
+    after = contents("out")
+    assert after["params.json"] == b"params.json" and "adapter_config.json" not in after
+    assert after["adapter_config.json.old"] == b"adapter_config.json"
+    Path("out/consolidated.safetensors").write_text("Mistral's")
+    kvcalib.apply(model, model, "out", force=True)
+    assert contents("out").keys() == after.keys() - {"params.json"}
+
+
+def test_force_keeps_each_link_on_the_way_to_the_data(model):
+    Path("rows.txt").write_text("one row")
+    (lone(Path("out")) / "vocab.txt").symlink_to("../rows.txt")
+    source = open_checkpoint(model)
+    options = {"in_place": False, "force": True, "data": ["out/vocab.txt"]}
+    destination = choose_destination(source.files, "out", **options)
+    with staging.reserved(destination), writing(source, source, destination, copy=False) as draft:
+        draft.record = {}
+    assert Path("out/vocab.txt").read_text() == "one row"
+
+
+def test_in_place_sets_aside_a_backup_of_scales(model):
+    source = calibrated(Path("source"), 0.5)
+    save_file(scales(0.125), model / "backup.safetensors")
+    backup = (model / "backup.safetensors").read_bytes()
+    result = kvcalib.apply(source, model, in_place=True)
+    assert result.ok and (model / "backup.safetensors.old").read_bytes() == backup
+    assert any("(now backup.safetensors.old)" in finding.message for finding in result.findings)
+
+
+@pytest.mark.parametrize("mode", ["new", "force", "in-place"])
+def test_files_saved_just_before_the_exchange_are_kept(model, monkeypatch, mode):
+    output, put_in_place = Path("out"), staging._put_in_place
+    if mode != "new":
+        add_belongings(lone(output))
+
+    def save_first(*folders):
+        (output / "eval").mkdir(parents=True, exist_ok=True)
+        (output / "eval/late.json").write_text("late")
+        (output / "next").write_text("saved again")
+        (output / "next").replace(output / "notes.txt")
+        put_in_place(*folders)
+
+    monkeypatch.setattr(staging, "_put_in_place", save_first)
+    paths = (output,) if mode == "in-place" else (model, output)
+    assert kvcalib.apply(model, *paths, in_place=mode == "in-place", force=mode == "force").ok
+    after = contents(output)
+    assert after["eval/late.json"] == b"late" and b"saved again" in after.values()
+
+
+def test_only_what_a_run_made_is_cleared_from_the_stage(model, refusal):
+    stage = Path(".out.kvcalib-stage")
+    leftover = calibrated(stage / ("0" * 32))
+    assert "would clear" in refusal("out", target=leftover)
+    (stage / "rescued").mkdir()
+    (stage / "rescued/notes.txt").write_text("mine")
+    assert kvcalib.apply(model, model, "out").ok
+    assert contents(stage) == {"rescued": False, "rescued/notes.txt": b"mine"}

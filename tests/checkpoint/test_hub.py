@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -9,7 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoint.folders import FIRST, SECOND, calibrated, contents, lone, read_raw
+from tests.checkpoint.folders import (
+    CONFIG,
+    FIRST,
+    SECOND,
+    calibrated,
+    contents,
+    lone,
+    read_raw,
+    save_sparse,
+)
 from tests.checkpoint.mock_hub import COMMIT, TOKEN, Hub
 from tests.support.checkpoints import write_json
 from tests.support.models import edit_json
@@ -19,12 +29,18 @@ import json, sys, time, kvcalib
 waits = []
 time.sleep = waits.append
 from functools import partial
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.record import weights_fingerprint
 calls = {"verify": partial(kvcalib.verify, static=True), "apply": kvcalib.apply}
+calls |= {"open": open_checkpoint, "fingerprint": lambda m: weights_fingerprint(open_checkpoint(m))}
+calls["waits"] = lambda: len(waits)
 answers = []
 for call in sys.argv[1:]:
     try:
         result = eval(call, calls)
-        answers.append(" ".join([f"ok={result.ok}", *(f.message for f in result.findings)]))
+        if isinstance(result, kvcalib.Result):
+            result = " ".join([f"ok={result.ok}", *(f.message for f in result.findings)])
+        answers.append(str(result))
     except kvcalib.KvcalibError as error:
         answers.append(f"{error} {error.fix}")
 json.dump(answers, open("answers.json", "w"))
@@ -84,6 +100,8 @@ def test_a_static_check_downloads_no_weights(hub, run):
     model = calibrated(hub.root / "gated")
     assert run("verify('org/gated')", HF_TOKEN=TOKEN)[0].startswith("ok=True")
     assert not any(Path("home").rglob("*.safetensors"))
+    hub.requests.clear()
+    run("open('org/gated')", HF_TOKEN=TOKEN)
     for file, reads, scale_bytes in ((FIRST, 2, 0), (SECOND, 3, 16)):
         sent = [size for _, path, size in hub.requests if path.endswith(file) and size]
         header = (model / file).stat().st_size - len(read_raw(model / file)[1])
@@ -163,3 +181,38 @@ def test_a_server_fault_does_not_pass_for_an_absent_file(hub, run, lists):
 def test_a_mirror_without_ranges_is_explained(hub, run):
     hub.ranges = False
     assert "hf download org/model" in run(CHECK)[0]
+
+
+@pytest.mark.parametrize("lists", [True, False])
+@pytest.mark.parametrize("busy", [(429, 2), (503, 1)])
+def test_a_busy_hub_is_asked_again_for_every_request(hub, run, busy, lists):
+    hub.busy, hub.lists = busy, lists
+    (hub.root / "model/chat_template.jinja").write_text("{{ messages }}")
+    check, copy = run(CHECK, COPY)
+    assert check.startswith("ok=True") and copy.startswith("ok=True") and "cached" not in copy
+    for file in (FIRST, "chat_template.jinja"):
+        assert contents("out")[file] == contents(hub.root / "model")[file]
+
+
+def test_retries_end_and_no_network_is_not_waited_for(hub, run):
+    hub.busy = (503, 1000)
+    answer, waits = run(CHECK, "waits()")
+    assert "503" in answer and 0 < int(waits) < 10
+    hub.down = True
+    answer, waits = run(CHECK, "waits()")
+    assert "the network" in answer and waits == "0"
+
+
+def test_a_fingerprint_is_that_of_the_folder_and_downloads_no_weights(hub, run):
+    (model := hub.root / "large").mkdir()
+    shapes = {
+        f"model.layers.{n}.self_attn.{x}_proj.weight": [512, 256] for n in (0, 1) for x in "qk"
+    }
+    start = save_sparse(model / "model.safetensors", shapes)
+    with (model / "model.safetensors").open("r+b") as shard:
+        shard.seek(start)
+        shard.write(random.Random(0).randbytes(2**20))
+    write_json(model / "config.json", CONFIG)
+    remote, local = run("fingerprint('org/large')", "fingerprint('remote/large')")
+    assert remote == local and len(remote) == 64
+    assert sum(size for _, _, size in hub.requests) < 2**20 / 4

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import pytest
 
 import kvcalib
 from kvcalib.checkpoint.source import folder as source_folder
-from kvcalib.checkpoint.write import staging, writer
+from kvcalib.checkpoint.write import record_verdict, staging, writer
 from kvcalib.errors import CheckpointError, KvcalibError, OutputError
 from tests.checkpoint.folders import SECOND, calibrated, contents, k_scale, lone
 from tests.support.checkpoints import base_model
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 SYSTEM_CALLS = {
     *("open", "write", "writelines", "__exit__", "sendfile", "ioctl", "fsync", "flock"),
-    *("mkdir", "link", "symlink", "rename", "chmod", "utime", "unlink", "rmdir"),
+    *("mkdir", "link", "symlink", "rename", "replace", "chmod", "utime", "unlink", "rmdir"),
 }
 KILLED = 9
 
@@ -149,6 +150,25 @@ def test_calibrate_that_fails_between_weights_and_config_leaves_nothing(tmp_path
     assert not output.exists() and any(output.parent.glob(".*/*/*.safetensors"))
     assert kvcalib.calibrate(model, output, **options).ok
     assert [path.name for path in output.parent.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("interrupt", [kill_at, fill_disk_at])
+def test_a_record_has_the_old_verdict_or_the_new(tmp_path, interrupt):
+    model = calibrated(tmp_path / "model")
+    output, verdicts = kvcalib.apply(model, model, tmp_path / "out").output, set()
+    files = contents(output).keys()
+
+    def run():
+        output.mkdir(exist_ok=True)  # steps are counted from the first mkdir
+        record_verdict(output, {"ok": True})
+
+    for step in itertools.count(2):
+        record_verdict(output, {"ok": False})
+        assert contents(output).keys() == files
+        if not interrupt(step, run):
+            break
+        verdicts.add(json.loads((output / "kvcalib.json").read_text())["verdict"]["ok"])
+    assert verdicts == {False, True}
 
 
 def test_ctrl_c_removes_the_stage(tmp_path):

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from kvcalib.checkpoint.files import Files
+from kvcalib.checkpoint.files import Files, escaped
 from kvcalib.errors import CheckpointError
 
 from .folder import open_folder
@@ -13,6 +13,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def locate(model: str | Path, revision: str | None = None) -> Files:
     """Take `model` as a folder if there is one of that name, else as a hub id."""
+    if (shown := escaped(str(model))) != str(model):
+        raise CheckpointError(
+            f"The name {shown} is not UTF-8, so safetensors and tokenizers cannot open it.",
+            "Rename the folder.",
+        )
     path = Path(model)
     if model != "" and path.is_dir():
         if revision is not None:

@@ -1,14 +1,16 @@
 """A Hugging Face repository at one commit. Files are downloaded only when they are needed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from kvcalib.checkpoint import filenames
 from kvcalib.errors import CheckpointError
@@ -16,9 +18,13 @@ from kvcalib.errors import CheckpointError
 from . import by_name
 from .folder import Folder
 
+T = TypeVar("T")
+
 _OFFLINE = "The hub was not reached, so the output has only the files that were cached."
 # What a mirror may answer to a call that it has no route for.
 _NO_SUCH_CALL = (400, 403, 404, 405, 501)
+# The statuses that the hub client retries: five times, with a growing wait.
+_BUSY = (408, 429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -69,16 +75,8 @@ class Repository:
             return Folder(str(self.snapshot)).read(file, start, length)
         if not length:
             return b""
-        wanted = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-        with (
-            self._asking(file),
-            hub.get_session().stream(
-                "GET",
-                hub.hf_hub_url(self.name, file, revision=self.revision),
-                headers=build_hf_headers() | wanted,
-                timeout=60,
-            ) as response,
-        ):
+        url = hub.hf_hub_url(self.name, file, revision=self.revision)
+        with self._asking(file), _get(url, start, length) as response:
             hub.hf_raise_for_status(response)
             if response.status_code == 206:
                 return bytes(response.read())
@@ -90,7 +88,7 @@ class Repository:
     def fetch(self, files: Iterable[str]) -> Path:
         def download(file: str) -> None:
             with self._asking(file):
-                hub.hf_hub_download(self.name, file, revision=self.revision)
+                _download(self.name, file, self.revision)
 
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(download, [file for file in files if not self._cached(file)]))
@@ -114,8 +112,7 @@ def open_repository(name: str, revision: str | None) -> Repository:
     """
     try:
         with _explained(name, filenames.CONFIG):
-            _metadata(name, filenames.CONFIG, revision)  # fails at once, where a download retries
-            snapshot = Path(hub.hf_hub_download(name, filenames.CONFIG, revision=revision)).parent
+            snapshot = _snapshot(name, revision)
     except CheckpointError as failure:
         if isinstance(failure.__cause__, errors.HFValidationError | errors.RevisionNotFoundError):
             raise
@@ -132,7 +129,7 @@ def open_repository(name: str, revision: str | None) -> Repository:
 def _listed(repository: Repository) -> Repository:
     with _explained(repository.name, "list of files"):
         try:
-            paths = hub.list_repo_files(repository.name, revision=repository.revision)
+            paths = _list(repository.name, repository.revision)
             return replace(repository, paths=tuple(paths))
         except errors.HfHubHTTPError as error:
             if error.response.status_code not in _NO_SUCH_CALL:
@@ -150,9 +147,53 @@ def _cached_copy(name: str, snapshot: Path, failure: CheckpointError) -> Reposit
     return repository
 
 
-def _metadata(name: str, file: str, revision: str | None) -> hub.HfFileMetadata:
-    url = hub.hf_hub_url(name, file, revision=revision)
-    return hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+def _snapshot(name: str, revision: str | None) -> Path:
+    """The cache's folder for the commit that `revision` means now, with the config in it."""
+    try:  # with no network, fail at once: retries would hold up every run from the cache
+        commit = _metadata(name, filenames.CONFIG, revision, retry=False).commit_hash
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code not in _BUSY:
+            raise
+        commit = _metadata(name, filenames.CONFIG, revision).commit_hash
+    # The first call notes the commit for offline runs. If the hub is busy, it gives an older one.
+    _download(name, filenames.CONFIG, revision)
+    return _download(name, filenames.CONFIG, commit or revision).parent
+
+
+def _metadata(name: str, file: str, revision: str | None, retry: bool = True) -> hub.HfFileMetadata:
+    url, timeout = hub.hf_hub_url(name, file, revision=revision), hub.constants.HF_HUB_ETAG_TIMEOUT
+    return hub.get_hf_file_metadata(url, timeout=timeout, retry_on_errors=retry)
+
+
+def _get(url: str, start: int, length: int) -> AbstractContextManager[Any]:
+    """A stream, so that a server that ignores the range does not send a whole shard."""
+    wanted = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+    return http_stream_backoff("GET", url, headers=build_hf_headers() | wanted, timeout=60)
+
+
+def _download(name: str, file: str, revision: str | None) -> Path:
+    download = partial(hub.hf_hub_download, name, file, revision=revision)
+    return Path(_again_if_busy(download, hub.hf_hub_url(name, file, revision=revision)))
+
+
+def _list(name: str, commit: str) -> list[str]:
+    url = f"{hub.constants.ENDPOINT}/api/models/{name}/tree/{commit}"
+    return _again_if_busy(partial(hub.list_repo_files, name, revision=commit), url)
+
+
+def _again_if_busy(call: Callable[[], T], url: str) -> T:
+    """Let the client's retries wait until `url` answers, and then repeat the call once.
+
+    huggingface_hub does not itself retry a download that gets a 503 (2.8), or a listing (1.33).
+    """
+    try:
+        return call()
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code not in _BUSY:
+            raise
+    with _get(url, 0, 1):
+        pass
+    return call()
 
 
 @contextmanager

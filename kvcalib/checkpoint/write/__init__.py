@@ -7,7 +7,7 @@ with reserved(destination):
         draft.record = {...}
 """
 
-from .destination import Destination, choose_destination
+from .destination import Destination, check_local_path, choose_destination
 from .space import bytes_to_write, check_space
 from .staging import reserved
 from .verdict import record_verdict
@@ -17,6 +17,7 @@ __all__ = [
     "Destination",
     "Draft",
     "bytes_to_write",
+    "check_local_path",
     "check_space",
     "choose_destination",
     "record_verdict",

@@ -1,16 +1,19 @@
 """Where an output goes, and which folders a run must not write or replace."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.files import Files
+from kvcalib.checkpoint.files import Files, escaped
 from kvcalib.errors import OptionError, OutputError
 
 _ELSEWHERE = "Choose another folder."
+# s3://bucket, and what pathlib makes of it: s3:/bucket.
+_URL = re.compile(r"\s*[A-Za-z][\w+.:-]*:(/|$)")
 _MAX_LINK_HOPS = 40  # Linux follows no longer chain of links
 
 
@@ -50,10 +53,14 @@ def choose_destination(
     name = source_files.name if in_place else str(output)
     if not name or "\0" in name:
         raise OptionError(f"The output is {name!r}.", "Give a folder's name.")
+    if not in_place:
+        check_local_path(name, "The output")
+    _check_utf8(name)
     with as_output_error(name):
         folder = source_files.fetch(()).resolve()
         other = (scale_source or source_files).fetch(()).resolve()
         path = folder if in_place else Path(os.path.realpath(name))
+        _check_utf8(str(path))
         _check_outside_hub_cache(name, path)
         if not in_place:
             for given in {folder, other}:
@@ -62,8 +69,20 @@ def choose_destination(
         elif other != folder:
             _check_not_linked(name, path, other)
         _check_movable(name, path)
-    data_paths = frozenset(Path(os.path.realpath(given)) for given in data)
-    return Destination(name, path, in_place, force, data_paths)
+        named = [Path(os.path.realpath(given.parent), given.name) for given in map(Path, data)]
+        data_paths = {hop for file in named for hop in (file, *_hops(file))}
+        destination = Destination(name, path, in_place, force, frozenset(data_paths))
+        _check_outside_stage(destination, [folder, other, *data_paths])
+    return destination
+
+
+def check_local_path(path: str | os.PathLike[str], what: str) -> None:
+    """Refuse a URL, which would become a local folder such as `s3:`. `what` starts the message."""
+    if _URL.match(name := os.fspath(path)):
+        raise OptionError(
+            f"{what} {escaped(name)} is a URL, and kvcalib writes only local files.",
+            "Give a local path, and upload the result afterwards.",
+        )
 
 
 @contextmanager
@@ -77,6 +96,23 @@ def as_output_error(output: str) -> Iterator[None]:
             f"Cannot write {output}: {error.strerror or error}{where}.",
             "Check the path, its permissions and the free space.",
         ) from error
+
+
+def _check_utf8(path: str) -> None:
+    if escaped(path) != path:
+        raise OptionError(
+            f"The path {escaped(path)} is not UTF-8, so safetensors and tokenizers cannot open it.",
+            "Write to a folder whose whole path is UTF-8.",
+        )
+
+
+def _check_outside_stage(destination: Destination, inputs: Sequence[Path]) -> None:
+    for path in inputs:
+        if path.is_relative_to(destination.stage):
+            raise OutputError(
+                f"The input {path} is in {destination.stage.name}, which this run would clear.",
+                "Move it out of that folder.",
+            )
 
 
 def _check_outside_hub_cache(name: str, path: Path) -> None:
@@ -136,7 +172,7 @@ def is_occupied(path: Path) -> bool:
 def _hops(link: Path) -> Iterator[Path]:
     """Each file in a chain of symbolic links: removing any one of them breaks the first."""
     for _ in range(_MAX_LINK_HOPS):
-        if not link.is_symlink():
+        if not os.path.islink(link):  # noqa: PTH114 (pathlib raises on a path that it cannot read)
             return
         target = link.parent / link.readlink()
         link = Path(os.path.realpath(target.parent), target.name)

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,30 +29,69 @@ def carry_over(source: Checkpoint, destination: Destination, new: Path) -> list[
     if not old.is_dir() or not (destination.in_place or destination.force):
         return []
     if destination.in_place:
-        records = (filenames.RECORD, filenames.NEXT_RECORD)
-        removed = {old / file for file in (*source.documents, *source.shards, *records)}
-        for entry in old.iterdir():
-            if (
-                (successor := new / entry.name).exists()
-                and entry.exists()
-                and successor.stat().st_nlink == 1
-            ):
-                shutil.copymode(entry, successor)
+        removed, set_aside = _outdated_in_place(source, old, new)
+        _copy_modes(old, new)
     else:
-        removed = _checkpoint_files(old) - destination.data
-    kept = [
-        name
-        for entry in sorted(old.iterdir())
-        if (name := _carry(entry, new / entry.name, removed))
-    ]
-    if destination.in_place:
-        return []
-    lists = {"Removed": sorted(str(path.relative_to(old)) for path in removed), "Kept": kept}
+        removed, set_aside = _outdated_by_force(old)
+    removed -= destination.data
+    kept = []
+    for entry in sorted(old.iterdir()):
+        name = _carry(entry, new / (entry.name + ".old" * (entry in set_aside)), removed)
+        if name and (name != entry.name or not destination.in_place):
+            kept.append(name)
+    gone = [] if destination.in_place else sorted(str(path.relative_to(old)) for path in removed)
     return [
         f"{verb} from the replaced folder: {', '.join(names)}."
-        for verb, names in lists.items()
+        for verb, names in {"Removed": gone, "Kept": kept}.items()
         if names
     ]
+
+
+def inventory(folder: Path) -> set[tuple[Path, int]]:
+    """Each file and link under a folder, with its inode."""
+    found = set()
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            with suppress(FileNotFoundError):
+                if not stat.S_ISDIR((state := path.lstat()).st_mode):
+                    found.add((path.relative_to(folder), state.st_ino))
+    return found
+
+
+def carry_late_files(old: Path, new: Path, known: set[tuple[Path, int]]) -> None:
+    """After the exchange, keep what another program saved in `old` since the inventory `known`."""
+    for file, _ in inventory(old) - known:
+        (new / file).parent.mkdir(parents=True, exist_ok=True)
+        _carry(old / file, new / file, set())
+
+
+def _outdated_in_place(source: Checkpoint, old: Path, new: Path) -> tuple[set[Path], set[Path]]:
+    """The files to remove, and those to keep under a name that no loader reads.
+
+    A file of scales that the index omits may be a backup. It would contradict the new scales.
+    """
+    unlisted = set(source.shards) - {*source.listed, filenames.SCALE_SHARD}
+    backups = {file for file in unlisted if not (new / file).exists()}
+    ours = {*source.documents, *source.shards, filenames.RECORD, filenames.NEXT_RECORD}
+    return {old / file for file in ours - backups}, {old / file for file in backups}
+
+
+def _outdated_by_force(old: Path) -> tuple[set[Path], set[Path]]:
+    """The files to remove, and those to keep under a name that no loader reads."""
+    removed = _checkpoint_files(old)
+    if not any(old.glob("consolidated*.safetensors")):  # then this common name is not Mistral's
+        removed.discard(old / filenames.MISTRAL_PARAMS)
+    # An adapter's weights stay, and need their config. transformers must not find it.
+    set_aside = {old / filenames.ADAPTER_CONFIG} if any(old.glob("adapter_model.*")) else set()
+    return removed - set_aside, set_aside
+
+
+def _copy_modes(old: Path, new: Path) -> None:
+    """A rewritten file keeps its permissions. A hard-linked one has them already."""
+    for entry in old.iterdir():
+        successor = new / entry.name
+        if successor.exists() and entry.exists() and successor.stat().st_nlink == 1:
+            shutil.copymode(entry, successor)
 
 
 def _carry(old: Path, new: Path, removed: set[Path]) -> str | None:

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from kvcalib.errors import OutputError
 
 from .destination import Destination, as_output_error, check_replaceable, is_occupied
 
+_OUR_FOLDER = re.compile(r"[0-9a-f]{32}")
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 # overlayfs answers EXDEV for a folder that came with a container's image.
@@ -25,7 +27,7 @@ def reserved(destination: Destination) -> Iterator[None]:
     """Hold the destination against other runs, with an empty stage beside it.
 
     The lock is on the stage itself and dies with the process, so an unlocked stage is the
-    leftover of a killed run. Whatever the stage holds on exit is removed.
+    leftover of a killed run. The folders that runs made in it are removed, and nothing else.
     """
     stage = destination.stage
     with ExitStack() as cleanup:
@@ -36,17 +38,20 @@ def reserved(destination: Destination) -> Iterator[None]:
             cleanup.callback(_remove_stage, stage)
             _empty(stage)
             if is_occupied(destination.path):
-                _probe_exchange(stage)
+                _exchange(_new_folder(stage), _new_folder(stage))  # fail before any work
         yield
 
 
 @contextmanager
 def staged(destination: Destination) -> Iterator[Path]:
-    """Yield an empty folder, which replaces the reserved destination if the block completes."""
+    """Yield an empty folder, which replaces the reserved destination if the block completes.
+
+    The folder that was replaced, if any, then lies at the yielded path.
+    """
     # A lock on a network file system may hold on one machine only, so each run has its own folder.
-    folder, path = destination.stage / uuid.uuid4().hex, destination.path
+    path = destination.path
     with as_output_error(destination.name):
-        folder.mkdir()
+        folder = _new_folder(destination.stage)
         yield folder
         if not destination.in_place:
             check_replaceable(destination.name, path, force=destination.force)
@@ -90,15 +95,24 @@ def _lock(destination: Destination, cleanup: ExitStack) -> None:
     raise OutputError(f"Another run is writing {destination.name}.", "Wait for it to end.")
 
 
-def _empty(stage: Path) -> None:
-    for folder, _, _ in os.walk(stage):
+def _new_folder(stage: Path) -> Path:
+    folder = stage / uuid.uuid4().hex
+    folder.mkdir()
+    return folder
+
+
+def remove_tree(root: Path) -> None:
+    for folder, _, _ in os.walk(root):
         if not os.access(folder, os.W_OK):
             Path(folder).chmod(0o700)
+    shutil.rmtree(root)
+
+
+def _empty(stage: Path) -> None:
     for entry in stage.iterdir():
-        if entry.is_dir():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+        # The first release named the two folders of its trial exchange.
+        if _OUR_FOLDER.fullmatch(entry.name) or entry.name in ("one", "other"):
+            remove_tree(entry)
 
 
 def _remove_stage(stage: Path) -> None:
@@ -130,13 +144,6 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _probe_exchange(stage: Path) -> None:
-    one, other = stage / "one", stage / "other"
-    one.mkdir()
-    other.mkdir()
-    _exchange(one, other)
 
 
 def _exchange(one: Path, other: Path) -> None:

@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.documents import Json, read_document, write_document
+from kvcalib.checkpoint.documents import Json, read_document
+from kvcalib.checkpoint.record import write_record
 from kvcalib.checkpoint.source.folder import Folder
 
 from .destination import as_output_error
@@ -22,7 +23,7 @@ def record_verdict(folder: Path, verdict: Json) -> None:
     with as_output_error(str(folder)):
         new.unlink(missing_ok=True)  # left by a killed run
         try:
-            write_document(new, record | {"verdict": verdict})
+            write_record(new, record | {"verdict": verdict})
             shutil.copymode(old, new)
             sync(new)
             new.replace(old)

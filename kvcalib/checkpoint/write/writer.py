@@ -12,15 +12,15 @@ from pathlib import Path
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.documents import write_document
-from kvcalib.checkpoint.files import check_not_pointer
-from kvcalib.checkpoint.record import weights_fingerprint
+from kvcalib.checkpoint.files import check_not_pointer, escaped
+from kvcalib.checkpoint.record import weights_fingerprint, write_record
 from kvcalib.checkpoint.shards import write_shard
 from kvcalib.errors import CheckpointError
 from kvcalib.findings import Code, Finding
 
-from .destination import Destination
-from .replaced import carry_over
-from .staging import staged, working_folder_in
+from .destination import Destination, as_output_error
+from .replaced import carry_late_files, carry_over, inventory
+from .staging import remove_tree, staged, working_folder_in
 
 _FICLONE = 0x40049409
 
@@ -65,15 +65,15 @@ def writing(
         assert draft.record is not None, "the caller must set the draft's record"
         if any(tensor.transform for tensor in edited.weights.values()):
             draft.record["weights_fingerprint"] = weights_fingerprint(open_checkpoint(folder))
-        write_document(folder / filenames.RECORD, draft.record)
+        write_record(folder / filenames.RECORD, draft.record)
+        known = inventory(destination.path)
         notes = [*carry_over(source, destination, folder), *_notes(source, used, destination)]
         _check_unchanged(source)
-    counts = ", ".join(f"{count} {how}" for how, count in (+outcomes).items())
-    fix = "A hard link shares its bytes with the source: use --copy before editing either."
-    message = " ".join([f"Weight files: {counts}.", *notes])
-    draft.findings.append(
-        Code.WEIGHT_FILES.finding(message, fix if outcomes["hard-linked"] else "")
-    )
+    with as_output_error(destination.name):
+        carry_late_files(folder, destination.path, known)
+    with suppress(OSError):  # now, before a shell that is still inside it saves anything there
+        remove_tree(folder)
+    draft.findings.append(_summary(outcomes, notes))
 
 
 def companions(checkpoint: Checkpoint) -> list[str]:
@@ -161,3 +161,10 @@ def _notes(source: Checkpoint, used: list[str], destination: Destination) -> Ite
         yield source.files.caveat
     if working_folder_in(destination.path):
         yield 'The working folder was replaced: in a shell, run `cd "$PWD"`.'
+
+
+def _summary(outcomes: Counter[str], notes: list[str]) -> Finding:
+    counts = ", ".join(f"{count} {how}" for how, count in (+outcomes).items())
+    message = escaped(" ".join([f"Weight files: {counts}.", *notes]))
+    fix = "A hard link shares its bytes with the source: use --copy before editing either."
+    return Code.WEIGHT_FILES.finding(message, fix if outcomes["hard-linked"] else "")
