@@ -1,11 +1,34 @@
-"""A row as it is stored, before any tokenizer sees it."""
+"""A row as it is stored, and which of its columns are read."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal
 
 from kvcalib.errors import DataError
 
 MAX_ROW = 32 * 2**20
+
+# What a column can mean, in order of preference. One of the first group holds a whole row.
+WHOLE_ROW = ("input_ids", "messages", "conversations", "conversation", "text")
+PROMPTS = ("prompt", "instruction", "question", "input")
+CONTEXTS = ("input", "context")
+RESPONSES = ("response", "completion", "output", "answer")
+SYSTEMS = ("system", "system_prompt")
+ANSWERS = (*RESPONSES, "chosen")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+HISTORY = "history"
+TEXT_COLUMN = "--text-column"
+REQUEST = "body"  # of a row in an OpenAI batch file
+# What is read beside any column, even the one that --text-column names.
+_EXTRAS = ("attention_mask", "tools", "functions", *SYSTEMS, *ANSWERS, *REASONING)
+_KNOWN = (*WHOLE_ROW, *PROMPTS, *CONTEXTS, HISTORY, *_EXTRAS)
+
+NAME_A_COLUMN = (
+    "Name the column to read with --text-column, or use text, messages, conversations, input_ids, "
+    "or prompt and response."
+)
 
 
 @dataclass(frozen=True)
@@ -14,6 +37,7 @@ class Record:
 
     where: str
     fields: dict[str, Any]
+    storage: Literal["json", "csv", "arrow"] = "json"
 
 
 def check_size(where: str, size: int) -> None:
@@ -23,3 +47,78 @@ def check_size(where: str, size: int) -> None:
             f"{where} is longer than the limit of {MAX_ROW:,} characters or ids in a row.",
             "Split it into rows. In JSON Lines, each row takes a line of its own.",
         )
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all its peers, as nulls, which a template would print."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def find_columns(where: str, names: tuple[str, ...], text_column: str | None) -> Mapping[str, str]:
+    """The stored name of each column that has a meaning, by that meaning."""
+    if not has_content_column(where, names, text_column):
+        raise DataError(
+            f"{where} has no {text_column or 'known'} column, only {', '.join(names):.300}.",
+            NAME_A_COLUMN,
+        )
+    return {meaning: found[0] for meaning, found in _matches(names, text_column).items()}
+
+
+def columns_to_load(where: str, names: tuple[str, ...], text_column: str | None) -> list[str]:
+    """The others may hold images or audio, which are slow to read."""
+    if text_column or REQUEST not in names:
+        return list(dict.fromkeys(find_columns(where, names, text_column).values()))
+    known = {name for found in _matches(names, None).values() for name in found}
+    return [name for name in names if name in known or name in (REQUEST, "custom_id")]
+
+
+def is_header(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
+    is_batch = not text_column and {REQUEST, "custom_id"} <= set(names)
+    return has_content_column(where, names, text_column) or is_batch
+
+
+def has_content_column(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
+    matches = _matches(names, text_column)
+    for found in matches.values():
+        if len(found) > 1:
+            raise DataError(
+                f"{where} has the same column twice: {' and '.join(map(repr, found))}.",
+                "Rename one of them.",
+            )
+    have = matches.keys()
+    return bool(have & {TEXT_COLUMN, *WHOLE_ROW} or (have & PROMPTS and have & RESPONSES))
+
+
+def same_name(one: str, other: str) -> bool:
+    return one.strip().lower() == other.strip().lower()
+
+
+@lru_cache(maxsize=64)
+def _matches(names: tuple[str, ...], text_column: str | None) -> Mapping[str, list[str]]:
+    """The columns that have each meaning."""
+    chosen = _chosen(names, text_column) if text_column else []
+    matches = {
+        meaning: [name for name in names if same_name(name, meaning) and name not in chosen]
+        for meaning in (_EXTRAS if text_column else _KNOWN)
+    }
+    return {meaning: found for meaning, found in (matches | {TEXT_COLUMN: chosen}).items() if found}
+
+
+def _chosen(names: tuple[str, ...], path: str) -> list[str]:
+    """The column that is the longest start of a dotted path. Its exact spelling wins."""
+    while path:
+        exact = [name for name in names if name == path]
+        if found := exact or [name for name in names if same_name(name, path)]:
+            return found
+        path = path.rpartition(".")[0]
+    return []

@@ -6,21 +6,24 @@ import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from benchmarks.hollow import write_hollow_checkpoint
 from kvcalib import engines
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
+from kvcalib.engines import judge, vllm
 from kvcalib.engines.engine import Launch
+from kvcalib.engines.judgement import ENGINES
+from kvcalib.engines.vllm.v0_35 import VLLM_0_35
 from kvcalib.errors import KvcalibError, OptionError
-from kvcalib.findings import passes
+from kvcalib.findings import Code, passes
 from tests.engines.vllm_cases import Case, build
 from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
-from tests.support.hollow import write_hollow_checkpoint
 from tests.support.models import edit_json, edit_tensors
 
 LAST = "model.layers.1.self_attn"
@@ -241,6 +244,13 @@ def test_unknown_flags_are_refused(make, flags):
         verdict(make(), **flags)
 
 
+@pytest.mark.parametrize("flag", ["nvfp4", "fp8_inc"])
+def test_a_cache_that_is_not_modelled_is_not_described(make, flag):
+    with pytest.raises(OptionError, match=flag) as refusal:
+        verdict(make(), kv_cache_dtype=flag)
+    assert "4-bit" not in str(refusal.value) and "scales" not in str(refusal.value)
+
+
 def test_no_engine_is_not_a_pass(make):
     with pytest.raises(OptionError):
         judge(open_checkpoint(make()), [], Launch())
@@ -253,6 +263,7 @@ _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 TRIGGERS = {
     "attention-excluded": ("error", {"form": "quark-excluded"}, {}),
     "backend-unsupported": ("error", {"form": "ct-schemeless"}, {"kv_cache_dtype": "fp8_e5m2"}),
+    "cache-misread": ("error", {"head_dim": 64}, {"backend": "FLASHINFER", "skip_layers": (0,)}),
     "cache-unquantised": ("error", {"form": "fp8"}, {"kv_cache_dtype": "auto"}),
     "config-conflict": ("error", {"form": "mixed-side-key"}, {}),
     "conflicting-scales": ("error", {"fault": "duplicate-first"}, {}),
@@ -292,10 +303,19 @@ def test_each_code_has_a_checkpoint(make, code):
 def test_no_code_lacks_a_trigger():
     root = Path(engines.__file__).parent
     files = [*root.glob("*.py"), *root.glob("vllm/*.py")]
-    source = "".join(file.read_text() for file in files if file.stem not in ("plan", "trtllm"))
-    assert set(re.findall(r'(?:Finding\(\s*|code(?:: str)? ?= ?)"([\w-]+)"', source)) == set(
-        TRIGGERS
-    )
+    source = "".join(file.read_text() for file in files if file.stem != "layout")
+    assert {Code[name] for name in re.findall(r"\bCode\.([A-Z0-9_]+)", source)} == set(TRIGGERS)
+
+
+def test_two_releases_stand_side_by_side(make, monkeypatch):
+    backends = VLLM_0_35.backends[2:]  # from TRITON_ATTN on
+    older = replace(VLLM_0_35, version="0.30.0", renames=(), backends=backends)
+    monkeypatch.setitem(ENGINES, "vllm", (*ENGINES["vllm"], vllm.engine(older)))
+    folder = make(name="projection")
+    newest, findings = verdict(folder)
+    assert (newest.backend, newest.loads, faults(findings)) == ("FLASH_ATTN", True, set())
+    prediction, findings = verdict(folder, "vllm==0.30.0")
+    assert (prediction.backend, codes(findings)) == ("TRITON_ATTN", {"load-failure"})
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,11 @@ import re
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.formats.compressed_tensors import is_kv_only
+from kvcalib.checkpoint.projections import PACKED
 from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
-from kvcalib.engines.refusal import LoadFailure, json_object
+from kvcalib.engines.fixes import REPAIR
+from kvcalib.engines.startup import LoadFailure, json_object
 
 # utils.py: is_activation_quantization_format
 _READS_INPUTS = (*ACTIVATION_FORMATS, "mxfp4-pack-quantized", "pack-quantized", "mxfp8-quantized")
@@ -31,8 +34,7 @@ def check_groups(checkpoint: Checkpoint, block: Json) -> None:
         if plain.isdisjoint(names) and not any(matches(e, n) for e in expressions for n in names):
             raise LoadFailure(
                 f"{module} is neither in `ignore` nor a target of any config group",
-                "Add the unquantised modules to `ignore`. Where the only group is a placeholder, "
-                "`kvcalib apply` does so.",
+                REPAIR if is_kv_only(checkpoint) else "Add the unquantised modules to `ignore`.",
             )
 
 
@@ -41,8 +43,8 @@ def _targets(block: Json) -> Iterator[str]:
     for name, group in json_object(block.get("config_groups", {}), "config_groups").items():
         targets = json_object(group, f"config_groups.{name}").get("targets")
         if not isinstance(targets, list) or (targets and type(group.get("weights")) is not dict):
-            fix = "Calibrate with one scale per tensor; SGLang takes no attention group."
-            raise LoadFailure(f"config_groups.{name} needs both targets and weights", fix)
+            # llm-compressor writes such a group for Q's scales. A repair removes it.
+            raise LoadFailure(f"config_groups.{name} needs both targets and weights", REPAIR)
         if not targets:
             continue
         check_scheme(group["weights"], f"{name}.weights", takes_group_order=True)
@@ -62,10 +64,11 @@ def _linear_modules(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _spellings(module: str) -> set[str]:
-    """Its name apart and fused, under any prefix: SGLang's may differ from the disk's."""
-    fused = re.sub(r"\.[qkv]_proj$", ".qkv_proj", module)
-    fused = re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", fused)
-    paths = (module.split("."), fused.split("."))
+    """The module's own name and its fused one, under every prefix that SGLang might give it."""
+    *parents, leaf = module.split(".")
+    paths = ([*parents, leaf], [*parents, PACKED.get(leaf, leaf)])
     tails = {".".join(path[start:]) for path in paths for start in range(len(path))}
-    stems = ("model.", "model.language_model.", "language_model.model.")
-    return tails | {stem + tail for stem in stems for tail in tails if tail.startswith("layers.")}
+    prefixes = ("model.", "model.language_model.", "language_model.model.")
+    return tails | {
+        prefix + tail for prefix in prefixes for tail in tails if tail.startswith("layers.")
+    }

@@ -1,39 +1,33 @@
 """SGLang's flags: the cache dtype that they resolve to, and the command that spells them."""
 
-import shlex
-
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.engine import Launch, model_argument
-from kvcalib.engines.heads import check_heads
-from kvcalib.engines.refusal import LoadFailure
+from kvcalib.engines.command import command_line, hub_commit, model_argument, quote
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.fixes import OTHER_WEIGHTS, verify_with
+from kvcalib.engines.startup import LoadFailure, check_heads, fewer_ranks
 from kvcalib.errors import OptionError
 
-# arg_groups/choices.py: BUILT_IN_KV_CACHE_DTYPES, less the integer and block-scaled formats.
-_CACHE_FLAGS = {
-    "auto": None,
-    "fp8_e4m3": CacheDtype.FP8_E4M3,
-    "fp8_e5m2": CacheDtype.FP8_E5M2,
-    "bf16": CacheDtype.BFLOAT16,
-    "bfloat16": CacheDtype.BFLOAT16,
-}
+from .release import Release
 
 
-def cache_flag(launch: Launch) -> str | None:
+def cache_flag(release: Release, launch: Launch) -> str | None:
     """The user's --kv-cache-dtype as SGLang spells it: it rejects a bare `fp8`."""
     flag = "fp8_e4m3" if launch.kv_cache_dtype == "fp8" else launch.kv_cache_dtype
-    if flag is not None and flag not in _CACHE_FLAGS:
+    if flag is not None and flag not in release.cache_flags:
         raise OptionError(
             f"--kv-cache-dtype {flag} is not an SGLang cache that kvcalib can judge.",
-            f"Use fp8, {', '.join(_CACHE_FLAGS)}.",
+            f"Use fp8, {', '.join(release.cache_flags)}.",
         )
     return flag
 
 
-def cache_dtype(flag: str | None, auto_is_fp8: bool, decoder: Decoder) -> CacheDtype:
+def cache_dtype(
+    release: Release, flag: str | None, auto_is_fp8: bool, decoder: Decoder
+) -> CacheDtype:
     """mem_cache/kv_cache_dtype.py; configs/model_config.py: _get_and_verify_dtype."""
-    if explicit := _CACHE_FLAGS[flag or "auto"]:
+    if explicit := release.cache_flags[flag or "auto"]:
         return explicit
     if auto_is_fp8:
         return CacheDtype.FP8_E4M3
@@ -42,31 +36,35 @@ def cache_dtype(flag: str | None, auto_is_fp8: bool, decoder: Decoder) -> CacheD
     return CacheDtype.BFLOAT16 if decoder.model_type.startswith("gemma") else CacheDtype.FLOAT16
 
 
-def check_ranks(checkpoint: Checkpoint, method: str | None, tp: int) -> None:
-    decoder, fix = checkpoint.decoder, "Choose another --tp."
+def check_ranks(decoder: Decoder, method: str | None, tp: int) -> None:
     check_heads(decoder, tp)
     # layers/quantization/marlin_utils.py. GPTQ has no other kernel to fall back on.
-    if method == "gptq" and (width := decoder.num_heads * decoder.head_dim // tp) % 128:
+    inputs = decoder.num_heads * decoder.head_dim
+    if method == "gptq" and (width := inputs // tp) % 128:
         reason = f"its GPTQ kernel needs a multiple of 128 inputs, and a rank's o_proj has {width}"
-        raise LoadFailure(reason, fix)
+        fitting = [count for count in fewer_ranks(decoder, tp) if inputs // count % 128 == 0]
+        raise LoadFailure(reason, verify_with("--tp", fitting[0]) if fitting else OTHER_WEIGHTS)
 
 
-def serve_command(
-    checkpoint: Checkpoint, flag: str | None, backend: str | None, tp: int, file: str | None
-) -> str:
-    name = model_argument(checkpoint)
+def serve_command(checkpoint: Checkpoint, launch: Launch, scale_file: str | None) -> str:
+    name, commit = model_argument(checkpoint), hub_commit(checkpoint)
     flags = {
         "--model-path": name,
-        "--kv-cache-dtype": flag,
-        "--attention-backend": backend,
-        "--tp-size": str(tp) if tp > 1 else None,
+        "--revision": commit,
+        "--trust-remote-code": launch.trust_remote_code,
+        "--kv-cache-dtype": launch.kv_cache_dtype,
+        "--attention-backend": launch.backend,
+        "--tp-size": launch.tp > 1 and launch.tp,
     }
-    words = [word for key, value in flags.items() if value for word in (key, value)]
-    command = shlex.join(["sglang", "serve", *words])
-    if file is None:
+    command = command_line(["sglang", "serve"], flags)
+    if scale_file is None:
         return command
-    if checkpoint.files.revision is None:
-        path = shlex.quote(f"{name.rstrip('/')}/{file}")
-    else:  # SGLang opens the file as a local path, even for a hub model
-        path = f'"$({shlex.join(["hf", "download", name, file])})"'
+    if commit is None:
+        path = quote(f"{name.rstrip('/')}/{scale_file}")
+    else:
+        # SGLang opens the file as a local path, even for a hub model, and runs at 1.0 if it cannot.
+        # So a failed download must leave a word that its argument parser rejects.
+        options = {"--revision": commit, "--quiet": True}
+        download = command_line(["hf", "download", name, scale_file], options)
+        path = f'"$({download} || echo --download-failed)"'
     return f"{command} --quantization-param-path {path}"

@@ -1,34 +1,26 @@
 """A launch's flags: checking them, resolving them to dtypes, and spelling the command."""
 
-import shlex
+from collections.abc import Mapping
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.engine import Launch, model_argument
+from kvcalib.engines.command import command_line, hub_commit, model_argument
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.skip import skip_flag
 from kvcalib.errors import OptionError
 
-from .backends import parse_backend
-
-# config/cache.py: CacheDType. None defers to the checkpoint.
-_CACHE_FLAGS = {
-    "auto": None,
-    "fp8": CacheDtype.FP8_E4M3,
-    "fp8_e4m3": CacheDtype.FP8_E4M3,
-    "fp8_e5m2": CacheDtype.FP8_E5M2,
-    "bfloat16": CacheDtype.BFLOAT16,
-    "float16": CacheDtype.FLOAT16,
-}
+from .release import Release
 
 
-def check_launch(launch: Launch) -> None:
-    if launch.kv_cache_dtype is not None and launch.kv_cache_dtype not in _CACHE_FLAGS:
+def check_launch(release: Release, launch: Launch) -> None:
+    if launch.kv_cache_dtype is not None and launch.kv_cache_dtype not in release.cache_flags:
         raise OptionError(
-            f"--kv-cache-dtype {launch.kv_cache_dtype} is not a vLLM cache that kvcalib can judge; "
-            "the per-token, 4-bit and sparse-MLA formats do not use static fp8 scales.",
-            f"Use {', '.join(_CACHE_FLAGS)}.",
+            f"kvcalib cannot judge vLLM with --kv-cache-dtype {launch.kv_cache_dtype}: it models "
+            "the e4m3, e5m2 and 16-bit caches of an H100.",
+            f"Use {', '.join(release.cache_flags)}.",
         )
-    parse_backend(launch.backend)
+    release.backend(launch.backend)
 
 
 def auto_model_dtype(decoder: Decoder) -> CacheDtype:
@@ -38,21 +30,22 @@ def auto_model_dtype(decoder: Decoder) -> CacheDtype:
     return CacheDtype.FLOAT16 if keeps_float16 else CacheDtype.BFLOAT16
 
 
-def cache_dtype(flag: str, auto_is_fp8: bool, model_dtype: CacheDtype) -> CacheDtype:
+def cache_dtype(
+    release: Release, flag: str, auto_is_fp8: bool, model_dtype: CacheDtype
+) -> CacheDtype:
     """An explicit flag beats the checkpoint (utils/torch_utils.py)."""
-    return _CACHE_FLAGS[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
+    return release.cache_flags[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
 
 
-def serve_command(
-    checkpoint: Checkpoint, launch: Launch, dtype: CacheDtype | None, text_only: bool
-) -> str:
-    backend = parse_backend(launch.backend)
+def serve_command(checkpoint: Checkpoint, launch: Launch, more: Mapping[str, object]) -> str:
+    """`more` holds the flags that kvcalib adds to the user's."""
     flags = {
+        "--revision": hub_commit(checkpoint),
+        "--trust-remote-code": launch.trust_remote_code,
         "--kv-cache-dtype": launch.kv_cache_dtype,
-        "--dtype": dtype,
-        "--attention-backend": backend and backend.name,
-        "--tensor-parallel-size": launch.tp if launch.tp > 1 else None,
+        "--attention-backend": launch.backend,
+        "--tensor-parallel-size": launch.tp > 1 and launch.tp,
+        **more,
     }
-    words = [word for flag, value in flags.items() if value for word in (flag, str(value))]
-    words += ["--language-model-only"] if text_only else []
-    return shlex.join(["vllm", "serve", model_argument(checkpoint), *words])
+    command = command_line(["vllm", "serve", model_argument(checkpoint)], flags)
+    return command + skip_flag(launch.skip_layers)

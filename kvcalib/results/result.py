@@ -1,0 +1,155 @@
+"""A verdict, what it covers, and its JSON form."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from kvcalib.findings import Finding, passes
+from kvcalib.prediction import Prediction
+from kvcalib.scales import KINDS
+
+from .quality import Advice, Quality
+from .server import ServerGap, ServerInfo
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was judged, and when (UTC). The last four are None if the model did not run.
+
+    `context` is the most tokens that the model takes, and `revision` its hub commit.
+    """
+
+    model: str
+    revision: str | None
+    weights_fingerprint: str
+    context: int | None
+    date: str
+    data: str | None = None
+    reference: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a dry run would have done. `tensor_names` are the first layer's; memory is estimated."""
+
+    format: str
+    tensor_names: tuple[str, ...]
+    data: str
+    rows: int
+    tokens: int
+    device: str
+    dtype: str
+    weight_bytes: int
+    hidden_state_bytes: int
+    bytes_to_write: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """`quality` is that of the first engine in `qualities`, or None if nothing was measured."""
+
+    findings: tuple[Finding, ...]
+    engines: dict[str, Prediction] = field(default_factory=dict)
+    qualities: dict[str, Quality] = field(default_factory=dict)
+    server: tuple[ServerGap, ...] | None = None
+    advice: Advice | None = None
+    plan: Plan | None = None
+    output: Path | None = None
+    strict: bool = False
+    allowed: tuple[str, ...] = ()
+    subject: Subject | None = None
+    server_info: ServerInfo | None = None
+
+    @property
+    def ok(self) -> bool:
+        """No error; under `strict`, no warning either but for the `allowed` codes."""
+        return passes(self.findings, strict=self.strict, allowed=self.allowed)
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether the verdict rests on no guess and on enough text."""
+        return bool(self.engines) and not self.doubts
+
+    @property
+    def doubts(self) -> list[str]:
+        """Why the verdict is not confirmed, one phrase for each reason."""
+        doubts = [f"{name}: {guess}" for name, p in self.engines.items() for guess in p.guesses]
+        if (quality := self.quality) and not quality.has_enough_text:
+            needed = quality.limits.distinct_tokens
+            doubts.append(
+                f"{quality.distinct_tokens:,} distinct held-out tokens, of {needed:,} needed"
+            )
+        if quality and quality.is_nonsense:
+            doubts.append("the model does not predict this text even with a 16-bit cache")
+        return doubts
+
+    @property
+    def quality(self) -> Quality | None:
+        return next(iter(self.qualities.values()), None)
+
+    @property
+    def measurable(self) -> dict[str, Prediction]:
+        """The launches that give an fp8 cache with scales that can be computed with."""
+        return {name: p for name, p in self.engines.items() if _is_measurable(p)}
+
+    def adding(self, findings: Iterable[Finding]) -> "Result":
+        return replace(self, findings=(*self.findings, *findings))
+
+    def to_json(self) -> dict[str, Any]:
+        """Strict JSON: a number that is not finite becomes "nan", "inf" or "-inf"."""
+        document = {
+            "schema_version": SCHEMA_VERSION,
+            "ok": self.ok,
+            "confirmed": self.confirmed,
+            "doubts": self.doubts,
+            "subject": self.subject and asdict(self.subject),
+            "findings": [asdict(finding) for finding in self.findings],
+            "engines": {name: self._engine_json(name) for name in self.engines},
+            "quality": self.quality and asdict(self.quality),
+            "server": self.server and [asdict(gap) for gap in self.server],
+            "server_info": self.server_info and asdict(self.server_info),
+            "advice": self.advice and asdict(self.advice),
+            "plan": self.plan and asdict(self.plan),
+            "output": self.output and str(self.output),
+        }
+        return {key: _strict(value) for key, value in document.items()}
+
+    def _engine_json(self, name: str) -> dict[str, Any]:
+        prediction, quality = self.engines[name], self.qualities.get(name)
+        return {
+            "version": prediction.version,
+            "loads": prediction.loads,
+            "kv_cache_dtype": prediction.kv_cache_dtype.value,
+            "serve_command": prediction.serve_command,
+            "backend": prediction.backend,
+            "basis": prediction.basis,
+            "gpu": prediction.gpu,
+            "observed": prediction.observed,
+            "guesses": prediction.guesses,
+            "layers": [asdict(layer) for layer in prediction.layers],
+            "quality": quality and asdict(quality),
+        }
+
+
+def _is_measurable(prediction: Prediction) -> bool:
+    values = (value for layer in prediction.layers for kind in KINDS for value in layer.of(kind))
+    usable = all(0 < value < math.inf for value in values)
+    return (
+        prediction.loads and prediction.kv_cache_dtype.is_fp8 and usable and bool(prediction.layers)
+    )
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
