@@ -2,15 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, StoredScale
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.formats import other_cache_format, quant_method
+from kvcalib.checkpoint.record import vouched_scales
 from kvcalib.findings import Code, Finding
-from kvcalib.scales import Kind
+from kvcalib.scales import Kind, LayerScales
 
 from .fixes import RECALIBRATE, REPAIR
 
@@ -96,11 +97,21 @@ def has_whole_scales(checkpoint: Checkpoint) -> bool:
     return present and not any(audit_values(checkpoint, intended))
 
 
-def placeholder_layers(checkpoint: Checkpoint, values: Mapping[int, set[float]]) -> list[int]:
-    """Layers whose scales are all 1.0, unless kvcalib's search chose that for only some."""
+def placeholder_layers(
+    checkpoint: Checkpoint,
+    values: Mapping[int, set[float]],
+    stored_as: Callable[[LayerScales], set[float]] = lambda s: {*s.k_scale, *s.v_scale},
+) -> list[int]:
+    """Layers whose scales are all 1.0, unless kvcalib measured that on these very weights.
+
+    `stored_as` gives the values that a layer's measured scales become in the file at hand.
+    """
     at_one = [layer for layer in values if values[layer] == {1.0}]
-    chosen = filenames.RECORD in checkpoint.other_files and len(at_one) < len(values)
-    return [] if chosen else at_one
+    measured = vouched_scales(checkpoint) if at_one else {}
+    chosen = {layer for layer, scales in measured.items() if stored_as(scales) == {1.0}}
+    return [
+        layer for layer in at_one if checkpoint.decoder.kv_sharing.get(layer, layer) not in chosen
+    ]
 
 
 def _audit_placeholders(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from kvcalib.checkpoint.write import check_local_path
 from kvcalib.errors import OptionError, OutputError
 from kvcalib.findings import Code
 from kvcalib.options import Source
@@ -24,6 +25,7 @@ def check_report_path(report: Source | None) -> None:
     """
     if report is None or launched_rank():
         return
+    check_local_path(report, "--report")
     if missing := [name for name in ("jinja2", "matplotlib") if find_spec(name) is None]:
         raise OptionError(
             f"--report needs {' and '.join(missing)}.", f"Run `pip install {' '.join(missing)}`."

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +15,7 @@ class Hub(ThreadingHTTPServer):
     """`requests` holds each one's method, path and bytes sent. `statuses` overrides by file.
 
     `busy` is a status and a count: each distinct request gets it that many times before its answer.
+    A range that starts at or past `readable` is refused.
     """
 
     request_queue_size = 64
@@ -23,6 +25,7 @@ class Hub(ThreadingHTTPServer):
         self.root, self.requests, self.statuses = root, [], {}
         self.down, self.ranges, self.lists = False, True, True
         self.busy, self.tries = (503, 0), Counter()
+        self.readable = math.inf
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -56,10 +59,8 @@ class Handler(BaseHTTPRequestHandler):
         return 200, {}, json.dumps(entries).encode()
 
     def answer(self):
-        request, (status, times) = (
-            (self.command, self.path, self.headers["Range"]),
-            self.server.busy,
-        )
+        request = (self.command, self.path, self.headers["Range"])
+        status, times = self.server.busy
         self.server.tries[request] += 1
         if self.server.tries[request] <= times:
             return status, {}, b""
@@ -88,6 +89,8 @@ class Handler(BaseHTTPRequestHandler):
             return 302, headers | linked, b""
         if self.server.ranges and (wanted := self.headers["Range"]):
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            if first >= self.server.readable:
+                return 403, {}, b""
             return 206, headers, data[first : last + 1]
         return 200, headers, data
 

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.source import locate
-from kvcalib.checkpoint.write import check_local_path, choose_destination, staging, writing
+from kvcalib.checkpoint.write import choose_destination, staging, writing
 from kvcalib.errors import CheckpointError, OptionError, OutputError
 from tests.checkpoint.folders import (
     FIRST,
@@ -296,10 +296,10 @@ def test_a_folder_that_appears_during_the_run_is_not_replaced(model):
 @pytest.mark.parametrize(
     "url", ["s3://b/m", "gs://b", "hf://org/m", "S3A://b/", "file:///m", "cache::s3://b", "s3://"]
 )
-def test_a_url_is_no_output(refusal, url, kind):
+def test_a_url_is_no_output(model, refusal, url, kind):
     assert "writes only local files" in refusal(kind(url))
     with pytest.raises(OptionError, match=r"^--report .* is a URL"):
-        check_local_path(kind(url), "--report")
+        kvcalib.verify(model, static=True, report=kind(url))
 
 
 @pytest.mark.parametrize("name", ["llama:8b", "runs/12:30:/out", "./s3:/out"])

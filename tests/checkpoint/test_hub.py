@@ -216,3 +216,11 @@ def test_a_fingerprint_is_that_of_the_folder_and_downloads_no_weights(hub, run):
     remote, local = run("fingerprint('org/large')", "fingerprint('remote/large')")
     assert remote == local and len(remote) == 64
     assert sum(size for _, _, size in hub.requests) < 2**20 / 4
+
+
+def test_a_shard_that_gives_its_header_and_no_weights_is_named(hub, run):
+    lone(hub.root / "lone")
+    hub.readable = 9  # the header's length, and the header
+    opened, checked = run("open('org/lone').name", "verify('org/lone')")
+    assert opened == "org/lone" and "403 Forbidden" in checked
+    assert "has org/lone, but did not give its model.safetensors" in checked

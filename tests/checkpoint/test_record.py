@@ -9,18 +9,20 @@ import sys
 
 import numpy as np
 import pytest
-from tests.support.hollow import write_hollow_checkpoint
 
 import kvcalib
+from benchmarks.hollow import write_hollow_checkpoint
 from kvcalib.checkpoint import fingerprint
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record, vouched_scales, weights_fingerprint
 from kvcalib.checkpoint.source.folder import Folder
 from kvcalib.checkpoint.write import record_verdict
-from tests.checkpoint.folders import CONFIG, calibrated, contents, save, scales
+from kvcalib.errors import CheckpointError
+from kvcalib.scales import LayerScales
+from tests.checkpoint.folders import CONFIG, FIRST, calibrated, contents, save, scales
 from tests.support import runs
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_json, edit_tensors
+from tests.support.models import edit_json, edit_tensors, save_model
 
 PEERS = FIXTURES / "checkpoints"
 VERDICT = {"ok": True, "confirmed": True}
@@ -48,6 +50,13 @@ def large_weights(projections=("q_proj", "k_proj", "v_proj", "o_proj"), rows=64)
 
 def saved(folder, tensors):
     return fingerprint_of(save(folder, {"model.safetensors": tensors}, index=False))
+
+
+def placeholders(folder, engine="vllm"):
+    result = kvcalib.verify(folder, static=True, strict=True, engine=engine)
+    layers = runs.layers_with(result, "placeholder-scales")
+    assert result.ok == (not layers)
+    return layers
 
 
 def with_other_weights(folder, copy):
@@ -133,6 +142,45 @@ def test_apply_vouches_for_nothing_that_kvcalib_did_not_measure(tmp_path):
     for _ in range(2):
         kvcalib.apply(foreign, foreign, in_place=True)
         assert record_of(foreign) and not vouched(foreign)
+
+
+def test_a_record_excuses_no_scale_of_one_that_it_did_not_measure(sound, tmp_path):
+    def ones_in_layer_0(tensors):
+        for name in tensors:
+            if ".layers.0." in name:
+                tensors[name].fill_(1.0)
+
+    edited = shutil.copytree(sound, tmp_path / "edited")
+    edit_tensors(edited / runs.SCALE_SHARD, ones_in_layer_0)
+    assert placeholders(edited) == {0}
+    assert placeholders(kvcalib.apply(edited, edited, tmp_path / "repaired").output) == {0}
+    (edited / "kvcalib.json").unlink()
+    assert placeholders(kvcalib.apply(edited, edited, tmp_path / "foreign").output) == {0}
+
+
+@pytest.mark.parametrize(
+    ("engine", "model_type", "v_scale"),
+    [("vllm", "llama", 1.0), ("sglang", "qwen3", 0.5)],  # SGLang's file holds the larger scale
+)
+def test_a_measured_scale_of_one_is_excused_only_on_its_own_weights(
+    tmp_path, monkeypatch, engine, model_type, v_scale
+):
+    def chosen(floors, mantissas):
+        return LayerScales(floors.layer, v_scale=(v_scale,))
+
+    monkeypatch.setattr("kvcalib.calibration.observe.searched_scales", chosen)
+    model = save_model(tmp_path / "model", model_type)
+    output = runs.calibrated(model, tmp_path / "out", method="search", engine=engine, samples=2)
+    assert not placeholders(output, engine)
+    assert placeholders(with_other_weights(output, tmp_path / "swapped"), engine) == {0, 1}
+
+
+@pytest.mark.parametrize("spoil", [os.unlink, lambda shard: os.truncate(shard, 8)])
+def test_a_shard_that_cannot_be_sampled_is_named(tmp_path, spoil):
+    checkpoint = open_checkpoint(calibrated(tmp_path / "model"))
+    spoil(tmp_path / "model" / FIRST)
+    with pytest.raises(CheckpointError, match=FIRST):
+        weights_fingerprint(checkpoint)
 
 
 def test_swapped_weights_void_a_record(sound, tmp_path):

@@ -224,6 +224,11 @@ def _explained(name: str, file: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # the hub client's transport errors share no base class
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        if file != filenames.CONFIG:  # the config came first, so the name is right
+            raise CheckpointError(
+                f"The Hugging Face Hub has {name}, but did not give its {file}: {cause}.",
+                "Check the network, HF_TOKEN and the hub cache's free space, and run it again.",
+            ) from error
         raise CheckpointError(
             f"{name} is no folder here, and the Hugging Face Hub did not give its {file}: {cause}.",
             "Check the spelling, the network, HF_ENDPOINT and the hub cache's free space.",

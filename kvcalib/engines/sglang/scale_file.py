@@ -21,8 +21,7 @@ _ROUNDING = 2.0**-8  # the tensors may be bfloat16
 
 
 def scale_files(decoder: Decoder, scales: Sequence[LayerScales]) -> dict[str, Json]:
-    """The larger of K's and V's scale, so that neither clips."""
-    layers = {str(layer.layer): max(layer.k_scale + layer.v_scale) for layer in scales}
+    layers = {str(layer.layer): _one_number(layer) for layer in scales}
     return {
         file: {
             "model_type": decoder.model_type,
@@ -70,6 +69,11 @@ def read_scale_file(
     return tuple(LayerScales(layer, both, both) for layer, both in values.items()), findings
 
 
+def _one_number(scales: LayerScales) -> float:
+    """The larger of K's and V's scale, so that neither clips."""
+    return max(scales.k_scale + scales.v_scale)
+
+
 def _validated(document: Json, decoder: Decoder, rank: int, tp: int) -> dict[int, float]:
     """model_loader/weight_utils.py: QuantParamSchema, KVCacheQuantSchema."""
     if document.get("model_type") != decoder.model_type:
@@ -105,7 +109,9 @@ def _audit(checkpoint: Checkpoint, file: str, ranks: list[dict[int, float]]) -> 
     placeholders = {
         layer
         for rank in ranks
-        for layer in placeholder_layers(checkpoint, {i: {rank[i]} for i in layers})
+        for layer in placeholder_layers(
+            checkpoint, {i: {rank[i]} for i in layers}, lambda scales: {_one_number(scales)}
+        )
     }
     for layer in layers:
         values = [rank[layer] for rank in ranks]
