@@ -11,7 +11,7 @@ import torch
 from safetensors.numpy import save_file
 
 import kvcalib
-from kvcalib.checkpoint import documents, shards
+from kvcalib.checkpoint import documents, fingerprint, shards
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.errors import CheckpointError, UnsupportedError
 from tests.checkpoint.folders import (
@@ -181,7 +181,7 @@ def save_70b(folder):
 
 
 @pytest.mark.skipif(not os.access("/proc/self/io", os.R_OK), reason="needs Linux's I/O counters")
-def test_a_static_check_of_70b_reads_no_weights_and_imports_no_torch(tmp_path):
+def test_a_static_check_of_70b_reads_only_samples_of_weights_and_imports_no_torch(tmp_path):
     script = """
 import json, runpy, sys
 from pathlib import Path
@@ -204,4 +204,6 @@ finally:
     assert len(json.loads(run.stdout)["engines"]["vllm"]["layers"]) == 80
     read, heavy = json.loads(run.stderr)
     whole = sum((tmp_path / file).stat().st_size for file in (SCALES, INDEX, "config.json"))
-    assert heavy == [] and 0 <= read - whole - sum(starts.values()) < 256  # the counter's own file
+    samples = (4 * 80 + fingerprint.SPREAD_SAMPLES) * fingerprint.SAMPLE_BYTES  # 5.8 MB
+    rest = read - whole - sum(starts.values()) - samples
+    assert heavy == [] and 0 <= rest < 256  # the counter's own file
