@@ -126,7 +126,9 @@ def test_a_fingerprint_reads_a_bounded_sample_and_needs_no_numpy(tmp_path, monke
 
 def test_a_record_vouches_for_the_scales_that_were_written(sound, tiny_llama):
     assert record_of(sound)["weights_fingerprint"] == fingerprint_of(tiny_llama)
-    assert record_of(sound)["verdict"] is None
+    verdict = record_of(sound)["verdict"]
+    assert verdict["ok"] and verdict["engines"]["vllm"]["quality"] is None  # nothing was measured
+    assert verdict["subject"]["weights_fingerprint"] == fingerprint_of(sound)
     written = open_checkpoint(sound).scales
     assert written and all(vouched(sound)[s.layer].of(s.role) == s.values for s in written)
 
