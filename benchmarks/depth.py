@@ -1,4 +1,4 @@
-"""How the cost of `calibrate`, with its check, grows with the number of layers.
+"""How the cost of each command grows with the number of layers.
 
 The layers are tiny, so any work that is quadratic in depth stands out. The figure is the process's
 CPU time, which other programs on the machine disturb less than they do the clock.
@@ -8,6 +8,8 @@ python -m benchmarks.depth
 
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,20 +21,37 @@ from .tiny_models import save_model
 DEPTHS = (32, 320)
 
 
-def cpu_seconds(layers: int) -> float:
+def commands(folder: Path, layers: int) -> dict[str, Callable[[], object]]:
+    """Run them in order: the checks read what the search writes."""
+    model, output = save_model(folder / "model", num_hidden_layers=layers), folder / "search"
+    short = {"samples": 2, "max_length": 32, "device": "cpu"}
+    calibrate = partial(kvcalib.calibrate, model, no_verify=True, **short)
+    return {
+        "calibrate --method amax": partial(calibrate, folder / "amax", method="amax"),
+        "calibrate --method search": partial(calibrate, output, method="search"),
+        "calibrate --align": partial(calibrate, folder / "align", align=True),
+        "verify --static": partial(kvcalib.verify, output, static=True),
+        "verify": partial(kvcalib.verify, output, **short),
+    }
+
+
+def cpu_seconds(layers: int) -> dict[str, float]:
+    seconds = {}
     with tempfile.TemporaryDirectory() as folder:
-        model = save_model(Path(folder, "model"), num_hidden_layers=layers)
-        start = time.process_time()
-        kvcalib.calibrate(model, Path(folder, "out"), samples=2, max_length=32, device="cpu")
-        return time.process_time() - start
+        for name, command in commands(Path(folder), layers).items():
+            start = time.process_time()
+            command()
+            seconds[name] = time.process_time() - start
+    return seconds
 
 
 def main() -> None:
     torch.set_num_threads(1)  # idle threads spin, which counts as CPU time
     cpu_seconds(2)  # pays for the imports
     shallow, deep = map(cpu_seconds, DEPTHS)
-    print(f"{DEPTHS[0]} layers: {shallow:.1f} s; {DEPTHS[1]} layers: {deep:.1f} s")
-    print(f"{DEPTHS[1] // DEPTHS[0]} times the layers take {deep / shallow:.1f} times as long")
+    print(f"{'CPU seconds, by layers':26}{DEPTHS[0]:9}{DEPTHS[1]:9}{'ratio':>7}")
+    for name in shallow:
+        print(f"{name:26}{shallow[name]:9.3f}{deep[name]:9.3f}{deep[name] / shallow[name]:7.1f}")
 
 
 if __name__ == "__main__":

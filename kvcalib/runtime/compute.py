@@ -10,6 +10,8 @@ from kvcalib.errors import DeviceError, OptionError
 
 # More buys no speed, and other work may share the GPU.
 _MOST_ACTIVATION_BYTES = 4 << 30
+# Only torch's CUDA allocator has a type for it. CUDA, the CPU allocator, mmap and cuBLAS say:
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,11 @@ def choose_compute(checkpoint: Checkpoint, device: str, dtype: str, local_rank: 
 
 def is_out_of_memory(error: BaseException) -> bool:
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or "can't allocate memory" in str(error)  # the CPU allocator's has no type
+    return typed or (isinstance(error, RuntimeError) and says_out_of_memory(str(error)))
+
+
+def says_out_of_memory(message: str) -> bool:
+    return any(words in message for words in _OUT_OF_MEMORY)
 
 
 def start_device(compute: Compute) -> None:
@@ -71,7 +77,7 @@ def start_device(compute: Compute) -> None:
     try:
         if compute.on_gpu:
             multiply_rate(compute)
-    except RuntimeError as error:
+    except Exception as error:  # torch also reports a failed start by assertion, among others
         cause = str(error).strip().partition("\n")[0]
         raise DeviceError(
             f"{compute.device} did not start: {cause}", "Check the driver, or use --device cpu."

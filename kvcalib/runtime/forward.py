@@ -70,15 +70,22 @@ class ForwardPass:
         self._streams: dict[Batch, dict[Hashable, _Stream]] = {}
         self._done = 0
 
-    def embed(self, batches: Sequence[Batch], streams: Sequence[Hashable], tokens: int) -> None:
+    def embed(
+        self,
+        batches: Sequence[Batch],
+        streams: Sequence[Hashable],
+        tokens: int,
+        ranks_on_node: int = 1,
+    ) -> None:
         """Make the first layer's input. `tokens` is the most that a batch may hold."""
         runner, weights, device = self.runner, self.runner.weights, self.runner.compute.device
         self._cleanup.enter_context(runner.running())
+        self._cleanup.callback(weights.close_shards)
         self._reader = self._cleanup.enter_context(ThreadPoolExecutor(1))
         self._upcoming = self._reader.submit(weights.read, weights.layer(0))
         outer = weights.outer(with_head=self._with_logits)
         self._cleanup.enter_context(weights.installed(outer, weights.read(outer)))
-        budget = offload_budget(runner.compute, tokens)
+        budget = offload_budget(runner.compute, tokens, ranks_on_node)
         with runner.explained():
             self._outer = OuterModel(runner.model, runner.layers, device)
             for batch in batches:

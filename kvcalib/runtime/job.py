@@ -89,7 +89,7 @@ class Job:
         with ExitStack() as cleanup:
             forward = ForwardPass(self.runner, stage, self.progress, logits, cleanup)
             if batches:  # there may be more ranks than rows
-                forward.embed(batches, streams, self.batch_tokens)
+                forward.embed(batches, streams, self.batch_tokens, self.ranks.local_size)
             yield forward
 
     def within_memory(

@@ -1,14 +1,15 @@
 """Move one part of a checkpoint's weights into the model at a time."""
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -19,9 +20,10 @@ from kvcalib.errors import MATCH_CONFIG, CheckpointError, UnsupportedError
 from kvcalib.weights import stored_weights
 from kvcalib.weights.activations import round_inputs
 
-from .compute import Compute
+from .compute import Compute, says_out_of_memory
 from .intercept import check_interceptable
 from .mask import STATIC_ONLY
+from .shard_reader import ShardReader
 from .weight_map import check_complete, place_weights
 
 _ATTENTION = re.compile(r"(?P<layers>.*?)\.(?P<index>\d+)\.\w+")
@@ -33,14 +35,13 @@ class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, model: Any, compute: Compute) -> None:
         self.checkpoint, self.model, self.compute = checkpoint, model, compute
         self.encoded = stored_weights(checkpoint)
+        self._shards = ShardReader(checkpoint, compute.device)
         self._upload_stream = torch.cuda.Stream(compute.device) if compute.on_gpu else None
         self._rules = get_model_conversion_mapping(model)
         self._expected = model.state_dict()
+        self._buffers = {name for name, _ in model.named_buffers()}
         self._places = place_weights(list(self.encoded), model, self._rules, self._expected)
-        self.attention_paths = {
-            layer: self._attention_path(module)
-            for layer, module in checkpoint.decoder.attention.items()
-        }
+        self.attention_paths = self._attention_paths()
         self.layers_path = next(iter(self.attention_paths.values())).rsplit(".", 2)[0]
         self.decoder_path = self.layers_path.rpartition(".")[0]
         head = model.get_output_embeddings()
@@ -72,16 +73,13 @@ class WeightLoader:
 
     def read(self, part: Iterable[str]) -> dict[str, Tensor]:
         """Bring a part's stored tensors to the device. Safe beside running work, on any thread."""
-        by_file = defaultdict(list)
-        for name in (stored for weight in part for stored in self.encoded[weight].parts):
-            by_file[str(self.checkpoint.weights[name].origin)].append(name)
-        folder, device = self.checkpoint.files.fetch(by_file), self.compute.device
-        stored: dict[str, Tensor] = {}
+        names = [stored for weight in part for stored in self.encoded[weight].parts]
         with self._upload_stream or nullcontext():
-            for file, names in by_file.items():
-                with safe_open(folder / file, "pt") as shard:
-                    stored |= {name: shard.get_tensor(name).to(device) for name in names}
-        return stored
+            return self._shards.read(names)
+
+    def close_shards(self) -> None:
+        """At the end of a pass, so that the next one reads the files afresh."""
+        self._shards.close()
 
     @contextmanager
     def installed(self, part: list[str], stored: dict[str, Tensor]) -> Iterator[None]:
@@ -130,13 +128,25 @@ class WeightLoader:
             dtype=self.compute.dtype,
             dtype_plan=self.model._get_dtype_plan(self.compute.dtype),
         )
-        report, _ = loading.convert_and_load_state_dict_in_model(self.model, tensors, config)
+        model = self._listing_only(names)
+        report, _ = loading.convert_and_load_state_dict_in_model(model, tensors, config)
         for name, trace in report.conversion_errors.items():
-            if "out of memory" in trace or "can't allocate memory" in trace:
+            if says_out_of_memory(trace):
                 raise torch.OutOfMemoryError(trace)  # transformers keeps only the text
             self._refuse_mismatch(f"the stored parts of {name} do not fit together")
         for name, got, due in sorted(report.mismatched_keys):
             self._check_shape(name, got, due)
+
+    def _listing_only(self, names: list[str]) -> Any:
+        """The model, with its modules shared, listing no tensors but those that `names` go into.
+
+        transformers' loader starts by listing a model's tensors: those of all layers, for each one.
+        """
+        targets = {t: self._expected[t] for name in names for t in self._places[name].targets}
+        buffers = {t: x for t, x in targets.items() if t in self._buffers}
+        model = copy.copy(self.model)
+        model.state_dict, model.named_buffers = targets.copy, buffers.items
+        return model
 
     def _wait_for_gpu(self) -> None:
         """Before freeing uploaded tensors: the side stream may overwrite their memory at once."""
@@ -154,9 +164,20 @@ class WeightLoader:
         is_buffer = name in module._buffers
         setattr(module, name, value if is_buffer else nn.Parameter(value, requires_grad=False))
 
-    def _attention_path(self, on_disk: str) -> str:
-        inside = (p.target for name, p in self._places.items() if name.startswith(f"{on_disk}."))
-        match = _ATTENTION.match(next((t for t in inside if t in self._expected), ""))
+    def _attention_paths(self) -> dict[int, str]:
+        """Each attention module's name in the model, going by where its first weight belongs."""
+        first_target: dict[str, str] = {}
+        for name, place in self._places.items():
+            if place.target in self._expected:
+                for module in accumulate(name.split(".")[:-1], "{}.{}".format):
+                    first_target.setdefault(module, place.target)
+        return {
+            layer: self._attention_path(on_disk, first_target.get(on_disk, ""))
+            for layer, on_disk in self.checkpoint.decoder.attention.items()
+        }
+
+    def _attention_path(self, on_disk: str, target: str) -> str:
+        match = _ATTENTION.match(target)
         if match is None:
             raise UnsupportedError(
                 f"{type(self.model).__name__} has no module for the weights of {on_disk}.",

@@ -64,9 +64,10 @@ def rebuild_buffers(model: Any, root: torch.nn.Module, device: torch.device) -> 
     for module, name in buffers.values():
         blank = torch.zeros_like(getattr(module, name), device="cpu")
         setattr(module, name, blank.fill_(torch.nan) if blank.is_floating_point() else blank)
+    owners = _owners(model)
     # Some models fill their layers' buffers when the decoder as a whole is initialised.
     for module in dict.fromkeys([*(module for module, _ in buffers.values()), root]):
-        _owner(model, module)._init_weights(module)
+        owners[module]._init_weights(module)
     for path, (module, name) in buffers.items():
         if getattr(module, name).isnan().any():
             raise UnsupportedError(
@@ -76,10 +77,10 @@ def rebuild_buffers(model: Any, root: torch.nn.Module, device: torch.device) -> 
         setattr(module, name, getattr(module, name).to(device))
 
 
-def _owner(model: Any, module: torch.nn.Module) -> Any:
-    """The innermost pretrained model around a module: only its initialiser knows that module."""
-    models = [m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)]
-    return next(m for m in reversed(models) if any(inner is module for inner in m.modules()))
+def _owners(model: Any) -> dict[torch.nn.Module, Any]:
+    """The innermost pretrained model around each module: only its initialiser knows that module."""
+    outermost_first = (m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
+    return {module: owner for owner in outermost_first for module in owner.modules()}
 
 
 def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

@@ -1,10 +1,8 @@
 """Where hidden states wait between layers: on the GPU, then in host memory, then on disk."""
 
-import mmap
 import os
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,6 +10,7 @@ from torch import Tensor
 from kvcalib.errors import OutputError
 
 from .compute import Compute
+from .host_memory import available_bytes
 
 _GPU_SHARE = 0.35  # the rest is for two layers' weights and one batch's activations
 _HOST_SHARE = 0.5
@@ -35,21 +34,15 @@ class OffloadBudget:
         return _on_disk(tensor)
 
 
-def offload_budget(compute: Compute, batch_tokens: int) -> OffloadBudget:
-    """A run that had to lower its batch size also keeps less in memory."""
+def offload_budget(compute: Compute, batch_tokens: int, ranks_on_node: int) -> OffloadBudget:
+    """A run that had to lower its batch size also keeps less in memory.
+
+    The ranks of a node all see the same free host memory, so they split one budget.
+    """
     share = min(1.0, batch_tokens / compute.most_batch_tokens)
     gpu_bytes = compute.free_bytes() * _GPU_SHARE * share if compute.on_gpu else 0
-    return OffloadBudget(int(gpu_bytes), int(_host_bytes_available() * _HOST_SHARE * share))
-
-
-def _host_bytes_available() -> int:
-    """What the kernel could hand out, within this container's limit if it has one."""
-    meminfo, limit = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
-    if not meminfo.exists():
-        return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
-    available = int(meminfo.read_text().partition("MemAvailable:")[2].split()[0]) * 1024
-    allowed = limit.read_text().strip() if limit.exists() else "max"
-    return min(available, int(allowed)) if allowed.isdigit() else available
+    host_bytes = available_bytes() * _HOST_SHARE * share / ranks_on_node
+    return OffloadBudget(int(gpu_bytes), int(host_bytes))
 
 
 def _on_disk(tensor: Tensor) -> Tensor:

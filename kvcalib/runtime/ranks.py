@@ -19,11 +19,15 @@ _TIMEOUT = timedelta(hours=6)  # the leader may have a whole checkpoint to downl
 
 @dataclass(frozen=True)
 class Ranks:
-    """Rank 0 is the leader. `exchange` takes each rank's object, and gives all of them to each."""
+    """Rank 0 is the leader. `exchange` takes each rank's object, and gives all of them to each.
+
+    `local_rank` and `local_size` count the ranks on this node.
+    """
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    local_size: int = 1
     exchange: Callable[[Any], list[Any]] = lambda own: [own]
 
     @property
@@ -83,7 +87,8 @@ def joined() -> Iterator[Ranks]:
         distributed.all_gather_object(everyone, own, group)
         return everyone
 
+    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     try:
-        yield Ranks(distributed.get_rank(), size, int(os.environ["LOCAL_RANK"]), exchange)
+        yield Ranks(distributed.get_rank(), size, local_rank, local_size, exchange)
     finally:
         distributed.destroy_process_group(group)

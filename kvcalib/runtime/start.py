@@ -19,11 +19,19 @@ if TYPE_CHECKING:
 def starting_device(
     checkpoint: Checkpoint, options: RunOptions, ranks: Ranks
 ) -> Iterator["Compute"]:
-    """Import the model's stage inside the block: CUDA starts while transformers is imported."""
+    """Import the model's stage inside the block: CUDA starts while transformers is imported.
+
+    Only the leader prints, so a device that fails on any rank raises on all.
+    """
     with gc_paused(), ThreadPoolExecutor(1) as pool:
         from .compute import choose_compute, start_device
 
-        compute = choose_compute(checkpoint, options.device, options.dtype, ranks.local_rank)
+        choice = (checkpoint, options.device, options.dtype, ranks.local_rank)
+        compute = ranks.gather(choose_compute, *choice)[ranks.rank]
         started = pool.submit(start_device, compute)
-        yield compute
-    started.result()
+        try:
+            yield compute
+        except Exception:
+            started.result()  # a broken device may well be what broke the import
+            raise
+    ranks.gather(started.result)

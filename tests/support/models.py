@@ -1,77 +1,11 @@
-"""Real architectures made tiny, with random weights, saved as real files."""
+"""The benchmarks' tiny models, and a way to edit a saved model's JSON."""
 
 import json
 from pathlib import Path
 
-import torch
-import transformers
-from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from benchmarks.tiny_models import edit_tensors, save_model, save_tokenizer
 
-SIZES = {
-    "vocab_size": 264,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.05,
-    "bos_token_id": 256,
-    "eos_token_id": 257,
-    "pad_token_id": None,
-}
-FAMILIES = {
-    "llama": SIZES,
-    "mistral": SIZES | {"sliding_window": 24},
-    "qwen2": SIZES,
-    "qwen3": SIZES,
-    "gpt2": {
-        "vocab_size": 264,
-        "n_embd": 128,
-        "n_layer": 2,
-        "n_head": 4,
-        "n_positions": 512,
-        "initializer_range": 0.05,
-        "bos_token_id": 256,
-        "eos_token_id": 257,
-    },
-}
-CHAT_TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
-
-
-def save_tokenizer(folder, chat_template=CHAT_TEMPLATE):
-    """One token a byte, after a BOS."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(["<s>", "</s>"])
-    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=chat_template
-    ).save_pretrained(folder)
-
-
-def save_model(folder, model_type="llama", *, dtype=torch.bfloat16, seed=0, **overrides):
-    """Save a two-layer model of any transformers `model_type`; `overrides` go to its config."""
-    settings = FAMILIES.get(model_type, SIZES) | overrides
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model.save_pretrained(folder)
-    save_tokenizer(folder)
-    return Path(folder)
-
-
-def edit_tensors(file, change):
-    """Call `change` on a shard's tensors and save them as a new file, never through a link."""
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    change(tensors)
-    Path(file).unlink()
-    save_file(tensors, file, metadata={"format": "pt"})
+__all__ = ["edit_json", "edit_tensors", "save_model", "save_tokenizer"]
 
 
 def edit_json(file, change):

@@ -1,0 +1,43 @@
+"""Read tensors from a checkpoint's shards, without opening a shard again for each small read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from kvcalib.checkpoint.contents import Checkpoint
+
+_MOST_MAPPED_BYTES = 64 << 20
+
+
+class ShardReader:
+    """Opening a shard parses its whole header, which may list every layer. But an open shard keeps
+    all that was read from it mapped, so shards stay open only until that amounts to something.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        self._open: dict[str, Any] = {}
+        self._mapped_bytes = 0
+
+    def read(self, names: Sequence[str]) -> dict[str, Tensor]:
+        files = {name: str(self._checkpoint.weights[name].origin) for name in names}
+        shards = self._opened(set(files.values()))
+        tensors = {name: shards[files[name]].get_tensor(name).to(self._device) for name in names}
+        self._mapped_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self.close()
+        return tensors
+
+    def close(self) -> None:
+        """A shard is unmapped once its tensors, and any read on another thread, are gone too."""
+        self._open, self._mapped_bytes = {}, 0
+
+    def _opened(self, files: set[str]) -> dict[str, Any]:
+        shards, folder = self._open, self._checkpoint.files.fetch(files)
+        for file in files:
+            if file not in shards:
+                shards[file] = safe_open(folder / file, "pt")
+        return shards
