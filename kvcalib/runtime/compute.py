@@ -11,7 +11,12 @@ from kvcalib.errors import DeviceError, OptionError
 # More buys no speed, and other work may share the GPU.
 _MOST_ACTIVATION_BYTES = 4 << 30
 # Only torch's CUDA allocator has a type for it. CUDA, the CPU allocator, mmap and cuBLAS say:
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Cannot allocate memory", "ALLOC_FAILED")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "ALLOC_FAILED",
+)
 
 
 @dataclass(frozen=True)

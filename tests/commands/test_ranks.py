@@ -11,7 +11,7 @@ import kvcalib
 from tests.support.runs import write_rows, written_scales
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, program=("-m", "kvcalib")):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     rendezvous = [
         "--rdzv-backend",
@@ -24,8 +24,7 @@ def torchrun(*arguments):
     command = [
         *launcher,
         *rendezvous,
-        "-m",
-        "kvcalib",
+        *program,
         *map(str, arguments),
         "--device",
         "cpu",
@@ -61,3 +60,53 @@ def test_two_ranks_measure_the_same_as_one(sound, tmp_path):
     assert two["tokens"] == one.tokens == sum(band["tokens"] for band in two["positions"])
     assert two["kl"] == pytest.approx(one.kl, rel=0.02)
     assert two["kl_interval"] == pytest.approx(one.kl_interval, rel=0.1)
+
+
+# A host with 1 GB free, whose second rank has a device that does not start.
+ON_A_FAULTY_NODE = """
+import json, sys
+import torch
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.errors import DeviceError
+from kvcalib.options import VerifyOptions
+from kvcalib.runtime import compute, offload
+from kvcalib.runtime.ranks import joined
+from kvcalib.runtime.start import starting_device
+
+def start_device(_):
+    if ranks.rank == 1:
+        raise DeviceError("cuda:1 did not start")
+
+def host_budget():
+    cpu = compute.Compute(torch.device("cpu"), torch.float32)
+    return offload.offload_budget(cpu, cpu.most_batch_tokens, ranks.local_size).host_bytes
+
+def start():
+    options = VerifyOptions(checkpoint=sys.argv[1], device="cpu")
+    try:
+        with starting_device(open_checkpoint(sys.argv[1]), options, ranks):
+            pass
+    except DeviceError as error:
+        return str(error)
+
+compute.start_device, offload.available_bytes = start_device, lambda: 10**9
+with joined() as ranks:
+    seen = {"budgets": ranks.gather(host_budget), "errors": ranks.gather(start)}
+    if ranks.leads:
+        print(json.dumps(seen))
+"""
+
+
+@pytest.fixture(scope="module")
+def faulty_node(tiny_llama, tmp_path_factory):
+    script = tmp_path_factory.mktemp("node") / "node.py"
+    script.write_text(ON_A_FAULTY_NODE)
+    return torchrun(tiny_llama, program=[str(script)])
+
+
+def test_the_ranks_of_a_node_share_half_its_free_memory(faulty_node):
+    assert faulty_node["budgets"] == [250_000_000, 250_000_000]
+
+
+def test_the_leader_hears_of_another_ranks_failed_device(faulty_node):
+    assert faulty_node["errors"] == ["cuda:1 did not start"] * 2

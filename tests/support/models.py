@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from benchmarks.tiny_models import edit_tensors, save_model, save_tokenizer
+from benchmarks.tiny_models import SIZES, edit_tensors, save_model, save_tokenizer
 
-__all__ = ["edit_json", "edit_tensors", "save_model", "save_tokenizer"]
+__all__ = ["SIZES", "edit_json", "edit_tensors", "save_model", "save_tokenizer"]
 
 
 def edit_json(file, change):
