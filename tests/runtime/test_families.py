@@ -329,3 +329,26 @@ def test_nothing_prints_and_no_setting_stays_changed(name, case, tmp_path, capfd
         kvcalib.calibrate(source, tmp_path / "output", data=data, samples=1, **QUICK)
         assert settings() == before
     assert (*capfd.readouterr(), warned, logged.handle.mock_calls) == ("", "", [], [])
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.wrapper])
+def test_a_vision_tower_is_never_loaded(name, case):
+    source, loaded, read = case(name).source, set(), WeightLoader.read
+    with mock.patch.object(
+        WeightLoader, "read", lambda self, part: loaded.update(part) or read(self, part)
+    ):
+        runner_logits(source)
+    tower = {key for key in load_file(source / WEIGHTS) if "vision" in key or "visual" in key}
+    assert tower and loaded and not tower & loaded
+
+
+def test_rope_that_switches_with_length_follows_a_batchs_longest_row(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 18}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "factor": 4.0}
+    source = save_family(tmp_path, FAMILIES["llama3"], rope_parameters=rope)
+    long, model = list(range(20)), load_stock(source)
+    short = runner_logits(source, [long, long[:17]])[20:]
+    with torch.no_grad():
+        in_long, alone = (model(torch.tensor([row])).logits[0, :17] for row in (long, long[:17]))
+    torch.testing.assert_close(short, in_long, atol=5e-5, rtol=0)
+    assert (short - alone).abs().max() > 1e-2

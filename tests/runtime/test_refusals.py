@@ -328,3 +328,15 @@ def test_remote_code_runs_with_the_flag_and_reaches_the_output(own_model, sound,
     expected = stock_logits(load_stock(source, trust_remote_code=True))
     ours = runner_logits(result.output, trust_remote_code=True)
     torch.testing.assert_close(ours, expected, atol=5e-5, rtol=0)
+
+
+def test_a_model_that_runs_its_vision_weights_on_text_is_refused(refusal, tmp_path, monkeypatch):
+    source = save_family(tmp_path / "source", FAMILIES["gemma3_multimodal"])
+    forward = transformers.Gemma3Model.forward
+
+    def with_projector(self, *args, **kwargs):
+        self.multi_modal_projector(torch.ones(1))
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(transformers.Gemma3Model, "forward", with_projector)
+    assert "outside its text decoder" in str(refusal(source, UnsupportedError))
