@@ -44,12 +44,15 @@ def lines_run(work):
 
 
 def faster_than_linear(shallow, deep):
-    """Four times the layers take 4 times the lines or, if quadratic, up to 16."""
+    """Four times the layers take 4 times the lines or, if quadratic, up to 16.
+
+    The two models draw different findings, so some functions run for only one.
+    """
     assert deep.total() > 1.5 * shallow.total()  # the counter sees the layers
     return {
         f"{code.co_filename}:{code.co_firstlineno} {code.co_name}": (shallow[code], lines)
         for code, lines in deep.items()
-        if lines > 2 * DEEP / SHALLOW * max(shallow[code], 10)
+        if code in shallow and lines > 2 * DEEP / SHALLOW * max(shallow[code], 10)
     }
 
 
