@@ -9,7 +9,7 @@ from .content import Content
 from .messages import REASONING_KEYS, Chat, Message, reasoning_of
 from .records import ANSWERS, CONTEXTS, HISTORY, PROMPTS, REASONING, SYSTEMS
 
-MAX_MESSAGES = 4096  # a template that drops a kind of message shows it long before this
+MAX_MESSAGES = 4096  # keeps a huge row cheap; later messages are almost always cut off
 _COLUMNS = {
     **dict.fromkeys((*PROMPTS, *CONTEXTS), "prompts"),
     **dict.fromkeys(ANSWERS, "answers"),

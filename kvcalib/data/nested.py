@@ -72,8 +72,8 @@ def _open_request(record: Record) -> tuple[Record, str | None]:
     fields = {name: value for name, value in body.items() if value is not None}
     if "messages" in fields or not fields.keys() & {"prompt", "input"}:
         return replace(record, where=where, fields=body), None
-    if "input" in fields and "instructions" in fields:  # the Responses API
+    if "input" in fields and fields.keys() & {"instructions", "tools"}:  # the Responses API
         said = fields["input"]
         turns = [{"role": "user", "content": said}] if isinstance(said, str) else said
-        fields |= {"input": turns, "system": fields["instructions"]}
+        fields |= {"input": turns, "system": fields.get("instructions")}
     return replace(record, where=where, fields=fields), "input" if "input" in fields else "prompt"

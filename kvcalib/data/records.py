@@ -78,6 +78,8 @@ def columns_to_load(where: str, names: tuple[str, ...], text_column: str | None)
     """The others may hold images or audio, which are slow to read."""
     if text_column or REQUEST not in names:
         return list(dict.fromkeys(find_columns(where, names, text_column).values()))
+    if not has_content_column(where, names, None):
+        return list(names)  # a batch file, or one to refuse with all its columns' names
     known = {name for found in _matches(names, None).values() for name in found}
     return [name for name in names if name in known or name in (REQUEST, "custom_id")]
 
