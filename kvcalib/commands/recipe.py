@@ -116,7 +116,7 @@ def _parse_yaml(name: str, content: bytes) -> dict[str, Any]:
                 raise OptionError(f"{name} has a YAML alias or tag.", "Write the plain value.")
         root, loader = yaml.compose(content, Loader), Loader("")
         if not isinstance(root, yaml.MappingNode):
-            raise OptionError(f"{name} holds no options.", _LAYOUT)
+            raise OptionError(f"{name} holds no options.", _layout_fix(content))
         pairs = [[loader.construct_document(node) for node in pair] for pair in root.value]
         return unique_keys([(str(key), value) for key, value in pairs])
     except yaml.reader.ReaderError as error:
@@ -125,7 +125,14 @@ def _parse_yaml(name: str, content: bytes) -> dict[str, Any]:
         ) from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise OptionError(f"{name} is not a valid recipe: {cause}", _LAYOUT) from error
+        raise OptionError(f"{name} is not a valid recipe: {cause}", _layout_fix(content)) from error
+
+
+def _layout_fix(content: bytes) -> str:
+    """Text pasted from a web page may hold a space that looks plain, and is a letter to YAML."""
+    before, found, _ = content.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f"Line {line} has a no-break space: type a plain one. {_LAYOUT}" if found else _LAYOUT
 
 
 def _validated(name: str, items: Iterable[tuple[str, Any]]) -> Recipe:

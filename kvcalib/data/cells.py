@@ -10,15 +10,7 @@ import numpy as np
 from kvcalib.errors import DataError
 
 from .json_files import parse_json
-from .records import (
-    ANSWERS,
-    HISTORY,
-    PROMPTS,
-    REASONING,
-    Record,
-    is_blank,
-    without_nulls,
-)
+from .records import ANSWERS, HISTORY, PROMPTS, REASONING, Record, is_blank, without_nulls
 from .rows import Row
 
 _ID_LIST = re.compile(r"\s*\[\s*-?\d[-\d,\s]*\]\s*")
@@ -51,15 +43,7 @@ def as_ids(where: str, name: str, items: list[Any], mask: Any) -> Row:
         ids = np.array(items, np.int32)
     except OverflowError as error:
         raise DataError(f"{where}: {name} has a number too large for a token id.", fix) from error
-    if mask is None:
-        return ids
-    mask = as_list(where, "attention_mask", mask)
-    if len(mask) != len(ids) or mask.count(1) + mask.count(0) != len(ids):
-        raise DataError(
-            f"{where}: attention_mask is not a 0 or a 1 for each of the {len(ids):,} ids.",
-            "Correct the mask, or remove it along with the padding.",
-        )
-    return ids[np.array(mask, bool)] if 0 in mask else ids
+    return ids if mask is None else _unpadded(where, ids, as_list(where, "attention_mask", mask))
 
 
 def as_text(where: str, name: str, value: Any) -> str:
@@ -93,6 +77,16 @@ def holds_list(record: Record, value: Any) -> bool:
 def is_csv_chat(record: Record, value: Any) -> bool:
     """CSV has no lists, so its cells spell them in JSON."""
     return record.storage == "csv" and isinstance(value, str) and _spells_messages(value)
+
+
+def _unpadded(where: str, ids: Row, mask: list[Any]) -> Row:
+    fix = "Give a 0 or a 1 for each id, or remove the mask along with the padding."
+    if len(mask) != len(ids):
+        raise DataError(f"{where}: attention_mask is {len(mask):,} long, not {len(ids):,}.", fix)
+    if mask.count(1) + mask.count(0) != len(ids):
+        wrong = next(item for item in mask if item not in (0, 1))
+        raise DataError(f"{where}: attention_mask holds {wrong!r:.40}.", fix)
+    return ids[np.array(mask, bool)] if 0 in mask else ids
 
 
 def _spells_messages(text: str) -> bool:

@@ -1,11 +1,10 @@
-import csv
-import io
 import json
 
 import pyarrow.parquet
 import pytest
 
-USER, ASSISTANT = {"role": "user", "content": "a\nb"}, {"role": "assistant", "content": "c"}
+from tests.data.samples import ASSISTANT, BATCH, CHAT, USER, as_csv
+
 PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
 TOOLS = (
     "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
@@ -123,6 +122,8 @@ def test_ids_are_used_as_given_less_their_padding(read, save):
         ({"input_ids": [[1, 2]]}, "flat list"),
         ({"input_ids": [1, 2], "attention_mask": [1]}, "attention_mask"),
         ({"input_ids": [1, 2], "attention_mask": [1, "0"]}, "attention_mask"),
+        ({"input_ids": [1, 2], "attention_mask": [1, None]}, "attention_mask holds None"),
+        ({"input_ids": [1], "attention_mask": [1, 0]}, "attention_mask is 2 long, not 1"),
         ({"text": 7}, "not text"),
         ({"text": ["a"]}, "not text"),
         ({"text": "\ud83d"}, "surrogate"),
@@ -140,13 +141,6 @@ def test_a_wrong_row_is_named_by_its_line(row, cause, save, refusal):
     assert "rows.jsonl, line 2" in message and cause in message
 
 
-def as_csv(row):
-    stream = io.StringIO()
-    cells = [value if isinstance(value, str) else json.dumps(value) for value in row.values()]
-    csv.writer(stream).writerows([row, cells])
-    return stream.getvalue()
-
-
 @pytest.fixture(params=["jsonl", "csv", "parquet"])
 def stored(request, save, tmp_path):
     """One row in each format."""
@@ -161,9 +155,7 @@ def stored(request, save, tmp_path):
 
 
 SYSTEM = {"role": "system", "content": "s"}
-CHAT = "<s>[user] a\nb\n[assistant] c\n"
 WITH_SYSTEM = CHAT.replace("<s>", "<s>[system] s\n")
-BATCH = {"custom_id": "1", "method": "POST", "url": "/v1/..."}
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import subprocess
 import sys
 import tempfile
 
-import pyarrow
 import pytest
 
 from kvcalib.data.records import MAX_ROW
 from kvcalib.errors import DataError
+from tests.data.samples import zstd
 
 datasets = pytest.importorskip("datasets")
 
@@ -33,10 +33,6 @@ def table(header=("id", "text"), rows=None, **dialect):
 
 def windows(text):
     return "\ufeff" + text.replace("\n", "\r\n")
-
-
-def zstd(content):
-    return pyarrow.compress(content, "zstd", asbytes=True)
 
 
 SAVED_AS = {
