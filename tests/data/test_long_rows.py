@@ -54,7 +54,7 @@ def shapes(text, size):
         "one message": {"messages": turns([text])},
         "many messages": {"messages": turns(pieces)},
         "pair": {"prompt": text[: len(text) // 2], "response": text[len(text) // 2 :]},
-        "tools": {"messages": turns(["Hello"]), "tools": [{"name": "f", "description": text}]},
+        "tools": {"messages": turns(["Hi! " * 99]), "tools": [{"name": "f", "description": text}]},
     }
 
 
