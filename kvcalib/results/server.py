@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ServerGap:
-    """How far a server is from the unquantised model after one kind of prompt, in nats.
+    """How far a server is from the unquantised model in one part of the live check, in nats.
 
-    `gap` is the server's and `own_gap` that of our fp8 path. `measure` says what was compared: by
-    default, the mean absolute difference in the generated tokens' log-probabilities.
+    `prompts` names the part: a kind of prompt, or a band of positions. `gap` is the server's and
+    `own_gap` that of our fp8 path. `measure` says what was compared: by default, the mean absolute
+    difference in the generated tokens' log-probabilities. docs/live.md describes the others.
     """
 
     prompts: str
@@ -29,3 +30,4 @@ class ServerInfo:
     version: str | None = None
     cache_dtype: str | None = None
     cache_tokens: int | None = None
+    engine: str | None = None

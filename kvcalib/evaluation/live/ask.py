@@ -1,66 +1,62 @@
-"""Have the server continue held-out prompts of the kinds that take different paths through it."""
+"""Put the prompts to the server, and collect its answers."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.pool import ThreadPool
 
-import numpy as np
-
-from kvcalib.data.rows import Row, Rows
+from kvcalib.data.rows import Rows
 from kvcalib.errors import DataError, ServerError
-from kvcalib.progress import Note
+from kvcalib.progress import Note, Step
+from kvcalib.results import ServerInfo
 from kvcalib.runtime.job import Job
 
-from .client import Completion, connect
+from .client import Server, connect
+from .prompts import Question, make_questions
+from .published import server_info
+from .replies import Completion
 
-NEW_TOKENS = 64
-_SHORT_PROMPTS = 6
-_SHORT_TOKENS = 96
-_PREFIX_TOKENS = 512
+NEW_TOKENS = 32
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
-class Answer:
-    kind: str
-    prompt: Row
-    completion: Completion
+class Answers:
+    info: ServerInfo
+    completions: dict[Question, Completion]
+    longest_row: int
 
 
-def ask_server(url: str, served_model: str | None, job: Job, rows: Rows) -> list[Answer]:
-    decoder = job.checkpoint.decoder
+def ask_server(url: str, served_model: str | None, job: Job, rows: Rows) -> Answers:
     new_tokens = min(NEW_TOKENS, rows.longest // 4)
     if new_tokens < 8:
         raise DataError("The live check needs a row of at least 32 tokens.", "Give longer rows.")
-    with connect(url) as server, ThreadPoolExecutor(_SHORT_PROMPTS + 2) as pool:
+    groups = make_questions(rows, new_tokens)
+    questions = [question for group in groups for question in group]
+    # Unlike an executor, this pool does not wait for its threads, so Ctrl-C ends a hung request.
+    with connect(url) as server, ThreadPool(_AT_ONCE) as pool:
         model = served_model or server.only_model()
-        job.progress(Note(f"Asking {server.url} for {new_tokens} tokens after each prompt."))
-
-        def ask(request: tuple[str, Row]) -> Answer:
-            completion = server.complete(model, request[1].tolist(), new_tokens)
-            if not all(0 <= token < decoder.vocab_size for token in completion.token_ids):
-                raise ServerError("The server's token ids are not this model's.", "Check the URL.")
-            if not new_tokens // 2 <= len(completion.token_ids) <= new_tokens:
-                raise ServerError(
-                    f"The server gave {len(completion.token_ids)} tokens where {new_tokens} were "
-                    "asked for, so its decoding cannot be judged.",
-                    "The server must honour max_tokens and ignore_eos.",
-                )
-            return Answer(*request, completion)
-
-        *together, follower = _prompts(rows, rows.longest - new_tokens)
-        # Sent together, they are batched. The last waits, so that it finds its prefix cached.
-        return [*pool.map(ask, together), ask(follower)]
+        job.progress(Note(f"Sending {len(questions)} prompts to {server.url}."))
+        ask = partial(_ask, server, model, job.checkpoint.decoder.vocab_size)
+        answered = {}
+        for group in groups:
+            for question, completion in pool.imap_unordered(ask, group):
+                answered[question] = completion
+                job.progress(Step("Asking the server", len(answered), len(questions)))
+        in_order = {question: answered[question] for question in questions}
+        return Answers(server_info(server, model), in_order, rows.longest)
 
 
-def _prompts(rows: Rows, room: int) -> list[tuple[str, Row]]:
-    """No prompt exceeds `room`. The last two share a prefix, and then differ."""
-    ordered = sorted(rows.rows, key=len, reverse=True)
-    longest, other = ordered[0], ordered[min(1, len(ordered) - 1)]
-    short = [
-        ("short", row[: min(_SHORT_TOKENS + 7 * number, room)])
-        for number, row in enumerate(ordered[-_SHORT_PROMPTS:])
-    ]
-    prefix = other[: min(_PREFIX_TOKENS, room * 3 // 4)]
-    ending = min(room - len(prefix), 24)
-    endings = (longest[-ending:], longest[-2 * ending : -ending])
-    shared = [("shared prefix", np.concatenate([prefix, ending])) for ending in endings]
-    return [*short, ("long", longest[:room]), *shared]
+def _ask(
+    server: Server, model: str, vocab_size: int, question: Question
+) -> tuple[Question, Completion]:
+    asked = question.new_tokens
+    completion = server.complete(model, question.prompt.tolist(), asked)
+    if not all(0 <= token < vocab_size for step in completion.listed for token in step):
+        raise ServerError("The server's token ids are not this model's.", "Check the URL.")
+    if not asked / 2 <= len(completion.token_ids) <= asked:
+        raise ServerError(
+            f"The server gave {len(completion.token_ids)} tokens where {asked} were asked for, so "
+            "its decoding cannot be judged.",
+            "The server must honour max_tokens and ignore_eos.",
+        )
+    return question, completion

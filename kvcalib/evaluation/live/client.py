@@ -1,101 +1,175 @@
-"""The two calls of the OpenAI protocol that the live check needs."""
+"""The calls that the live check makes, all to the one server that the user named."""
 
+import json
 import os
+import random
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import sleep
 from typing import Any
 
 import httpx
 
 from kvcalib.errors import OptionError, ServerError
 
+from .replies import Completion, read_completion
+
 KEY_VARIABLES = ("KVCALIB_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY")
 TIMEOUT = httpx.Timeout(300.0, connect=10.0)
+MOST_BYTES = 32 << 20
+BACK_OFF = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # seconds before each retry
+LONGEST_WAIT = 30.0
+
+_PUBLISHED_TIMEOUT = 5.0
+_BUSY = (429, 502, 503, 504)
+_INVALID = (400, 422)
+_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+# How many of each step's likeliest tokens to ask for: vLLM's default limit, OpenAI's, and none.
+_LISTED = (20, 5, 0)
+_EXTRA_FIELDS = {
+    "repetition_penalty": 1.0,  # a model's generation_config.json may otherwise turn one on
+    "ignore_eos": True,
+    "return_token_ids": True,
+    "return_tokens_as_token_ids": True,
+}
+_MUST_SUPPORT = (
+    "The server must take prompts as token ids, and support logprobs, ignore_eos and "
+    "return_token_ids, as vLLM and SGLang do. trtllm-serve does not: leave out --server."
+)
 
 
 @dataclass(frozen=True)
-class Completion:
-    token_ids: list[int]
-    logprobs: list[float]
+class _Response:
+    status: int
+    retry_after: str
+    body: bytes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Server:
+    """It learns two things from refusals: that the key is needed, and how much may be listed."""
+
     url: str
     client: httpx.Client
     key: str = field(repr=False)
+    sends_key: bool
+    most_listed: int = _LISTED[0]
 
     def only_model(self) -> str:
-        reply = self._call("GET", "models")
-        try:
-            (model,) = reply["data"]
-            return str(model["id"])
-        except (KeyError, TypeError, ValueError):
-            fix = "Name the model with --served-model."
-            raise self._error("does not list exactly one model.", fix) from None
+        match self._json("models", self._call("models")):
+            case {"data": [{"id": str(name)}]}:
+                return name
+        raise self._error("does not list exactly one model.", "Name the model with --served-model.")
 
     def complete(self, model: str, prompt: Sequence[int], tokens: int) -> Completion:
         """Generate greedily. Token ids travel both ways, so no tokenizer can come between."""
         request = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-        # A model's generation_config.json may otherwise turn on a penalty.
-        request |= {"repetition_penalty": 1.0, "ignore_eos": True, "logprobs": 0}
-        request |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        reply = self._call("POST", "completions", request)
+        for listed in _LISTED[_LISTED.index(self.most_listed) :]:
+            response = self._call("completions", request | _EXTRA_FIELDS | {"logprobs": listed})
+            if response.status not in _INVALID:
+                self.most_listed = min(self.most_listed, listed)
+                break
+        else:
+            if refused := [name for name in _EXTRA_FIELDS if name.encode() in response.body]:
+                fault = f"refuses a request with {', '.join(refused)}: {_text(response)}"
+                raise self._error(fault, _MUST_SUPPORT)
         try:
-            choice = reply["choices"][0]
-            spelled = choice["logprobs"].get("tokens") or ()
-            ids = choice.get("token_ids") or [t.partition("token_id:")[2] for t in spelled]
-            # A server that computes NaN may have to send it as null.
-            pairs = zip(ids, choice["logprobs"]["token_logprobs"], strict=True)
-            scored = [(int(token), float("nan" if p is None else p)) for token, p in pairs]
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError):
-            fix = "The server must honour logprobs, and return_token_ids as vLLM does."
-            raise self._error("gave no token ids with log-probabilities.", fix) from None
-        return Completion([token for token, _ in scored], [p for _, p in scored])
+            return read_completion(self._json("completions", response))
+        except ValueError as error:
+            fault = f"gave no token ids with log-probabilities ({error})."
+            raise self._error(fault, _MUST_SUPPORT) from None
 
-    def _call(self, method: str, path: str, body: object = None) -> Any:
+    def published(self, path: str) -> str:
+        """A page beside /v1 that the server need not have. Empty if it does not."""
         try:
-            response = self.client.request(method, f"{self.url}/{path}", json=body)
-        except httpx.HTTPError as error:
-            fault = f"did not answer: {type(error).__name__}: {error}"
-            raise self._error(fault, "Check the URL, and that the server is ready.") from None
-        status = response.status_code
+            response = self._send(f"{self.url.removesuffix('/v1')}/{path}", _PUBLISHED_TIMEOUT)
+        except (httpx.HTTPError, ServerError):
+            return ""
+        return self._hidden(_text(response)) if response.status == 200 else ""
+
+    def _call(self, path: str, body: object = None) -> _Response:
+        had_key = self.sends_key
+        response = self._with_retries(path, body)
+        if response.status == 401 and self.key and not had_key:
+            self.sends_key = True
+            return self._with_retries(path, body)
+        return response
+
+    def _with_retries(self, path: str, body: object) -> _Response:
+        waits = list(BACK_OFF)
+        while True:
+            asked = 0.0
+            try:
+                response = self._send(f"{self.url}/{path}", TIMEOUT, body)
+                if response.status not in _BUSY or not waits:
+                    return response
+                asked = float(response.retry_after) if response.retry_after.isdecimal() else 0.0
+            except httpx.HTTPError as error:
+                if not isinstance(error, _DROPPED) or not waits:
+                    fault = f"did not answer: {type(error).__name__}: {error}"
+                    fix = "Check the URL, and that the server is ready."
+                    raise self._error(fault, fix) from None
+            # Requests that were turned away together should not come back together.
+            sleep(min(LONGEST_WAIT, max(asked, waits.pop(0) * random.uniform(1, 1.5))))
+
+    def _send(self, url: str, timeout: httpx.Timeout | float, body: object = None) -> _Response:
+        headers = {"Authorization": f"Bearer {self.key}"} if self.sends_key else {}
+        method, data = "GET" if body is None else "POST", bytearray()
+        with self.client.stream(method, url, json=body, headers=headers, timeout=timeout) as reply:
+            for chunk in reply.iter_raw():
+                data += chunk
+                if len(data) > MOST_BYTES:
+                    fault = f"sent a reply of more than {MOST_BYTES >> 20} MiB."
+                    raise self._error(fault, "Check the URL.")
+            return _Response(reply.status_code, reply.headers.get("Retry-After", ""), bytes(data))
+
+    def _json(self, path: str, response: _Response) -> Any:
+        status = response.status
         if 300 <= status < 400:
-            raise self._error(
-                f"redirects ({status}), which is not followed.", "Give the final URL."
-            )
+            fault = f"redirects ({status}), which is not followed."
+            raise self._error(fault, "Give the final URL.")
         if status in (401, 403):
             raise self._error(f"refused the request ({status}).", f"Set {KEY_VARIABLES[0]}.")
+        if status in _BUSY:
+            fault = f"still answered {status} after {len(BACK_OFF)} retries: {_text(response)}"
+            raise self._error(fault, "Try again when it is ready, and less busy.")
         if status != 200:
             fix = "Check the URL and --served-model. If a prompt is too long, lower --max-length."
-            raise self._error(f"answered {status} to /{path}: {response.text}", fix)
+            raise self._error(f"answered {status} to /{path}: {_text(response)}", fix)
         try:
-            return response.json()
-        except ValueError:
+            return json.loads(response.body)
+        except (ValueError, RecursionError):
             raise self._error(f"did not answer /{path} in JSON.", "Check the URL.") from None
 
     def _error(self, fault: str, fix: str) -> ServerError:
+        return ServerError(f"The server at {self.url} {self._hidden(fault)[:400]}", fix)
+
+    def _hidden(self, text: str) -> str:
         """A server's reply may echo the key."""
-        hidden = fault.replace(self.key, "[key]") if self.key else fault
-        return ServerError(f"The server at {self.url} {hidden[:400]}", fix)
+        return text.replace(self.key, "[key]") if self.sends_key else text
+
+
+def _text(response: _Response) -> str:
+    return response.body.decode(errors="replace")
 
 
 @contextmanager
 def connect(address: str) -> Iterator[Server]:
     url = _base_url(address)
-    key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), "").strip()
+    variable = next((name for name in KEY_VARIABLES if os.environ.get(name, "").strip()), None)
+    key = os.environ[variable].strip() if variable else ""
     if not (key.isascii() and key.isprintable()):
         raise OptionError("The API key has a character that no header can carry.", "Correct it.")
     with httpx.Client(
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=TIMEOUT,
+        headers={"Accept-Encoding": "identity"},  # so that a reply's size is what arrives
         follow_redirects=False,
         trust_env=False,  # a proxy would be a second host
         verify=ssl.create_default_context(),
     ) as client:
-        yield Server(url, client, key)
+        # OPENAI_API_KEY is usually meant for another service, so it waits until a key is asked for.
+        yield Server(url, client, key, sends_key=variable not in (None, "OPENAI_API_KEY"))
 
 
 def _base_url(address: str) -> str:
