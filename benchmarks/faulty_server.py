@@ -1,206 +1,69 @@
-"""An OpenAI-style server on stock transformers and an fp8 KV cache, in which to plant faults.
+"""An OpenAI-style server with a planted fault, the fault's true KL, and the live check's verdict.
 
-    model = Model(folder, "cuda", torch.bfloat16)
-    scales = kvcalib.verify(folder, static=True).engines["vllm"].layers
-    fault = Fault(sees_last=128)
-    truth, faulty = model.logits(rows), model.logits(rows, scales, fault)
-    with serving(model, scales, fault) as url:
-        kvcalib.verify(folder, server=url)
-
-It shares no code with kvcalib's runner. It suits models with plain causal attention and a plain
-output head, such as Llama and GPT-2.
+model, scales = Model(checkpoint, "cuda", torch.bfloat16), scales_of(checkpoint)
+fault = MAKERS["band"](model.shape(1024), 0.5, seed)
+true_kl(model, scales, fault, rows), live_check_fails(checkpoint, model, fault)
 """
 
 import json
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-import transformers
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import kvcalib
 from kvcalib.scales import LayerScales
 
-Phase = Literal["prefill", "decode"]
-Json = dict[str, Any]
+from .faulty_model import Json, Model
+from .server_faults import SOUND, Fault
 
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
-_GATHER_SECONDS = 0.02
-# Not cuDNN's, which builds a plan for each new shape.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_GATHER_SECONDS = 0.01
 
 
-@dataclass(frozen=True)
-class Fault:
-    """What a server gets wrong, in each of `phases`. The default is a sound server.
-
-    `cache(layer, k, v, positions)` changes what is read from the cache. K and V are fresh float32
-    copies of all of it, [batch, kv_heads, tokens, dim], and `positions` is [tokens].
-    `choose(logprobs)` picks the tokens from [batch, vocab], in the place of argmax.
-    """
-
-    cache: Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
-    sees_last: int | None = None
-    loses_first: int = 0
-    choose: Callable[[Tensor], Tensor] | None = None
-    phases: tuple[Phase, ...] = ("prefill", "decode")
-
-    def during(self, phase: Phase) -> "Fault":
-        return self if phase in self.phases else SOUND
-
-    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[batch, 1, queries, keys], from their positions. A token always sees itself."""
-        distance = queries[:, None, :, None] - keys
-        kept = (keys >= self.loses_first) & (distance < (self.sees_last or len(keys)))
-        return (distance == 0) | ((distance > 0) & kept)
+def scales_of(checkpoint: str | Path) -> tuple[LayerScales, ...]:
+    return kvcalib.verify(checkpoint, static=True).engines["vllm"].layers
 
 
-SOUND = Fault()
+def true_kl(
+    model: Model,
+    scales: Sequence[LayerScales],
+    fault: Fault,
+    rows: Sequence[Sequence[int]],
+    rows_at_once: int = 8,
+) -> float:
+    """Mean KL(unquantised ‖ fp8 with the fault) at the positions that it touches, teacher-forced."""
+    touched, kls = slice(fault.touches.start, fault.touches.stop), []
+    for start in range(0, len(rows), rows_at_once):
+        batch = [row[: touched.stop] for row in rows[start : start + rows_at_once]]
+        streams = model.logits(batch), model.logits(batch, scales, fault)
+        for row, *logits in zip(batch, *streams, strict=True):
+            p, q = (x[: len(row)][touched].float().log_softmax(-1) for x in logits)
+            kls.append((p.exp() * (p - q)).sum(-1))
+    if not any(map(len, kls)):
+        raise ValueError(f"no row reaches the positions of the fault: {fault.name}")
+    return torch.cat(kls).mean().item()
 
 
-@dataclass
-class _Cache:
-    """One batch's K and V. A layer without scales keeps them in the model's dtype."""
-
-    scales: dict[int, dict[str, Tensor]]
-    capacity: int
-    held: dict[tuple[int, str], Tensor] = field(default_factory=dict)
-
-    def store(self, layer: int, kind: str, x: Tensor) -> Tensor:
-        if layer not in self.scales:
-            return x
-        scaled = x.float() / self.scales[layer][kind]
-        return scaled.clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
-
-    def load(self, layer: int, kind: str, stored: Tensor) -> Tensor:
-        x = stored.to(torch.float32, copy=True)
-        return x.mul_(self.scales[layer][kind]) if layer in self.scales else x
-
-    def append(self, layer: int, kind: str, x: Tensor, positions: Tensor) -> Tensor:
-        """Write `x` at `positions`, and read the whole cache back."""
-        stored = self.store(layer, kind, x).contiguous()
-        raw = stored.view(torch.uint8)  # torch cannot scatter fp8
-        if (layer, kind) not in self.held:
-            self.held[layer, kind] = raw.new_zeros(*raw.shape[:2], self.capacity, raw.shape[3])
-        held = self.held[layer, kind].scatter_(2, positions[:, None, :, None].expand_as(raw), raw)
-        return self.load(layer, kind, held.view(stored.dtype))
+def live_check(
+    checkpoint: str | Path, model: Model, fault: Fault = SOUND, **flags: Any
+) -> kvcalib.Result:
+    """Serve the model on the checkpoint's scales, and verify it with `flags`."""
+    with serving(model, scales_of(checkpoint), fault) as url:
+        return kvcalib.verify(checkpoint, server=url, **{"device": model.device.type} | flags)
 
 
-def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, _: object, *, step: Any, **options: Any
-) -> tuple[Tensor, None]:
-    cache, fault, positions, visible = step
-    layer, dtype = module.layer_idx, q.dtype
-    k, v = cache.append(layer, "k", k, positions), cache.append(layer, "v", v, positions)
-    q = cache.load(layer, "q", cache.store(layer, "q", q))
-    if fault.cache:
-        k, v = fault.cache(layer, k, v, torch.arange(cache.capacity, device=k.device))
-    k, v = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(
-        q.to(dtype), k, v, visible, scale=options.get("scaling")
-    )
-    return out.transpose(1, 2).contiguous(), None
-
-
-class Model:
-    """Load it once: it holds no state of a server's. Q is rounded too, as FlashAttention-3 does."""
-
-    def __init__(
-        self, folder: str | Path, device: str = "cpu", dtype: torch.dtype = torch.float32
-    ) -> None:
-        transformers.AttentionInterface.register("faulty-server", _attend)
-        self.device = torch.device(device)
-        self.network = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, attn_implementation="faulty-server"
-        ).to(self.device)
-
-    @torch.no_grad()
-    def logits(
-        self,
-        rows: Sequence[Sequence[int]],
-        scales: Sequence[LayerScales] = (),
-        fault: Fault = SOUND,
-    ) -> Tensor:
-        """Teacher-forced, [rows, longest, vocab]. Without `scales`, nothing is quantised.
-
-        The fault applies whatever its phases are.
-        """
-        return self.network.lm_head(self._prefill(rows, scales, fault, 0)[0])
-
-    @torch.no_grad()
-    def complete(
-        self, requests: Sequence[Json], scales: Sequence[LayerScales], fault: Fault
-    ) -> list[Json]:
-        """One batch. Its requests all ask for the same number of tokens."""
-        prompts, count = [request["prompt"] for request in requests], requests[0]["max_tokens"]
-        rows, homes = _shared_rows(prompts) if count == 1 else (prompts, list(range(len(prompts))))
-        now = fault.during("prefill")
-        hidden, cache = self._prefill(rows, scales, now, count - 1)
-        positions = torch.tensor([len(prompt) - 1 for prompt in prompts], device=self.device)
-        hidden, steps = hidden[homes, positions], []
-        most = max(request.get("logprobs") or 0 for request in requests)
-        while True:
-            logprobs = self.network.lm_head(hidden).float().log_softmax(-1)
-            ids = (now.choose(logprobs) if now.choose else logprobs.argmax(-1))[:, None]
-            listed = torch.cat([ids, logprobs.topk(most).indices], 1)
-            steps.append((listed, logprobs.gather(1, listed)))
-            if len(steps) == count:
-                break
-            now, positions = fault.during("decode"), positions + 1
-            hidden = self._forward(ids, positions[:, None], cache, now)[:, 0]
-        tokens, values = (torch.stack(part, 1).tolist() for part in zip(*steps, strict=True))
-        return list(map(_reply, tokens, values))
-
-    def _prefill(
-        self, rows: Sequence[Sequence[int]], scales: Sequence[LayerScales], fault: Fault, room: int
-    ) -> tuple[Tensor, _Cache]:
-        ids = torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row).long() for row in rows], True)
-        by_layer = {own.layer: self._on_device(own) for own in scales}
-        cache = _Cache(by_layer, ids.shape[1] + room)
-        positions = torch.arange(ids.shape[1], device=self.device)[None]
-        return self._forward(ids.to(self.device), positions, cache, fault), cache
-
-    def _on_device(self, scales: LayerScales) -> dict[str, Tensor]:
-        group = self.network.config.num_attention_heads // len(scales.q_scale)
-        values = {"k": scales.k_scale, "v": scales.v_scale}
-        values["q"] = tuple(scale for scale in scales.q_scale for _ in range(group))
-        return {n: torch.tensor(x, device=self.device)[:, None, None] for n, x in values.items()}
-
-    def _forward(self, ids: Tensor, positions: Tensor, cache: _Cache, fault: Fault) -> Tensor:
-        visible = fault.visible(positions, torch.arange(cache.capacity, device=self.device))
-        step = (cache, fault, positions, visible)
-        with sdpa_kernel(_BACKENDS):
-            return self.network.base_model(
-                input_ids=ids, position_ids=positions, use_cache=False, step=step
-            ).last_hidden_state
-
-
-def _shared_rows(prompts: list[list[int]]) -> tuple[list[list[int]], list[int]]:
-    """A prompt that starts a longer one is read off that one's pass, as from a prefix cache."""
-    rows: list[list[int]] = []
-    for prompt in sorted(prompts, key=len, reverse=True):
-        if not any(row[: len(prompt)] == prompt for row in rows):
-            rows.append(prompt)
-    return rows, [[row[: len(prompt)] for row in rows].index(prompt) for prompt in prompts]
-
-
-def _reply(tokens: list[list[int]], values: list[list[float]]) -> Json:
-    """Each step lists its chosen token, then the likeliest."""
-    top = [
-        {f"token_id:{token}": value for token, value in zip(*step, strict=True)}
-        for step in zip(tokens, values, strict=True)
-    ]
-    logprobs = {"token_logprobs": [step[0] for step in values], "top_logprobs": top}
-    return {"choices": [{"token_ids": [step[0] for step in tokens], "logprobs": logprobs}]}
+def live_check_fails(
+    checkpoint: str | Path, model: Model, fault: Fault = SOUND, **flags: Any
+) -> bool:
+    findings = live_check(checkpoint, model, fault, **flags).findings
+    return any(finding.code == "server-mismatch" for finding in findings)
 
 
 @contextmanager

@@ -1,14 +1,23 @@
 """Serve kvcalib's outputs with the real vLLM, and see what `verify --server` makes of each.
 
-    python -m benchmarks.live SCRATCH [--mla] [--setup 'shell code that puts vllm on the path']
+    python -m benchmarks.live [SCRATCH] [--model MODEL] [--rounds N | --mla] [--setup SHELL_CODE]
 
-It also compares the servers' prompt log-probabilities with those of a bfloat16 cache.
+`--rounds` checks sound and bad servers with N seeds each, and exits 1 on a wrong verdict. Every gap
+goes to live-gaps.jsonl, which lies with the servers' logs in $OUT, or else in SCRATCH. Without
+`--rounds`, it also compares the servers' prompt log-probabilities with those of a bfloat16 cache.
 """
 
 import argparse
+import json
+import multiprocessing
+import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +26,11 @@ import torch
 import transformers
 
 import kvcalib
-from tests.support.models import edit_tensors, save_model
+from kvcalib.evaluation.live.gaps import share_of_limit
 
 from .servers import Served, serving
 from .texts import cut, outside_texts
+from .tiny_models import edit_tensors, save_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EAGER = "--enforce-eager"
@@ -73,13 +83,15 @@ def check(name: str, server: Served, checkpoint: Path) -> None:
         print(f"{name}: no verdict: {error}")
         return
     sound = any(finding.code == "server-sound" for finding in result.findings)
-    gaps = [
-        f"{g.prompts} {g.gap:.3f} (ours {g.own_gap:.3f}, limit {g.limit:.3f})"
-        for g in result.server or ()
-    ]
     print(
-        f"{name}: {'sound' if sound else 'MISMATCH'}, ok={result.ok};", "; ".join(gaps), flush=True
+        f"{name}: {'sound' if sound else 'MISMATCH'}, ok={result.ok}; {worst(result)}", flush=True
     )
+
+
+def worst(result: kvcalib.Result) -> str:
+    gap = max(result.server or (), key=share_of_limit)
+    figures = f"{gap.gap:.4f} (ours {gap.own_gap:.4f}, limit {gap.limit:.4f})"
+    return f"worst is {gap.prompts}, {gap.measure}: {figures}"
 
 
 def calibrated(model: str | Path, output: Path, **recipe: Any) -> str:
@@ -87,9 +99,9 @@ def calibrated(model: str | Path, output: Path, **recipe: Any) -> str:
     return result.engines["vllm"].serve_command
 
 
-def serve_smollm2(scratch: Path, setup: str) -> None:
+def serve_recipes(model: str, scratch: Path, setup: str) -> None:
     folder = scratch / "search"
-    sound = calibrated(MODEL, folder)
+    sound = calibrated(model, folder)
     triton = kvcalib.verify(folder, static=True, backend="TRITON_ATTN").engines["vllm"]
     first = {
         "search": f"{sound} {EAGER}",
@@ -104,8 +116,8 @@ def serve_smollm2(scratch: Path, setup: str) -> None:
         print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
         later = {
             "skip": f"{advice.serve_command} {GRAPHS}",
-            "amax": f"{calibrated(MODEL, scratch / 'amax', method='amax', headroom=1)} {EAGER}",
-            "align": f"{calibrated(MODEL, scratch / 'align', align=True)} {EAGER}",
+            "amax": f"{calibrated(model, scratch / 'amax', method='amax', headroom=1)} {EAGER}",
+            "align": f"{calibrated(model, scratch / 'align', align=True)} {EAGER}",
         }
         servers |= stack.enter_context(serving(later, setup, scratch))
         for name in ("search", "triton", "too-small"):
@@ -114,7 +126,7 @@ def serve_smollm2(scratch: Path, setup: str) -> None:
         reply = servers["search"].post("chat/completions", messages=question, max_tokens=24)
         print(first["search"], "->", reply["choices"][0]["message"]["content"])
 
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         rows = [row for text in outside_texts().values() for row in cut(tokenizer, text, 12, 1024)]
         with ThreadPoolExecutor() as pool:
             names = ("bfloat16", "amax", "search", "align", "skip")
@@ -138,14 +150,82 @@ def serve_mla(scratch: Path, setup: str) -> None:
             check(name, server, scratch / "mla")
 
 
+@dataclass(frozen=True)
+class Case:
+    name: str
+    backend: str
+    command: str
+    sound: bool
+
+
+def cases_of(checkpoint: Path, too_small: Path) -> list[Case]:
+    cases = []
+    for backend in ("FLASH_ATTN", "TRITON_ATTN"):
+        for name, folder in (("sound", checkpoint), ("too-small", too_small)):
+            launch = kvcalib.verify(folder, static=True, backend=backend).engines["vllm"]
+            command = f"{launch.serve_command} {EAGER}"
+            cases.append(Case(f"{name}-{backend}", backend, command, folder == checkpoint))
+    return cases
+
+
+def check_rounds(case: Case, server: Served, checkpoint: Path, rounds: int, gaps: Path) -> int:
+    """The number of right verdicts. It warms its kernels up while the server starts."""
+    kvcalib.verify(checkpoint, backend=case.backend)
+    server.wait()
+    right = 0
+    for seed in range(rounds):
+        start = time.monotonic()
+        result = kvcalib.verify(checkpoint, server=server.url, backend=case.backend, seed=seed)
+        passed = any(finding.code == "server-sound" for finding in result.findings)
+        right += passed == case.sound and result.ok == case.sound
+        run = {"server": case.name, "seed": seed}
+        with gaps.open("ab", buffering=0) as file:  # one write, since the cases share the file
+            file.write(
+                "".join(f"{json.dumps(run | asdict(g))}\n" for g in result.server or ()).encode()
+            )
+        verdict = f"{'sound' if passed else 'MISMATCH'}, ok={result.ok}"
+        seconds = time.monotonic() - start
+        print(f"{case.name} {seed}: {verdict} in {seconds:.0f} s; {worst(result)}", flush=True)
+    print(f"{case.name}: {result.server_info}", flush=True)
+    return right
+
+
+def serve_rounds(model: str, scratch: Path, setup: str, rounds: int) -> bool:
+    """Bad scales are served beside the sound checkpoint, so that only the live check can tell."""
+    out, checkpoint = Path(os.environ.get("OUT", scratch)), scratch / "search"
+    (gaps := out / "live-gaps.jsonl").write_text("")
+    calibrated(model, checkpoint)
+    cases = cases_of(checkpoint, shrunk(checkpoint, scratch / "too-small", 30))
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # eight processes share the cores
+    with (
+        ProcessPoolExecutor(len(cases), multiprocessing.get_context("spawn")) as pool,
+        serving({case.name: case.command for case in cases}, setup, out) as servers,
+    ):
+        runs = {
+            case.name: pool.submit(check_rounds, case, servers[case.name], checkpoint, rounds, gaps)
+            for case in cases
+        }
+        for name, run in runs.items():
+            print(f"{name}: {run.exception() or f'{run.result()} of {rounds} verdicts are right'}")
+    return all(not run.exception() and run.result() == rounds for run in runs.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("scratch", type=Path)
-    parser.add_argument("--setup", default="")
+    parser.add_argument("scratch", type=Path, nargs="?")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, help="check each server with this many seeds")
+    parser.add_argument("--setup", default="", help="shell code that puts vllm on the path")
     parser.add_argument("--mla", action="store_true", help="serve a tiny DeepSeek instead")
     options = parser.parse_args()
-    options.scratch.mkdir(parents=True, exist_ok=True)
-    (serve_mla if options.mla else serve_smollm2)(options.scratch, options.setup)
+    scratch = options.scratch or Path(tempfile.mkdtemp(prefix="kvcalib-live-"))
+    scratch.mkdir(parents=True, exist_ok=True)
+    if options.rounds:
+        sys.exit(not serve_rounds(options.model, scratch, options.setup, options.rounds))
+    elif options.mla:
+        serve_mla(scratch, options.setup)
+    else:
+        serve_recipes(options.model, scratch, options.setup)
 
 
 if __name__ == "__main__":

@@ -15,23 +15,37 @@ import httpx
 
 _SHARING = "--host 127.0.0.1 --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 600000000"
 _START_SECONDS = 300
+# Left alone, vLLM reports its usage, and finds and listens on the host's outer address.
+_LOCAL_ONLY = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 @dataclass(frozen=True)
 class Served:
+    """It holds no process, so that it can be handed to another one."""
+
     url: str
-    process: subprocess.Popen[bytes]
+    pid: int
     deadline: float
 
     def wait(self) -> None:
-        while self.process.poll() is None:
+        while time.monotonic() < self.deadline and self._running():
             with suppress(httpx.HTTPError):
                 if httpx.get(f"{self.url}/health", trust_env=False).is_success:
                     return
-            if time.monotonic() > self.deadline:
-                break
             time.sleep(1)
         raise RuntimeError(f"the server at {self.url} did not start; see its log")
+
+    def _running(self) -> bool:
+        """One that has ended stays a zombie until `serving` stops it."""
+        return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
 
     def post(self, path: str, **request: Any) -> Any:
         self.wait()
@@ -51,11 +65,15 @@ def serving(commands: Mapping[str, str], setup: str, logs: Path) -> Iterator[dic
             log = stack.enter_context((logs / f"{name}.log").open("w"))
             script = f"{setup}\nexec {command} {_SHARING} --port {port}"
             process = subprocess.Popen(
-                ["sh", "-c", script], stdout=log, stderr=log, start_new_session=True
+                ["sh", "-c", script],
+                stdout=log,
+                stderr=log,
+                env=os.environ | _LOCAL_ONLY,
+                start_new_session=True,
             )
             stack.callback(_stop, process)
             deadline = time.monotonic() + _START_SECONDS
-            servers[name] = Served(f"http://127.0.0.1:{port}", process, deadline)
+            servers[name] = Served(f"http://127.0.0.1:{port}", process.pid, deadline)
         yield servers
 
 

@@ -33,7 +33,9 @@ def verify_model(
     rows = verification_rows(job.encoder, options, compute.on_gpu)
     answers = None
     if options.server:  # first, so that a wrong URL fails before the model has run
-        answers = ranks.from_leader(ask_server, options.server, options.served_model, job, rows)
+        answers = ranks.from_leader(
+            ask_server, options.server, options.served_model, job, rows, options.seed
+        )
     result = static.adding(check_length(rows, options.max_length))
     result = check_quality(job, result, rows, options.max_kl)
     return ranks.from_leader(check_answers, job.alone(), result, answers) if answers else result

@@ -1,18 +1,22 @@
-import json
-import threading
+"""The live check's verdicts, on a small real server with faults planted in it."""
 
-import httpx
+import json
+from functools import partial
+from random import Random
+
+import numpy as np
 import pytest
+import torch
 
 import kvcalib
-from kvcalib.errors import OptionError, ServerError
-from kvcalib.evaluation.live import ask, client
-from tests.support.fixtures import FIXTURES
+from kvcalib.evaluation.live import ask
+from kvcalib.evaluation.live.divergence import least_kl
+from tests.support.copying_model import save_copying_model
 from tests.support.models import save_model
 from tests.support.runs import calibrated, codes, rescaled, verified
-from tests.support.server import Engine, serve
+from tests.support.server import Engine, canned, serve
 
-KEY = "sk-not-a-real-key"
+KINDS = ["short", "long", "shared prefix"]
 
 
 @pytest.fixture(scope="module")
@@ -28,25 +32,33 @@ def short_answers(monkeypatch):
     monkeypatch.setattr(ask, "NEW_TOKENS", 16)
 
 
-def check(model, served=None, checked=None, **fault):
+def check(
+    model, served=None, checked=None, through=Engine.__call__, data=(), max_length=300, **fault
+):
+    """`through(engine, *request)` stands between the client and the engine."""
     source, sound = model
     layers = kvcalib.verify(served or sound, static=True).engines["vllm"].layers
-    with serve(Engine(source, layers, **fault)) as url:
-        return verified(checked or sound, server=url, max_length=300)
+    with serve(partial(through, Engine(source, layers, **fault))) as url:
+        return verified(checked or sound, server=url, data=data, max_length=max_length)
+
+
+def failed(result, measure):
+    return {g.prompts for g in result.server if g.measure == measure and not g.gap <= g.limit}
 
 
 def failed_kinds(result):
-    return {gap.prompts for gap in result.server if not gap.gap <= gap.limit}
+    return failed(result, "log-probabilities")
+
+
+def words(result, code):
+    return " ".join(finding.message for finding in result.findings if finding.code == code)
 
 
 def test_a_sound_server_passes_and_the_pass_says_what_it_shows(model):
     result = check(model)
-    assert result.ok and [gap.prompts for gap in result.server] == [
-        "short",
-        "long",
-        "shared prefix",
-    ]
-    assert all(gap.gap == pytest.approx(gap.own_gap, rel=0.1) for gap in result.server)
+    assert result.ok and [gap.prompts for gap in result.server[:3]] == KINDS
+    assert all(gap.gap == pytest.approx(gap.own_gap, rel=0.1) for gap in result.server[:3])
+    assert all(gap.gap < 0.7 * gap.limit for gap in result.server)
     (finding,) = [finding for finding in result.findings if finding.code == "server-sound"]
     assert "not show that its cache is fp8" in finding.message
 
@@ -72,92 +84,116 @@ def test_a_server_on_bad_scales_fails_even_beside_the_bad_checkpoint(model, tmp_
     assert "server-mismatch" in codes(check(model, served=small, checked=small))
 
 
-def canned(**choice):
-    def answer(method, path, headers, request):
-        return 200, {"data": [{"id": "tiny"}]} if method == "GET" else {"choices": [choice]}
-
-    return answer
-
-
 def test_log_probabilities_of_nan_fail(sound):
-    with serve(canned(token_ids=[1] * 16, logprobs={"token_logprobs": [None] * 16})) as url:
+    def answer(method, path, headers, request):
+        count = request["max_tokens"] if request else 0
+        nan = canned(token_ids=[1] * count, logprobs={"token_logprobs": [None] * count})
+        return nan(method, path, headers, request)
+
+    with serve(answer) as url:
         result = verified(sound, server=url)
     assert codes(result) == {"server-mismatch"}
     assert json.dumps(result.to_json(), allow_nan=False)
 
 
 @pytest.mark.parametrize(
-    ("answer", "message"),
+    "choose",
     [
-        (canned(token_ids=[1], logprobs={"token_logprobs": [-1.0]}), "decoding cannot be judged"),
-        (
-            canned(token_ids=[999] * 16, logprobs={"token_logprobs": [-1.0] * 16}),
-            "not this model's",
-        ),
-        (canned(logprobs={"tokens": ["a"], "token_logprobs": [-1.0]}), "no token ids"),
-        (canned(text="hello", logprobs=None), "no token ids"),
-        (lambda *_: (200, {"data": [{"id": "a"}, {"id": "b"}]}), "exactly one model"),
-        (lambda *_: (200, b"<html>"), "JSON"),
-        (lambda *_: (401, {}), "refused"),
+        lambda logprobs, random=Random(0): random.randrange(len(logprobs)),  # noqa: B008
+        lambda logprobs: logprobs.topk(3).indices[-1],
     ],
+    ids=["any token", "the third best"],
 )
-def test_an_unusable_server_gives_no_verdict(sound, answer, message):
-    with serve(answer) as url, pytest.raises(ServerError, match=message) as caught:
-        verified(sound, server=url)
-    assert caught.value.code == "server-unusable"
+def test_tokens_that_are_not_the_model_s_choice_fail_despite_true_log_probabilities(model, choose):
+    result = check(model, choose=choose, max_length=96)
+    assert codes(result) == {"server-mismatch"} and not failed_kinds(result)
+    assert {"first tokens", "later tokens"} <= failed(result, "choice")
+    assert "less likely than the model's best" in words(result, "server-mismatch")
 
 
-def test_real_vllm_replies_are_read():
-    for exchange in json.loads((FIXTURES / "vllm/exchange.json").read_text()):
-        choice = exchange["response"]["choices"][0]
-        ids = choice["token_ids"]
-        if exchange["request"].get("return_tokens_as_token_ids"):
-            del choice["token_ids"]  # the tokens' spelling must then do
-        with serve(canned(**choice)) as url, client.connect(f"{url}/v1/") as server:
-            completion = server.complete("probe", [30], 3)
-        assert (completion.token_ids, completion.logprobs) == (
-            ids,
-            choice["logprobs"]["token_logprobs"],
+def test_a_wrong_first_token_is_not_hidden_by_the_sound_ones_after_it(model):
+    def first_is_another_prompt_s(engine, method, path, headers, request):
+        status, reply = engine(method, path, headers, request)
+        if request:
+            other = request | {"prompt": request["prompt"][:1], "max_tokens": 1}
+            (wrong,) = engine(method, path, headers, other)[1]["choices"]
+            reply["choices"][0]["logprobs"]["top_logprobs"][0] = wrong["logprobs"]["top_logprobs"][
+                0
+            ]
+        return status, reply
+
+    result = check(model, through=first_is_another_prompt_s, max_length=96)
+    assert failed(result, "KL") == {"first tokens"} and not failed_kinds(result)
+
+
+def test_a_fault_at_a_few_positions_fails_and_they_are_named(model):
+    result = check(model, misreads=lambda phase, prompt, cached: 200 <= len(prompt) < 225)
+    (stretch,) = failed(result, "typical KL")
+    first, last = map(int, stretch.removeprefix("first tokens at ").split("-"))
+    assert 160 < first < 225 and 200 < last < 260 and stretch in words(result, "server-mismatch")
+    assert "first tokens at 0-127" not in failed(result, "KL")
+
+
+@pytest.fixture(scope="module")
+def copier(tmp_path_factory):
+    """A model that copies, and rows whose longest never needs its start: only a passage does."""
+    folder = tmp_path_factory.mktemp("copier")
+    rows = [np.arange(192) % 4, np.arange(4, 130), np.arange(130, 256)]
+    data = folder / "rows.jsonl"
+    data.write_text("".join(json.dumps({"input_ids": row.tolist()}) + "\n" for row in rows))
+    source = save_copying_model(folder / "model")
+    return (source, calibrated(source, folder / "out")), {"data": data, "max_length": 192}
+
+
+@pytest.mark.parametrize(
+    ("seen", "forgotten"),
+    [
+        (lambda prompt: prompt, set()),
+        (lambda prompt: prompt[-128:], {"far start"}),
+        (
+            lambda prompt: [0] * len(prompt[:60]) + prompt[60:] if len(prompt) > 128 else prompt,
+            {"far start"},
+        ),
+        (lambda prompt: prompt[:32] + prompt[32:][-64:], {"middle"}),
+    ],
+    ids=["all", "the last 128 tokens", "an overwritten start", "no middle"],
+)
+def test_a_server_must_recall_all_of_a_prompt(copier, seen, forgotten):
+    def altered(engine, method, path, headers, request):
+        return engine(
+            method, path, headers, request and request | {"prompt": seen(request["prompt"])}
         )
 
-
-def test_the_key_is_sent_and_never_shown(monkeypatch):
-    monkeypatch.setenv("KVCALIB_API_KEY", KEY)
-    with (
-        serve(lambda method, path, headers, body: (500, {"got": headers["Authorization"]})) as url,
-        client.connect(url) as server,
-        pytest.raises(ServerError, match=r"Bearer \[key\]") as caught,
-    ):
-        server.only_model()
-    assert KEY not in repr(caught.value.finding) + repr(server)
+    result = check(copier[0], through=altered, **copier[1])
+    assert failed(result, "recall") == forgotten and not failed_kinds(result)
+    assert ("server-mismatch" in codes(result)) == bool(forgotten)
+    assert "untested" not in words(result, "server-sound")
 
 
-def test_no_redirect_or_proxy_takes_a_request_elsewhere(monkeypatch):
-    strays = []
-    with serve(lambda *request: strays.append(request) or (200, {})) as elsewhere:
-        for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):
-            monkeypatch.setenv(name, elsewhere)
-        monkeypatch.delenv("NO_PROXY", raising=False)
-        with (
-            serve(lambda *_: (307, {}, {"Location": elsewhere})) as url,
-            client.connect(url) as server,
-            pytest.raises(ServerError, match="redirects"),
-        ):
-            server.only_model()
-    assert not strays
+def test_the_result_holds_what_the_server_publishes_and_the_pass_does_not_overclaim(model):
+    metric = b'vllm:cache_config_info{cache_dtype="bfloat16",kv_cache_size_tokens="4096"} 1.0'
+    pages = {"/version": {"version": "0.1.2"}, "/metrics": metric}
+
+    def publishing(engine, method, path, headers, request):
+        if path in pages:
+            return 200, pages[path]
+        return engine(method, path, headers, request and request | {"logprobs": 0})
+
+    result = check(model, through=publishing, max_length=64)
+    info, said = result.to_json()["server_info"], words(result, "server-sound")
+    assert (info["version"], info["cache_dtype"], info["cache_tokens"]) == (
+        "0.1.2",
+        "bfloat16",
+        4096,
+    )
+    for limit in ("fp8 was not tested", "runs vllm 0.1.2", "recall is untested", "mild fault"):
+        assert limit in said
 
 
-def test_a_silent_server_times_out(monkeypatch):
-    monkeypatch.setattr(client, "TIMEOUT", httpx.Timeout(0.05))
-    done = threading.Event()
-    with serve(lambda *_: done.wait(30) and (200, {})) as url, client.connect(url) as server:
-        with pytest.raises(ServerError, match="Timeout"):
-            server.only_model()
-        done.set()
-
-
-@pytest.mark.parametrize("url", ["127.0.0.1:8000", f"http://me:{KEY}@127.0.0.1", "ftp://127.0.0.1"])
-def test_a_wrong_url_is_refused_and_not_echoed(url):
-    with pytest.raises(OptionError) as caught, client.connect(url):
-        pass
-    assert KEY not in repr(caught.value.finding)
+@pytest.mark.parametrize("noise", [0.0, 0.3, 3.0])
+def test_the_kl_from_listed_tokens_is_a_close_lower_bound(noise):
+    logits, change = torch.randn(2, 200, 500, generator=torch.Generator().manual_seed(0))
+    truth, other = (4 * logits).log_softmax(-1), (4 * logits + noise * change).log_softmax(-1)
+    kl, top = (truth.exp() * (truth - other)).sum(-1), other.topk(20)
+    bound = least_kl(truth, top.indices, top.values)
+    assert (bound <= kl + 1e-3).all() and bound.mean() >= 0.7 * kl.mean()

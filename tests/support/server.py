@@ -14,14 +14,20 @@ PAGE = 16
 
 
 class Engine:
-    """`misreads(phase, prompt, cached)` says when to read the cache without its scales."""
+    """`misreads(phase, prompt, cached)` says when to read the cache without its scales.
 
-    def __init__(self, model, layers, misreads=lambda phase, prompt, cached: False):
+    `choose(logprobs)` picks each token. Its log-probability is reported truly.
+    """
+
+    def __init__(
+        self, model, layers, misreads=lambda phase, prompt, cached: False, choose=torch.argmax
+    ):
         transformers.AttentionInterface.register("test-server", attend)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             model, dtype=torch.float32, attn_implementation="test-server"
         )
-        self.layers, self.misreads, self.prompts = layers, misreads, []
+        self.layers, self.misreads, self.choose = layers, misreads, choose
+        self.prompts, self.prefills = [], []
         self.lock = threading.Lock()
 
     def __call__(self, method, path, headers, request):
@@ -29,24 +35,45 @@ class Engine:
             return 200, {"data": [{"id": "tiny"}]}
         assert (path, request["model"], request["temperature"]) == ("/v1/completions", "tiny", 0)
         with self.lock, torch.no_grad():
-            tokens, logprobs = self.generate(request["prompt"], request["max_tokens"])
-        return 200, {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}]}
+            steps = list(self.generate(request["prompt"], request["max_tokens"]))
+        tops = (logprobs.topk(request["logprobs"]) for _, logprobs in steps)
+        scores = {
+            "token_logprobs": [logprobs[token].item() for token, logprobs in steps],
+            "top_logprobs": [
+                {f"token_id:{i}": p for p, i in zip(ps.tolist(), ids.tolist(), strict=True)}
+                for ps, ids in tops
+            ],
+        }
+        return 200, {"choices": [{"token_ids": [token for token, _ in steps], "logprobs": scores}]}
 
     def generate(self, prompt, count):
         cached = any(earlier[:128] == prompt[:128] for earlier in self.prompts if len(prompt) > 128)
         self.prompts.append(prompt)
         state = {"caches": {}, "layers": self.layers, "length": 0}
-        tokens, logprobs, new = [], [], prompt
-        while len(tokens) < count:
-            positions = torch.arange(state["length"], state["length"] + len(new))
-            state["length"] += len(new)
-            state["misread"] = self.misreads("decode" if tokens else "prefill", prompt, cached)
-            inputs = {"input_ids": torch.tensor([new]), "position_ids": positions[None]}
-            logits = self.model(**inputs, use_cache=False, state=state).logits[0, -1]
-            new = [int(logits.argmax())]
-            tokens += new
-            logprobs.append(logits.log_softmax(-1).max().item())
-        return tokens, logprobs
+        state["misread"] = self.misreads("prefill", prompt, cached)
+        logits = self.earlier_logits(prompt, state["misread"]) if count == 1 else None
+        if logits is None:
+            logits = self.forward(prompt, state)
+            self.prefills.append((prompt, state["misread"], logits))
+        for step in range(count):
+            token = int(self.choose(logprobs := logits[-1].log_softmax(-1)))
+            yield token, logprobs
+            if step + 1 < count:
+                state["misread"] = self.misreads("decode", prompt, cached)
+                logits = self.forward([token], state)
+
+    def earlier_logits(self, prompt, misread):
+        """Most prompts start an earlier one, and tests would be slow without this."""
+        for earlier, was_misread, logits in self.prefills:
+            if was_misread == misread and earlier[: len(prompt)] == prompt:
+                return logits[: len(prompt)]
+        return None
+
+    def forward(self, tokens, state):
+        positions = torch.arange(state["length"], state["length"] + len(tokens))
+        state["length"] += len(tokens)
+        inputs = {"input_ids": torch.tensor([tokens]), "position_ids": positions[None]}
+        return self.model(**inputs, use_cache=False, state=state).logits[0]
 
 
 def attend(module, q, k, v, mask, *, state, **options):
@@ -88,9 +115,21 @@ def serve(answer):
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def canned(**choice):
+    """A server with one model, and this answer to every prompt."""
+
+    def answer(method, path, headers, request):
+        return 200, {"data": [{"id": "tiny"}]} if method == "GET" else {"choices": [choice]}
+
+    return answer

@@ -4,6 +4,6 @@ Faults in an engine's own attention leave the files sound, so only this check ca
 """
 
 from .ask import ask_server
-from .score import check_answers
+from .verdict import check_answers
 
 __all__ = ["ask_server", "check_answers"]

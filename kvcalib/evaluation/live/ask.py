@@ -26,11 +26,11 @@ class Answers:
     longest_row: int
 
 
-def ask_server(url: str, served_model: str | None, job: Job, rows: Rows) -> Answers:
+def ask_server(url: str, served_model: str | None, job: Job, rows: Rows, seed: int = 0) -> Answers:
     new_tokens = min(NEW_TOKENS, rows.longest // 4)
     if new_tokens < 8:
         raise DataError("The live check needs a row of at least 32 tokens.", "Give longer rows.")
-    groups = make_questions(rows, new_tokens)
+    groups = make_questions(rows, new_tokens, seed)
     questions = [question for group in groups for question in group]
     # Unlike an executor, this pool does not wait for its threads, so Ctrl-C ends a hung request.
     with connect(url) as server, ThreadPool(_AT_ONCE) as pool:

@@ -17,13 +17,15 @@ _SHORT_PROMPTS = 6
 _SHORT_TOKENS = 96
 _PREFIX_TOKENS = 512
 _FIRST_BAND = 128
-_ROWS_A_BAND = 3
-_CUTS_A_BAND = 96
-_FEWEST_CUTS = 24
+_ROWS_A_BAND = 4
+_CUTS_A_BAND = 160
+_FEWEST_CUTS = 32
 _TOKENS_A_BAND = 1 << 19  # long prompts get fewer cuts, in case the server has no prefix cache
 _PASSAGE_TOKENS = 16
 _CUE_TOKENS = 4
-_DEPTHS = {"far start": 0.0, "a third in": 1 / 3, "two thirds in": 2 / 3}
+
+FAR_START = "far start"
+DEPTHS = {FAR_START: 0.0, "middle": 0.4, "last third": 0.7}
 
 
 class Kind(StrEnum):
@@ -59,14 +61,14 @@ def bands(length: int) -> list[range]:
     return [range(*pair) for pair in pairwise([*edges, length])]
 
 
-def make_questions(rows: Rows, new_tokens: int) -> list[list[Question]]:
+def make_questions(rows: Rows, new_tokens: int, seed: int) -> list[list[Question]]:
     """Groups to send one after another, so that the later ones meet a filled prefix cache.
 
     No prompt and its answer are longer than the longest row.
     """
     ordered = sorted(rows.rows, key=len, reverse=True)
     room = rows.longest - new_tokens
-    random = np.random.default_rng(int(rows.sha256(), 16))
+    random = np.random.default_rng([int(rows.sha256(), 16), abs(seed)])
     short = [
         Question(Kind.SHORT, row[: min(_SHORT_TOKENS + 7 * number, room)], new_tokens)
         for number, row in enumerate(ordered[-_SHORT_PROMPTS:])
@@ -75,8 +77,8 @@ def make_questions(rows: Rows, new_tokens: int) -> list[list[Question]]:
     leader, follower = _shared_prefix(ordered, room, new_tokens)
     banded = [
         question
-        for number, band in enumerate(bands(rows.longest))
-        for question in _in_band(ordered, band, number, room, new_tokens, random)
+        for band in bands(rows.longest)
+        for question in _in_band(ordered, band, room, new_tokens, random)
     ]
     # The two differ only in their passages, so a cache that mistakes one for the other shows.
     words = np.unique(np.concatenate([row[1:] for row in ordered]))
@@ -97,23 +99,21 @@ def _shared_prefix(ordered: list[Row], room: int, new_tokens: int) -> list[Quest
 def _in_band(
     ordered: list[Row],
     band: range,
-    number: int,
     room: int,
     new_tokens: int,
     random: np.random.Generator,
 ) -> list[Question]:
     """A few rows are continued from within the band, and cut at many places for one token."""
-    middle = (band.start + band.stop) // 2
-    reaching = [row for row in ordered if len(row) > middle]
-    chosen = islice(cycle(reaching), number * _ROWS_A_BAND, (number + 1) * _ROWS_A_BAND)
+    reaching = [row for row in ordered if len(row) >= band.stop]
+    chosen = islice(cycle(reaching[n] for n in random.permutation(len(reaching))), _ROWS_A_BAND)
     cuts = min(_CUTS_A_BAND, max(_FEWEST_CUTS, _TOKENS_A_BAND // band.stop)) // _ROWS_A_BAND
     questions = {}
     for share, row in enumerate(chosen):
-        end = min(band.stop, len(row))
-        last = max(1, min(end - new_tokens, room))
+        last = max(1, min(band.stop - new_tokens, room))
         start = last - max(0, last - band.start) * share // _ROWS_A_BAND
-        lengths = np.arange(band.start + 1, end)
-        picked = np.sort(random.choice(lengths, min(cuts, len(lengths)), replace=False))
+        lengths = np.arange(band.start + 1, band.stop)
+        # The longest goes first, so that the others find their prefix cached.
+        picked = np.sort(random.choice(lengths, min(cuts, len(lengths)), replace=False))[::-1]
         for length, count in [(start, new_tokens), *((length, 1) for length in picked)]:
             # Rows may start alike, and the same question twice is no more evidence.
             questions[row[:length].tobytes(), count] = Question(Kind.BAND, row[:length], count)
@@ -127,7 +127,7 @@ def _recall(text: Row, words: Row, random: np.random.Generator) -> list[Question
     which may be a BOS.
     """
     size = min(_PASSAGE_TOKENS, len(text) // 3)
-    depths = list(_DEPTHS.items())[: len(_DEPTHS) if len(text) >= 10 * size else 1]
+    depths = list(DEPTHS.items())[: len(DEPTHS) if len(text) >= 10 * size else 1]
     drawn = random.choice(words, (len(depths), size), replace=len(words) < len(depths) * size)
     row, body = text.copy(), len(text) - drawn.size
     questions = []

@@ -64,7 +64,9 @@ def score(job: Job, cache: Fp8Cache, completions: Mapping[Question, Completion])
 
     distances, with_passage, without = {}, {}, {}
     streams = [None, cache]
-    with job.forward(job.batches(rows), streams, stage="Scoring the server", logits=True) as forward:
+    with job.forward(
+        job.batches(rows), streams, stage="Scoring the server", logits=True
+    ) as forward:
         for layer in forward.layers():
             for layer_step in layer.steps():
                 layer_step.advance(None)
