@@ -38,7 +38,7 @@ def true_kl(
     rows: Sequence[Sequence[int]],
     rows_at_once: int = 8,
 ) -> float:
-    """Mean KL(unquantised ‖ fp8 with the fault) at the positions that it touches, teacher-forced."""
+    """Mean KL(unquantised ‖ fp8 with the fault) at the positions that the fault touches."""
     touched, kls = slice(fault.touches.start, fault.touches.stop), []
     for start in range(0, len(rows), rows_at_once):
         batch = [row[: touched.stop] for row in rows[start : start + rows_at_once]]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import kvcalib
-from kvcalib.evaluation.live import ask
+from kvcalib.evaluation.live import ask, prompts
 from kvcalib.evaluation.live.divergence import least_kl
 from tests.support.copying_model import save_copying_model
 from tests.support.models import save_model
@@ -28,8 +28,9 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def short_answers(monkeypatch):
+def fewer_tokens(monkeypatch):
     monkeypatch.setattr(ask, "NEW_TOKENS", 16)
+    monkeypatch.setattr(prompts, "_CUTS_A_BAND", 64)
 
 
 def check(
@@ -73,7 +74,7 @@ def test_a_sound_server_passes_and_the_pass_says_what_it_shows(model):
     ],
     ids=["always", "only in decode", "only when long", "only on a cached prefix"],
 )
-def test_faults_a_and_b_a_server_that_misreads_its_cache_fails(model, misreads, kinds):
+def test_a_server_that_misreads_its_cache_fails(model, misreads, kinds):
     result = check(model, misreads=misreads)
     assert codes(result) == {"server-mismatch"} and failed_kinds(result) == kinds
 
@@ -151,7 +152,7 @@ def copier(tmp_path_factory):
         (lambda prompt: prompt, set()),
         (lambda prompt: prompt[-128:], {"far start"}),
         (
-            lambda prompt: [0] * len(prompt[:60]) + prompt[60:] if len(prompt) > 128 else prompt,
+            lambda prompt: [0] * len(prompt[:40]) + prompt[40:] if len(prompt) > 128 else prompt,
             {"far start"},
         ),
         (lambda prompt: prompt[:32] + prompt[32:][-64:], {"middle"}),

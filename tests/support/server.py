@@ -1,6 +1,7 @@
 """A small OpenAI-compatible server: stock transformers over a paged fp8 cache and the reference."""
 
 import json
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -117,6 +118,10 @@ def serve(answer):
 
     class Server(ThreadingHTTPServer):
         request_queue_size = 128
+
+        def handle_error(self, request, client_address):
+            if not isinstance(sys.exception(), ConnectionError):  # a client may give up
+                super().handle_error(request, client_address)
 
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

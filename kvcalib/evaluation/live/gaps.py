@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from operator import attrgetter
@@ -15,7 +15,7 @@ from .score import Distance, Token
 
 FEWEST_RECALLED = 4
 _FEWEST_TOKENS = 32
-_STRETCH_TOKENS = 32
+_STRETCH_TOKENS = (32, 96)
 _CONTINUED = (Kind.SHORT, Kind.LONG, Kind.SHARED_PREFIX)
 
 
@@ -29,32 +29,36 @@ class Measure(StrEnum):
 
 @dataclass(frozen=True)
 class _Rule:
-    """The limit is `factor` times our own path's gap, plus `slack`, and at most `ceiling`.
+    """The limit is `factor` times our own path's gap, plus `slack`, plus `luck` over the tokens.
 
-    The slack is for a server's 16-bit arithmetic, which differs from ours even without fp8. The
-    ceiling leaves no excuse where a checkpoint is so bad that our own path gives noise too. Each
-    token counts for at most `clip`, since sound fp8 too is far off on a rare one.
+    The slack is for a server's 16-bit arithmetic, which differs from ours even without fp8. Sound
+    fp8 too is far off on a rare token: hence `luck`, and no token counts for more than `clip`. The
+    `ceiling` leaves no excuse where a checkpoint is so bad that our own path gives noise too.
     """
 
-    of: Callable[[Distance], float]
+    field: str  # of a Distance
     factor: float
     slack: float
+    luck: float
     ceiling: float
-    clip: float = math.inf
+    clip: float
     power: float = 1.0
 
-    def mean(self, distances: Sequence[Distance]) -> float:
-        values = (min(self.of(distance), self.clip) for distance in distances)
+    def mean(self, distances: Iterable[Distance]) -> float:
+        values = (min(getattr(distance, self.field), self.clip) for distance in distances)
         return float(fmean(value**self.power for value in values) ** (1 / self.power))
+
+    def limit(self, own_gap: float, tokens: int) -> float:
+        return min(self.ceiling, self.factor * own_gap + self.slack + self.luck / tokens)
 
 
 # docs/live.md gives the measurements behind these.
 _RULES = {
-    Measure.LOGPROBS: _Rule(attrgetter("logprob"), factor=3.0, slack=0.05, ceiling=0.5),
-    Measure.KL: _Rule(attrgetter("kl"), factor=2.0, slack=0.015, ceiling=0.25, clip=0.5),
-    Measure.TYPICAL_KL: _Rule(attrgetter("kl"), factor=2.5, slack=0.01, ceiling=0.25, power=0.5),
-    Measure.CHOICE: _Rule(attrgetter("choice"), factor=3.0, slack=0.1, ceiling=1.0, clip=3.0),
-    Measure.RECALL: _Rule(attrgetter("kl"), factor=3.0, slack=0.5, ceiling=2.0),
+    Measure.LOGPROBS: _Rule("logprob", factor=3, slack=0.05, luck=1, ceiling=0.5, clip=3),
+    Measure.KL: _Rule("kl", factor=1.75, slack=0.01, luck=1, ceiling=0.25, clip=0.5),
+    Measure.TYPICAL_KL: _Rule("kl", 2, slack=0.007, luck=0.4, ceiling=0.25, clip=0.5, power=0.5),
+    Measure.CHOICE: _Rule("choice", factor=3, slack=0.05, luck=4, ceiling=1, clip=3),
+    Measure.RECALL: _Rule("kl", factor=3, slack=0.3, luck=3, ceiling=2, clip=5),
 }
 
 
@@ -89,10 +93,14 @@ def _in_bands(name: str, phase: Sequence[Token], length: int) -> Iterator[Server
 def _worst_stretch(name: str, phase: Sequence[Token]) -> list[ServerGap]:
     """A fault may be narrower than a band, or lie across two."""
     ordered = sorted(phase, key=attrgetter("position"))
-    starts = range(len(ordered) - _STRETCH_TOKENS, -1, -_STRETCH_TOKENS // 4)
+    parts = (
+        ordered[start : start + size]
+        for size in _STRETCH_TOKENS
+        for start in range(len(ordered) - size, -1, -size // 4)
+    )
     gaps = (
         _gap(_at(name, part[0].position, part[-1].position), Measure.TYPICAL_KL, part, phase)
-        for part in (ordered[start : start + _STRETCH_TOKENS] for start in starts)
+        for part in parts
     )
     return heapq.nlargest(1, gaps, key=share_of_limit)
 
@@ -118,6 +126,6 @@ def _gap(name: str, measure: Measure, part: Sequence[Token], whole: Sequence[Tok
     gap, own_gap = rule.mean([t.server for t in part]), rule.mean([t.own for t in part])
     # A few dozen tokens can give a small own gap by luck, so that of the whole is its floor.
     usual = max(own_gap, rule.mean([token.own for token in whole]))
-    limit = min(rule.ceiling, rule.factor * usual + rule.slack)
+    limit = rule.limit(usual, len(part))
     longest = max(len(token.question.prompt) for token in part)
     return ServerGap(name, longest, len(part), gap, own_gap, limit, measure.value)

@@ -18,9 +18,9 @@ _SHORT_TOKENS = 96
 _PREFIX_TOKENS = 512
 _FIRST_BAND = 128
 _ROWS_A_BAND = 4
-_CUTS_A_BAND = 160
-_FEWEST_CUTS = 32
-_TOKENS_A_BAND = 1 << 19  # long prompts get fewer cuts, in case the server has no prefix cache
+_CUTS_A_BAND = 160  # or one for every two positions, if that is more
+_FEWEST_CUTS = 48
+_TOKENS_A_BAND = 1 << 20  # long prompts get fewer cuts, in case the server has no prefix cache
 _PASSAGE_TOKENS = 16
 _CUE_TOKENS = 4
 
@@ -106,7 +106,8 @@ def _in_band(
     """A few rows are continued from within the band, and cut at many places for one token."""
     reaching = [row for row in ordered if len(row) >= band.stop]
     chosen = islice(cycle(reaching[n] for n in random.permutation(len(reaching))), _ROWS_A_BAND)
-    cuts = min(_CUTS_A_BAND, max(_FEWEST_CUTS, _TOKENS_A_BAND // band.stop)) // _ROWS_A_BAND
+    affordable = max(_FEWEST_CUTS, _TOKENS_A_BAND // band.stop)
+    cuts = min(max(_CUTS_A_BAND, len(band) // 2), affordable) // _ROWS_A_BAND
     questions = {}
     for share, row in enumerate(chosen):
         last = max(1, min(band.stop - new_tokens, room))

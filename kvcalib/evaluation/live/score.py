@@ -16,7 +16,7 @@ from .divergence import least_kl
 from .prompts import Question
 from .replies import Completion
 
-# A token counts as recalled if the model gives it this much, and this much less without the passage.
+# A token is recalled if the model gives it this much, and this much less without the passage.
 _RECALLED_LOGPROB = -2.0
 _RECALL_GAIN = 3.0
 
