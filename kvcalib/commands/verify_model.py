@@ -39,7 +39,9 @@ def verify_model(
     truth = open_reference(job, reference, text) if reference else None
     answers = None
     if options.server:  # first, so that a wrong URL fails before the model has run
-        answers = ranks.from_leader(ask_server, options.server, options.served_model, job, text)
+        answers = ranks.from_leader(
+            ask_server, options.server, options.served_model, job, text, options.seed
+        )
     result = static.adding([*judge_text(text, options.max_length), *judge_content(text)])
     result = check_quality(Trial(job, text, options.max_kl, truth), result)
     return ranks.from_leader(check_answers, job.alone(), result, answers) if answers else result
