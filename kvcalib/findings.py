@@ -67,6 +67,7 @@ class Code(StrEnum):
     CACHE_UNQUANTISED = "cache-unquantised", "error"
     SCALE_DROPPED = "scale-dropped", "error"
     SHARED_CACHE_MISMATCH = "shared-cache-mismatch", "error"
+    CACHE_MISREAD = "cache-misread", "error"
     SCALES_RULED_OUT = "scales-ruled-out", "error"
     WEIGHTS_MISMATCH = "weights-mismatch", "error"
     SCALES_IGNORED = "scales-ignored", "warning"
@@ -82,7 +83,6 @@ class Code(StrEnum):
 
     # SGLang
     SCHEME_IGNORED = "scheme-ignored", "error"
-    CACHE_MISREAD = "cache-misread", "error"
     SCALE_FILE_MISSING = "scale-file-missing", "error"
     SCALE_FILE_UNREAD = "scale-file-unread", "error"
     SCALE_FILE_INVALID = "scale-file-invalid", "error"

@@ -1,7 +1,7 @@
 """Attention as an engine does it: write K and V to a paged fp8 cache, then read them from there."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Literal
 
@@ -47,12 +47,24 @@ class Fp8Cache:
         return replace(self, layers=tuple(LayerScales(layer.layer) for layer in self.layers))
 
     def scales(self, attention: Attention) -> dict[Kind, Tensor]:
-        own = next(layer for layer in self.layers if layer.layer == attention.layer)
+        own = self._by_layer[attention.layer]
         scales = {kind: _on_device(own.of(kind), attention.q.device) for kind in KINDS}
         return scales | {"v": scales["k"]} if attention.latent else scales
 
     def covers(self, layer: int) -> bool:
-        return any(scales.layer == layer for scales in self.layers)
+        return layer in self._by_layer
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """A stream is looked up in every layer, and hashing it visits them all."""
+        return hash((self.layers, self.phase == "decode", self.fp8_query))
+
+    @cached_property
+    def _by_layer(self) -> dict[int, LayerScales]:
+        return {scales.layer: scales for scales in self.layers}
 
     def run(self, attention: Attention) -> Tensor:
         """What the model gets back from this layer's attention."""

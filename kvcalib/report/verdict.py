@@ -12,8 +12,7 @@ from .wording import Fact, counted
 def word(result: Result) -> str:
     if not result.ok:
         return "FAILED"
-    # A dry run has no scales yet, so there is nothing that could pass.
-    return "PASSED" if result.confirmed and not result.plan else "UNCONFIRMED"
+    return "PASSED" if result.confirmed else "UNCONFIRMED"
 
 
 def scope(result: Result) -> str:

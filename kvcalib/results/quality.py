@@ -150,9 +150,12 @@ class Quality:
         return "worse" if high < 0 else "alike"
 
     @property
+    def evidence(self) -> int:
+        return self.tokens if self.distinct_tokens is None else self.distinct_tokens
+
+    @property
     def has_enough_text(self) -> bool:
-        distinct = self.tokens if self.distinct_tokens is None else self.distinct_tokens
-        return distinct >= self.limits.distinct_tokens
+        return self.evidence >= self.limits.distinct_tokens
 
     @property
     def is_nonsense(self) -> bool:

@@ -80,11 +80,11 @@ class Result:
     def doubts(self) -> list[str]:
         """Why the verdict is not confirmed, one phrase for each reason."""
         doubts = [f"{name}: {guess}" for name, p in self.engines.items() for guess in p.guesses]
+        if self.plan:
+            doubts.append("a dry run has no scales to judge")
         if (quality := self.quality) and not quality.has_enough_text:
             needed = quality.limits.distinct_tokens
-            doubts.append(
-                f"{quality.distinct_tokens:,} distinct held-out tokens, of {needed:,} needed"
-            )
+            doubts.append(f"{quality.evidence:,} distinct held-out tokens, of {needed:,} needed")
         if quality and quality.is_nonsense:
             doubts.append("the model does not predict this text even with a 16-bit cache")
         return doubts
