@@ -21,16 +21,21 @@ SMALL = {"device": "cpu", "samples": 5}
 
 
 @pytest.fixture
-def plan(tmp_path, capfd):
-    def plan(data, *flags, model=None):
+def dry_run(tmp_path, capfd):
+    def dry_run(data, *flags, model=None):
         command = ["calibrate", model or base_model("llama"), "-o", tmp_path / "out", "--json"]
         capfd.readouterr()
         status = main.run(list(map(str, [*command, "--dry-run", "--data", data, *flags])))
         result = json.loads(capfd.readouterr().out)
         assert status == 0, result["findings"]
-        return result["plan"]
+        return result
 
-    return plan
+    return dry_run
+
+
+@pytest.fixture
+def plan(dry_run):
+    return lambda *arguments, **options: dry_run(*arguments, **options)["plan"]
 
 
 FILES = {
@@ -53,6 +58,23 @@ def test_the_command_finds_the_whole_chat(name, plan, save):
     content, column = FILES[name]
     planned = plan(save(content, name), *(["--text-column", column] if column else []))
     assert planned["data"] == f"{CHAT_TOKENS} tokens in 1 rows of {name}"
+
+
+@pytest.mark.parametrize(
+    ("row", "lost"),
+    [
+        ({"messages": [USER], "response": "c"}, []),
+        (ROW | {"response": "other"}, ["answers"]),
+        (ROW | {"tools": [{"name": "f"}]}, ["tools"]),
+        ({"messages": [USER, ASSISTANT | {"tool_calls": [{"name": "f"}]}]}, ["tool calls"]),
+    ],
+)
+def test_the_command_warns_of_what_the_model_never_sees(row, lost, dry_run, save):
+    result = dry_run(save([ROW, row]))
+    warnings = [f for f in result["findings"] if f["code"] == "content-left-out"]
+    assert [f["severity"] for f in warnings] == ["warning"] * len(lost)
+    for kind, warning in zip(lost, warnings, strict=True):
+        assert kind in warning["message"] and f"1 with {kind} left out" in result["plan"]["data"]
 
 
 def test_the_command_reads_a_pattern(plan, save, tmp_path):
