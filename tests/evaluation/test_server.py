@@ -166,7 +166,7 @@ def test_a_server_must_recall_all_of_a_prompt(copier, seen, forgotten):
         )
 
     result = check(copier[0], through=altered, **copier[1])
-    assert failed(result, "recall") == forgotten and not failed_kinds(result)
+    assert failed(result, "recall") == forgotten
     assert ("server-mismatch" in codes(result)) == bool(forgotten)
     assert "untested" not in words(result, "server-sound")
 

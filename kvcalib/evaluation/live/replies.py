@@ -46,7 +46,8 @@ def read_completion(reply: object) -> Completion:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'reply'}: {first['msg']}") from None
     scores = choice.logprobs
-    ids = choice.token_ids or [_spelled_id(token) for token in scores.tokens or ()]
+    spelled = [_spelled_id(token) for token in scores.tokens or ()]
+    ids = choice.token_ids or spelled
     known = [token for token in ids if token is not None]
     logprobs = list(map(_logprob, scores.token_logprobs))
     tops = scores.top_logprobs or [None] * len(logprobs)
