@@ -1,94 +1,77 @@
-"""Results for a person at a terminal. Text from checkpoints and servers is never read as markup."""
+"""What a person at a terminal is shown of a result."""
 
 import math
-import textwrap
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
-
-import rich.table
-from rich import box
-from rich.console import Console
-from rich.text import Text
 
 from kvcalib.findings import Finding, FindingGroup, group_findings, layer_faults, spans
 from kvcalib.prediction import Prediction
-from kvcalib.report import tables, wording
+from kvcalib.report import tables, verdict, wording
 from kvcalib.report.tables import Table
-from kvcalib.report.wording import figure, printable
-from kvcalib.results import Quality, Result
+from kvcalib.report.wording import Fact, figure, printable
+from kvcalib.results import Quality, Result, ServerGap
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
-_MOST_ROWS = 12  # of a layer table, so that the verdict and its causes share a screen
+from .layout import Block, Line, facts, fits, grid, write
 
-# What is printed together, between blank lines.
-Block = Sequence[Text | rich.table.Table]
+_SEVERITY_STYLES = {"info": "cyan", "warning": "yellow", "error": "red"}
+_VERDICT_STYLES = {"PASSED": "green", "UNCONFIRMED": "yellow", "FAILED": "red"}
+# So that the verdict and its causes share a screen.
+_MOST_ROWS = 6
+_MOST_FINDINGS_OF_A_CODE = 3
+_THE_REST = "--report and --json give all."
 
 
 def render(result: Result) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
-    for index, block in enumerate(filter(None, _blocks(console, result))):
-        if index:
-            console.print()
-        _print(console, block)
+    write(_blocks(result), sys.stdout)
 
 
 def render_failure(finding: Finding) -> None:
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-    _print(console, _finding(console, FindingGroup(finding)))
+    write([[_finding(FindingGroup(finding)), *_fix(finding.fix)]], sys.stderr)
 
 
-def _print(console: Console, block: Block) -> None:
-    for part in block:
-        console.print(part, soft_wrap=isinstance(part, Text))
-
-
-def _blocks(console: Console, result: Result) -> Iterator[Block]:
+def _blocks(result: Result) -> Iterator[Block]:
+    if result.subject:
+        yield facts(verdict.subject_facts(result.subject))
     for name, prediction in result.engines.items():
         quality = result.qualities.get(name)
-        yield [_heading(console, prediction)]
+        yield [_heading(prediction)]
         if prediction.layers:
-            yield from _layers(console, prediction, quality, result.findings)
+            yield from _layers(prediction, quality, result.findings)
         if quality:
-            yield [_grid(tables.position_table(quality))]
-            yield _quality(console, prediction, quality)
+            yield from _parts(quality)
+            yield facts(_quality_facts(prediction, quality))
     if result.plan:
-        facts = tables.plan_facts(result.plan).items()
-        yield [_line(console, f"{label + ':':10}{text}", hang=10) for label, text in facts]
+        yield facts(tables.plan_facts(result.plan))
     if result.server:
-        yield [_grid(tables.server_table(result.server))]
-    # The gravest come last, beside the verdict.
-    groups = sorted(
-        group_findings(result.findings), key=lambda f: -list(_STYLES).index(f.finding.severity)
-    )
-    yield [line for entry in groups for line in _finding(console, entry)]
-    yield _verdict(console, result)
+        yield _server(result.server)
+    yield list(_findings(result))
+    yield _verdict(result)
 
 
-def _heading(console: Console, prediction: Prediction) -> Text:
+def _heading(prediction: Prediction) -> Line:
+    outcome = f"{wording.cache(prediction)} on {prediction.backend}"
     title = f"{prediction.engine} {prediction.version}"
-    outcome = f"{prediction.kv_cache_dtype} cache on {prediction.backend}"
-    outcome = outcome if prediction.loads else "does not load"
-    return _line(console, f": {outcome} ({wording.BASES[prediction.basis]})", (title, "bold"))
+    return Line(title, text=f": {outcome if prediction.loads else 'does not load'}")
 
 
 def _layers(
-    console: Console, prediction: Prediction, quality: Quality | None, findings: Sequence[Finding]
-) -> Iterator[Block]:
+    prediction: Prediction, quality: Quality | None, findings: Sequence[Finding]
+) -> list[Block]:
     """One table, or the scales above the errors where one would be too wide."""
     scales = tables.scale_table(prediction)
     parts = [scales, tables.error_table(quality)] if quality else [scales]
     whole = scales.beside(parts[1]) if quality else scales
-    note = ""
+    note = []
     if len(_merged(whole).rows) > _MOST_ROWS:
         shown = sorted(_by_interest(prediction, quality, findings)[:_MOST_ROWS])
-        whole, *parts = (Table(t.headers, [t.rows[i] for i in shown]) for t in (whole, *parts))
+        whole, *parts = (replace(t, rows=[t.rows[i] for i in shown]) for t in (whole, *parts))
         which = "The worst" if quality else "These are"
-        note = f"{which} {len(shown)} of {len(scales.rows)} layers; --report and --json give all."
-    unlimited = console.options.update_width(10_000)
-    fits = console.measure(_grid(_merged(whole)), options=unlimited).maximum <= console.width
-    *above, last = (_grid(_merged(table)) for table in ([whole] if fits else parts))
-    yield from ([grid] for grid in above)
-    yield [last, _line(console, note, style="dim")] if note else [last]
+        note = [Line(f"{which} {len(shown)} of {len(scales.rows)} layers; {_THE_REST}", "dim")]
+    *above, last = (grid(_merged(t)) for t in ([whole] if fits(grid(_merged(whole))) else parts))
+    return [*above, last + note]
 
 
 def _by_interest(
@@ -109,68 +92,94 @@ def _merged(layers: Table) -> Table:
     """Consecutive layers with the same figures share a row."""
     runs = groupby(enumerate(layers.rows), lambda pair: (int(pair[1][0]) - pair[0], pair[1][1:]))
     rows = [[spans(int(row[0]) for _, row in run), *cells] for (_, cells), run in runs]
-    return Table(layers.headers, rows)
+    return replace(layers, rows=rows)
 
 
-def _quality(console: Console, prediction: Prediction, quality: Quality) -> Block:
+def _parts(quality: Quality) -> Iterator[Block]:
+    """The worst head, and the KL by position and by kind of text."""
+    heads = tables.head_table(quality)
+    if heads.rows:
+        yield grid(replace(heads, rows=heads.rows[:1]))
+    yield grid(tables.position_table(quality))
+    kinds = tables.kind_table(quality)
+    if len(kinds.rows) > 1 or kinds.failed:
+        yield grid(kinds)
+
+
+def _quality_facts(prediction: Prediction, quality: Quality) -> Iterator[Fact]:
     interval = f" ({wording.interval(quality.kl_interval)})" if quality.kl_interval else ""
-    agreement = f"; top-1 agreement {wording.percent(quality.top1_agreement)}"
-    tested = f"{quality.tokens:,} held-out tokens, up to position {quality.longest_position:,}"
-    decode, unscaled = figure(quality.kl_decode), figure(quality.kl_unscaled)
-    return [
-        _line(console, f"{tested}, on the {quality.kernel} kernel"),
-        _line(console, interval + agreement, (f"KL {figure(quality.kl)}", "bold")),
-        _line(console, f"KL in decode {decode}; at scale 1.0, {unscaled}"),
-        _line(console, wording.gain(quality, prediction), hang=0),
-    ]
+    limit = f"limit {quality.max_kl:g}"
+    yield "KL", f"{figure(quality.kl)}{interval}; {limit}"
+    yield "Perplexity", ", ".join(wording.perplexities(quality)) or "not measured"
+    if costs := wording.costs(quality):
+        yield "KL by part", ", ".join(costs)
+    yield "Decode KL", f"{figure(quality.kl_decode)}, on the {quality.kernel} kernel; {limit}"
+    yield "Top-1", f"{wording.percent(quality.top1_agreement)} agreement"
+    unscaled = f"KL {figure(quality.kl_unscaled)}. " if wording.has_scales(prediction) else ""
+    yield "Scale 1.0", unscaled + wording.gain(quality, prediction)
+    yield "Text", wording.text_tested(quality)
 
 
-def _finding(console: Console, entry: FindingGroup) -> Block:
-    finding, place = entry.finding, f" ({entry.place})" if entry.place else ""
-    label = (f"{finding.severity} {finding.code}", _STYLES[finding.severity])
-    line = _line(console, f"{place}: {finding.message}", label)
-    return [line, _line(console, f"  {finding.fix}", style="dim")] if finding.fix else [line]
+def _server(gaps: Sequence[ServerGap]) -> Block:
+    """Of many gaps: those that fail, and for each measure the one nearest to its limit."""
+    if len(gaps) <= _MOST_ROWS:
+        return grid(tables.server_table(gaps))
+    nearest = {gap.measure: gap for gap in sorted(gaps, key=lambda gap: gap.gap - gap.limit)}
+    shown = [gap for gap in gaps if not gap.gap <= gap.limit or gap in nearest.values()]
+    note = Line(f"The worst {len(shown)} of {len(gaps)} gaps; {_THE_REST}", "dim")
+    return [*grid(tables.server_table(shown)), note]
 
 
-def _verdict(console: Console, result: Result) -> Block:
-    scope = wording.scope(result)
-    passed = ("PASSED", "bold" if scope else "bold green")
+def _findings(result: Result) -> Iterator[Line]:
+    """The gravest come last, beside the verdict."""
+    alike: dict[tuple[str, str, str | None], list[FindingGroup]] = defaultdict(list)
+    for entry in group_findings(result.findings):
+        alike[entry.finding.severity, entry.finding.code, entry.finding.engine].append(entry)
+    for key in sorted(alike, key=lambda key: list(_SEVERITY_STYLES).index(key[0])):
+        for fix, run in groupby(_shortened(alike[key]), lambda entry: entry.finding.fix):
+            yield from (_finding(entry, verdict.is_allowed(entry.finding, result)) for entry in run)
+            yield from _fix(fix)
+
+
+def _shortened(entries: list[FindingGroup]) -> list[FindingGroup]:
+    """Only findings about layers run into the hundreds, as when each names a head."""
+    rest = [entry for entry in entries if entry.layers][_MOST_FINDINGS_OF_A_CODE:]
+    if len(rest) < 2:
+        return entries
+    summary = replace(rest[0].finding, message=f"{len(rest)} more; {_THE_REST}")
+    layers = tuple(sorted({layer for entry in rest for layer in entry.layers}))
+    return [*(entry for entry in entries if entry not in rest), FindingGroup(summary, layers)]
+
+
+def _finding(entry: FindingGroup, allowed: bool = False) -> Line:
+    finding = entry.finding
+    notes = "; ".join(filter(None, [entry.place, "allowed" if allowed else ""]))
+    text = f"{f' ({notes})' if notes else ''}: {finding.message}"
+    return Line(f"{finding.severity} {finding.code}", _SEVERITY_STYLES[finding.severity], text)
+
+
+def _fix(fix: str) -> list[Line]:
+    return [Line(f"  {fix}", "dim")] if fix else []
+
+
+def _verdict(result: Result) -> Block:
+    word, scope = verdict.word(result), verdict.scope(result)
+    style = "bold" if scope and word == "PASSED" else _VERDICT_STYLES[word]
     rest = f" ({scope})." if scope else "."
     rest += f" Written to {result.output}." if result.output else ""
-    lines = [_line(console, rest, passed if result.ok else ("FAILED", "bold red"))]
-    launches = {wording.launch_label(result): [p.serve_command for p in result.engines.values()]}
+    lines = [Line(word, style, rest), *facts(verdict.coverage(result))]
+    commands = [prediction.serve_command for prediction in result.engines.values()]
+    lines += _commands(verdict.launch_label(result), commands)
     if advice := result.advice:
-        label = (
-            f"With {len(advice.skip_layers)} of the layers in 16 bits, at KL {figure(advice.kl)}"
-        )
-        launches[label] = [advice.serve_command]
-    for label, commands in launches.items():
-        if commands:
-            # A command is never wrapped: it is there to be copied.
-            lines += [Text(f"{label}:"), *(Text(f"  {printable(c)}", "bold") for c in commands)]
+        skipped = f"With {len(advice.skip_layers)} of the layers in 16 bits"
+        lines += _commands(f"{skipped}, at KL {figure(advice.kl)}", [advice.serve_command])
     return lines
 
 
-def _line(
-    console: Console, text: str, lead: tuple[str, str] = ("", ""), style: str = "", hang: int = 2
-) -> Text:
-    """`lead`, in a style of its own, then `text`. In a pipe it stays one line, for grep."""
-    head, head_style = printable(lead[0]), lead[1]
-    whole = head + printable(text)
-    if console.is_terminal:
-        whole = textwrap.fill(
-            whole, console.width, subsequent_indent=" " * hang,
-            break_long_words=False, break_on_hyphens=False,
-        )  # fmt: skip
-    line = Text(whole, style)
-    line.stylize(head_style, 0, len(head))
-    return line
-
-
-def _grid(table: Table) -> rich.table.Table:
-    grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
-    for header in table.headers:
-        grid.add_column(header.replace(" error", "\nerror"), justify="right", overflow="fold")
-    for row in table.rows:
-        grid.add_row(*map(printable, row))
-    return grid
+def _commands(label: str, commands: list[str]) -> list[Line]:
+    """A command is never wrapped: it is there to be copied."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if any(printable(c).encode(encoding, "replace").decode(encoding) != c for c in commands):
+        label += " (some characters are escaped here; --json has the exact command)"
+    lines = [Line(f"  {command}", hang=None) for command in commands]
+    return [Line(text=f"{label}:"), *lines] if lines else []

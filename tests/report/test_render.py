@@ -1,6 +1,7 @@
 """What a result looks like at an 80-column terminal, and in a pipe."""
 
 import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -16,11 +17,7 @@ from tests.report import results
 def shown(capsys, monkeypatch):
     def show(result, terminal=False):
         monkeypatch.setenv("COLUMNS", "80")
-        monkeypatch.setenv("TERM", "xterm")
-        monkeypatch.delenv("TTY_COMPATIBLE", raising=False)
-        monkeypatch.delenv("FORCE_COLOR", raising=False)
-        if terminal:
-            monkeypatch.setenv("FORCE_COLOR", "1")
+        monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
         render(result)
         return re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
 
@@ -51,7 +48,7 @@ def test_markup_and_control_codes_stay_text(shown, terminal):
     )
     text = shown(result, terminal)
     assert all(char.isprintable() for char in text.replace("\n", ""))
-    assert text.count(r"[/b][red]:x:\x1b[2J") == 9
+    assert text.count(r"[/b][red]:x:\x1b[2J") == 10
 
 
 @pytest.mark.parametrize("heads", [1, 8])
@@ -63,7 +60,7 @@ def test_80_layers_fit_80_columns_with_the_worst_in_view(shown, heads):
     assert "\n\n\n" not in text
     named = {row.split()[0] for row in rows(text) if row}
     assert {"5", "79"} <= named and "6" not in named
-    assert "12 of 80 layers" in text
+    assert "6 of 80 layers" in text
     assert ("79 0.737 to 2.46 0.614 to 2.05 0.0135 to 0.045" in rows(text)) == (heads == 8)
 
 
@@ -82,7 +79,7 @@ def test_a_command_is_never_wrapped(shown):
 
 def test_a_tiny_kl_keeps_its_digits(shown):
     text = shown(results.measured(kl=3.21e-6, kl_interval=(2e-6, 4e-6)))
-    assert "KL 3.21e-06 (95% interval 2.00e-06 to 4.00e-06)" in text
+    assert "KL 3.21e-06 (95% interval 2.00e-06 to 4.00e-06); limit 0.05" in rows(text)
 
 
 def test_a_nan_is_not_hidden_by_its_neighbours(shown):
@@ -95,9 +92,47 @@ def test_a_nan_is_not_hidden_by_its_neighbours(shown):
         (results.measured(), "PASSED.\n"),
         (results.static(), "PASSED (static check only: nothing was measured)."),
         (replace(results.static(), server=results.GAPS), "PASSED (static and server checks only"),
-        (results.dry_run(), "PASSED (dry run"),
+        (results.dry_run(), "UNCONFIRMED (dry run"),
         (results.measured(findings=results.in_layers([0])), "FAILED.\n"),
     ],
 )
 def test_the_verdict_says_what_it_rests_on(shown, result, verdict):
     assert verdict in shown(result)
+
+
+def test_the_last_lines_say_what_the_verdict_covers(shown):
+    assert rows(shown(results.detailed()))[-5:] == [
+        "PASSED.",
+        "Engine vllm 0.35.0, assuming H100: predicted by tested rules, not observed",
+        "Tested up to position 200 of a context of 8,192",
+        "Serve with:",
+        "vllm serve m --kv-cache-dtype fp8",
+    ]
+
+
+def test_a_finding_for_each_head_does_not_flood_the_screen(shown):
+    findings = [Finding("underflow", "error", f"Head {n}.", "Fix.", "vllm", n) for n in range(50)]
+    lines = [row for row in rows(shown(results.static(findings=findings))) if "underflow" in row]
+    assert len(lines) == 4 and "(vllm, layers 3-49): 47 more" in lines[-1]
+
+
+def test_of_many_gaps_none_that_fails_is_left_out(shown):
+    sound, failed = results.GAPS
+    gaps = [replace(sound, prompts=f"band{n}", gap=n / 1000) for n in range(20)]
+    gaps += [replace(failed, prompts=f"bad{n}", measure="choice") for n in range(7)]
+    gaps += [replace(failed, prompts="lost", gap=float("nan"), measure="choice")]
+    lines = rows(shown(replace(results.static(), server=tuple(gaps))))
+    assert sum(line.endswith(" over") for line in lines) == 8
+    assert [line.split()[0] for line in lines if line.startswith("band")] == ["band19"]
+
+
+@pytest.mark.parametrize(
+    ("terminal", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)]
+)
+def test_colour_is_only_for_a_terminal_that_wants_it(
+    capsys, monkeypatch, terminal, no_color, coloured
+):
+    monkeypatch.setenv("NO_COLOR", no_color)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    render(results.static())
+    assert ("\x1b[" in capsys.readouterr().out) == coloured
