@@ -135,12 +135,12 @@ class DataOptions(Options):
         Expects("a name, a list of names, a list of rows or a Dataset"),
         Flag(
             "Data",
-            "File, folder or hub OWNER/NAME[:CONFIG[:SPLIT]]; repeatable. Default: built in.",
+            "File, folder, glob or hub OWNER/NAME[:CONFIG[:SPLIT]]; repeatable. Default: built in.",
             "SOURCE",
         ),
     ] = ()
     text_column: Annotated[
-        Text | None, Expects("text"), Flag("Data", "The field that holds the text.", "NAME")
+        Text | None, Expects("text"), Flag("Data", "The text's field, or a dotted path.", "NAME")
     ] = None
     samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = 512
     max_length: Annotated[

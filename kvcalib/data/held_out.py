@@ -1,8 +1,9 @@
 """Choose the rows to measure on: none twice, and none that the scales were calibrated on."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 from kvcalib.checkpoint.contents import Json
 from kvcalib.errors import DataError
@@ -12,13 +13,14 @@ from kvcalib.results import Limits
 from . import builtin
 from .builtin import Document
 from .encode import Encoder
-from .novelty import distinct_tokens, row_hash
+from .novelty import distinct_tokens, row_hash, tokens_in_context
 from .rows import Rows
 from .sample import Drawn, draw
 from .select import cut, encoded, row_length
 from .sources import public_name
 
 _SPARE_A_SAMPLE = 3  # rows drawn besides, to stand in for repeated ones
+_MOST_PIECES = 256
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,14 @@ def rows_to_prove_on(
     if own.distinct_tokens >= Limits.distinct_tokens:
         return own
     documents = builtin.documents(encoder, "heldout", length, on_gpu)
-    rows = _joined(own, _from_builtin(documents, length))
+    seen = set().union(*map(tokens_in_context, [*own.rows, *(d.ids[:length] for d in documents)]))
     # Short rows use only each document's start. What follows makes further rows.
-    for start in range(length, max(len(document.ids) for document in documents), length):
-        if rows.distinct_tokens >= Limits.distinct_tokens:
+    for piece in islice(_later_pieces(tuple(documents), length), _MOST_PIECES):
+        if len(seen) >= Limits.distinct_tokens:
             break
-        documents = [document for document in documents if len(document.ids) > start]
-        rests = [replace(document, ids=document.ids[start:]) for document in documents]
-        rows = replace(_joined(rows, _from_builtin(rests, length)), origin=rows.origin)
-    return rows
+        documents.append(piece)
+        seen |= tokens_in_context(piece.ids)
+    return _joined(own, _from_builtin(documents, length))
 
 
 def rows_to_verify_on(
@@ -124,6 +125,12 @@ def _from_user(encoder: Encoder, drawn: Sequence[Drawn], length: int) -> HeldOut
 def _from_builtin(documents: Sequence[Document], length: int) -> HeldOut:
     rows = cut((document.ids for document in documents), length, builtin.ORIGINS["heldout"])
     return HeldOut(**vars(rows), kinds=tuple(document.kind for document in documents))
+
+
+def _later_pieces(documents: Sequence[Document], length: int) -> Iterator[Document]:
+    for start in range(length, max(len(document.ids) for document in documents), length):
+        pieces = (replace(whole, ids=whole.ids[start : start + length]) for whole in documents)
+        yield from (piece for piece in pieces if len(piece.ids))
 
 
 def _joined(first: HeldOut, second: HeldOut) -> HeldOut:

@@ -12,8 +12,12 @@ _CONTEXT = 7
 
 def distinct_tokens(rows: Sequence[NDArray[np.int32]]) -> int:
     """A token counts unless it has come before, after the same seven tokens."""
-    padded = (np.pad(row, (_CONTEXT, 0), constant_values=-1) for row in rows)
-    return len({run.tobytes() for row in padded for run in sliding_window_view(row, _CONTEXT + 1)})
+    return len(set().union(*map(tokens_in_context, rows)))
+
+
+def tokens_in_context(row: NDArray[np.int32]) -> set[bytes]:
+    padded = np.pad(row, (_CONTEXT, 0), constant_values=-1)
+    return {run.tobytes() for run in sliding_window_view(padded, _CONTEXT + 1)}
 
 
 def row_hash(row: NDArray[np.int32]) -> str:
