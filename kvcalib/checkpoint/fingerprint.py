@@ -14,6 +14,7 @@ from functools import cache, partial
 
 from .decoder import Decoder
 from .files import Files
+from .names import starts_with_any
 from .projections import FUSED_BY_HEAD, FUSED_QKV
 from .shards import TensorInfo
 
@@ -42,11 +43,11 @@ def fingerprint(files: Files, weights: Mapping[str, TensorInfo], decoder: Decode
 
 def _attention_samples(weights: Mapping[str, TensorInfo], decoder: Decoder) -> list[Sample]:
     """The largest first, so that the limit cuts off norms and weight scales, not projections."""
-    modules = tuple(f"{module}." for module in decoder.attention.values())
+    modules = [f"{module}." for module in decoder.attention.values()]
     # Looking for the last part, such as self_attn, first rules out the experts quickly.
     last_parts = {module.split(".")[-2] for module in modules}
     candidates = {name for part in last_parts for name in weights if part in name}
-    tensors = [weights[name] for name in candidates if name.startswith(modules)]
+    tensors = [weights[name] for name in filter(starts_with_any(modules), candidates)]
     tensors.sort(key=lambda tensor: (tensor.start - tensor.end, tensor.name))
     samples = [(tensor, place) for tensor in tensors for place in _places(tensor, decoder)]
     return samples[:ATTENTION_SAMPLES]

@@ -1,6 +1,7 @@
 """How KV scales are spelled under an attention module, in every format."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvcalib.scales import KINDS, Kind
@@ -48,3 +49,10 @@ def parse_scale_name(name: str) -> ScaleName | None:
         return None
     role = match["zero"] or match["a"] or match["b"] or match["c"]
     return ScaleName(match["module"], int(match["layer"]), match["suffix"], role)
+
+
+def starts_with_any(prefixes: Iterable[str]) -> Callable[[str], bool]:
+    """As `str.startswith` with a tuple, but no slower for a prefix in each of many layers."""
+    known = set(prefixes)
+    lengths = set(map(len, known))
+    return lambda name: any(name[:length] in known for length in lengths)

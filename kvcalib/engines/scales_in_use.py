@@ -35,10 +35,10 @@ def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator
 def _audit_layers(
     decoder: Decoder, intended: Intended, prediction: Prediction
 ) -> Iterator[Finding]:
-    engine = prediction.engine
+    engine, skipped = prediction.engine, set(prediction.skip_layers)
     in_use = {used.layer: used for used in prediction.layers}
     for layer in decoder.attention:
-        if layer in prediction.skip_layers:
+        if layer in skipped:
             continue
         used = in_use.get(layer)
         for kind in cached_kinds(decoder):

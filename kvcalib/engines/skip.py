@@ -40,10 +40,11 @@ def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) ->
             f"{prediction.engine} cannot skip layers on {prediction.backend}.", "Drop --skip-layer."
         )
     skipped = _with_shared_caches(decoder, {*layers, *prediction.skip_layers})
+    in_16_bits = set(skipped)
     command = prediction.serve_command.removesuffix(skip_flag(prediction.skip_layers))
     return replace(
         prediction,
-        layers=tuple(scales for scales in prediction.layers if scales.layer not in skipped),
+        layers=tuple(scales for scales in prediction.layers if scales.layer not in in_16_bits),
         skip_layers=skipped,
         serve_command=command + skip_flag(skipped),
     )

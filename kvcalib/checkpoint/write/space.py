@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.names import starts_with_any
 from kvcalib.errors import OutputError
 
 from .destination import Destination, as_output_error
@@ -22,14 +23,14 @@ def bytes_to_write(
 
     Shard headers and kvcalib.json, a few kilobytes each, are not counted.
     """
-    folder = source.files.fetch(())
+    folder, is_edited = source.files.fetch(()), starts_with_any(edited_prefixes)
     total = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
     with as_output_error(destination.name):
         device = _device(destination.stage)
         for tensors in filter(None, edited.shards.values()):
             origin = tensors[0].origin or ""
             rewritten = tensors != source.shards.get(origin) or any(
-                tensor.name.startswith(edited_prefixes) for tensor in tensors
+                is_edited(tensor.name) for tensor in tensors
             )
             if copy or rewritten or _device(folder / origin) != device:
                 total += sum(tensor.end - tensor.start for tensor in tensors)

@@ -34,6 +34,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     architecture = release.architecture(decoder)
     own_command = launch.kv_cache_dtype is None  # so kvcalib adds the flags that an fp8 cache needs
     added: dict[str, object] = {}
+    skipped = set(launch.skip_layers)
     model_dtype = auto_model_dtype(decoder)
     cache = cache_dtype(release, launch.kv_cache_dtype or "fp8", False, model_dtype)
     findings = list(release.check_version(version))
@@ -60,7 +61,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
             added["--dtype"] = model_dtype = CacheDtype.BFLOAT16
         findings += backends.check_first_request(backend, needs)
         layers = _load(release, checkpoint, quantization, launch, model_dtype, cache)
-        in_16_bits = (s for s in layers if s.layer in launch.skip_layers or not cache.is_fp8)
+        in_16_bits = (s for s in layers if s.layer in skipped or not cache.is_fp8)
         findings += backends.check_16_bit_layers(release, backend, needs, in_16_bits)
     except LoadFailure as failure:
         findings.append(failure.finding(NAME))
@@ -73,7 +74,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         loads=bool(layers),
         kv_cache_dtype=cache,
         serve_command=serve_command(checkpoint, launch, added),
-        layers=tuple(scales for scales in layers if scales.layer not in launch.skip_layers),
+        layers=tuple(scales for scales in layers if scales.layer not in skipped),
         backend=backend.name if backend else "none",
         basis="run" if architecture.tested and quantization.tested and not guesses else "source",
         scale_route=scale_route_of(quantization, architecture),
@@ -99,7 +100,7 @@ def _load(
     cache: CacheDtype,
 ) -> tuple[LayerScales, ...]:
     """The scales that each layer holds once it is loaded, skipped layers included."""
-    decoder = checkpoint.decoder
+    decoder, skipped = checkpoint.decoder, set(launch.skip_layers)
     if cache is CacheDtype.FP8_E5M2 and quantization.refuses_e5m2(decoder):
         raise LoadFailure("it refuses an e5m2 cache for a checkpoint of this format", DEFAULT_CACHE)
     shadowed = shadowing_files(checkpoint)
@@ -111,7 +112,7 @@ def _load(
             return parameters.per_head_scales(layer, tensors, quantization, decoder, launch.tp)
         if quantization.parameters == "float32":
             return parameters.per_tensor_scales(layer, tensors)
-        own_cache = model_dtype if layer in launch.skip_layers else cache
+        own_cache = model_dtype if layer in skipped else cache
         return parameters.model_dtype_scales(layer, tensors, model_dtype, own_cache)
 
     return tuple(loaded_scales(layer) for layer in decoder.attention)

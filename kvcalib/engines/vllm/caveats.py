@@ -65,8 +65,9 @@ def caveats(
             "An entry of Quark's `exclude` matches this attention module, so it has no scales."
         )
         fix = "Narrow that entry of `exclude` to the projections, such as `re:.*self_attn.*_proj`."
+        skipped = set(launch.skip_layers)
         for layer, module in decoder.attention.items():
-            if layer not in launch.skip_layers and not quantization.has_parameters(module):
+            if layer not in skipped and not quantization.has_parameters(module):
                 yield Code.ATTENTION_EXCLUDED.finding(message, fix, NAME, layer)
 
 
