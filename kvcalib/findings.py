@@ -70,6 +70,7 @@ class Code(StrEnum):
     CACHE_MISREAD = "cache-misread", "error"
     SCALES_RULED_OUT = "scales-ruled-out", "error"
     WEIGHTS_MISMATCH = "weights-mismatch", "error"
+    BEYOND_FITTED_CONTEXT = "beyond-fitted-context", "error"
     SCALES_IGNORED = "scales-ignored", "warning"
     E5M2_CACHE = "e5m2-cache", "warning"
     UNMODELLED_ARCHITECTURE = "unmodelled-architecture", "warning"
