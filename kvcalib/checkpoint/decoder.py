@@ -18,6 +18,8 @@ _OTHER_TOWER = re.compile(r"vision|visual|audio|encoder|projector|resampler")
 _DRAFT = re.compile(r"(^|\.)(mtp|nextn)")
 MAX_LAYERS = MAX_HEADS = 10_000
 _MAX_COUNT = 1 << 40
+# A top-level key of config.json, which other tools keep when they quantise the weights.
+FITTED_CONTEXT = "kvcalib_fitted_context"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Decoder:
     `kv_sharing` maps a layer that reads another layer's cache to that layer. `draft` lists the
     attention modules of speculative (MTP) layers, which are not part of the main model.
     Without `uniform_heads`, some layers have another count of KV heads than `num_kv_heads`.
+    `fitted_context` is the most tokens that a learned edit of Q and K holds for, if there is one.
     """
 
     architecture: str
@@ -44,6 +47,7 @@ class Decoder:
     draft: tuple[str, ...]
     hidden_size: int = 0
     uniform_heads: bool = True
+    fitted_context: int | None = None
 
     def is_draft(self, scale: ScaleName) -> bool:
         return bool(_DRAFT.search(scale.module)) or scale.layer >= self.num_layers
@@ -115,7 +119,20 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         draft=tuple(draft),
         hidden_size=hidden_size,
         uniform_heads=_has_uniform_heads(text),
+        fitted_context=_fitted_context(name, config),
     )
+
+
+def _fitted_context(name: str, config: Mapping[str, Any]) -> int | None:
+    if FITTED_CONTEXT not in config:
+        return None
+    tokens = config[FITTED_CONTEXT]
+    if type(tokens) is not int or not 1 <= tokens <= _MAX_COUNT:
+        raise CheckpointError(
+            f"{name}/config.json: {FITTED_CONTEXT} is {tokens!r:.80}, not a number of tokens.",
+            "Restore the context that the weights were fitted for, as a whole number.",
+        )
+    return tokens
 
 
 def _has_uniform_heads(text: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from kvcalib.errors import CheckpointError
 
 from . import filenames
 from .contents import Checkpoint, Json, is_mistral_native
+from .decoder import FITTED_CONTEXT
 from .shards import TensorInfo
 
 _OTHER_WEIGHTS = (
@@ -60,6 +61,13 @@ def with_documents(checkpoint: Checkpoint, documents: Mapping[str, Json | None])
     return replace(
         checkpoint, documents={f: json for f, json in merged.items() if json is not None}
     )
+
+
+def with_fitted_context(checkpoint: Checkpoint, tokens: int) -> Checkpoint:
+    """Declare how far a fit holds. An earlier fit stays in the weights, so the shorter counts."""
+    shortest = min(tokens, checkpoint.decoder.fitted_context or tokens)
+    config = checkpoint.config | {FITTED_CONTEXT: shortest}
+    return with_documents(checkpoint, {filenames.CONFIG: config})
 
 
 def without_other_weights(checkpoint: Checkpoint) -> Checkpoint:
