@@ -21,9 +21,14 @@ def signature(options: type[Options] | None) -> inspect.Signature:
 
 def _arguments(options: type[Options]) -> Iterator[inspect.Parameter]:
     for name, field in options.public().items():
-        if argument := marker(field, Argument):
-            annotation = Annotated[str, typer.Argument(help=argument.help)]
-            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
+        if (argument := marker(field, Argument)) is None:
+            continue
+        place, kind = typer.Argument(help=argument.help), inspect.Parameter.KEYWORD_ONLY
+        if field.is_required():
+            yield inspect.Parameter(name, kind, annotation=Annotated[str, place])
+        else:  # it takes the remaining words
+            rest = Annotated[list[str] | None, place]
+            yield inspect.Parameter(name, kind, default=None, annotation=rest)
 
 
 def _flags(options: type[Options]) -> Iterator[inspect.Parameter]:

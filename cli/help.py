@@ -19,7 +19,7 @@ class Group(TyperGroup):
 
 def _write_page(command: Any, context: Any, formatter: Any, commands: dict[str, str]) -> None:
     sections: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    usage = []
+    usage, rest = [], []
     if commands:
         sections["Commands"] += commands.items()
         usage.append("COMMAND")
@@ -27,13 +27,16 @@ def _write_page(command: Any, context: Any, formatter: Any, commands: dict[str, 
         if parameter.param_type_name == "argument":
             name = parameter.name.upper()
             sections["Arguments"].append((name, parameter.help))
-            usage.append(name if parameter.required else f"[{name}]")
+            if parameter.nargs == -1:
+                rest.append(f"[-- {name}]")
+            else:
+                usage.append(name if parameter.required else f"[{name}]")
         else:
             names = ", ".join([*parameter.opts, *parameter.secondary_opts])
             term = f"{names} {parameter.metavar}" if parameter.metavar else names
             sections[parameter.rich_help_panel or "Options"].append((term, parameter.help))
 
-    formatter.write_usage(context.command_path, " ".join([*usage, "[OPTIONS]"]))
+    formatter.write_usage(context.command_path, " ".join([*usage, "[OPTIONS]", *rest]))
     formatter.write_paragraph()
     formatter.write_text(command.help)
     for title, rows in sections.items():

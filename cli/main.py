@@ -14,14 +14,14 @@ from kvcalib.report.wording import printable
 from kvcalib.results import Result
 
 from . import process, streams
-from .parse import Call, parse
+from .parse import Call, own_arguments, parse
 
 PASSED, FAILED, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
 
 
 def main() -> NoReturn:
     stdout = streams.guard()
-    process.speed_up(sys.argv[1:])
+    process.speed_up(own_arguments(sys.argv[1:]))
     status = run(sys.argv[1:])
     sys.stdout.flush()
     if stdout and stdout.error and status in (PASSED, FAILED):
@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BaseException as error:  # a Rust library's panic is no Exception
-        return _give_up(_explained(error), as_json="--json" in arguments)
+        return _give_up(_explained(error), as_json="--json" in own_arguments(arguments))
 
 
 def _run_job(call: Call) -> Result:

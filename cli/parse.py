@@ -41,6 +41,11 @@ class Call:
     as_json: bool
 
 
+def own_arguments(arguments: list[str]) -> list[str]:
+    """Those before `--`. A flag after it is the engine's."""
+    return arguments[: arguments.index("--")] if "--" in arguments else arguments
+
+
 def parse(arguments: list[str]) -> Call | None:
     """None if the request has been answered already, as --help and `recipes` are."""
     try:
@@ -52,6 +57,8 @@ def parse(arguments: list[str]) -> Call | None:
             raise OptionError(error.format_message(), "See `kvcalib --help`.") from error
         raise
     if isinstance(outcome, Call):
+        if outcome.command == "verify" and arguments[-1] == "--":  # a launch with no flags at all
+            outcome.options.setdefault("engine_args", [])
         return outcome
     if outcome == 130:  # typer's answer to Ctrl-C
         raise KeyboardInterrupt

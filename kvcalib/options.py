@@ -73,6 +73,16 @@ def _data_sources(value: Any) -> tuple[DataSource, ...]:
     return tuple(_names(item)[0] if isinstance(item, str | PathLike) else item for item in values)
 
 
+def _words(value: Any) -> tuple[str, ...]:
+    """The usual refusal would show the value, and a launch line may hold a key."""
+    is_list = isinstance(value, list | tuple)
+    if is_list and all(isinstance(word, str | int | float | PathLike) for word in value):
+        words = tuple(map(str, value))
+        if not any("\0" in word for word in words):
+            return words
+    raise OptionError("engine-args is not a list of words.", 'Give one such as ["-tp", "2"].')
+
+
 def _as_given(value: Any) -> Any:
     """What a path names is checked where it is opened, with a message that suits it."""
     if not isinstance(value, str | PathLike):
@@ -255,6 +265,11 @@ class CalibrateOptions(Recipe, RunOptions, OutputOptions, VerdictOptions):
 
 class VerifyOptions(RunOptions, DataOptions, EngineOptions, VerdictOptions):
     checkpoint: Model
+    engine_args: Annotated[
+        tuple[str, ...] | None,
+        PlainValidator(_words),
+        Argument("After --, the flags that you launch the engine with. They are judged too."),
+    ] = None
     samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = HELD_OUT_SAMPLES
     kv_cache_dtype: Annotated[
         str | None, Flag("Engine", "Judge a launch with this flag, not the printed one.", "DTYPE")

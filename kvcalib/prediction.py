@@ -47,6 +47,7 @@ class Prediction:
     guesses: tuple[str, ...] = ()
     skip_layers: tuple[int, ...] = ()
     misreads_skipped_layers: bool = False  # it would apply the scales to a 16-bit cache
+    skip_types: tuple[str, ...] = ()  # such as sliding_window: in the command, but not modelled
 
     @property
     def intake(self) -> ScaleRoute:

@@ -25,13 +25,15 @@ from .subject import subject_of
 def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> Result:
     """Judge what each engine will do with a checkpoint and, unless `static`, measure it.
 
-    The keyword arguments are the command's flags, with `_` for `-`. A faulty checkpoint gives a
-    result whose `ok` is False. KvcalibError means that there is no verdict.
+    The keyword arguments are the command's flags, with `_` for `-`; `engine_args` lists the words
+    after `--`. A faulty checkpoint gives a result whose `ok` is False. KvcalibError means that
+    there is no verdict.
     """
     options = _checked(VerifyOptions(checkpoint=checkpoint, **flags))
-    opened = open_checkpoint(options.checkpoint, options.revision)
+    launch, revision = _launch(options)
+    opened = open_checkpoint(options.checkpoint, revision)
     reference = open_checkpoint(options.reference) if options.reference else None
-    result = _static_check(opened, options)
+    result = _static_check(opened, launch, options)
 
     if not options.static and (result.measurable or options.server):
         with joined() as ranks:
@@ -59,7 +61,8 @@ def _checked(options: VerifyOptions) -> VerifyOptions:
     return options.model_copy(update={"data": tuple(map(resolve, options.data))})
 
 
-def _static_check(checkpoint: Checkpoint, options: VerifyOptions) -> Result:
+def _launch(options: VerifyOptions) -> tuple[Launch, str | None]:
+    """The launch to judge, and the revision that it serves."""
     launch = Launch(
         kv_cache_dtype=options.kv_cache_dtype,
         backend=options.backend,
@@ -67,7 +70,18 @@ def _static_check(checkpoint: Checkpoint, options: VerifyOptions) -> Result:
         skip_layers=options.skip_layer,
         trust_remote_code=options.trust_remote_code,
         checked_live=bool(options.server),
+        tested_length=options.max_length,
     )
+    if options.engine_args is None:
+        return launch, options.revision
+    from kvcalib.engines.launch_line import with_line
+
+    tp = options.tp if "tp" in options.model_fields_set else None
+    launch = with_line(launch, options.engine, options.engine_args, tp, options.revision)
+    return launch, launch.line and launch.line.revision
+
+
+def _static_check(checkpoint: Checkpoint, launch: Launch, options: VerifyOptions) -> Result:
     judgement = judge(checkpoint, options.engine, launch)
     return Result(
         judgement.findings,

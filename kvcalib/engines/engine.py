@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.errors import OptionError
@@ -11,12 +12,20 @@ from kvcalib.scales import LayerScales
 
 from .fixes import CHECK_LIVE
 
+if TYPE_CHECKING:
+    from .launch_line import LaunchLine
+
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
+AUTO_LENGTH = -1  # vLLM: as much of the model's context as memory holds
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The user's flags. Where one is None, kvcalib chooses, and prints its choice."""
+    """The user's flags. Where one is None, kvcalib chooses, and prints its choice.
+
+    With a `line`, the launch is judged as it stands, and kvcalib chooses nothing.
+    """
 
     version: str | None = None
     kv_cache_dtype: str | None = None
@@ -25,10 +34,22 @@ class Launch:
     skip_layers: tuple[int, ...] = ()  # layers whose cache stays in 16 bits
     trust_remote_code: bool = False
     checked_live: bool = False  # the running server is being checked too
+    max_length: int | None = None  # the most tokens that the engine is told to take
+    tested_length: int | None = None  # the most that the measured check is told to run
+    line: "LaunchLine | None" = None  # what the fields above do not hold of a launch line
 
     def __post_init__(self) -> None:
         if self.tp < 1:
             raise OptionError(f"--tp is {self.tp}.", "Give a number of ranks, 1 or more.")
+
+    @property
+    def other_flags(self) -> str:
+        """The rest of the launch line, ready to be appended to a command."""
+        return self.line.text if self.line else ""
+
+    def values_of(self, flag: str) -> tuple[str, ...] | None:
+        """What follows one of those other flags, or None if it is not given."""
+        return self.line.values.get(flag) if self.line else None
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,17 @@ def assess(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Ju
     for engine, version in parse_engines(engines):
         skipped = layers_to_skip(engine.name, checkpoint.decoder, launch.skip_layers)
         flags = replace(launch, version=version, skip_layers=skipped)
-        predictions[engine.name] = prediction = engine.predict(checkpoint, flags)
+        if checkpoint.decoder.fitted_context:
+            from .length import audit_length, capped
+
+            flags = capped(checkpoint, engine.name, flags)
+            findings += audit_length(checkpoint, engine.name, flags)
+        prediction = engine.predict(checkpoint, flags)
+        if launch.line:
+            from .launch_line import with_guesses
+
+            prediction = with_guesses(prediction, checkpoint, launch)
+        predictions[engine.name] = prediction
         findings += _audit_conflict(checkpoint, engine, flags)
         findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
     # Once an engine has loaded a skipped layer, what is stored for that layer does not matter.

@@ -11,23 +11,32 @@ from kvcalib.findings import Code, Finding
 
 from .audit import has_whole_scales, intended_scales
 from .engine import Launch
-from .fixes import CHECK_LIVE, RECALIBRATE, REPAIR
+from .fixes import CHECK_LIVE, DEFAULT_CACHE, RECALIBRATE, REPAIR
 from .judgement import parse_engines
 from .layout import check_placeable
 
 _CHECKED_LIVE = "The check of the server shows whether it answers as the model does."
+_WITHOUT_LINE = (
+    "Run `kvcalib verify` without --kv-cache-dtype or a launch line, and take the cache's flags "
+    "from the command that it prints."
+)
+_LAUNCH_FLAGS = ("--tp", "--backend", "--skip-layer")
 
 
 def with_working_fixes(
     findings: Sequence[Finding], checkpoint: Checkpoint, engines: Sequence[str], launch: Launch
 ) -> tuple[Finding, ...]:
     better = {CHECK_LIVE: _CHECKED_LIVE} if launch.checked_live else {}
+    if launch.line:
+        better[DEFAULT_CACHE] = _WITHOUT_LINE
     codes = {f.code for f in findings if RECALIBRATE in f.fix or REPAIR in f.fix}
     if codes:
         # A model that merely lacks scales is the common case, and is spared the trial.
         better |= _rewrites(checkpoint, engines, trial=codes != {Code.UNCALIBRATED})
 
     def improved(fix: str) -> str:
+        if launch.line and any(flag in fix for flag in _LAUNCH_FLAGS):
+            fix += " Take the engine's own flag for that off the launch line."
         usual = next((usual for usual in better if usual in fix), None)
         return fix.replace(usual, better[usual]) if usual else fix
 

@@ -8,6 +8,8 @@ from kvcalib.errors import OptionError
 from kvcalib.findings import spans
 from kvcalib.prediction import Prediction
 
+from .command import quote
+
 FLAG = "--kv-cache-dtype-skip-layers"
 
 
@@ -28,9 +30,10 @@ def layers_to_skip(engine: str, decoder: Decoder, wanted: Collection[int]) -> tu
     return skipped
 
 
-def skip_flag(layers: Collection[int]) -> str:
+def skip_flag(layers: Collection[int], types: Collection[str] = ()) -> str:
     """The end of a serve command. The flag takes every word after it, so it comes last."""
-    return f" {FLAG} {' '.join(map(str, layers))}" if layers else ""
+    words = [*map(quote, types), *map(str, layers)]
+    return f" {FLAG} {' '.join(words)}" if words else ""
 
 
 def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) -> Prediction:
@@ -40,13 +43,13 @@ def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) ->
             f"{prediction.engine} cannot skip layers on {prediction.backend}.", "Drop --skip-layer."
         )
     skipped = _with_shared_caches(decoder, {*layers, *prediction.skip_layers})
-    in_16_bits = set(skipped)
-    command = prediction.serve_command.removesuffix(skip_flag(prediction.skip_layers))
+    in_16_bits, types = set(skipped), prediction.skip_types
+    command = prediction.serve_command.removesuffix(skip_flag(prediction.skip_layers, types))
     return replace(
         prediction,
         layers=tuple(scales for scales in prediction.layers if scales.layer not in in_16_bits),
         skip_layers=skipped,
-        serve_command=command + skip_flag(skipped),
+        serve_command=command + skip_flag(skipped, types),
     )
 
 

@@ -17,6 +17,7 @@ from kvcalib import engines
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
+from kvcalib.engines.launch_line import with_line
 from kvcalib.errors import UnsupportedError
 from tests.engines import vllm_cases
 from tests.oracles.sglang.cases import W8A8
@@ -91,6 +92,11 @@ def trtllm(code, checkpoint=None, **more):
     return Fault(code, checkpoint or {}, "trtllm", **more)
 
 
+def line(engine, words=""):
+    return with_line(Launch(), [engine], words.split())
+
+
+FITTED = config(kvcalib_fitted_context=16)
 E5M2, FP8, AUTO = (Launch(kv_cache_dtype=flag) for flag in ("fp8_e5m2", "fp8", "auto"))
 WIDE = {"head_dim": 64}
 QWEN3, MLA = {"family": "qwen3"}, {"family": "deepseek_v3", "name": "projection"}
@@ -111,6 +117,11 @@ FAULTS = [
     Fault("undeclared-scales", {"form": "none", "fault": "no-v"}),
     Fault("config-conflict", {"form": "modelopt-conflict"}),
     Fault("config-conflict", {"form": "modelopt-conflict", "fault": "no-scales"}),
+    # A fit's context
+    *(Fault("beyond-fitted-context", {}, e, line(e), edit=FITTED) for e in ("vllm", "sglang")),
+    Fault("beyond-fitted-context", launch=line("vllm", "--max-model-len 32"), edit=FITTED),
+    Fault("beyond-fitted-context", launch=Launch(tested_length=32), edit=FITTED),
+    trtllm("beyond-fitted-context", ON_PROJECTIONS, launch=line("trtllm"), edit=FITTED),
     # vLLM
     Fault("scale-dropped", {"name": "legacy"}),
     Fault("shared-cache-mismatch", {"family": "gemma3n", "fault": "own-scales"}),
@@ -169,6 +180,7 @@ FAULTS = [
         sizes={"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3},
     ),
     sglang("scale-file-unread", QWEN3, launch=AUTO, edit=scale_file(0.5)),
+    sglang("scale-file-unread", QWEN3, launch=line("sglang"), edit=scale_file(0.5)),
     sglang("scale-file-invalid", QWEN3, edit=scale_file(0.5, "other")),
     sglang("scale-file-too-small", QWEN3, edit=scale_file(0.001)),
     sglang("placeholder-scales", BARE_AWQ, edit=scale_file(1.0, "llama")),
@@ -196,8 +208,9 @@ def follow(fix, folder, base, engine, launch, scratch):
     """Do what `fix` says, and return the findings of the check that comes after."""
     places = {"CHECKPOINT": folder, "UNQUANTISED": base}
     places |= {name: scratch / name for name in ("OUT", "CALIBRATED")}
-    for line, dropped in COMMAND.findall(fix):
-        command, *words = shlex.split(line)
+    for advised, dropped in COMMAND.findall(fix):
+        ours, _, theirs = advised.partition(" -- ")
+        command, *words = shlex.split(ours)
         first = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
         paths = [places[word] for word in words[:first]]
         flags = dict(zip(words[first::2], words[first + 1 :: 2], strict=True))
@@ -213,7 +226,12 @@ def follow(fix, folder, base, engine, launch, scratch):
                 backend=flags.pop("--backend", launch.backend),
                 tp=int(flags.pop("--tp", launch.tp)),
                 checked_live=bool(flags.pop("--server", None)),
+                tested_length=int(flags.pop("--max-length", 0)) or launch.tested_length,
             )
+            if theirs:
+                launch = line(engine, theirs.replace("CHECKPOINT", str(folder)))
+            if "or a launch line" in fix:
+                launch = replace(launch, line=None)
             if dropped:
                 name = LAUNCH_FIELDS[dropped]
                 launch = replace(launch, **{name: getattr(Launch(), name)})
@@ -231,6 +249,7 @@ def flags_of(command):
 def check_flags(fix):
     """Any command may print a fix, so each flag follows the command that it belongs to."""
     command = None
+    fix = re.sub(r" -- [^`]*", "", fix)  # the engine's own, which `follow` puts to use
     for ours, theirs, flag in re.findall(r"`kvcalib (\w+)|`(vllm) serve|(--[a-z][\w-]*)", fix):
         command = ours or theirs or command
         assert not flag or command == "vllm" or (command and flag in flags_of(command)), fix

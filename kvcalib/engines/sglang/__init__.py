@@ -13,7 +13,14 @@ from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 
 from . import backends, caveats
-from .launch import cache_dtype, cache_flag, check_ranks, serve_command
+from .launch import (
+    SCALE_FILE_FLAG,
+    cache_dtype,
+    cache_flag,
+    check_ranks,
+    names_other_file,
+    serve_command,
+)
 from .quantization import Quantization, read_quantization
 from .release import NAME, SUFFIXES, Backend, Release
 from .scale_file import read_scale_file, scale_files
@@ -33,6 +40,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     findings = list(caveats.unmodelled(release, decoder.architecture, version))
     quantization, failure = _read(release, checkpoint)
     scale_route = caveats.scale_route_of(loader, quantization, file in checkpoint.documents)
+    passed = file if scale_route == "side-file" and file in checkpoint.documents else None
     auto_is_fp8 = quantization.auto_is_fp8 and loader.follows_config
     if flag is None and (scale_route == "side-file" or not auto_is_fp8):
         flag = "fp8_e4m3"
@@ -57,15 +65,19 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         )
         if not backend.applies_scales:
             layers = tuple(LayerScales(used.layer) for used in layers)
+        elif passed and launch.line and launch.values_of(SCALE_FILE_FLAG) is None:
+            layers = tuple(LayerScales(used.layer) for used in layers)
+            findings.append(caveats.scale_file_left_out(passed))
         elif scale_route == "side-file":
             layers, faults = read_scale_file(checkpoint, launch.tp, flag)
             findings += faults
         findings += backends.misreadings(release, decoder, backend, cache, layers)
     guesses = tuple(_guesses(release, decoder, version, backend))
+    if names_other_file(checkpoint, launch, passed):
+        guesses += (f"what the file after {SCALE_FILE_FLAG} holds",)
     tested = quantization.method in (None, *release.tested_methods) and all(
         scale.suffix in SUFFIXES for scale in checkpoint.scales
     )
-    passed = file if scale_route == "side-file" and file in checkpoint.documents else None
     return Prediction(
         engine=NAME,
         version=version,

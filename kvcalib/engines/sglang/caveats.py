@@ -8,6 +8,7 @@ from kvcalib.engines.fixes import CHECK_LIVE, MEASURE_AT_ONE, OTHER_WEIGHTS, REP
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import ScaleRoute
 
+from .launch import SCALE_FILE_FLAG
 from .quantization import Quantization
 from .release import NAME, Backend, Loader, Release
 
@@ -58,6 +59,15 @@ def lost_scales(
             "object for 8-bit float, static, symmetric, with one scale per tensor."
         )
         yield Code.SCHEME_IGNORED.finding(message, REPAIR, NAME)
+
+
+def scale_file_left_out(file: str) -> Finding:
+    message = f"The launch line does not name {file}, so SGLang runs at 1.0."
+    fix = (
+        "Add it, as in `kvcalib verify CHECKPOINT --engine sglang -- --kv-cache-dtype fp8_e4m3 "
+        f"{SCALE_FILE_FLAG} CHECKPOINT/{file}`."
+    )
+    return Code.SCALE_FILE_UNREAD.finding(message, fix, NAME)
 
 
 def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Iterator[Finding]:

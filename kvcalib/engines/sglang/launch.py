@@ -1,15 +1,19 @@
 """SGLang's flags: the cache dtype that they resolve to, and the command that spells them."""
 
+from os.path import realpath
+
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.command import command_line, hub_commit, model_argument, quote
-from kvcalib.engines.engine import Launch
+from kvcalib.engines.engine import LENGTH_FLAGS, Launch
 from kvcalib.engines.fixes import OTHER_WEIGHTS, verify_with
 from kvcalib.engines.startup import LoadFailure, check_heads, fewer_ranks
 from kvcalib.errors import OptionError
 
-from .release import Release
+from .release import NAME, Release
+
+SCALE_FILE_FLAG = "--quantization-param-path"
 
 
 def cache_flag(release: Release, launch: Launch) -> str | None:
@@ -46,6 +50,13 @@ def check_ranks(decoder: Decoder, method: str | None, tp: int) -> None:
         raise LoadFailure(reason, verify_with("--tp", fitting[0]) if fitting else OTHER_WEIGHTS)
 
 
+def names_other_file(checkpoint: Checkpoint, launch: Launch, scale_file: str | None) -> bool:
+    """Whether the launch line gives a scale file that is not known to be the one judged."""
+    given = launch.values_of(SCALE_FILE_FLAG)
+    judged = [realpath(f"{checkpoint.name}/{scale_file}")] if scale_file else None
+    return given is not None and list(map(realpath, given)) != judged
+
+
 def serve_command(checkpoint: Checkpoint, launch: Launch, scale_file: str | None) -> str:
     name, commit = model_argument(checkpoint), hub_commit(checkpoint)
     flags = {
@@ -55,9 +66,10 @@ def serve_command(checkpoint: Checkpoint, launch: Launch, scale_file: str | None
         "--kv-cache-dtype": launch.kv_cache_dtype,
         "--attention-backend": launch.backend,
         "--tp-size": launch.tp > 1 and launch.tp,
+        LENGTH_FLAGS[NAME]: launch.max_length,
     }
-    command = command_line(["sglang", "serve"], flags)
-    if scale_file is None:
+    command = command_line(["sglang", "serve"], flags) + launch.other_flags
+    if scale_file is None or launch.line:
         return command
     if commit is None:
         path = quote(f"{name.rstrip('/')}/{scale_file}")
@@ -67,4 +79,4 @@ def serve_command(checkpoint: Checkpoint, launch: Launch, scale_file: str | None
         options = {"--revision": commit, "--quiet": True}
         download = command_line(["hf", "download", name, scale_file], options)
         path = f'"$({download} || echo --download-failed)"'
-    return f"{command} --quantization-param-path {path}"
+    return f"{command} {SCALE_FILE_FLAG} {path}"

@@ -14,7 +14,7 @@ from kvcalib.scales import LayerScales
 
 from . import backends, parameters
 from .caveats import caveats, scale_route_of, shadowing_files
-from .launch import auto_model_dtype, cache_dtype, check_launch, serve_command
+from .launch import cache_dtype, check_launch, model_dtype_of, serve_command, skip_types
 from .quantization import Quantization, read_quantization
 from .release import NAME, Backend, Release
 from .routing import route_scales
@@ -35,7 +35,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     own_command = launch.kv_cache_dtype is None  # so kvcalib adds the flags that an fp8 cache needs
     added: dict[str, object] = {}
     skipped = set(launch.skip_layers)
-    model_dtype = auto_model_dtype(decoder)
+    model_dtype = model_dtype_of(decoder, launch)
     cache = cache_dtype(release, launch.kv_cache_dtype or "fp8", False, model_dtype)
     findings = list(release.check_version(version))
     quantization, backend = Quantization(), None
@@ -50,8 +50,9 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         cache = cache_dtype(release, flag, quantization.auto_is_fp8, model_dtype)
         check_buildable(checkpoint, quantization, architecture, launch.tp)
         if needs_text_only(checkpoint):
-            findings.append(check_vision_tower(own_command))
-            added["--language-model-only"] = True
+            given = launch.values_of("--language-model-only") is not None
+            findings.append(check_vision_tower(own_command or given))
+            added["--language-model-only"] = not given
         float16 = model_dtype is CacheDtype.FLOAT16
         needs = backends.Needs(
             checkpoint, cache, quantization.per_head, float16 and not own_command
@@ -84,6 +85,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         findings=tuple(findings),
         guesses=guesses,
         skip_layers=launch.skip_layers,
+        skip_types=skip_types(launch),
         # Only compressed-tensors keeps the scales of a layer that has no fp8 cache.
         misreads_skipped_layers=bool(
             backend and backend.scales_16_bit_cache and quantization.parameters == "float32"
@@ -134,4 +136,6 @@ def _guesses(
         yield "per-head scales where layers differ in their KV head count"
     if launch.skip_layers and decoder.is_mla:
         yield "skipping layers of an MLA model"
+    if launch.skip_layers and launch.values_of("--enforce-eager") is not None:
+        yield "that skipped layers work with --enforce-eager, which has been seen to crash"
     yield from backends.backend_guesses(checkpoint, backend)

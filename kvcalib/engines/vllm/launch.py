@@ -6,11 +6,11 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.command import command_line, hub_commit, model_argument
-from kvcalib.engines.engine import Launch
+from kvcalib.engines.engine import LENGTH_FLAGS, Launch
 from kvcalib.engines.skip import skip_flag
 from kvcalib.errors import OptionError
 
-from .release import Release
+from .release import NAME, Release
 
 
 def check_launch(release: Release, launch: Launch) -> None:
@@ -21,6 +21,20 @@ def check_launch(release: Release, launch: Launch) -> None:
             f"Use {', '.join(release.cache_flags)}.",
         )
     release.backend(launch.backend)
+
+
+def skip_types(launch: Launch) -> tuple[str, ...]:
+    return launch.line.skip_types if launch.line else ()
+
+
+def model_dtype_of(decoder: Decoder, launch: Launch) -> CacheDtype:
+    """Of --dtype, only the 16-bit types are followed. They decide whether a backend works."""
+    match launch.values_of("--dtype"):
+        case ("bfloat16",):
+            return CacheDtype.BFLOAT16
+        case ("float16" | "half",):
+            return CacheDtype.FLOAT16
+    return auto_model_dtype(decoder)
 
 
 def auto_model_dtype(decoder: Decoder) -> CacheDtype:
@@ -45,7 +59,8 @@ def serve_command(checkpoint: Checkpoint, launch: Launch, more: Mapping[str, obj
         "--kv-cache-dtype": launch.kv_cache_dtype,
         "--attention-backend": launch.backend,
         "--tensor-parallel-size": launch.tp > 1 and launch.tp,
+        LENGTH_FLAGS[NAME]: launch.max_length,
         **more,
     }
     command = command_line(["vllm", "serve", model_argument(checkpoint)], flags)
-    return command + skip_flag(launch.skip_layers)
+    return command + launch.other_flags + skip_flag(launch.skip_layers, skip_types(launch))

@@ -1,0 +1,170 @@
+"""The flags that a user really starts an engine with, read as a `Launch`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.errors import OptionError
+from kvcalib.prediction import Prediction
+
+from .dialects import DIALECTS, Setting
+from .engine import AUTO_LENGTH, TITLES, Launch
+from .judgement import parse_engines
+from .length import default_length
+from .words import Given, flags_in
+
+T = TypeVar("T")
+# vLLM compares a layer's number as text, so 01 names no layer.
+_LAYER = re.compile(r"0|[1-9][0-9]{0,8}")
+
+
+@dataclass(frozen=True)
+class LaunchLine:
+    """The flags that `Launch` has no field for. Nothing here holds a secret.
+
+    `text` spells them for a shell, each after a space. `unmodelled` names those that may bear on
+    the cache or the length. `skip_types` are the skipped layers that are not given by number.
+    """
+
+    text: str
+    values: Mapping[str, tuple[str, ...]]
+    unmodelled: tuple[str, ...]
+    skip_types: tuple[str, ...]
+    revision: str | None
+
+
+def with_line(
+    launch: Launch,
+    engines: Sequence[str],
+    words: Sequence[str],
+    tp: int | None = None,
+    revision: str | None = None,
+) -> Launch:
+    """Join a launch line to kvcalib's own flags: `launch`, and `tp` and `revision` if given."""
+    engine = _only_engine(engines)
+    dialect = DIALECTS[engine]
+    flags = flags_in(words, dialect)
+    # As in the engines, the last of a repeated flag wins.
+    given = {dialect.settings[flag.name]: flag for flag in flags if flag.name in dialect.settings}
+    others = [flag for flag in flags if flag.name not in dialect.settings]
+    if "model" in given:
+        message = f"{given['model'].spelling} names a model, but the checkpoint is what is judged."
+        raise OptionError(message, "Take it off the launch line.")
+    layers, types = _skipped(given.get("skip"))
+    line = LaunchLine(
+        text="".join(f" {flag.text}" for flag in others),
+        values={flag.name: flag.values for flag in others if not flag.has_secret},
+        unmodelled=tuple(dict.fromkeys(f.spelling for f in others if not dialect.passes(f.name))),
+        skip_types=types,
+        revision=_agreed("--revision", revision, _value(given.get("revision"))),
+    )
+    own_layers = tuple(sorted(set(launch.skip_layers))) or None
+    return replace(
+        launch,
+        # A line that names no cache gets the engine's default, not the flag that kvcalib would add.
+        kv_cache_dtype=_named("--kv-cache-dtype", launch.kv_cache_dtype, given, "cache") or "auto",
+        backend=_backend(engine, _named("--backend", launch.backend, given, "backend")),
+        tp=_agreed("--tp", tp, _count(given.get("tp"), {})) or launch.tp,
+        skip_layers=_agreed("--skip-layer", own_layers, layers) or (),
+        trust_remote_code=_trust(launch.trust_remote_code, given.get("trust")),
+        max_length=_length(engine, given.get("length")),
+        line=line,
+    )
+
+
+def with_guesses(prediction: Prediction, checkpoint: Checkpoint, launch: Launch) -> Prediction:
+    """Add what the prediction assumes about the launch line."""
+    assert launch.line
+    guesses = [
+        f"that {flag}, which is not modelled, changes neither the cache nor the length"
+        for flag in launch.line.unmodelled
+    ]
+    guesses += [f"which layers are skipped as {name!r}" for name in launch.line.skip_types]
+    if set(prediction.skip_layers) != set(launch.skip_layers):
+        guesses.append("skipping only some of the layers that share a cache")
+    if (launch.max_length or 0) > default_length(checkpoint, prediction.engine):
+        guesses.append("that it starts, and answers well, with a length beyond the model's context")
+    if not guesses:
+        return prediction
+    return replace(prediction, guesses=(*prediction.guesses, *guesses), basis="source")
+
+
+def _only_engine(engines: Sequence[str]) -> str:
+    (first, _), *more = parse_engines(engines)
+    if more:
+        raise OptionError("A launch line belongs to one engine.", "Give one --engine.")
+    return first.name
+
+
+def _agreed(own_flag: str, ours: T | None, theirs: T | None) -> T | None:
+    if ours is not None and theirs is not None and ours != theirs:
+        raise OptionError(
+            f"kvcalib's {own_flag} and the launch line disagree: {ours} against {theirs}.",
+            "Give it in one place.",
+        )
+    return ours if theirs is None else theirs
+
+
+def _named(
+    own_flag: str, ours: str | None, given: Mapping[Setting, Given], setting: Setting
+) -> str | None:
+    """Two spellings of one cache or backend do not clash."""
+
+    def plain(name: str | None) -> str | None:
+        return name and name.lower().replace("-", "_").removesuffix("_e4m3")
+
+    theirs = _value(given.get(setting))
+    return theirs if plain(ours) == plain(theirs) else _agreed(own_flag, ours, theirs)
+
+
+def _backend(engine: str, name: str | None) -> str | None:
+    return None if engine == "vllm" and name and name.lower() == "auto" else name
+
+
+def _value(flag: Given | None) -> str | None:
+    if flag and (len(flag.values) != 1 or not flag.values[0]):
+        raise OptionError(f"{flag.spelling} takes one value.", "Correct the launch line.")
+    return flag.values[0] if flag else None
+
+
+def _trust(ours: bool, flag: Given | None) -> bool:
+    """This is the engine's leave to run the checkpoint's code. It gives kvcalib none."""
+    if flag is None:
+        return ours
+    if flag.values:
+        raise OptionError(f"{flag.spelling} takes no value.", "Correct the launch line.")
+    return bool(_agreed("--trust-remote-code", ours or None, not flag.name.startswith("--no-")))
+
+
+def _skipped(flag: Given | None) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
+    """The layers' numbers, and the other words."""
+    if flag is None:
+        return None, ()
+    if not flag.values:
+        raise OptionError(f"{flag.spelling} names no layer.", "Correct the launch line.")
+    numbers = {int(word) for word in flag.values if _LAYER.fullmatch(word)}
+    return tuple(sorted(numbers)), tuple(word for word in flag.values if not _LAYER.fullmatch(word))
+
+
+def _length(engine: str, flag: Given | None) -> int | None:
+    if engine == "vllm" and (_value(flag) or "").lower() in ("-1", "auto"):
+        return AUTO_LENGTH
+    return _count(flag, DIALECTS[engine].units, f" that {TITLES[engine]} reads")
+
+
+def _count(flag: Given | None, units: Mapping[str, int], reader: str = "") -> int | None:
+    """A whole number, or one with a unit. Only a decimal unit takes a fraction, as in 25.6k."""
+    if flag is None:
+        return None
+    text = _value(flag) or ""
+    match = re.fullmatch(r"([0-9]{1,12})(?:\.([0-9]{1,6}))?([A-Za-z]*)", text.strip())
+    if match and (unit := {"": 1, **units}.get(match[3])) and not (match[2] and unit % 1000):
+        fraction = match[2] or ""
+        if count := int(match[1] + fraction) * unit // 10 ** len(fraction):
+            return int(count)
+    raise OptionError(
+        f"{flag.spelling} is {text!r:.80}, not a count{reader}.",
+        "Give a whole number of at least 1.",
+    )

@@ -1,0 +1,106 @@
+"""How many tokens a launch allows, held against how many a fit of Q and K covers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeGuard
+
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import Decoder, text_config
+from kvcalib.findings import Code, Finding
+
+from .engine import AUTO_LENGTH, LENGTH_FLAGS, Launch
+
+# Besides the usual two, which give `Decoder.context`.
+_LENGTH_KEYS = (
+    "max_seq_len",
+    "max_seq_length",
+    "max_sequence_length",
+    "model_max_length",
+    "seq_len",
+    "seq_length",
+)
+_REFIT = "Or fit the source model again, for a longer context."
+
+
+def default_length(checkpoint: Checkpoint, engine: str) -> float:
+    """The most tokens that an engine may allow when no flag says; infinite if that is not known.
+
+    Engines and their releases differ in which key they read and when they apply RoPE's factor, so
+    this is the longest reading (vLLM's config/model.py; SGLang's get_context_length).
+    """
+    decoder, config = checkpoint.decoder, text_config(checkpoint.config)
+    lengths = [decoder.context, *map(config.get, _LENGTH_KEYS)]
+    stated = max(filter(_is_positive, lengths), default=math.inf)
+    if engine == "vllm" and "gemma3" in decoder.model_type:  # its context includes the factor
+        return stated
+    return max([stated, *(_stretched(stated, rope) for rope in _ropes(config))])
+
+
+def capped(checkpoint: Checkpoint, engine: str, launch: Launch) -> Launch:
+    """kvcalib's own command stays within the fit. A user's launch line is left as it is."""
+    fitted, context = checkpoint.decoder.fitted_context, checkpoint.decoder.context
+    if not fitted or launch.line or launch.max_length:
+        return launch
+    if default_length(checkpoint, engine) <= fitted:
+        return launch
+    return replace(launch, max_length=min(fitted, context or fitted))
+
+
+def audit_length(checkpoint: Checkpoint, engine: str, launch: Launch) -> Iterator[Finding]:
+    if (fitted := checkpoint.decoder.fitted_context) is None:
+        return
+    flag, given = LENGTH_FLAGS[engine], launch.max_length
+    allowed = given if given and given != AUTO_LENGTH else default_length(checkpoint, engine)
+    if allowed > fitted:
+        amount = f"up to {allowed:,.0f} tokens" if allowed < math.inf else "any length"
+        cause = "" if allowed == given else f", since {flag} does not cap it"
+        chosen = "" if engine == "vllm" else f" --engine {engine}"
+        cap = min(fitted, checkpoint.decoder.context or fitted)
+        fix = f"Cap the launch line, as in `kvcalib verify CHECKPOINT{chosen} -- {flag} {cap}`."
+        yield _beyond(fitted, f"This launch allows {amount}{cause}", fix, engine)
+    if launch.tested_length and launch.tested_length > fitted:
+        fix = f"Run `kvcalib verify --max-length {fitted}`."
+        yield _beyond(fitted, f"--max-length asks for {launch.tested_length:,} tokens", fix, engine)
+
+
+def check_served_length(
+    decoder: Decoder, max_model_len: int | None, engine: str | None = None
+) -> list[Finding]:
+    """Judge the length that a live server publishes. None, for a server that does not, is no fault.
+
+    `engine` is None where the server does not show which it is.
+    """
+    fitted = decoder.fitted_context
+    if not fitted or not max_model_len or max_model_len <= fitted:
+        return []
+    limit = f"{LENGTH_FLAGS[engine]} {fitted}" if engine else f"a limit of {fitted:,} tokens"
+    fix = f"Start the server again with {limit}."
+    return [_beyond(fitted, f"The server allows up to {max_model_len:,} tokens", fix, engine)]
+
+
+def _beyond(fitted: int, excess: str, fix: str, engine: str | None) -> Finding:
+    message = f"{excess}. Q and K were fitted for {fitted:,}, and that edit does harm beyond them."
+    return Code.BEYOND_FITTED_CONTEXT.finding(message, f"{fix} {_REFIT}", engine)
+
+
+def _ropes(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """RoPE's settings, under the old key and the new, for all layers or for each type of layer."""
+    for rope in map(config.get, ("rope_scaling", "rope_parameters")):
+        if isinstance(rope, dict):
+            yield rope
+            yield from (inner for inner in rope.values() if isinstance(inner, dict))
+
+
+def _stretched(stated: float, rope: Mapping[str, Any]) -> float:
+    kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
+    if kind == "llama3" or not _is_positive(factor):
+        return stated
+    original = rope.get("original_max_position_embeddings")
+    # A linear or dynamic factor multiplies the stated context even beside an original one.
+    from_original = _is_positive(original) and kind not in ("linear", "dynamic")
+    return (original if from_original else stated) * factor
+
+
+def _is_positive(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and 0 < value < 2**63
