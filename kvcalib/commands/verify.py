@@ -78,7 +78,7 @@ def _launch(options: VerifyOptions) -> tuple[Launch, str | None]:
 
     tp = options.tp if "tp" in options.model_fields_set else None
     launch = with_line(launch, options.engine, options.engine_args, tp, options.revision)
-    return launch, launch.line and launch.line.revision
+    return launch, launch.line.revision if launch.line else None
 
 
 def _static_check(checkpoint: Checkpoint, launch: Launch, options: VerifyOptions) -> Result:

@@ -1,8 +1,8 @@
 """An engine as kvcalib models it, and the launch that it is asked about."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.errors import OptionError
@@ -12,12 +12,23 @@ from kvcalib.scales import LayerScales
 
 from .fixes import CHECK_LIVE
 
-if TYPE_CHECKING:
-    from .launch_line import LaunchLine
-
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
 AUTO_LENGTH = -1  # vLLM: as much of the model's context as memory holds
+
+
+class LaunchLine(NamedTuple):
+    """The flags that `Launch` has no field for. Nothing here holds a secret.
+
+    `text` spells them for a shell, each after a space. `unmodelled` names those that may bear on
+    the cache or the length. `skip_types` are the skipped layers that are not given by number.
+    """
+
+    text: str
+    values: Mapping[str, tuple[str, ...]]
+    unmodelled: tuple[str, ...]
+    skip_types: tuple[str, ...]
+    revision: str | None
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class Launch:
     checked_live: bool = False  # the running server is being checked too
     max_length: int | None = None  # the most tokens that the engine is told to take
     tested_length: int | None = None  # the most that the measured check is told to run
-    line: "LaunchLine | None" = None  # what the fields above do not hold of a launch line
+    line: LaunchLine | None = None  # what the fields above do not hold of a launch line
 
     def __post_init__(self) -> None:
         if self.tp < 1:

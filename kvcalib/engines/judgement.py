@@ -70,7 +70,7 @@ def assess(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Ju
             findings += audit_length(checkpoint, engine.name, flags)
         prediction = engine.predict(checkpoint, flags)
         if launch.line:
-            from .launch_line import with_guesses
+            from .line_guesses import with_guesses
 
             prediction = with_guesses(prediction, checkpoint, launch)
         predictions[engine.name] = prediction

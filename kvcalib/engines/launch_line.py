@@ -2,37 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
-from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import OptionError
-from kvcalib.prediction import Prediction
 
 from .dialects import DIALECTS, Setting
-from .engine import AUTO_LENGTH, TITLES, Launch
+from .engine import AUTO_LENGTH, TITLES, Launch, LaunchLine
 from .judgement import parse_engines
-from .length import default_length
 from .words import Given, flags_in
 
 T = TypeVar("T")
 # vLLM compares a layer's number as text, so 01 names no layer.
 _LAYER = re.compile(r"0|[1-9][0-9]{0,8}")
-
-
-@dataclass(frozen=True)
-class LaunchLine:
-    """The flags that `Launch` has no field for. Nothing here holds a secret.
-
-    `text` spells them for a shell, each after a space. `unmodelled` names those that may bear on
-    the cache or the length. `skip_types` are the skipped layers that are not given by number.
-    """
-
-    text: str
-    values: Mapping[str, tuple[str, ...]]
-    unmodelled: tuple[str, ...]
-    skip_types: tuple[str, ...]
-    revision: str | None
 
 
 def with_line(
@@ -72,23 +54,6 @@ def with_line(
         max_length=_length(engine, given.get("length")),
         line=line,
     )
-
-
-def with_guesses(prediction: Prediction, checkpoint: Checkpoint, launch: Launch) -> Prediction:
-    """Add what the prediction assumes about the launch line."""
-    assert launch.line
-    guesses = [
-        f"that {flag}, which is not modelled, changes neither the cache nor the length"
-        for flag in launch.line.unmodelled
-    ]
-    guesses += [f"which layers are skipped as {name!r}" for name in launch.line.skip_types]
-    if set(prediction.skip_layers) != set(launch.skip_layers):
-        guesses.append("skipping only some of the layers that share a cache")
-    if (launch.max_length or 0) > default_length(checkpoint, prediction.engine):
-        guesses.append("that it starts, and answers well, with a length beyond the model's context")
-    if not guesses:
-        return prediction
-    return replace(prediction, guesses=(*prediction.guesses, *guesses), basis="source")
 
 
 def _only_engine(engines: Sequence[str]) -> str:

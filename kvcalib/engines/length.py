@@ -98,8 +98,9 @@ def _stretched(stated: float, rope: Mapping[str, Any]) -> float:
         return stated
     original = rope.get("original_max_position_embeddings")
     # A linear or dynamic factor multiplies the stated context even beside an original one.
-    from_original = _is_positive(original) and kind not in ("linear", "dynamic")
-    return (original if from_original else stated) * factor
+    if _is_positive(original) and kind not in ("linear", "dynamic"):
+        return original * factor
+    return stated * factor
 
 
 def _is_positive(value: Any) -> TypeGuard[float]:

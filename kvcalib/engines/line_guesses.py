@@ -1,0 +1,25 @@
+"""What a prediction leaves open about a user's launch line."""
+
+from dataclasses import replace
+
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.prediction import Prediction
+
+from .engine import Launch
+from .length import default_length
+
+
+def with_guesses(prediction: Prediction, checkpoint: Checkpoint, launch: Launch) -> Prediction:
+    assert launch.line
+    guesses = [
+        f"that {flag}, which is not modelled, changes neither the cache nor the length"
+        for flag in launch.line.unmodelled
+    ]
+    guesses += [f"which layers are skipped as {name!r}" for name in launch.line.skip_types]
+    if set(prediction.skip_layers) != set(launch.skip_layers):
+        guesses.append("skipping only some of the layers that share a cache")
+    if (launch.max_length or 0) > default_length(checkpoint, prediction.engine):
+        guesses.append("that it starts, and answers well, with a length beyond the model's context")
+    if not guesses:
+        return prediction
+    return replace(prediction, guesses=(*prediction.guesses, *guesses), basis="source")
