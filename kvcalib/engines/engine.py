@@ -1,7 +1,8 @@
 """An engine as kvcalib models it, and the launch that it is asked about."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.errors import OptionError
@@ -12,11 +13,30 @@ from kvcalib.scales import LayerScales
 from .fixes import CHECK_LIVE
 
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
+AUTO_LENGTH = -1  # vLLM: as much of the model's context as memory holds
+
+
+class LaunchLine(NamedTuple):
+    """The flags that `Launch` has no field for. Nothing here holds a secret.
+
+    `text` spells them for a shell, each after a space. `unmodelled` names those that may bear on
+    the cache or the length. `skip_types` are the skipped layers that are not given by number.
+    """
+
+    text: str
+    values: Mapping[str, tuple[str, ...]]
+    unmodelled: tuple[str, ...]
+    skip_types: tuple[str, ...]
+    revision: str | None
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The user's flags. Where one is None, kvcalib chooses, and prints its choice."""
+    """The user's flags. Where one is None, kvcalib chooses, and prints its choice.
+
+    With a `line`, the launch is judged as it stands, and kvcalib chooses nothing.
+    """
 
     version: str | None = None
     kv_cache_dtype: str | None = None
@@ -25,10 +45,22 @@ class Launch:
     skip_layers: tuple[int, ...] = ()  # layers whose cache stays in 16 bits
     trust_remote_code: bool = False
     checked_live: bool = False  # the running server is being checked too
+    max_length: int | None = None  # the most tokens that the engine is told to take
+    tested_length: int | None = None  # the most that the measured check is told to run
+    line: LaunchLine | None = None  # what the fields above do not hold of a launch line
 
     def __post_init__(self) -> None:
         if self.tp < 1:
             raise OptionError(f"--tp is {self.tp}.", "Give a number of ranks, 1 or more.")
+
+    @property
+    def other_flags(self) -> str:
+        """The rest of the launch line, ready to be appended to a command."""
+        return self.line.text if self.line else ""
+
+    def values_of(self, flag: str) -> tuple[str, ...] | None:
+        """What follows one of those other flags, or None if it is not given."""
+        return self.line.values.get(flag) if self.line else None
 
 
 @dataclass(frozen=True)

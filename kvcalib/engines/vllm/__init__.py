@@ -14,7 +14,7 @@ from kvcalib.scales import LayerScales
 
 from . import backends, parameters
 from .caveats import caveats, scale_route_of, shadowing_files
-from .launch import auto_model_dtype, cache_dtype, check_launch, serve_command
+from .launch import cache_dtype, check_launch, model_dtype_of, serve_command, skip_types
 from .quantization import Quantization, read_quantization
 from .release import NAME, Backend, Release
 from .routing import route_scales
@@ -34,7 +34,8 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     architecture = release.architecture(decoder)
     own_command = launch.kv_cache_dtype is None  # so kvcalib adds the flags that an fp8 cache needs
     added: dict[str, object] = {}
-    model_dtype = auto_model_dtype(decoder)
+    skipped = set(launch.skip_layers)
+    model_dtype = model_dtype_of(decoder, launch)
     cache = cache_dtype(release, launch.kv_cache_dtype or "fp8", False, model_dtype)
     findings = list(release.check_version(version))
     quantization, backend = Quantization(), None
@@ -49,8 +50,9 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         cache = cache_dtype(release, flag, quantization.auto_is_fp8, model_dtype)
         check_buildable(checkpoint, quantization, architecture, launch.tp)
         if needs_text_only(checkpoint):
-            findings.append(check_vision_tower(own_command))
-            added["--language-model-only"] = True
+            given = launch.values_of("--language-model-only") is not None
+            findings.append(check_vision_tower(own_command or given))
+            added["--language-model-only"] = not given
         float16 = model_dtype is CacheDtype.FLOAT16
         needs = backends.Needs(
             checkpoint, cache, quantization.per_head, float16 and not own_command
@@ -60,7 +62,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
             added["--dtype"] = model_dtype = CacheDtype.BFLOAT16
         findings += backends.check_first_request(backend, needs)
         layers = _load(release, checkpoint, quantization, launch, model_dtype, cache)
-        in_16_bits = (s for s in layers if s.layer in launch.skip_layers or not cache.is_fp8)
+        in_16_bits = (s for s in layers if s.layer in skipped or not cache.is_fp8)
         findings += backends.check_16_bit_layers(release, backend, needs, in_16_bits)
     except LoadFailure as failure:
         findings.append(failure.finding(NAME))
@@ -73,7 +75,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         loads=bool(layers),
         kv_cache_dtype=cache,
         serve_command=serve_command(checkpoint, launch, added),
-        layers=tuple(scales for scales in layers if scales.layer not in launch.skip_layers),
+        layers=tuple(scales for scales in layers if scales.layer not in skipped),
         backend=backend.name if backend else "none",
         basis="run" if architecture.tested and quantization.tested and not guesses else "source",
         scale_route=scale_route_of(quantization, architecture),
@@ -83,6 +85,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         findings=tuple(findings),
         guesses=guesses,
         skip_layers=launch.skip_layers,
+        skip_types=skip_types(launch),
         # Only compressed-tensors keeps the scales of a layer that has no fp8 cache.
         misreads_skipped_layers=bool(
             backend and backend.scales_16_bit_cache and quantization.parameters == "float32"
@@ -99,7 +102,7 @@ def _load(
     cache: CacheDtype,
 ) -> tuple[LayerScales, ...]:
     """The scales that each layer holds once it is loaded, skipped layers included."""
-    decoder = checkpoint.decoder
+    decoder, skipped = checkpoint.decoder, set(launch.skip_layers)
     if cache is CacheDtype.FP8_E5M2 and quantization.refuses_e5m2(decoder):
         raise LoadFailure("it refuses an e5m2 cache for a checkpoint of this format", DEFAULT_CACHE)
     shadowed = shadowing_files(checkpoint)
@@ -111,7 +114,7 @@ def _load(
             return parameters.per_head_scales(layer, tensors, quantization, decoder, launch.tp)
         if quantization.parameters == "float32":
             return parameters.per_tensor_scales(layer, tensors)
-        own_cache = model_dtype if layer in launch.skip_layers else cache
+        own_cache = model_dtype if layer in skipped else cache
         return parameters.model_dtype_scales(layer, tensors, model_dtype, own_cache)
 
     return tuple(loaded_scales(layer) for layer in decoder.attention)
@@ -133,4 +136,6 @@ def _guesses(
         yield "per-head scales where layers differ in their KV head count"
     if launch.skip_layers and decoder.is_mla:
         yield "skipping layers of an MLA model"
+    if launch.skip_layers and launch.values_of("--enforce-eager") is not None:
+        yield "that skipped layers work with --enforce-eager, which has been seen to crash"
     yield from backends.backend_guesses(checkpoint, backend)
