@@ -1,8 +1,8 @@
 """The measurements behind `verify`: its limits, its ranking of layers, and its likeness to vLLM.
 
-    python -m benchmarks.checks CHECKPOINT {limits,ranking,faithful} [--fa3 LIBRARY]
+    python -m benchmarks.checks CHECKPOINT {limits,ranking,evidence,faithful} [--fa3 LIBRARY]
 
-CHECKPOINT is a calibrated model. All three use the built-in held-out text.
+CHECKPOINT is a calibrated model. All use the built-in held-out text.
 """
 
 import argparse
@@ -75,8 +75,20 @@ def ranking(job: Job, launch: Prediction, rows: HeldOut) -> None:
         print(name, {int(i): round(values[i] * 1000, 2) for i in np.argsort(values)[::-1][:8]})
 
 
+def evidence(job: Job, launch: Prediction, rows: HeldOut) -> None:
+    """How far the KL of so many tokens, in pieces of up to 500, strays from the whole text's."""
+    cache, random = Fp8Cache.of(launch, "prefill"), np.random.default_rng(0)
+    kls = score(Trial(job, rows), [cache])[cache].kl.numpy()
+    print("tokens\t0.5%\t99.5%\t(times the whole text's KL)")
+    for tokens in (30, 125, 500, 1000, 2000, 4000):
+        piece = min(tokens, 500)
+        starts = random.integers(len(kls) - piece, size=(4000, tokens // piece, 1))
+        ratios = kls[starts + np.arange(piece)].mean((1, 2)) / kls.mean()
+        print(tokens, *np.quantile(ratios, [0.005, 0.995]).round(2), sep="\t")
+
+
 def faithful(job: Job, launch: Prediction, rows: HeldOut) -> None:
-    """The same check with our kernel, with FlashAttention-3 in its place, and on the CPU."""
+    """The same check with our kernel, and with FlashAttention-3 in its place."""
     from .attention import flash_attention_3
 
     def peer(q: Any, cache: Any, table: Any, starts: Any, lengths: Any, **arguments: Any) -> Any:
@@ -87,31 +99,30 @@ def faithful(job: Job, launch: Prediction, rows: HeldOut) -> None:
     def report(name: str, job: Job) -> None:
         quality = measure(Trial(job, rows), {"vllm": launch})["vllm"]
         error = max(max(layer.prefill_error, layer.decode_error) for layer in quality.layers)
-        print(f"{name}: KL {quality.kl:.5f}, in decode {quality.kl_decode:.5f}; path {error:.3f}")
+        largest = max(layer.largest_score for layer in quality.layers)
+        print(f"{name}: KL {quality.kl:.5f}, in decode {quality.kl_decode:.5f}", end="; ")
+        print(f"worst path error {error:.3f}; largest score {largest:.0f}")
 
     report("kvcalib", job)
     with mock.patch("kvcalib.attention.paged_attention", peer):
         report("FlashAttention-3", job)
-    for dtype in ("float32", "bfloat16"):
-        on_cpu = Job.open(job.checkpoint, choose_compute(job.checkpoint, "cpu", dtype))
-        report(f"CPU reference in {dtype}", on_cpu)
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (limits, ranking, faithful)}
+    sections = {section.__name__: section for section in (limits, ranking, evidence, faithful)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checkpoint")
     parser.add_argument("section", choices=sections)
     parser.add_argument("--fa3", type=Path, help="_vllm_fa3_C.abi3.so, for `faithful`")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="auto")
     options = parser.parse_args()
     if options.fa3:
         torch.ops.load_library(options.fa3)
     launch = kvcalib.verify(options.checkpoint, static=True).engines["vllm"]
     checkpoint = open_checkpoint(options.checkpoint)
-    job = Job.open(checkpoint, choose_compute(checkpoint, "auto", "auto"))
-    sections[options.section](
-        job, launch, rows_to_verify_on(job.encoder, Recipe(), job.compute.on_gpu)
-    )
+    job = Job.open(checkpoint, choose_compute(checkpoint, options.device, options.dtype))
+    sections[options.section](job, launch, rows_to_verify_on(job.encoder, Recipe(), on_gpu=True))
 
 
 if __name__ == "__main__":

@@ -107,6 +107,8 @@ class Code(StrEnum):
     HUGE_SCORES = "huge-scores", "error"
     UNIT_SCALE_UNSAFE = "unit-scale-unsafe", "error"
     NONSENSE_MODEL = "nonsense-model", "warning", "error"
+    FIT_UNPROVEN = "fit-unproven", "warning", "error"
+    FIT_PROVEN = "fit-proven", "info"
     TOO_LITTLE_TEXT = "too-little-text", "warning"
     CALIBRATION_ROWS = "calibration-rows", "warning", "info"
     CONTENT_LEFT_OUT = "content-left-out", "warning"
@@ -130,6 +132,7 @@ class Code(StrEnum):
     REPORT_NOT_WRITTEN = "report-not-written", "warning"
     WEIGHT_FILES = "weight-files", "info"
     ALIGNED = "aligned", "info"
+    FITTED = "fitted", "info"
 
     # Jobs that cannot be done
     BAD_OPTION = "bad-option", "error"

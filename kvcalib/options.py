@@ -206,8 +206,21 @@ class Recipe(PrecisionOptions, EngineOptions, DataOptions):
         bool,
         Field(strict=True),
         Expects("true or false"),
-        Flag("Scales", "Edit Q and K weights to round better.", names=("--align/--no-align",)),
+        Flag("Scales", "Edit Q and K, exactly, to round better.", names=("--align/--no-align",)),
     ] = False
+    fit: Annotated[
+        bool,
+        Field(strict=True),
+        Expects("true or false"),
+        Flag(
+            "Scales", "--align, and a learned edit that is nearly exact.", names=("--fit/--no-fit",)
+        ),
+    ] = False
+    context: Annotated[
+        Count | None,
+        Expects("a whole number of at least 1"),
+        Flag("Scales", "The longest sequence that the fit must hold for. Default: all.", "N"),
+    ] = None
     recorded: Recorded | None = None
 
 

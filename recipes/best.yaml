@@ -1,3 +1,3 @@
-# The lowest error: channels are aligned to the fp8 grid, which rewrites attention weights.
+# The lowest error of an unchanged model: Q and K are rewritten, exactly, to round well.
 #   kvcalib calibrate MODEL -o DIR --recipe best
 align: true

@@ -6,5 +6,6 @@ method: search
 headroom: 2
 granularity: tensor
 align: false
+fit: false
 engine: [vllm]
 dtype: auto

@@ -1,5 +1,6 @@
 """One pass of the calibration rows through the unquantised model, which yields every scale."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,18 +17,15 @@ from kvcalib.scales import KINDS, LayerScales
 
 from . import sampling
 from .amax import LayerRange, amax_scales
-from .edit import EditMethod, LayerEdit
+from .edits.maps import LayerEdit
 from .search import Mantissas, search_mantissas, searched_scales
 from .sensitivity import Sensitivity
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`edits` are those of the weights that the scales assume, by layer."""
-
     ranges: list[LayerRange]
     scales: list[LayerScales]
-    edits: dict[int, LayerEdit]
 
 
 @dataclass(frozen=True)
@@ -43,15 +41,16 @@ class _Rows:
 
 @dataclass(frozen=True)
 class _Observed:
-    """One layer on one rank. Only the leader has mantissas, and perhaps an edit."""
+    """One layer on one rank. Only the leader has mantissas."""
 
     amax: Tensor
     mantissas: Mantissas | None = None
-    edit: LayerEdit | None = None
 
 
-def measure_scales(job: Job, rows: Rows, recipe: Recipe, method: EditMethod | None) -> Calibration:
-    """With a `method`, also find its edit of each layer's weights."""
+def measure_scales(
+    job: Job, rows: Rows, recipe: Recipe, edits: Mapping[int, LayerEdit]
+) -> Calibration:
+    """Of the model as it will be once it has these `edits`."""
     decoder = job.checkpoint.decoder
     count = sampling.count_sample_rows(rows.rows) if recipe.method == "search" else 0
     sampled = rows.rows[:count]
@@ -60,49 +59,44 @@ def measure_scales(job: Job, rows: Rows, recipe: Recipe, method: EditMethod | No
     )
     far = sum(map(len, split.stretched))
     # On a small model, searching a token costs about as much as running it.
-    searched = (sum(map(len, sampled)) + far) * (method.cost if method else 1)
+    searched = sum(map(len, sampled)) + far
     job.announce("Calibrating", rows, rows.tokens + far + searched)
 
-    by_rank = job.on_every_rank(_observe, split, recipe, method)
-    calibration = Calibration([], [], {})
+    by_rank = job.on_every_rank(_observe, split, recipe, edits)
+    calibration = Calibration([], [])
     for layer, leader in by_rank[0].items():
         amax = torch.stack([rank[layer].amax for rank in by_rank if rank]).amax(0)
         seen = LayerRange(layer, dict(zip(KINDS, map(tuple, amax.tolist()), strict=True)))
-        scales = amax_scales(seen, recipe.headroom * (leader.edit.growth if leader.edit else 1))
+        scales = amax_scales(seen, recipe.headroom)
         calibration.ranges.append(seen)
         calibration.scales.append(
             searched_scales(scales, leader.mantissas) if leader.mantissas else scales
         )
-        if leader.edit:
-            calibration.edits[layer] = leader.edit
     return calibration
 
 
 def _observe(
-    job: Job, rows: _Rows, recipe: Recipe, method: EditMethod | None
+    job: Job, rows: _Rows, recipe: Recipe, edits: Mapping[int, LayerEdit]
 ) -> dict[int, _Observed]:
     """The leader alone takes the sampled rows, so the scales do not depend on the ranks' number."""
     decoder, per_head = job.checkpoint.decoder, recipe.granularity == "head"
     rest = job.batches(job.ranks.share(rows.rest))
     sampled = job.batches(rows.sampled) if job.ranks.leads else []
     stretched = job.batches(rows.stretched, rows.positions) if job.ranks.leads else []
-    queries = sampling.QUERIES_PER_ROW * (method.queries if method else 1)
-    observed = {}
+    observed, last = {}, max(decoder.attention)
     with job.forward([*rest, *sampled, *stretched], stage="Calibrating") as forward:
         for layer in forward.layers():
-            observer, choose_edit = _Observer(layer, per_head, queries, recipe.seed), None
-            for step in layer.steps():
-                if method and step.batch in sampled[:1]:
-                    choose_edit = method.prepare(decoder, step)
-                uses = step.batch not in stretched, step.batch not in rest
-                if layer.index == max(decoder.attention):  # nothing after it has a scale
-                    observer.look(*uses, step.attention())
-                else:
-                    step.advance(attend=partial(observer.attend, *uses))
+            observer = _Observer(layer, per_head, recipe.seed)
+            with edits.get(layer.index, LayerEdit()).folded(layer.attention_module):
+                for step in layer.steps():
+                    uses = step.batch not in stretched, step.batch not in rest
+                    if layer.index == last:  # nothing after it has a scale
+                        observer.look(*uses, step.attention())
+                    else:
+                        step.advance(attend=partial(observer.attend, *uses))
             amax, samples = finite_maxima(layer.index, observer.maxima), observer.samples
             mantissas = search_mantissas(samples, per_head, decoder.is_mla) if samples else None
-            edit = choose_edit(samples, mantissas) if choose_edit and mantissas else None
-            observed[layer.index] = _Observed(amax, mantissas, edit)
+            observed[layer.index] = _Observed(amax, mantissas)
             samples.clear()  # before the next layer's weights arrive
     return observed
 
@@ -113,7 +107,6 @@ class _Observer:
 
     layer: Layer
     per_head: bool
-    queries: int
     seed: int
     maxima: list[Tensor] = field(default_factory=list)
     samples: list[Sensitivity] = field(default_factory=list)
@@ -123,7 +116,7 @@ class _Observer:
         if sampled:
             if self.directions is None:
                 self.directions = sampling.output_directions(
-                    self.layer.attention_module, attention, self.queries, self.seed
+                    self.layer.attention_module, attention, sampling.QUERIES_PER_ROW, self.seed
                 )
             self.samples += sampling.sensitivities(attention, self.directions)
         if for_maxima:

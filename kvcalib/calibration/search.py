@@ -31,8 +31,9 @@ def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: boo
 
     def readings(kind: Kind, effect: Callable[[Sensitivity, Tensor], Tensor]) -> Tensor:
         """[groups of heads that share a scale, candidates, queries]."""
+        candidates = grids[kind][:, None, None, None]
         parts = [
-            torch.cat([effect(s, some).sum(-1) for some in in_chunks(grids[kind], s)])
+            torch.cat([effect(s, some).sum(-1) for some in candidates.split(candidates_at_once(s))])
             for s in samples
         ]
         by_head = torch.cat(parts, -1).transpose(0, 1)
@@ -56,11 +57,9 @@ def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: boo
     return {"q": tuple(q.tolist()), "k": tuple(k.tolist()), "v": tuple(v.tolist())}
 
 
-def in_chunks(candidates: Tensor, sample: Sensitivity) -> Sequence[Tensor]:
-    """As many candidates at a time as memory likes, shaped to broadcast over a sample's tensors."""
+def candidates_at_once(sample: Sensitivity) -> int:
     size = max(sample.k.numel(), sample.q.numel())
-    step = max(1, _ELEMENTS_AT_ONCE[sample.q.device.type] // size)
-    return list(candidates[:, None, None, None].split(step))
+    return max(1, _ELEMENTS_AT_ONCE[sample.q.device.type] // size)
 
 
 def searched_scales(floors: LayerScales, mantissas: Mantissas) -> LayerScales:

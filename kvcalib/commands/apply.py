@@ -125,8 +125,8 @@ def _check_same_alignment(source: Checkpoint, model: Checkpoint) -> None:
     ours, theirs = ([edit.get("id") for edit in alignments(c)] for c in (source, model))
     if ours != theirs:
         raise CheckpointError(
-            f"--align edited the weights of {(source if ours else model).name}, so the scales of "
-            f"{source.name} do not fit {model.name}.",
+            f"--fit or --align edited the weights of {(source if ours else model).name}, so "
+            f"the scales of {source.name} do not fit {model.name}.",
             _CALIBRATE,
         )
 

@@ -9,7 +9,6 @@ from typing import Any
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.write import choose_destination, reserved
 from kvcalib.data.sources import local_paths
-from kvcalib.errors import OptionError
 from kvcalib.options import CalibrateOptions, Source, takes
 from kvcalib.progress import Progress, silent
 from kvcalib.report.page import check_report_path, with_report
@@ -17,6 +16,7 @@ from kvcalib.results import Result
 from kvcalib.runtime.ranks import joined
 from kvcalib.runtime.start import starting_device
 
+from .editing import with_context
 from .output import plan_output
 from .recipe import load_recipe
 
@@ -33,10 +33,9 @@ def calibrate(
     """
     options = CalibrateOptions(model=model, output=output, **flags)
     options = options.model_copy(update=dict(load_recipe(options.recipe, flags)))
-    if options.align and options.method != "search":
-        raise OptionError("--align builds on the search.", "Use --method search.")
     check_report_path(options.report)
     source = open_checkpoint(options.model, options.revision)
+    options = with_context(options, source)
 
     with joined() as ranks:
         destination = ranks.from_leader(

@@ -3,8 +3,8 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kvcalib.calibration.align import ALIGN
-from kvcalib.calibration.edit import EditMethod, check_editable, check_unchanged, with_edits
+from kvcalib.calibration.edits.find import Edits, Method, find_edits
+from kvcalib.calibration.edits.write import check_editable, check_unchanged, with_edits
 from kvcalib.calibration.observe import Calibration, measure_scales
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.formats import quant_method
@@ -18,6 +18,7 @@ from kvcalib.engines.engine import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import KvcalibError
 from kvcalib.evaluation.check import check_quality
+from kvcalib.evaluation.fit_record import judge_fit
 from kvcalib.evaluation.gates.evidence import judge_content, judge_text
 from kvcalib.evaluation.measure import Trial
 from kvcalib.findings import Code, Finding
@@ -44,18 +45,20 @@ def calibrate_model(
     held_out = None
     if not options.no_verify:
         held_out = rows_to_prove_on(job.encoder, options, rows, spare, compute.on_gpu)
-    method = ALIGN if options.align else None
+    method = Method(options.context) if options.align or options.fit else None
     if method:
-        check_editable(job.checkpoint, method)
+        check_editable(job.checkpoint, method.flag)
     if options.dry_run:
         return _dry_run(job, output, options, rows)
 
-    calibration = measure_scales(job, rows, options, method)
+    edits = None
+    if method:
+        edits = ranks.from_leader(job.alone().within_memory, find_edits, rows, method, options.seed)
+    calibration = measure_scales(job, rows, options, edits.by_layer if edits else {})
     # The leader goes on alone: other nodes may not see the output.
-    result = ranks.from_leader(_write, job.alone(), output, options, rows, calibration, method)
+    result = ranks.from_leader(_write, job.alone(), output, options, rows, calibration, edits)
     result = result.adding(judge_content(rows, *filter(None, [held_out])))
-    if held_out:
-        result = ranks.from_leader(_prove, job.alone(), result, held_out, options.max_kl)
+    result = ranks.from_leader(_prove, job.alone(), result, held_out, options)
     ranks.from_leader(record_verdict, Path(output.destination.name), verdict_json(result))
     return result
 
@@ -66,25 +69,21 @@ def _write(
     options: CalibrateOptions,
     rows: Rows,
     calibration: Calibration,
-    method: EditMethod | None,
+    edits: Edits | None,
 ) -> Result:
     """Write the checkpoint, and judge what is then on disk."""
-    record, findings = (
-        _record(job, options, rows, calibration),
-        check_tokens(options, rows.sha256()),
-    )
-    base, edit = with_edits(output.base, calibration.edits, method) if method else (output.base, {})
+    record = _record(job, options, rows, calibration)
+    base, entry = with_edits(output.base, edits) if edits else (output.base, {})
     scaled, caveats = place_scales(base, calibration.scales, options.engine)
     with writing(output.source, scaled, output.destination, copy=options.copy_weights) as draft:
-        if method:
-            longest = max(rows.rows, key=len)
-            edit |= check_unchanged(job, open_checkpoint(draft.folder), longest, method)
-            record["alignments"] = [*record["alignments"], edit]
-            findings.append(_edited(edit, method))
+        if edits and not options.fit:  # a fit is not exact, and the proof measures what it costs
+            entry |= check_unchanged(job, open_checkpoint(draft.folder), max(rows.rows, key=len))
+        record["alignments"] += [entry] if edits else []
         draft.record = record
+    findings = [*check_tokens(options, rows.sha256()), *caveats, *draft.findings]
+    findings += [_edited(entry, len(calibration.scales))] if edits else []
     folder = Path(output.destination.name)
-    written = _judged(open_checkpoint(folder), options, [*findings, *caveats, *draft.findings])
-    return replace(written, output=folder)
+    return replace(_judged(open_checkpoint(folder), options, findings), output=folder)
 
 
 def _judged(checkpoint: Checkpoint, options: CalibrateOptions, findings: list[Finding]) -> Result:
@@ -99,12 +98,19 @@ def _judged(checkpoint: Checkpoint, options: CalibrateOptions, findings: list[Fi
     )
 
 
-def _prove(job: Job, written: Result, held_out: HeldOut, max_kl: float) -> Result:
-    """Measure what is on disk."""
+def _prove(
+    job: Job, written: Result, held_out: HeldOut | None, options: CalibrateOptions
+) -> Result:
+    """Measure what is on disk. A fit is measured from its source, which `job` runs."""
     assert written.output is not None
+    output = open_checkpoint(written.output)
+    if held_out is None:
+        return written.adding(judge_fit(output, options.max_kl))
+    written = written.adding(judge_text(held_out))
     try:
-        trial = Trial(job.on(open_checkpoint(written.output)), held_out, max_kl)
-        return check_quality(trial, written.adding(judge_text(held_out)))
+        trial = Trial.of(job.on(output), held_out, options.max_kl, job if options.fit else None)
+        result = check_quality(replace(trial, unscaled_reference=options.fit), written)
+        return result.adding([] if options.fit else judge_fit(output, options.max_kl))
     except KvcalibError as error:
         error.fix = f"{error.fix} {written.output} was written, but not measured."
         raise
@@ -147,9 +153,17 @@ def _record(job: Job, options: CalibrateOptions, rows: Rows, calibration: Calibr
     }
 
 
-def _edited(edit: Json, method: EditMethod) -> Finding:
+def _edited(entry: Json, layers: int) -> Finding:
+    fix = "LoRA adapters of the source no longer fit Q and K."
+    if "context" in entry:
+        message = (
+            f"--fit edited {len(entry['tensors'])} tensors, for sequences of up to "
+            f"{entry['context']:,} tokens. {len(entry['fitted_layers'])} of {layers} layers gained "
+            "from their learned matrices, and kept them."
+        )
+        return Code.FITTED.finding(message, fix)
     message = (
-        f"{method.flag} edited {len(edit['tensors'])} tensors. Without fp8, that changes the model "
-        f"by a KL of {edit['kl']:.2g}; its rounding noise is {edit['rounding_kl']:.2g}."
+        f"--align edited {len(entry['tensors'])} tensors. Without fp8, that changes the model by a "
+        f"KL of {entry['kl']:.2g}; its rounding noise is {entry['rounding_kl']:.2g}."
     )
-    return Code.ALIGNED.finding(message, "LoRA adapters of the source no longer fit Q and K.")
+    return Code.ALIGNED.finding(message, fix)

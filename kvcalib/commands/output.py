@@ -28,8 +28,10 @@ def plan_output(
     """Fail now if the engines could not be satisfied, or the output would not fit."""
     alignments(source)  # a broken record would otherwise stop the write
     base = source if destination.in_place else edit.without_other_weights(source)
+    base = edit.with_fitted_context(base, options.context) if options.context else base
     preview = check_placeable(base, options.engine, options.granularity == "head")
-    parts = (*projections.HOLD_QK, *sum(projections.QK_NORMS, ())) if options.align else ()
+    edits = options.align or options.fit
+    parts = (*projections.HOLD_QK, *sum(projections.QK_NORMS, ())) if edits else ()
     edited = tuple(f"{m}.{part}." for m in source.decoder.attention.values() for part in parts)
     size = ranks.from_leader(
         bytes_to_write, source, preview, destination, options.copy_weights, edited

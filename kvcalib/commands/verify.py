@@ -10,6 +10,7 @@ from kvcalib.data.sources import resolve
 from kvcalib.engines import engine_specs, judge
 from kvcalib.engines.engine import Launch
 from kvcalib.errors import OptionError
+from kvcalib.evaluation.fit_record import judge_fit
 from kvcalib.findings import Code
 from kvcalib.options import Source, VerifyOptions, takes
 from kvcalib.progress import Progress, silent
@@ -34,6 +35,8 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
     opened = open_checkpoint(options.checkpoint, revision)
     reference = open_checkpoint(options.reference) if options.reference else None
     result = _static_check(opened, launch, options)
+    if reference is None or reference.decoder.fitted_context:
+        result = result.adding(judge_fit(opened, options.max_kl))
 
     if not options.static and (result.measurable or options.server):
         with joined() as ranks:

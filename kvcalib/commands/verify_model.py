@@ -43,5 +43,5 @@ def verify_model(
             ask_server, options.server, options.served_model, job, text, options.seed
         )
     result = static.adding([*judge_text(text, options.max_length), *judge_content(text)])
-    result = check_quality(Trial(job, text, options.max_kl, truth), result)
+    result = check_quality(Trial.of(job, text, options.max_kl, truth), result)
     return ranks.from_leader(check_answers, job.alone(), result, answers) if answers else result

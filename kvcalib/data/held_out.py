@@ -14,6 +14,7 @@ from . import builtin
 from .builtin import Document
 from .encode import Encoder
 from .novelty import distinct_tokens, row_hash, tokens_in_context
+from .positions import to_the_end
 from .rows import Rows
 from .sample import Drawn, draw
 from .select import cut, encoded, row_length
@@ -83,6 +84,18 @@ def rows_to_verify_on(
     chosen = fresh or _fresh(encoder, drawn, length, _Used(), options.samples)[0]
     rows = _from_user(encoder, chosen, length)
     return replace(rows, skipped=skipped, recognised=recognised, calibrated_on=not fresh)
+
+
+def reaching(text: HeldOut, context: int) -> HeldOut:
+    """With every second row again, at positions that jump ahead to the end of the context."""
+    longest_first = sorted((row for row in text.rows if len(row) < context), key=len, reverse=True)
+    far = longest_first[::2]
+    return replace(
+        text,
+        rows=(*text.rows, *far),
+        kinds=(*text.kinds, *["rows at far positions"] * len(far)),
+        positions=(*text.places, *(to_the_end(len(row), context) for row in far)),
+    )
 
 
 def _fresh(

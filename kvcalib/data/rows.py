@@ -16,7 +16,8 @@ Row = NDArray[np.int32]
 class Rows:
     """`origin` names the source without its path. `skipped` rows were null or blank.
 
-    `left_out` counts the rows that lost each kind of content, such as "tool calls".
+    `left_out` counts the rows that lost each kind of content, such as "tool calls". With
+    `positions`, the tokens stand there rather than at 0, 1, 2 and so on.
     """
 
     rows: tuple[Row, ...]
@@ -24,6 +25,7 @@ class Rows:
     skipped: int = 0
     cut: int = 0
     left_out: Mapping[str, int] = field(default_factory=dict)
+    positions: tuple[Row, ...] | None = None
 
     @property
     def tokens(self) -> int:
@@ -32,6 +34,16 @@ class Rows:
     @property
     def longest(self) -> int:
         return max(map(len, self.rows))
+
+    @property
+    def places(self) -> tuple[Row, ...]:
+        """Each token's position."""
+        return self.positions or tuple(np.arange(len(row), dtype=np.int32) for row in self.rows)
+
+    @property
+    def reach(self) -> int:
+        """One past the last position."""
+        return max(int(row[-1]) for row in self.places) + 1
 
     def sha256(self) -> str:
         """Of each row's length and then its ids, as little-endian 32-bit integers."""

@@ -37,7 +37,8 @@ def row_length(encoder: Encoder, max_length: int | None) -> int:
             f"--max-length {max_length:,} is beyond the model's context of {context:,} tokens.",
             "Lower it, or leave it out.",
         )
-    return max_length or min(DEFAULT_LENGTH, context or DEFAULT_LENGTH)
+    limits = (DEFAULT_LENGTH, context, encoder.checkpoint.decoder.fitted_context)
+    return max_length or min(filter(None, limits))
 
 
 def encoded(encoder: Encoder, drawn: Sequence[Drawn], length: int) -> Rows:

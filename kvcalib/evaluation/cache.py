@@ -27,13 +27,15 @@ MOST_DECODE_STEPS = 4096  # in one row; each step reads the row's whole cache
 class Fp8Cache:
     """One way of running the model. Engines that agree on all of this share one stream.
 
-    A layer that is not in `layers` keeps its cache in 16 bits.
+    A layer that is not in `layers` keeps its cache in 16 bits. `model` tells apart the streams of
+    two models that would otherwise be equal.
     """
 
     dtype: CacheDtype
     layers: tuple[LayerScales, ...]
     phase: Phase
     fp8_query: bool
+    model: str = "checkpoint"
 
     @staticmethod
     def of(prediction: Prediction, phase: Phase) -> "Fp8Cache":
@@ -125,10 +127,12 @@ class Launched:
 
     prefill: Fp8Cache
     decode: Fp8Cache
+    unscaled: Fp8Cache
 
     @staticmethod
-    def of(prediction: Prediction) -> "Launched":
-        return Launched(Fp8Cache.of(prediction, "prefill"), Fp8Cache.of(prediction, "decode"))
+    def of(prediction: Prediction, unscaled_model: str = "checkpoint") -> "Launched":
+        prefill, decode = Fp8Cache.of(prediction, "prefill"), Fp8Cache.of(prediction, "decode")
+        return Launched(prefill, decode, replace(prefill.unscaled(), model=unscaled_model))
 
     @property
     def phases(self) -> tuple[Fp8Cache, Fp8Cache]:
@@ -138,10 +142,6 @@ class Launched:
     def coarsest(self) -> Fp8Cache:
         """The phase that rounds the most: the one whose Q is fp8, if only one is."""
         return self.decode if self.decode.fp8_query > self.prefill.fp8_query else self.prefill
-
-    @property
-    def unscaled(self) -> Fp8Cache:
-        return self.prefill.unscaled()
 
 
 def is_decoded(positions: Tensor, row_lengths: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvcalib.attention import kernel_for
-from kvcalib.data.held_out import HeldOut
+from kvcalib.data.held_out import HeldOut, reaching
 from kvcalib.options import MAX_KL
 from kvcalib.prediction import Prediction
 from kvcalib.results import Limits, Quality
@@ -25,25 +25,40 @@ _MOST_PERPLEXITY = 1000.0
 
 @dataclass(frozen=True)
 class Trial:
-    """What a checkpoint is tried on, and held to. Without a `reference`, it is its own."""
+    """What a checkpoint is tried on, and held to. Without a `reference`, it is its own.
+
+    With `unscaled_reference`, the gain is over that model at scale 1.0, not over this one.
+    """
 
     job: Job
     text: HeldOut
     max_kl: float = MAX_KL
     reference: Job | None = None
+    unscaled_reference: bool = False
+
+    @staticmethod
+    def of(job: Job, text: HeldOut, max_kl: float, reference: Job | None) -> "Trial":
+        """Against its source, a fit is tried as far as it claims to hold."""
+        fitted = job.checkpoint.decoder.fitted_context
+        return Trial(
+            job, reaching(text, fitted) if fitted and reference else text, max_kl, reference
+        )
 
 
 def measure(trial: Trial, predictions: Mapping[str, Prediction]) -> dict[str, Quality]:
-    launches = {name: Launched.of(prediction) for name, prediction in predictions.items()}
+    model = "reference" if trial.unscaled_reference else "checkpoint"
+    launches = {name: Launched.of(prediction, model) for name, prediction in predictions.items()}
     phases = [cache for launch in launches.values() for cache in launch.phases]
+    caches = dict.fromkeys([*phases, *(launch.unscaled for launch in launches.values())])
     streams = Streams(
-        list(dict.fromkeys([*phases, *(launch.unscaled for launch in launches.values())])),
+        [cache for cache in caches if cache.model == "checkpoint"],
         trial.reference,
+        on_reference=[cache for cache in caches if cache.model == "reference"],
         rounding_probed={launch.coarsest for launch in launches.values()},
         path_probed=set(phases),
     )
     # The unquantised stream costs one more pass, and the probes about as much.
-    passes = len(streams.caches) + 2 + bool(trial.reference)
+    passes = len(caches) + 2 + bool(trial.reference)
     trial.job.announce("Verifying", trial.text, trial.text.tokens * passes)
     scores, layers = run_streams(trial.job, trial.text, streams, "Verifying")
     return {name: _quality(trial, launch, scores, layers) for name, launch in launches.items()}
@@ -70,7 +85,7 @@ def _quality(
     return Quality(
         tokens=tokens,
         rows=len(text.rows),
-        longest_position=text.longest,
+        longest_position=text.reach,
         kl=kl,
         kl_decode=kl_decode,
         kl_unscaled=mean(unscaled.kl),
@@ -94,6 +109,8 @@ def _quality(
         kl_cache=mean(prefill.own_kl) if trial.reference else None,
         max_kl=trial.max_kl,
         passing_max_kl=parts.lowest_limit(at_least=kl_weights),
+        longest_row=text.longest,
+        unscaled_reference=trial.unscaled_reference,
     )
 
 

@@ -43,7 +43,7 @@ class Parts:
         return int(inside.sum()), prefill, decode
 
     def bands(self) -> tuple[PositionQuality, ...]:
-        longest = self.text.longest
+        longest = self.text.reach
         edges = (ends for ends in pairwise(_BAND_EDGES) if ends[0] < longest)
         return tuple(self._band(start, min(end, longest)) for start, end in edges)
 

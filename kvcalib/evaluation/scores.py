@@ -61,8 +61,14 @@ class Scores:
         return torch.repeat_interleave(self.lengths)
 
     @cached_property
-    def positions(self) -> Tensor:
+    def offsets(self) -> Tensor:
+        """Each token's place in its row."""
         return torch.arange(len(self.rows)) - self._starts[self.rows]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """And where the model is told that it stands."""
+        return torch.from_numpy(np.concatenate(self.text.places)).long()
 
     @cached_property
     def next_ids(self) -> Tensor:
@@ -71,7 +77,8 @@ class Scores:
 
     @cached_property
     def followed(self) -> Tensor:
-        return self.positions < self.lengths[self.rows] - 1
+        """The tokens whose next one tells a perplexity: not a row's last, nor one after a jump."""
+        return (self.offsets < self.lengths[self.rows] - 1) & (self.offsets == self.positions)
 
     @cached_property
     def _starts(self) -> Tensor:
@@ -79,7 +86,7 @@ class Scores:
 
     def counted(self, cache: Fp8Cache) -> Tensor:
         """Which tokens this stream's KL is about: in decode, only those that were decode steps."""
-        decoded = is_decoded(self.positions, self.lengths[self.rows])
+        decoded = is_decoded(self.offsets, self.lengths[self.rows])
         return decoded if cache.phase == "decode" else torch.ones_like(decoded)
 
     def record(self, rows: Tensor, logits: Logits) -> None:

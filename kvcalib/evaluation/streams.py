@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import add
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kvcalib.data.rows import Rows
 from kvcalib.runtime.attention import Attention, output_weight
+from kvcalib.runtime.batches import Batch
 from kvcalib.runtime.forward import ForwardPass, Layer, Logits
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.maxima import finite_maxima, maxima
@@ -29,11 +30,13 @@ S = TypeVar("S", bound=Sums)
 class Streams:
     """The fp8 streams to run, and those of them whose layers are probed too.
 
-    KL is measured from the `reference` model or, without one, from the 16-bit stream.
+    KL is measured from the `reference` model or, without one, from the 16-bit stream. The
+    streams `on_reference` are fp8 caches of that model.
     """
 
     caches: Sequence[Fp8Cache]
     reference: Job | None = None
+    on_reference: Sequence[Fp8Cache] = ()
     rounding_probed: Collection[Fp8Cache] = ()
     path_probed: Collection[Fp8Cache] = ()
 
@@ -71,16 +74,15 @@ def _run_share(
     job: Job, rows: Rows, streams: Streams, stage: str
 ) -> tuple[Scores, dict[int, LayerSums]]:
     mine = job.ranks.share(range(len(rows.rows)))
-    batches = job.batches([rows.rows[index] for index in mine])
-    scores, layers = Scores.empty(rows, streams.caches, bool(streams.reference)), {}
+    places = rows.positions and [rows.positions[index] for index in mine]
+    batches = job.batches([rows.rows[index] for index in mine], places)
+    caches = [*streams.caches, *streams.on_reference]
+    scores, layers = Scores.empty(rows, caches, bool(streams.reference)), {}
     with ExitStack() as passes:
         reference = None
         if streams.reference:
             other = replace(streams.reference, batch_tokens=job.batch_tokens)
-            reference = passes.enter_context(
-                other.forward(batches, [REFERENCE], stage="Running the reference", logits=True)
-            )
-            reference.run()
+            reference = passes.enter_context(_run_reference(other, batches, streams.on_reference))
         names = [UNQUANTISED, *streams.caches]
         forward = passes.enter_context(job.forward(batches, names, stage=stage, logits=True))
         for layer in forward.layers():
@@ -93,6 +95,21 @@ def _run_share(
         for logits in _side_by_side(forward, reference):
             scores.record(torch.tensor(mine)[logits.rows], logits)
     return scores, layers
+
+
+@contextmanager
+def _run_reference(
+    job: Job, batches: Sequence[Batch], caches: Sequence[Fp8Cache]
+) -> Iterator[ForwardPass]:
+    """Yields the pass with only its logits left to compute."""
+    names = [REFERENCE, *caches]
+    with job.forward(batches, names, stage="Running the reference", logits=True) as forward:
+        for layer in forward.layers():
+            for step in layer.steps():
+                step.advance(REFERENCE)
+                for cache in caches:
+                    step.advance(cache, cache.run)
+        yield forward
 
 
 def _side_by_side(forward: ForwardPass, reference: ForwardPass | None) -> Iterator[Logits]:

@@ -35,7 +35,9 @@ def coverage(result: Result) -> Iterator[Fact]:
     yield from (("Engine", _engine(prediction)) for prediction in result.engines.values())
     if result.qualities:
         longest = min(quality.longest_position for quality in result.qualities.values())
-        yield "Tested", f"up to position {_against_context(longest, result.subject)}"
+        row = min(quality.longest_row or longest for quality in result.qualities.values())
+        jumps = f", by jumps in rows of up to {row:,}" if row < longest else ""
+        yield "Tested", f"up to position {_against_context(longest, result.subject)}{jumps}"
     if result.server_info:
         yield "Server", _published(result.server_info)
     if result.server:
@@ -82,7 +84,7 @@ def _engine(prediction: Prediction) -> str:
 
 def _published(info: ServerInfo) -> str:
     published = [
-        f"version {info.version}" if info.version else "version not published",
+        f"{info.engine or 'version'} {info.version}" if info.version else "version not published",
         *([f"{info.cache_dtype} cache"] if info.cache_dtype else []),
         "cache size not published"
         if info.cache_tokens is None

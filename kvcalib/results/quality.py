@@ -113,6 +113,9 @@ class Quality:
     `distinct_tokens` leaves out repeated text and rows that were calibrated on. `bad_positions`
     and `bad_kinds` are the parts of the text whose KL is over `max_kl` beyond doubt.
     `passing_max_kl` is the lowest limit, roughly, under which no KL would fail.
+
+    The proof of a fit has rows whose positions jump, so `longest_position` may be beyond the
+    `longest_row`. With `unscaled_reference`, `kl_unscaled` is the source's own at scale 1.0.
     """
 
     tokens: int
@@ -139,6 +142,8 @@ class Quality:
     kl_cache: float | None = None
     max_kl: float = MAX_KL
     passing_max_kl: float | None = None
+    longest_row: int | None = None
+    unscaled_reference: bool = False
     limits: Limits = field(default_factory=Limits)
 
     @property

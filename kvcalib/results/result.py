@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kvcalib.findings import Finding, passes
+from kvcalib.findings import Code, Finding, passes
 from kvcalib.prediction import Prediction
 from kvcalib.scales import KINDS
 
@@ -87,6 +87,8 @@ class Result:
             doubts.append(f"{quality.evidence:,} distinct held-out tokens, of {needed:,} needed")
         if quality and quality.is_nonsense:
             doubts.append("the model does not predict this text even with a 16-bit cache")
+        if any(finding.code == Code.FIT_UNPROVEN for finding in self.findings):
+            doubts.append("the fit of Q and K was not measured from its source")
         return doubts
 
     @property

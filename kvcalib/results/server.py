@@ -31,3 +31,4 @@ class ServerInfo:
     cache_dtype: str | None = None
     cache_tokens: int | None = None
     engine: str | None = None
+    max_length: int | None = None

@@ -168,6 +168,10 @@ class Layer:
         """One for each batch. Go through them all, once."""
         return self._forward._steps(self)
 
+    def at(self, batch: Batch) -> "LayerStep":
+        """One batch's step, to look at before `steps` moves it on."""
+        return LayerStep(self, batch, self._forward._streams[batch])
+
     def run(self) -> None:
         """Move every stream through this layer, with the model's own attention."""
         for step in self.steps():
@@ -203,6 +207,14 @@ class LayerStep:
         with self.layer._runner.explained():
             attend = attend or Attention.unquantised
             return self.layer._call(self.batch, self.streams[stream], attend)
+
+    def with_one_hidden_state(self) -> "LayerStep":
+        """A copy with the last token's state at every position, so that only positions differ."""
+        streams = {
+            name: _Stream(own.hidden[..., -1:, :].expand_as(own.hidden).contiguous(), own.calls)
+            for name, own in self.streams.items()
+        }
+        return LayerStep(self.layer, self.batch, streams)
 
     def attention(self, stream: Hashable = None) -> Attention:
         """The layer's Q, K and V, without the work that follows them."""

@@ -48,9 +48,10 @@ class Job:
         encoder = Encoder(checkpoint, trust_remote_code)
         return Job(runner, encoder, ranks, progress, compute.most_batch_tokens)
 
-    def on(self, checkpoint: Checkpoint, dtype: str | None = None) -> "Job":
-        """The same job on another copy of the model, or in another precision."""
-        compute = choose_compute(checkpoint, str(self.compute.device), dtype or self.compute.name)
+    def on(self, checkpoint: Checkpoint, dtype: str | None = None, device: str = "") -> "Job":
+        """The same job on another copy of the model, in another precision or on another device."""
+        own = self.compute
+        compute = choose_compute(checkpoint, device or str(own.device), dtype or own.name)
         return replace(self, runner=Runner(checkpoint, compute, self.encoder.trust_remote_code))
 
     def alone(self) -> "Job":

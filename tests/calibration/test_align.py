@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import kvcalib
-from kvcalib.calibration import edit
+from kvcalib.calibration.edits import write as edit
 from kvcalib.errors import CheckpointError, UnsupportedError
 from tests.support.checkpoints import read_tensors
 from tests.support.families import FAMILIES, load_stock, save_family, save_rows, stock_logits

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kvcalib.cache_format import E4M3
-from kvcalib.calibration.edit import why_not_editable
+from kvcalib.calibration.edits.write import why_not_editable
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import alignments, calibration_record, vouched_scales
 from kvcalib.engines.skip import can_skip
@@ -38,18 +38,26 @@ class Fixes:
 
     @property
     def high_weights_kl(self) -> str:
+        if self.quality.unscaled_reference:
+            return (
+                f"Calibrate the source with `--align` in place of `--fit`. {self._accept}".strip()
+            )
         return f"Quantise the weights less, or check how they were made. {self._accept}".strip()
 
     @property
     def edit(self) -> str:
-        """The edit of Q and K that may lower the loss, or nothing."""
-        if (
-            not self.takes_scales
-            or why_not_editable(self.checkpoint)
-            or alignments(self.checkpoint)
-        ):
+        """The edits of Q and K that may lower the loss, or nothing."""
+        if not self.takes_scales or self.checkpoint.decoder.fitted_context:
             return ""
-        return f"{self._calibrate('--align')} may lower the loss: it edits Q and K to round better."
+        if obstacle := why_not_editable(self.checkpoint):
+            quantised = obstacle[0].endswith("is quantised")
+            return (
+                "`--fit` may lower the loss, if run before the weights are quantised." * quantised
+            )
+        fit = f"{self._calibrate('--fit')} may lower the loss: it edits Q and K, nearly exactly."
+        if alignments(self.checkpoint):
+            return fit
+        return f"{fit} `--align` edits them exactly, and is enough where RoPE turns few channels."
 
     @property
     def better_scales(self) -> str:

@@ -18,6 +18,9 @@ _LEAST_LOSS = 1e-4
 def judge_gain(
     quality: Quality, prediction: Prediction, fixes: Fixes, *, passed: bool
 ) -> Iterator[Finding]:
+    if quality.unscaled_reference:
+        yield _gain_of_fit(quality)
+        return
     unscaled = all(_is_unscaled(layer) for layer in prediction.layers)
     figures = f"the KL is {quality.kl:.3g} with these scales and {quality.kl_unscaled:.3g} at 1.0."
     if passed and (unscaled or not fixes.takes_scales):
@@ -35,6 +38,19 @@ def judge_gain(
         worse = quality.against_unscaled == "worse"
         verdict = "does a little better" if worse else "does as well, within the noise between rows"
         yield Code.NO_GAIN.finding(f"Scale 1.0 {verdict}: {figures}", fixes.edit)
+
+
+def _gain_of_fit(quality: Quality) -> Finding:
+    figures = (
+        f"the KL is {quality.kl:.3g}, of which the edit alone costs {quality.kl_weights:.2g}. "
+        f"The source at scale 1.0 has {quality.kl_unscaled:.3g}."
+    )
+    fix = "Calibrate the source without `--fit`."
+    if quality.against_unscaled == "better":
+        return Code.GAIN.finding(f"The fit helps: {figures}")
+    if quality.against_unscaled == "worse" or quality.kl > _FAR_WORSE * quality.kl_unscaled:
+        return Code.WORSE_THAN_UNSCALED.finding(f"The fit does harm: {figures}", fix)
+    return Code.NO_GAIN.finding(f"The fit gains nothing beyond the noise: {figures}", fix)
 
 
 def _is_unscaled(scales: LayerScales) -> bool:

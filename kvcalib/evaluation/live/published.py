@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from kvcalib.prediction import Prediction
@@ -15,6 +16,13 @@ _LABEL = re.compile(r'(\w{1,64})="([^"]*)"')
 
 
 def server_info(server: Server, model: str) -> ServerInfo:
+    listed = _object(server.published("v1/models")).get("data")
+    entries = [e for e in listed if isinstance(e, dict)] if isinstance(listed, list) else []
+    lengths = (_count(entry.get("max_model_len")) for entry in entries if entry.get("id") == model)
+    return replace(_engine_info(server, model), max_length=next(lengths, None))
+
+
+def _engine_info(server: Server, model: str) -> ServerInfo:
     metric = _CACHE_METRIC.search(server.published("metrics"))
     if (version := _word(_object(server.published("version")).get("version"))) or metric:
         labels = dict(_LABEL.findall(metric[1])) if metric else {}

@@ -47,7 +47,7 @@ def read_completion(reply: object) -> Completion:
         raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'reply'}: {first['msg']}") from None
     scores = choice.logprobs
     spelled = [_spelled_id(token) for token in scores.tokens or ()]
-    ids = choice.token_ids or spelled
+    ids = [*(choice.token_ids or spelled)]
     known = [token for token in ids if token is not None]
     logprobs = list(map(_logprob, scores.token_logprobs))
     tops = scores.top_logprobs or [None] * len(logprobs)

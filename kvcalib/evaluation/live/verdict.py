@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
+from kvcalib.engines.length import check_served_length
 from kvcalib.evaluation.cache import Fp8Cache
 from kvcalib.findings import Code, Finding
 from kvcalib.results import Result, ServerGap
@@ -43,9 +44,13 @@ def check_answers(job: Job, result: Result, answers: Answers) -> Result:
     tokens = job.within_memory(score, _own_cache(job, result), answers.completions)
     gaps = measure_gaps(tokens, answers.longest_row)
     result = replace(result, server=tuple(gaps), server_info=answers.info)
+    info = answers.info
+    result = result.adding(
+        check_served_length(job.checkpoint.decoder, info.max_length, info.engine)
+    )
     if failures := list(_mismatches(gaps)):
         return result.adding(failures)
-    notes = [*_coverage(tokens, gaps), *caveats(answers.info, result.engines)]
+    notes = [*_coverage(tokens, gaps), *caveats(info, result.engines)]
     return result.adding([Code.SERVER_SOUND.finding(" ".join(notes))])
 
 

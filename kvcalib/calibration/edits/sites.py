@@ -1,11 +1,11 @@
-"""Where a layer's factors can be folded into its weights.
+"""Where a layer's weights take an edit, and which kind.
 
 No architecture is named here. Each plausible place and pairing is tried on the loaded layer with
 random factors, and kept only if Q and K then come out changed by exactly that much.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -15,9 +15,46 @@ from kvcalib.checkpoint import projections
 from kvcalib.errors import UnsupportedError
 from kvcalib.runtime.forward import LayerStep
 
-from .factors import PairEdit, Site, Target, multiply_pairs
+from .maps import HeadMap, LayerEdit, Site
+from .rope import multiply_pairs
 
 _TOLERANCE = 0.05  # of a pair's length; bfloat16 gives 0.01, and a wrong site about 1
+
+
+@dataclass(frozen=True)
+class Target:
+    """A layer's sites, and its rotary `pairs`.
+
+    If no norm follows the projections, they take any matrix. A norm without weights lets angles
+    through, since they keep a head's length. One with weights takes gains, in its `norms`.
+    """
+
+    pairs: Tensor
+    projections: tuple[Site, ...]
+    norms: tuple[Site, ...] = ()
+    gains: bool = True
+
+    @property
+    def angles(self) -> bool:
+        return not self.norms
+
+    @property
+    def takes_any_matrix(self) -> bool:
+        return self.gains and self.angles
+
+    @property
+    def shared(self) -> bool:
+        """Whether one norm serves all heads, which must then take the same factors."""
+        return any(site.kind == "q" and len(site.channels) == 1 for site in self.norms)
+
+    def multiplying(self, factors: Tensor) -> HeadMap:
+        """The exact map with these complex factors, [kv_heads, pairs], on K."""
+        identity = torch.eye(self.pairs.numel())
+        q, k = (
+            multiply_pairs(identity, self.pairs, each[:, None])
+            for each in (1 / factors.conj(), factors)
+        )
+        return HeadMap(self.norms or self.projections, q, k)
 
 
 def find_target(step: LayerStep) -> Target:
@@ -27,60 +64,42 @@ def find_target(step: LayerStep) -> Target:
     for target in _candidates(module, q.shape[1], k.shape[1], q.shape[2]):
         draws = torch.rand(2, 1 if target.shared else k.shape[1], q.shape[2] // 2, generator=random)
         factors = torch.polar(2 ** (2 * draws[0] * target.gains), 3 * draws[1] * target.angles)
-        edit = PairEdit(target, factors.expand(k.shape[1], -1))
-        with _folded(module, edit):
+        trial = target.multiplying(factors.expand(k.shape[1], -1))
+        with LayerEdit((trial,)).folded(module):
             seen = _observe(step)
-        if all(_matches(edit, *case) for case in zip("qk", (q, k), seen, strict=True)):
+        cases = zip((trial.q, trial.k), (q, k), seen, strict=True)
+        if all(_matches(target.pairs, *case) for case in cases):
             return target
     raise UnsupportedError(
         f"No edit of layer {step.layer.index}'s weights changes its Q and K and nothing else.",
-        "Calibrate this model without --align.",
+        "Calibrate this model without --align or --fit.",
     )
 
 
 def _observe(step: LayerStep) -> tuple[Tensor, Tensor]:
     """Q and K of the batch's first row."""
     attention = step.attention()
-    q, k = (x[0, : attention.lengths[0]].float() for x in (attention.q, attention.k))
+    q, k = (x[0, : attention.lengths[0]].float().cpu() for x in (attention.q, attention.k))
     return q, k
 
 
-def _matches(edit: PairEdit, kind: str, before: Tensor, after: Tensor) -> bool:
+def _matches(pairs: Tensor, matrices: Tensor, before: Tensor, after: Tensor) -> bool:
     """Pair by pair: a few huge channels would hide a fault in the rest."""
-    pairs = edit.target.pairs
-    expected = multiply_pairs(before, pairs, edit.factors(kind, before.shape[1]).to(before.device))
-    error, size = (x.square().sum((0, 1)).cpu()[pairs].sum(0) for x in (after - expected, expected))
+    by_head = matrices.repeat_interleave(before.shape[1] // len(matrices), 0)
+    expected = torch.einsum("thd,hde->the", before, by_head)
+    error, size = (x.square().sum((0, 1))[pairs].sum(0) for x in (after - expected, expected))
     return bool((error <= _TOLERANCE**2 * size).all())
 
 
-@contextmanager
-def _folded(module: Any, edit: PairEdit) -> Iterator[None]:
-    parameters = {
-        site.parameter: module.get_parameter(site.parameter) for site in edit.target.sites
-    }
-    stock = {name: parameter.data for name, parameter in parameters.items()}
-    try:
-        for name, parameter in parameters.items():
-            parameter.data = edit.apply(name, stock[name])
-        yield
-    finally:
-        for name, parameter in parameters.items():
-            parameter.data = stock[name]
-
-
 def _candidates(module: Any, heads: int, kv_heads: int, dim: int) -> Iterator[Target]:
-    """Into the projections if no norm follows them. A norm with weights takes gains only, in those
-    weights; one without takes angles only, since a rotation keeps a head's length."""
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
     pairings = list(_pairings(module.config, dim))
-    in_projections = list(_projection_sites(shapes, heads, kv_heads, dim))
-    for sites in in_projections:
-        yield from (Target(sites, pairs, gains=True, angles=True) for pairs in pairings)
-    for sites in _norm_sites(shapes, dim):
-        shared = len(sites[0].channels) < heads
-        yield from (Target(sites, pairs, True, False, shared) for pairs in pairings)
-    for sites in in_projections:
-        yield from (Target(sites, pairs, gains=False, angles=True) for pairs in pairings)
+    layouts = list(_projection_sites(shapes, heads, kv_heads, dim))
+    yield from (Target(pairs, sites) for sites in layouts for pairs in pairings)
+    for norms in _norm_sites(shapes, dim):
+        # The trial does not touch these projections. A fit, which does, is tried by itself.
+        yield from (Target(pairs, next(iter(layouts), ()), norms) for pairs in pairings)
+    yield from (Target(pairs, sites, gains=False) for sites in layouts for pairs in pairings)
 
 
 def _pairings(config: Any, dim: int) -> Iterator[Tensor]:

@@ -1,0 +1,69 @@
+"""The loaded layer, with the rows on which edits are found and tried."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvcalib.attention.exact import exact_attention
+from kvcalib.calibration import sampling
+from kvcalib.calibration.sensitivity import Sensitivity, rounding_error
+from kvcalib.runtime.attention import Attention, Cached, output_weight
+from kvcalib.runtime.batches import Batch
+from kvcalib.runtime.forward import Layer
+
+from .maps import LayerEdit
+
+# An edit has far more choices to make than the search for scales, so it samples more queries.
+_QUERIES_PER_ROW = 3 * sampling.QUERIES_PER_ROW
+
+
+@dataclass(frozen=True)
+class Bench:
+    layer: Layer
+    seed: int
+
+    def attention(self, batches: Sequence[Batch], edit: LayerEdit) -> list[Attention]:
+        """What the layer's attention is given, once the edit is folded in."""
+        with edit.folded(self.layer.attention_module):
+            return [self.layer.at(batch).attention() for batch in batches]
+
+    def samples(self, batches: Sequence[Batch], edit: LayerEdit) -> list[Sensitivity]:
+        seen = self.attention(batches, edit)
+        module = self.layer.attention_module
+        directions = sampling.output_directions(module, seen[0], _QUERIES_PER_ROW, self.seed)
+        return [sample for each in seen for sample in sampling.sensitivities(each, directions)]
+
+    def error(self, batches: Sequence[Batch], edit: LayerEdit) -> float:
+        """How far the layer's output is from the source's, with this edit and Q and K in fp8.
+
+        It runs the real module on real positions, so it also catches an edit that was found under
+        a wrong idea of the layer.
+        """
+        total, one = [], torch.ones(())
+        for batch in batches:
+            (source,), (edited,) = (self.attention([batch], e) for e in (LayerEdit(), edit))
+            for stock, ours in zip(rows_of(source), rows_of(edited), strict=True):
+                at = torch.arange(len(stock.q) - 1, -1, -max(1, len(stock.q) // _QUERIES_PER_ROW))
+                q, k = (x.float() + rounding_error(x.float(), one) for x in (ours.q[at], ours.k))
+                truth = exact_attention(stock.q[at], stock.k, stock.v, at, source.variant)
+                change = exact_attention(q, k, stock.v, at, source.variant) - truth
+                total.append(self.projected(change).square().sum())
+        return float(torch.stack(total).sum())
+
+    def projected(self, attended: Tensor) -> Tensor:
+        """[queries, heads, dim] through the output projection."""
+        return attended.flatten(1) if self.weight is None else attended.flatten(1) @ self.weight.T
+
+    @cached_property
+    def weight(self) -> Tensor | None:
+        weight = output_weight(self.layer.attention_module)
+        return None if weight is None else weight.float()
+
+
+def rows_of(attention: Attention) -> Iterator[Cached]:
+    cached = attention.cached
+    rows = (x.split(attention.lengths) for x in (cached.q, cached.k, cached.v))
+    return (Cached(*row) for row in zip(*rows, strict=True))

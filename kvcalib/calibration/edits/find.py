@@ -1,0 +1,140 @@
+"""One pass of some calibration rows through the source model, which finds every layer's edit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import numpy as np
+
+from kvcalib.calibration import sampling
+from kvcalib.data.positions import to_the_end
+from kvcalib.data.rows import Row, Rows
+from kvcalib.errors import DataError
+from kvcalib.runtime.batches import Batch
+from kvcalib.runtime.job import Job
+
+from .balance import balance
+from .bench import Bench
+from .factors import choose_factors
+from .fit import fit
+from .maps import LayerEdit
+from .rope import Rope, probe_positions
+from .sites import find_target
+
+_TOKENS = {"cuda": sampling.SAMPLE_TOKENS, "cpu": 12_000}
+_JOINED_LENGTH = 8192
+_HELD_BACK_EVERY = 6
+_ANY_CONTEXT = 1 << 17  # for a model whose config gives none
+
+
+@dataclass(frozen=True)
+class Method:
+    """`fitted_context` is the longest sequence that a fit must hold for. None is --align."""
+
+    fitted_context: int | None = None
+
+    @property
+    def flag(self) -> str:
+        return "--fit" if self.fitted_context else "--align"
+
+
+@dataclass(frozen=True)
+class Edits:
+    """`fitted` lists the layers that kept their learned matrices."""
+
+    method: Method
+    by_layer: dict[int, LayerEdit]
+    fitted: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """`stretched` is some of `plain` again, at far positions, and `joined` all of it end to end.
+
+    The last two judge a fit, on rows that it has not seen.
+    """
+
+    probe: Batch
+    plain: list[Batch]
+    stretched: list[Batch]
+    joined: list[Batch]
+    unseen_near: list[Batch]
+    unseen_far: list[Batch]
+
+    def all(self) -> list[Batch]:
+        rest = (self.stretched, self.joined, self.unseen_near, self.unseen_far)
+        return [*self.plain, self.probe, *chain(*rest)]
+
+
+def find_edits(job: Job, rows: Rows, method: Method, seed: int) -> Edits:
+    decoder, batches = job.checkpoint.decoder, _batches(job, rows, method, seed)
+    tokens = sum(sum(batch.lengths) for batch in batches.all())
+    # On a small model, finding the factors costs as much as running it, and a fit twice that.
+    job.announce("Editing Q and K", rows, tokens * (5 if method.fitted_context else 2))
+    # All the queries that read a shared cache would need one edit.
+    shared = {*decoder.kv_sharing, *decoder.kv_sharing.values()}
+    edits, fitted = {}, []
+    with job.forward(batches.all(), stage="Editing Q and K") as forward:
+        for layer in forward.layers():
+            if layer.index not in shared:
+                edits[layer.index], kept = _edit_layer(Bench(layer, seed), batches, method)
+                fitted += [layer.index] * kept
+            layer.run()
+    return Edits(method, edits, tuple(fitted))
+
+
+def _edit_layer(bench: Bench, batches: _Batches, method: Method) -> tuple[LayerEdit, bool]:
+    """The layer's edit, and whether it holds a fit."""
+    probe, sampled = bench.layer.at(batches.probe), [*batches.plain, *batches.stretched]
+    target, still = find_target(probe), probe.with_one_hidden_state().attention()
+    assert batches.probe.positions is not None
+    rope = Rope.measured(still, batches.probe.positions[0], target.pairs)
+    edit, fitted = LayerEdit(), False
+
+    def improves(better: LayerEdit, *trials: Sequence[Batch]) -> bool:
+        return all(bench.error(some, better) < bench.error(some, edit) for some in trials if some)
+
+    if target.takes_any_matrix and not rope.frequencies.all():
+        balanced = edit.then(balance(target, rope, bench.samples(sampled, edit), still.variant))
+        edit = balanced if improves(balanced, sampled) else edit
+    if method.fitted_context and target.projections:
+        seen = bench.attention([*batches.plain, *batches.joined], edit)
+        learned = edit.then(*fit(bench, target, rope, seen, method.fitted_context))
+        del seen
+        if fitted := improves(learned, batches.unseen_near, batches.unseen_far):
+            edit = learned
+    return edit.then(choose_factors(target, bench.samples(sampled, edit))), fitted
+
+
+def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:
+    context, fitted = job.checkpoint.decoder.context, method.fitted_context
+    before = accumulate(map(len, rows.rows[: sampling.SAMPLE_ROWS]), initial=0)
+    most = _TOKENS[job.compute.device.type]
+    plain = list(rows.rows[: min(sampling.SAMPLE_ROWS, sum(tokens < most for tokens in before))])
+    near: list[Row] = []
+    if fitted:
+        if len(plain) < 2:
+            raise DataError("--fit needs two rows: one is held back.", "Give more rows.")
+        held_back = range(len(plain) - 1, 0, -_HELD_BACK_EVERY)
+        near = [plain.pop(index) for index in held_back]
+    far = [row for row in near if fitted and len(row) < fitted]
+
+    # Exact edits must hold wherever the model can be served, whatever a fit covers.
+    positions = probe_positions(context or _ANY_CONTEXT)
+    (probe,) = job.batches([np.resize(max(plain, key=len), len(positions))], [positions])
+    return _Batches(
+        probe,
+        job.batches(plain),
+        job.batches(*sampling.stretched(plain, fitted or context, seed)),
+        job.batches(_joined(plain, fitted) if fitted and job.compute.on_gpu else []),
+        job.batches(near),
+        job.batches(far, [to_the_end(len(row), fitted or 0) for row in far]),
+    )
+
+
+def _joined(rows: Sequence[Row], context: int) -> list[Row]:
+    """Jumps give a short row long distances, but not a long row's many keys."""
+    length, ids = min(context, _JOINED_LENGTH), np.concatenate(rows)
+    if length <= max(map(len, rows)):
+        return []
+    return [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
