@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from kvcalib.attention import kernel_for
+from kvcalib.calibration.edits import fit
 from tests.support.models import save_model
 from tests.support.runs import calibrated
 
@@ -29,3 +30,10 @@ def tiny_llama(tmp_path_factory):
 def sound(tiny_llama, tmp_path_factory):
     """`tiny_llama`, calibrated. Shared too."""
     return calibrated(tiny_llama, tmp_path_factory.mktemp("sound") / "out")
+
+
+@pytest.fixture
+def quick_fit(monkeypatch):
+    """For tests of what surrounds a fit, not of how good it is."""
+    for device in ("cpu", "cuda"):
+        monkeypatch.setitem(fit.EFFORT, device, fit.Effort(steps=30, scores=1 << 16))

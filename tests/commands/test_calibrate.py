@@ -36,7 +36,7 @@ def test_the_main_job(tmp_path, device, model_type):
     result = kvcalib.calibrate(
         model, tmp_path / "out", device=device, progress=events.append, **SHORT
     )
-    assert result.ok and {finding.severity for finding in result.findings} == {"info"}
+    assert result.ok and codes(result, "warning") == {"nonsense-model"}  # its weights are random
     assert result.quality.kernel == {"cpu": "reference", "cuda": "triton"}[device]
     assert 0 < result.quality.kl < 0.005
     assert result.quality.kl_decode == pytest.approx(result.quality.kl, rel=0.2, abs=5e-5)

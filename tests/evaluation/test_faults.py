@@ -5,11 +5,18 @@ import shutil
 import pytest
 import torch
 
-import kvcalib
 from kvcalib import attention
 from kvcalib.errors import DeviceError
 from tests.support.models import edit_tensors, save_model
-from tests.support.runs import calibrated, codes, layers_with, rescaled, scale_weights, verified
+from tests.support.runs import (
+    calibrated,
+    codes,
+    gated,
+    layers_with,
+    rescaled,
+    scale_weights,
+    verified,
+)
 
 
 def put_fault(monkeypatch, spoil, phases=("prefill", "decode")):
@@ -29,9 +36,9 @@ def without_scales(arguments):
     return dict.fromkeys(("k_scale", "v_scale"), torch.ones_like(arguments["k_scale"]))
 
 
-def test_the_sound_checkpoint_passes_with_only_info(sound, device):
-    result = verified(sound, device=device, strict=True)
-    assert result.ok
+def test_the_sound_checkpoint_passes_with_only_info(sound, device, tmp_path):
+    result = gated(sound, tmp_path, device=device, strict=True)
+    assert result.ok and result.confirmed
     assert all(0 < layer.attention_error < 0.1 for layer in result.quality.layers)
 
 
@@ -116,10 +123,12 @@ def test_each_backend_s_treatment_of_q_is_measured(loud_q):
     assert kept.ok and kept.quality.layers[1].q is None
 
 
-def test_an_engine_that_ignores_scales_is_told_whether_1_is_safe(sound, loud_q, tmp_path):
-    for name, checkpoint in (("safe", sound), ("unsafe", loud_q)):
-        kvcalib.apply(checkpoint, checkpoint, tmp_path / name, engine="trtllm")
-    safe, unsafe = (verified(tmp_path / name, engine="trtllm") for name in ("safe", "unsafe"))
+def test_an_engine_that_ignores_scales_is_told_whether_1_is_safe(tmp_path):
+    """vLLM takes no scales for Phi's class."""
+    safe = save_model(tmp_path / "safe", "phi")
+    unsafe = scale_weights(shutil.copytree(safe, tmp_path / "unsafe"), {"k_proj.weight": 1024})
+    scale_weights(unsafe, {"q_proj.weight": 1 / 1024})
+    safe, unsafe = (verified(model, kv_cache_dtype="fp8") for model in (safe, unsafe))
     assert safe.ok and "unit-scale-safe" in codes(safe, "info")
     assert safe.quality.kl == safe.quality.kl_unscaled
     assert "unit-scale-unsafe" in codes(unsafe)

@@ -58,7 +58,7 @@ def test_long_rows_are_reported_by_position_and_decoded_in_part(sound, tmp_path,
     assert [(b.start, b.end, b.tokens) for b in bands] == [(0, 256, 512), (256, 411, 198)]
     assert sum(b.kl * b.tokens for b in bands) / 710 == pytest.approx(result.quality.kl)
     assert result.quality.kl_decode == pytest.approx(result.quality.kl, rel=0.3)
-    assert result.ok and codes(result, "warning") == {"length-not-reached"}
+    assert result.ok and codes(result, "warning") == {"length-not-reached", "too-little-text"}
     assert not kvcalib.Result(result.findings, strict=True).ok
 
 

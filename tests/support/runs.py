@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 from safetensors.torch import load_file
@@ -20,6 +21,11 @@ def write_rows(file, lengths, seed=0):
     return file
 
 
+def enough_rows(file, seed=0):
+    """Random ids, which no model predicts: so a random one is no worse than the best."""
+    return write_rows(file, [260] * 8, seed)
+
+
 def calibrated(model, output, **options):
     """Calibrate on a little of the built-in corpus, with no measured check."""
     defaults = SHORT | {"method": "amax", "no_verify": True, "device": "cpu"}
@@ -29,6 +35,17 @@ def calibrated(model, output, **options):
 
 def verified(checkpoint, **options):
     return kvcalib.verify(checkpoint, **SHORT | {"device": "cpu"} | options)
+
+
+def gated(checkpoint, folder, **options):
+    """A check on enough text to be confirmed."""
+    data = {"data": enough_rows(folder / "held-out.jsonl", seed=99), "samples": 16}
+    return kvcalib.verify(checkpoint, **data | {"device": "cpu"} | options)
+
+
+def finding(result, code):
+    (found,) = {replace(f, layer=None) for f in result.findings if f.code == code}
+    return found
 
 
 def written_scales(folder):
