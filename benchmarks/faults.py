@@ -32,6 +32,7 @@ from safetensors.torch import load_file, save_file
 
 import kvcalib
 from kvcalib.evaluation import check, streams
+from kvcalib.evaluation.live.gaps import share_of_limit
 from kvcalib.options import DEFAULT_LENGTH, MAX_KL
 from kvcalib.runtime.attention import Attention
 
@@ -182,7 +183,11 @@ def _with_bad_scale(subject: Subject, kind: str, strength: float, seed: int) -> 
 def _row(subject: Subject, place: str, kind: str, name: str, kl: float, result: Any) -> Row:
     errors = sorted({finding.code for finding in result.findings if finding.severity == "error"})
     row = {"model": subject.name, "place": place, "kind": kind, "fault": name, "kl": round(kl, 4)}
-    return row | {"passed": result.ok, "errors": " ".join(errors)}
+    margins = {
+        "passing_max_kl": result.quality.passing_max_kl,
+        "share_of_limit": result.server and round(max(map(share_of_limit, result.server)), 2),
+    }
+    return row | {"passed": result.ok, "errors": " ".join(errors)} | margins
 
 
 @cache

@@ -5,6 +5,7 @@
 Each figure is the mean KL, in thousandths of a nat a token, from stock transformers running the
 source in float32. The other side is stock transformers running the written checkpoint, in bfloat16
 on a GPU, with only its attention replaced; so an edit of the weights pays for its own rounding.
+An edit "alone" is the written weights in float32, with no fp8.
 """
 
 import argparse
@@ -31,7 +32,9 @@ METHODS: dict[str, dict[str, Any]] = {
     "search": {},
     "per-head": {"granularity": "head"},
     "align": {"align": True},
+    "fit": {"fit": True},
 }
+EDITS = ("align", "fit")
 
 
 def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> Any:
@@ -93,6 +96,8 @@ def main() -> None:
         if "1.0" not in models:
             models["1.0"] = load(options.model, DTYPE, cache.unscaled())
         models[name] = load(folder, DTYPE, cache)
+        if name in EDITS:
+            models[f"{name} alone"] = load(folder, torch.float32)
 
     table = []
     for length, count in ((1024, options.rows), (8192, options.rows // 4)):

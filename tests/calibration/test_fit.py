@@ -38,7 +38,7 @@ def outlier_model(folder, model_type="llama", **settings):
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 weight.view(-1, 32, weight.shape[1])[:, 14, 0] = 1.5
             if name.endswith("_norm.weight") and "self_attn" in name:
-                weight *= 2.5
+                weight += 1.5
 
     edit_tensors(model / "model.safetensors", change)
     return model
@@ -94,16 +94,13 @@ def test_stock_transformers_runs_the_fit_close_to_its_source_over_the_whole_cont
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text", "olmo2"])
 def test_the_fit_helps_with_and_without_norms(tmp_path, device, model_type):
-    model = outlier_model(
-        tmp_path / "model",
-        model_type,
-        num_hidden_layers=1,
-        **(
-            {"rope_parameters": None, "layer_types": ["full_attention"]}
-            if "gemma" in model_type
-            else {}
-        ),
-    )
+    gemma = {
+        "rope_parameters": None,
+        "layer_types": ["full_attention"],
+        "query_pre_attn_scalar": 32,
+    }
+    settings = gemma if model_type == "gemma3_text" else {}
+    model = outlier_model(tmp_path / "model", model_type, num_hidden_layers=1, **settings)
     result = fitted(model, tmp_path / "out", device=device, dtype="float32")
     assert record(result.output)["alignments"][0]["fitted_layers"] == [0]
     assert result.ok and result.quality.kl < 0.7 * result.quality.kl_unscaled
@@ -135,11 +132,11 @@ def test_a_bad_edit_fails_now_and_in_every_later_check(source, tmp_path, monkeyp
         return data if parameter.startswith("q") else real(tensor, change, parameter, data)
 
     monkeypatch.setattr(write, "_edit_bytes", keys_only)
-    result = fitted(source, tmp_path / "out", max_kl=0.01)
+    result = fitted(source, tmp_path / "out", max_kl=0.003)
     assert "high-weights-kl" in codes(result)
-    assert result.quality.kl_cache < 0.01  # so that measured from itself, it would pass
-    assert codes(gated(result.output, tmp_path, max_kl=0.01)) == {"fit-unproven"}
-    assert not gated(result.output, tmp_path, max_kl=0.01, reference=source).ok
+    assert result.quality.kl_cache < 0.003  # so that measured from itself, it would pass
+    assert codes(gated(result.output, tmp_path, max_kl=0.003)) == {"fit-unproven"}
+    assert not gated(result.output, tmp_path, max_kl=0.003, reference=source).ok
 
 
 def test_a_short_fit_is_capped_and_a_longer_launch_fails(source, tmp_path, quick_fit):

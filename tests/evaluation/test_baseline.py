@@ -58,7 +58,7 @@ def test_perplexity_and_each_kl_are_stock_transformers(tiny_llama, tmp_path, dev
 
 
 def test_a_model_that_is_nonsense_is_told_so_and_gets_no_advice_on_its_cache(gibberish, tmp_path):
-    result = gated(gibberish, tmp_path)
+    result = gated(gibberish, tmp_path, max_kl=0.01)
     assert "high-kl" in codes(result) and "nonsense-model" in codes(result, "warning")
     assert result.advice is None and not result.confirmed
     assert not any("kvcalib" in f.fix or "--" in f.fix for f in result.findings)

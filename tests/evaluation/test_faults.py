@@ -124,11 +124,13 @@ def test_each_backend_s_treatment_of_q_is_measured(loud_q):
 
 
 def test_an_engine_that_ignores_scales_is_told_whether_1_is_safe(tmp_path):
-    """vLLM takes no scales for Phi's class."""
-    safe = save_model(tmp_path / "safe", "phi")
+    """TensorRT-LLM takes scales only beside weights that ModelOpt quantised."""
+    safe = save_model(tmp_path / "safe")
     unsafe = scale_weights(shutil.copytree(safe, tmp_path / "unsafe"), {"k_proj.weight": 1024})
     scale_weights(unsafe, {"q_proj.weight": 1 / 1024})
-    safe, unsafe = (verified(model, kv_cache_dtype="fp8") for model in (safe, unsafe))
+    safe, unsafe = (
+        verified(model, engine="trtllm", kv_cache_dtype="fp8") for model in (safe, unsafe)
+    )
     assert safe.ok and "unit-scale-safe" in codes(safe, "info")
     assert safe.quality.kl == safe.quality.kl_unscaled
     assert "unit-scale-unsafe" in codes(unsafe)

@@ -26,7 +26,7 @@ SPELLED = re.compile(r"`((?:kvcalib |--)[^`]*)`")
 
 
 def follow(command, checkpoint, flags, folder, source=None):
-    """Run a spelled command, or the same check with spelled flags. Returns the check that follows."""
+    """Run a spelled command, or the same check with spelled flags. Returns the next check."""
     words = shlex.split(command.replace("OUT", str(folder / "followed")))
     words = [{"CHECKPOINT": str(checkpoint), "SOURCE": str(source)}.get(w, w) for w in words]
     if words[:2] == ["kvcalib", "calibrate"]:
@@ -81,7 +81,11 @@ def key_bias(sound, folder):
     model = save_model(folder / "model", "glm4", **settings)
 
     def bias(weights):
-        weights["model.layers.1.self_attn.k_proj.bias"].view(2, 32)[:, 16:] = 31.0
+        weights["model.layers.1.self_attn.k_proj.bias"].view(2, 32)[:, 16:] = torch.linspace(
+            -310, 250, 16
+        )
+        weights["model.layers.1.self_attn.q_proj.weight"] *= 16
+        weights["model.layers.1.self_attn.k_proj.weight"] *= 4
 
     edit_tensors(model / "model.safetensors", bias)
     return calibrated(model, folder / "bad"), {"max_kl": 0.004}

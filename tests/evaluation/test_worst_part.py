@@ -164,7 +164,7 @@ def test_one_bad_kind_of_text_is_named(sound, tmp_path, monkeypatch):
 
 
 def test_a_few_odd_tokens_fail_no_part(sound, tmp_path, monkeypatch):
-    spoil(monkeypatch, negate_v(397, None))
+    spoil(monkeypatch, negate_v(395, None))
     data = write_rows(tmp_path / "rows.jsonl", [400] + [250] * 7)
     result = verified(sound, data=data, samples=16, max_length=400)
     assert result.quality.positions[1].kl > 2 * result.quality.positions[0].kl and result.ok

@@ -57,7 +57,8 @@ class Fixes:
         fit = f"{self._calibrate('--fit')} may lower the loss: it edits Q and K, nearly exactly."
         if alignments(self.checkpoint):
             return fit
-        return f"{fit} `--align` edits them exactly, and is enough where RoPE turns few channels."
+        align = f"{self._calibrate('--align')} is exact, and enough where RoPE turns few channels."
+        return f"{fit} {align}"
 
     @property
     def better_scales(self) -> str:
