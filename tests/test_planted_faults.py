@@ -1,0 +1,26 @@
+"""A small part of `benchmarks.faults`, on a tiny model."""
+
+import pytest
+
+from benchmarks.faults import SCALE_FAULTS, Subject, plant, run_sound, summary
+from tests.support.models import save_model
+
+KINDS = ("layer", "band", "start corrupted", *SCALE_FAULTS)
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    model = save_model(folder / "model", initializer_range=0.09, max_position_embeddings=256)
+    return Subject.prepare(str(model), folder, "float32", rows=2, max_kl=0.02)
+
+
+def test_every_harmful_fault_fails(subject):
+    rows = [row for kind in KINDS for row in plant(subject, kind, strength=1.0, seed=2)]
+    failed, harmful = summary(rows, subject.max_kl)["harmful"]
+    assert failed == harmful >= 6, rows
+
+
+def test_no_sound_run_fails(subject):
+    rows = [row for seed in (0, 1) for row in run_sound(subject, seed)]
+    assert summary(rows, subject.max_kl)["sound"] == [0, 2], rows
