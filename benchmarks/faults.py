@@ -45,7 +45,7 @@ from .texts import cut, outside_texts, save_rows
 Row = dict[str, Any]
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-STRENGTHS = (0.15, 0.3, 0.6, 1.0)
+STRENGTHS = (0.15, 0.3, 0.45, 0.7, 1.0)
 SCALE_FAULTS = ("a head's scale", "a layer's scale")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _SCALE_SHARD = "model-kv-scales.safetensors"
@@ -210,7 +210,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", action="append", help=f"by default {' and '.join(MODELS)}")
-    parser.add_argument("--seeds", type=int, default=3, help="for each kind and strength")
+    parser.add_argument("--seeds", type=int, default=2, help="for each kind and strength")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--sound", type=int, default=30, help="sound runs")
     parser.add_argument("--workers", type=int, default=12)

@@ -6,6 +6,7 @@ output head, such as Llama and GPT-2.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,7 @@ class Model:
         transformers.AttentionInterface.register("faulty-server", _attend)
         self.device = torch.device(device)
         config = transformers.AutoConfig.from_pretrained(folder)
-        vars(config).pop(
-            "quantization_config", None
-        )  # it declares the cache, which is ours to keep
+        vars(config).pop("quantization_config", None)  # the cache is ours to keep
         self.network = transformers.AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=dtype, attn_implementation="faulty-server"
         ).to(self.device)
@@ -131,16 +130,11 @@ class Model:
         self, rows: Sequence[Sequence[int]], scales: Sequence[LayerScales], fault: Fault, room: int
     ) -> tuple[Tensor, _Cache]:
         ids = torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row).long() for row in rows], True)
-        by_layer = {own.layer: self._on_device(own) for own in scales}
+        heads = self.network.config.num_attention_heads
+        by_layer = {own.layer: _on_device(own, heads, self.device) for own in scales}
         cache = _Cache(by_layer, ids.shape[1] + room)
         positions = torch.arange(ids.shape[1], device=self.device)[None]
         return self._forward(ids.to(self.device), positions, cache, fault), cache
-
-    def _on_device(self, scales: LayerScales) -> dict[str, Tensor]:
-        group = self.network.config.num_attention_heads // len(scales.q_scale)
-        values = {"k": scales.k_scale, "v": scales.v_scale}
-        values["q"] = tuple(scale for scale in scales.q_scale for _ in range(group))
-        return {n: torch.tensor(x, device=self.device)[:, None, None] for n, x in values.items()}
 
     def _forward(self, ids: Tensor, positions: Tensor, cache: _Cache, fault: Fault) -> Tensor:
         visible = fault.visible(positions, torch.arange(cache.capacity, device=self.device))
@@ -149,6 +143,13 @@ class Model:
             return self.network.base_model(
                 input_ids=ids, position_ids=positions, use_cache=False, step=step
             ).last_hidden_state
+
+
+@lru_cache(maxsize=256)
+def _on_device(scales: LayerScales, heads: int, device: torch.device) -> dict[str, Tensor]:
+    values = {"k": scales.k_scale, "v": scales.v_scale}
+    values["q"] = tuple(s for s in scales.q_scale for _ in range(heads // len(scales.q_scale)))
+    return {kind: torch.tensor(x, device=device)[:, None, None] for kind, x in values.items()}
 
 
 def _shared_rows(prompts: list[list[int]]) -> tuple[list[list[int]], list[int]]:

@@ -4,7 +4,7 @@
 
 `--rounds` checks sound and bad servers with N seeds each, and exits 1 on a wrong verdict. Every gap
 goes to live-gaps.jsonl, which lies with the servers' logs in $OUT, or else in SCRATCH. Without
-`--rounds`, it also compares the servers' prompt log-probabilities with those of a bfloat16 cache.
+`--rounds`, it serves the printed command, and the one that skips the advised layers.
 """
 
 import argparse
@@ -15,21 +15,17 @@ import shutil
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
 
 import kvcalib
 from kvcalib.evaluation.live.gaps import share_of_limit
 
 from .servers import Served, serving
-from .texts import cut, outside_texts
 from .tiny_models import edit_tensors, save_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,15 +62,6 @@ def deepseek(folder: Path) -> Path:
     return folder
 
 
-def prompt_logprobs(server: Served, rows: list[list[int]]) -> np.ndarray:
-    reply = server.post("completions", prompt=rows, max_tokens=1, prompt_logprobs=0)
-    choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-    scored = zip(rows, (choice["prompt_logprobs"] for choice in choices), strict=True)
-    return np.array(
-        [[p[str(t)]["logprob"] for t, p in zip(r[1:], s[1:], strict=True)] for r, s in scored]
-    )
-
-
 def check(name: str, server: Served, checkpoint: Path) -> None:
     try:
         server.wait()
@@ -99,43 +86,20 @@ def calibrated(model: str | Path, output: Path, **recipe: Any) -> str:
     return result.engines["vllm"].serve_command
 
 
-def serve_recipes(model: str, scratch: Path, setup: str) -> None:
+def serve_advice(model: str, scratch: Path, setup: str) -> None:
+    """The printed command, and the one that skips the advised layers."""
     folder = scratch / "search"
     sound = calibrated(model, folder)
-    triton = kvcalib.verify(folder, static=True, backend="TRITON_ATTN").engines["vllm"]
-    first = {
-        "search": f"{sound} {EAGER}",
-        "triton": f"{triton.serve_command} {EAGER}",
-        "too-small": f"vllm serve {shrunk(folder, scratch / 'too-small', 30)} {EAGER}",
-        "bfloat16": f"{sound} --kv-cache-dtype bfloat16 {EAGER}",
-    }
-    with ExitStack() as stack:
-        servers = stack.enter_context(serving(first, setup, scratch))
-        advice = kvcalib.verify(folder, max_kl=0.009).advice
-        assert advice is not None
-        print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
-        later = {
-            "skip": f"{advice.serve_command} {GRAPHS}",
-            "amax": f"{calibrated(model, scratch / 'amax', method='amax', headroom=1)} {EAGER}",
-            "align": f"{calibrated(model, scratch / 'align', align=True)} {EAGER}",
-        }
-        servers |= stack.enter_context(serving(later, setup, scratch))
-        for name in ("search", "triton", "too-small"):
-            check(name, servers[name], folder)
+    advice = kvcalib.verify(folder, max_kl=0.009).advice
+    assert advice is not None
+    print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
+    commands = {"search": f"{sound} {EAGER}", "skip": f"{advice.serve_command} {GRAPHS}"}
+    with serving(commands, setup, scratch) as servers:
+        for name, server in servers.items():
+            check(name, server, folder)
         question = [{"role": "user", "content": "What is the capital of France?"}]
         reply = servers["search"].post("chat/completions", messages=question, max_tokens=24)
-        print(first["search"], "->", reply["choices"][0]["message"]["content"])
-
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        rows = [row for text in outside_texts().values() for row in cut(tokenizer, text, 12, 1024)]
-        with ThreadPoolExecutor() as pool:
-            names = ("bfloat16", "amax", "search", "align", "skip")
-            truth, *others = pool.map(lambda name: prompt_logprobs(servers[name], rows), names)
-        for name, logprobs in zip(names[1:], others, strict=True):
-            # For small differences, half the mean square estimates the KL.
-            halved = ((logprobs - truth) ** 2).mean() / 2
-            print(f"{name}: half the mean squared prompt difference is {halved:.5f}")
-        check("skip", servers["skip"], folder)
+        print(commands["search"], "->", reply["choices"][0]["message"]["content"])
 
 
 def serve_mla(scratch: Path, setup: str) -> None:
@@ -225,7 +189,7 @@ def main() -> None:
     elif options.mla:
         serve_mla(scratch, options.setup)
     else:
-        serve_recipes(options.model, scratch, options.setup)
+        serve_advice(options.model, scratch, options.setup)
 
 
 if __name__ == "__main__":

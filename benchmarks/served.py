@@ -5,6 +5,7 @@
 The error is half the mean squared difference in prompt log-probabilities, in thousandths, which
 estimates the KL. Calibration is on the built-in corpus, and the texts are from outside the project.
 Prompts go in chunks, so that attention reads the cache. Outputs that SCRATCH holds are used again.
+The source on Triton, with a 16-bit cache too, shows what bfloat16's own noise adds to every row.
 """
 
 import argparse
@@ -82,6 +83,9 @@ def main() -> None:
     commands = {SOURCE: shlex.join(["vllm", "serve", options.source])}
     for name, folder in folders.items():
         commands[name] = kvcalib.verify(folder, static=True).engines["vllm"].serve_command
+    if "fit" in commands:
+        commands["fit-16-bit"] = f"{commands['fit']} --kv-cache-dtype bfloat16"
+    commands["source-on-triton"] = f"{commands[SOURCE]} --attention-backend TRITON_ATTN"
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.source)
     context = transformers.AutoConfig.from_pretrained(options.source).max_position_embeddings

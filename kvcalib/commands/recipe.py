@@ -36,7 +36,8 @@ def load_recipe(recipe: Source | None, flags: Mapping[str, Any]) -> Recipe:
     given = {name: getattr(parsed, name) for name in parsed.model_fields_set}
     if "data" in given:
         given["data"] = tuple(map(resolve, parsed.data))
-    return _open(recipe, given).model_copy(update=given)
+    dropped = {"context": None} if given.get("fit") is False else {}  # it belongs to the fit
+    return _open(recipe, given).model_copy(update=dropped | given)
 
 
 def recipe_json(recipe: Recipe) -> dict[str, Any]:

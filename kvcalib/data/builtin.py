@@ -30,7 +30,7 @@ class Document:
 def documents(encoder: Encoder, part: Part, length: int, in_full: bool) -> list[Document]:
     """Stored so that any first few are varied. Without `in_full`, as many as suit a CPU.
 
-    Beyond the default length, they are joined end to end. None is ever repeated, which would make
+    Beyond the default length, they are joined end to end. No row holds one twice, which would make
     the text easy and hide what fp8 costs.
     """
     with as_file(files("kvcalib.data.corpus") / f"{part}.jsonl") as path:
@@ -42,7 +42,16 @@ def documents(encoder: Encoder, part: Part, length: int, in_full: bool) -> list[
     if length > DEFAULT_LENGTH:
         joined = np.concatenate([document.ids for document in found])
         found = [Document("mixed", joined[n : n + length]) for n in range(0, len(joined), length)]
+    elif in_full and part == "heldout":
+        found = [_filled(document, found, length) for document in found]
     if in_full:
         return found
     before = np.cumsum([0] + [min(len(document.ids), length) for document in found])
     return found[: int((before < _CPU_TOKENS[part]).sum())]
+
+
+def _filled(first: Document, found: list[Document], length: int) -> Document:
+    """Continued with others, its own kind first, so that every row tests every position."""
+    ordered = sorted(found, key=lambda other: (other is not first, other.kind != first.kind))
+    whole = np.concatenate([document.ids for document in ordered])
+    return Document(first.kind, whole[: max(length, len(first.ids))])

@@ -4,7 +4,7 @@ Any other flag is a guess, so a flag that a later release adds, or an abbreviati
 unseen. Names are written with `-` for `_`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -16,16 +16,21 @@ Setting = Literal["model", "revision", "trust", "cache", "backend", "tp", "skip"
 
 @dataclass(frozen=True)
 class Dialect:
-    """`passed` holds shell patterns, apart by spaces. `units` are the suffixes of a length."""
+    """`passed` holds shell patterns, apart by spaces. `units` are the suffixes of a length.
+
+    `followed` holds flags that the engine's model follows at these values, and at no others.
+    """
 
     settings: Mapping[str, Setting]
     passed: str
     units: Mapping[str, int]
+    followed: Collection[tuple[str, ...]] = ()
 
-    def passes(self, flag: str) -> bool:
+    def passes(self, flag: str, values: Sequence[str] = ()) -> bool:
         """Whether it bears on neither the cache's contents nor the length, or is judged apart."""
         positive = flag.replace("--no-", "--", 1)
-        return any(fnmatchcase(positive, pattern) for pattern in self.passed.split())
+        passed = any(fnmatchcase(positive, pattern) for pattern in self.passed.split())
+        return passed or (flag, *values) in self.followed
 
 
 _COMMON: dict[str, Setting] = {
@@ -68,6 +73,7 @@ _VLLM = Dialect(
     --master-port --disable-custom-all-reduce --language-model-only
     """,
     {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20},
+    {("--dtype", "auto"), ("--dtype", "bfloat16")},
 )
 
 # arg_groups/fields/. `--tp` is the abbreviation that SGLang's own examples use.

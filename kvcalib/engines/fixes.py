@@ -7,7 +7,7 @@
 RECALIBRATE = "Run `kvcalib calibrate CHECKPOINT -o OUT`."
 REPAIR = "Run `kvcalib apply CHECKPOINT CHECKPOINT -o OUT`."
 
-CHECK_LIVE = "Check the running engine with `kvcalib verify --server URL`."
+CHECK_LIVE = "Check the running engine with `kvcalib verify CHECKPOINT --server URL`."
 CORRECT = "Correct the quantisation config, or export the checkpoint again."
 DEFAULT_CACHE = (
     "Run `kvcalib verify` without --kv-cache-dtype, and serve with the command that it prints."
@@ -18,4 +18,4 @@ OTHER_WEIGHTS = "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark wei
 
 def verify_with(flag: str, value: object) -> str:
     """The remedy for a launch that fails, where this value of a flag is known to work."""
-    return f"Run `kvcalib verify {flag} {value}`, and serve with the command that it prints."
+    return f"Run `kvcalib verify CHECKPOINT {flag} {value}`, and serve with its command."

@@ -35,10 +35,11 @@ def with_line(
         message = f"{given['model'].spelling} names a model, but the checkpoint is what is judged."
         raise OptionError(message, "Take it off the launch line.")
     layers, types = _skipped(given.get("skip"))
+    unknown = (flag.spelling for flag in others if not dialect.passes(flag.name, flag.values))
     line = LaunchLine(
         text="".join(f" {flag.text}" for flag in others),
         values={flag.name: flag.values for flag in others if not flag.has_secret},
-        unmodelled=tuple(dict.fromkeys(f.spelling for f in others if not dialect.passes(f.name))),
+        unmodelled=tuple(dict.fromkeys(unknown)),
         skip_types=types,
         revision=_agreed("--revision", revision, _value(given.get("revision"))),
     )

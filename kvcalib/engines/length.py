@@ -60,7 +60,7 @@ def audit_length(checkpoint: Checkpoint, engine: str, launch: Launch) -> Iterato
         fix = f"Cap the launch line, as in `kvcalib verify CHECKPOINT{chosen} -- {flag} {cap}`."
         yield _beyond(fitted, f"This launch allows {amount}{cause}", fix, engine)
     if launch.tested_length and launch.tested_length > fitted:
-        fix = f"Run `kvcalib verify --max-length {fitted}`."
+        fix = f"Run `kvcalib verify CHECKPOINT --max-length {fitted}`."
         yield _beyond(fitted, f"--max-length asks for {launch.tested_length:,} tokens", fix, engine)
 
 

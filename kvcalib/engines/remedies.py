@@ -36,7 +36,7 @@ def with_working_fixes(
 
     def improved(fix: str) -> str:
         if launch.line and any(flag in fix for flag in _LAUNCH_FLAGS):
-            fix += " Take the engine's own flag for that off the launch line."
+            fix += " First remove that setting from the launch line after `--`."
         usual = next((usual for usual in better if usual in fix), None)
         return fix.replace(usual, better[usual]) if usual else fix
 

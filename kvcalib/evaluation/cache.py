@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from kvcalib.runtime.compute import is_out_of_memory
 from kvcalib.scales import KINDS, Kind, LayerScales
 
 Phase = Literal["prefill", "decode"]
+Length = TypeVar("Length", int, Tensor)
 
 PAGE = 64  # vLLM's default block size
 MOST_DECODE_STEPS = 4096  # in one row; each step reads the row's whole cache
@@ -144,10 +145,13 @@ class Launched:
         return self.decode if self.decode.fp8_query > self.prefill.fp8_query else self.prefill
 
 
-def is_decoded(positions: Tensor, row_lengths: Tensor) -> Tensor:
+def decode_stride(row_length: Length) -> Length:
     """Every token of a short row is a decode step; of a long one, evenly spaced tokens."""
-    stride = (row_lengths + MOST_DECODE_STEPS - 1) // MOST_DECODE_STEPS
-    return (row_lengths - 1 - positions) % stride == 0
+    return (row_length + MOST_DECODE_STEPS - 1) // MOST_DECODE_STEPS
+
+
+def is_decoded(positions: Tensor, row_lengths: Tensor) -> Tensor:
+    return (row_lengths - 1 - positions) % decode_stride(row_lengths) == 0
 
 
 @dataclass(frozen=True)

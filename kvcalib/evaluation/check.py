@@ -61,7 +61,7 @@ def _advice_finding(advice: Advice | None, engine: str) -> Finding:
     )
     flags = " ".join(f"--skip-layer {layer}" for layer in advice.skip_layers)
     fix = (
-        f"Check that launch with `kvcalib verify {flags}`. Serve it with "
-        f"`{advice.serve_command}`, and without --enforce-eager, which it crashes."
+        f"Check that launch with `kvcalib verify CHECKPOINT {flags}`. Serve it with "
+        f"`{advice.serve_command}`. Leave out --enforce-eager: with skipped layers, vLLM crashes."
     )
     return Code.SKIP_LAYERS.finding(message, fix, engine)

@@ -10,7 +10,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import calibration_record, weights_fingerprint
 from kvcalib.findings import Code, Finding
 
-_MEASURE = "Measure it from the model that it was fitted from: `kvcalib verify --reference SOURCE`."
+_MEASURE = "Measure it from its source: `kvcalib verify CHECKPOINT --reference SOURCE`."
 
 
 def judge_fit(checkpoint: Checkpoint, max_kl: float) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 A small part's mean is noisy, and a fault keeps to no grid of bands. So each token scores its KL's
 excess over the limit, and a part fails when its tokens' excess adds up to more than chance gives.
-docs/verify.md has the measurements behind the two constants.
+docs/verify.md has the measurements behind the constants.
 """
 
 import math
@@ -19,9 +19,11 @@ from kvcalib.results import KindQuality, PositionQuality
 from .cache import Launched
 from .scores import Scores, mean
 
-# Both are multiples of the limit. The cap keeps a few odd tokens from failing a part.
+# All are multiples of the limit. The cap keeps a few odd tokens from failing a part, and the
+# allowance keeps one hard passage from doing so.
 MOST_KL_A_TOKEN = 10
-MOST_EXCESS = 60
+ALLOWANCE = 1.25
+MOST_EXCESS = 80
 
 # Positions are reported in bands: the first 256, and then each doubling.
 _BAND_EDGES = (0, *(256 << doubling for doubling in range(20)))
@@ -87,7 +89,7 @@ class Parts:
     def _excess(self, limit: float) -> list[Tensor]:
         most = MOST_KL_A_TOKEN * limit
         capped = ((kl.nan_to_num(most).clamp(max=most), counted) for kl, counted in self._phases)
-        return [(kl - limit) * counted for kl, counted in capped]
+        return [(kl - ALLOWANCE * limit) * counted for kl, counted in capped]
 
     def _band(self, start: int, end: int) -> PositionQuality:
         positions = self.scores.positions

@@ -16,7 +16,7 @@ from kvcalib.cache_format import FORMATS, QUERY_FORMAT
 from kvcalib.runtime.attention import Attention, Cached
 from kvcalib.scales import KINDS, Kind
 
-from .cache import Fp8Cache, is_decoded
+from .cache import Fp8Cache, decode_stride
 from .sums import Sums
 
 QUERIES_PER_ROW = 64
@@ -55,7 +55,8 @@ class Probe:
 
     def path(self, cache: Fp8Cache, attended: Tensor) -> Change:
         """How far the attention path's output is from what its fp8 inputs should give."""
-        return self._change(self._sampled(attended), self._attend(self._rounded(cache)))
+        sampled = torch.cat(self._sampled_rows(attended))
+        return self._change(sampled, self._attend(self._rounded(cache)))
 
     def ranges(self, cache: Fp8Cache) -> Ranges:
         rounded = self._rounded(cache)
@@ -65,8 +66,8 @@ class Probe:
     def largest_score(self) -> Tensor:
         """Between the sampled tokens, in the units of the softmax."""
         cached = self.attention.cached
-        q, k = (self._sampled(x).float().split(self._counts) for x in (cached.q, cached.k))
-        scores = (group(q, k.shape[1]) @ k.permute(1, 2, 0) for q, k in zip(q, k, strict=True))
+        rows = zip(self._sampled_rows(cached.q), self._sampled_rows(cached.k), strict=True)
+        scores = (group(q.float(), k.shape[1]) @ k.float().permute(1, 2, 0) for q, k in rows)
         largest = torch.stack([row.abs().max() for row in scores]).max()
         return largest * self.attention.variant.softmax_scale
 
@@ -108,29 +109,25 @@ class Probe:
         rows = (x.split(self.attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
         return torch.cat(
             [
-                exact_attention(q[positions], k, v, positions, self.attention.variant)
-                for q, k, v, positions in zip(*rows, self._positions, strict=True)
+                exact_attention(q[some], k, v, torch.arange(len(q))[some], self.attention.variant)
+                for q, k, v, some in zip(*rows, self._queries, strict=True)
             ]
         )
 
-    def _sampled(self, x: Tensor) -> Tensor:
-        rows = zip(x.split(self.attention.lengths), self._positions, strict=True)
-        return torch.cat([row[positions] for row, positions in rows])
+    def _sampled_rows(self, x: Tensor) -> list[Tensor]:
+        rows = zip(x.split(self.attention.lengths), self._queries, strict=True)
+        return [row[some] for row, some in rows]
 
     @cached_property
     def _exact(self) -> Tensor:
         return self._attend(self.attention.cached)
 
     @cached_property
-    def _positions(self) -> list[Tensor]:
+    def _queries(self) -> list[slice]:
         """Each row's sampled queries: spread out, ending at its last, and all decode steps."""
         samples = []
         for length in self.attention.lengths:
-            steps = is_decoded(torch.arange(length), torch.tensor(length)).nonzero().flatten()
-            stride = -(-len(steps) // QUERIES_PER_ROW)
-            samples.append(steps[(len(steps) - 1) % stride :: stride])
+            decoded = range(length - 1, -1, -decode_stride(length))
+            sampled = decoded[:: -(-len(decoded) // QUERIES_PER_ROW)]
+            samples.append(slice(sampled[-1], length, -sampled.step))
         return samples
-
-    @property
-    def _counts(self) -> list[int]:
-        return [len(positions) for positions in self._positions]

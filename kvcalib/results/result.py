@@ -88,7 +88,7 @@ class Result:
         if quality and quality.is_nonsense:
             doubts.append("the model does not predict this text even with a 16-bit cache")
         if any(finding.code == Code.FIT_UNPROVEN for finding in self.findings):
-            doubts.append("the fit of Q and K was not measured from its source")
+            doubts.append("no run from its source proves the fit of Q and K")
         return doubts
 
     @property

@@ -149,7 +149,8 @@ def test_a_short_fit_is_capped_and_a_longer_launch_fails(source, tmp_path, quick
 
 
 def test_without_its_source_a_fit_is_confirmed_only_by_its_own_record(source, proved, tmp_path):
-    assert gated(proved.output, tmp_path, strict=True).confirmed
+    alone = gated(proved.output, tmp_path, strict=True)
+    assert alone.confirmed and "fit-proven" in codes(alone, "info")
     again = calibrated(proved.output, tmp_path / "again")
     for reference in (None, again):
         result = gated(again, tmp_path, reference=reference)

@@ -12,6 +12,7 @@ from tests.support.checkpoints import base_model
 SHIPPED = {
     "best": Recipe(align=True),
     "default": Recipe(),
+    "fit": Recipe(fit=True),
     "long-context": Recipe(samples=32, max_length=32768),
     "per-head": Recipe(granularity="head"),
     "portable": Recipe(engine=("vllm", "sglang")),
@@ -186,3 +187,9 @@ def test_no_damage_to_a_recipe_gives_a_traceback(load):
         except OptionError as error:
             assert error.fix, text
     assert 25 < loaded < 500
+
+
+def test_turning_a_recipe_s_fit_off_drops_its_context(tmp_path):
+    (tmp_path / "fit.yaml").write_text("fit: true\ncontext: 2048\n")
+    assert load_recipe(tmp_path / "fit.yaml", {"fit": False}) == Recipe()
+    assert load_recipe(tmp_path / "fit.yaml", {}).context == 2048

@@ -130,9 +130,10 @@ def test_the_corpus_is_varied_and_its_halves_share_no_text():
 def test_the_corpus_is_large_enough():
     encoder = Encoder(open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
     rows, held_out = both_parts(encoder, Recipe(), on_gpu=True)
-    total = rows.tokens + held_out.tokens
+    total = rows.tokens + held_out.distinct_tokens
     assert total >= 40_000
-    assert 0.25 <= held_out.tokens / total < 0.3
+    assert 0.24 <= held_out.distinct_tokens / total < 0.3
+    assert {len(row) for row in held_out.rows} == {2048}  # so that each tests every position
 
 
 @pytest.mark.hub

@@ -100,7 +100,7 @@ def test_other_flags_reach_the_command_as_text(folder):
         *(
             ("vllm", line, line.replace("=", " ").split()[0])
             for line in (
-                "--dtype bfloat16",
+                "--dtype float32",
                 "--model-impl transformers",
                 "--hf_overrides '{}'",
                 "--hf-overrides.max_position_embeddings=9000",
@@ -138,7 +138,9 @@ def test_skipping_more_layers_keeps_the_rest_of_the_line(folder):
 def test_a_float16_model_needs_its_dtype_flag_on_the_line(folder):
     edit_json(folder / "config.json", lambda config: config.update(dtype="float16"))
     assert errors(verify(folder, "")) == {"backend-unsupported"}
-    assert verify(folder, "--dtype bfloat16").ok
+    printed = kvcalib.verify(folder, static=True).engines["vllm"].serve_command
+    pasted = kvcalib.verify(folder, static=True, engine_args=arguments(printed)[2:])
+    assert "--dtype bfloat16" in printed and pasted.ok and pasted.confirmed
 
 
 def test_sglang_reads_its_scale_file_only_if_the_line_names_it(tmp_path):

@@ -34,8 +34,8 @@ def follow(command, checkpoint, flags, folder, source=None):
         shutil.rmtree(options["output"], ignore_errors=True)
         kvcalib.calibrate(**SHORT | {"no_verify": True, "device": "cpu"} | options)
         return verified(options["output"], **flags)
-    words = words[2:] if words[0] == "kvcalib" else words
-    options = parse(["verify", str(checkpoint), *words]).options
+    words = words[1:] if words[0] == "kvcalib" else ["verify", str(checkpoint), *words]
+    options = parse(words).options
     return verified(options.pop("checkpoint"), **flags | options)
 
 

@@ -35,7 +35,8 @@ _CACHE_ALGOS = (None, "none", "null", "", "FP8", "NVFP4", "INT8", "MIXED_PRECISI
 _FIXED_SIZES = {"mxfp8": ("weight_block_size", [1, 32]), "nvfp4": ("group_size", 16)}
 _EXPORT = "Export the weights with ModelOpt, or serve the unquantised model."
 _UNQUANTISED = (
-    "TensorRT-LLM uses no fp8 scales, so write none for it. Run `kvcalib verify --engine trtllm` "
+    "TensorRT-LLM uses no fp8 scales, so write none for it. "
+    "Run `kvcalib verify CHECKPOINT --engine trtllm` "
     "on the unquantised model, and serve that with the command that it prints."
 )
 

@@ -54,7 +54,8 @@ def caveats(
         message = f"With {quantization.method} weights vLLM takes no KV scales, and runs at 1.0."
         fix = "Use unquantised, compressed-tensors (W4A16 too), fp8, ModelOpt or Quark weights."
         if quantization.method in ("awq", "gptq"):
-            fix += " SGLang takes scales for some such models: `kvcalib verify --engine sglang`."
+            fix += " SGLang takes scales for some such models: "
+            fix += "`kvcalib verify CHECKPOINT --engine sglang`."
         yield Code.SCALES_RULED_OUT.finding(message, fix, NAME)
     elif scale_route == "ignored":
         message = "vLLM's own DeepSeek class drops KV scales under every name, and runs at 1.0."

@@ -100,7 +100,7 @@ class Fixes:
         skipped = sorted({*layers, *self.prediction.skip_layers})
         if can_skip(self.prediction) and len(layers) < len(self.prediction.layers):
             flags = " ".join(f"--skip-layer {layer}" for layer in skipped)
-            skip = f"Keep such layers in 16 bits: `kvcalib verify {flags}` prints the command."
+            skip = f"To keep such layers in 16 bits, run `kvcalib verify CHECKPOINT {flags}`."
         else:
             skip = "A 16-bit cache loses nothing."
         return f"{self.edit} {skip}".strip()

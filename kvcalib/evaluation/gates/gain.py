@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kvcalib.checkpoint.record import alignments
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import Prediction
 from kvcalib.results import Quality
@@ -37,7 +38,9 @@ def judge_gain(
     elif passed and quality.gain_interval:
         worse = quality.against_unscaled == "worse"
         verdict = "does a little better" if worse else "does as well, within the noise between rows"
-        yield Code.NO_GAIN.finding(f"Scale 1.0 {verdict}: {figures}", fixes.edit)
+        # What --align gained is in both figures.
+        scale = "On these aligned weights, scale" if alignments(fixes.checkpoint) else "Scale"
+        yield Code.NO_GAIN.finding(f"{scale} 1.0 {verdict}: {figures}", fixes.edit)
 
 
 def _gain_of_fit(quality: Quality) -> Finding:

@@ -1,8 +1,9 @@
 """Score the server's tokens with the unquantised model, and with our own fp8 path beside it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from .replies import Completion
 # A token is recalled if the model gives it this much, and this much less without the passage.
 _RECALLED_LOGPROB = -2.0
 _RECALL_GAIN = 3.0
+
+_Step = tuple[Question, int]
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,14 @@ def score(job: Job, cache: Fp8Cache, completions: Mapping[Question, Completion])
     rows, homes = _shared_rows([*texts, *(np.append(first, p.tokens) for p in passages)])
     alone = dict(zip(passages, homes[len(texts) :], strict=True))
 
-    steps: dict[tuple[int, int], list[tuple[Question, int]]] = defaultdict(list)
+    steps: dict[tuple[int, int], list[_Step]] = defaultdict(list)
     for (question, completion), home in zip(completions.items(), homes, strict=False):
         for step in range(len(completion.token_ids)):
             steps[home, len(question.prompt) - 1 + step].append((question, step))
     controls = {(alone[p], n): p.tokens[n] for p in passages for n in range(len(p.tokens))}
 
-    distances, with_passage, without = {}, {}, {}
+    distances: dict[_Step, tuple[Distance, Distance]] = {}
+    with_passage, without = {}, {}
     streams = [None, cache]
     with job.forward(
         job.batches(rows), streams, stage="Scoring the server", logits=True
@@ -72,20 +76,17 @@ def score(job: Job, cache: Fp8Cache, completions: Mapping[Question, Completion])
                 layer_step.advance(None)
                 layer_step.advance(cache, cache.run)
         for logits in forward.logits():
-            places = zip(logits.rows.tolist(), logits.positions.tolist(), strict=True)
+            places = list(zip(logits.rows.tolist(), logits.positions.tolist(), strict=True))
+            truth = logits.streams[None].float().log_softmax(-1)
+            asked = [(n, step) for n, place in enumerate(places) for step in steps.get(place, ())]
+            distances |= _distances(truth, logits.streams[cache], asked, completions)
             for index, place in enumerate(places):
-                if place not in steps and place not in controls:
-                    continue
-                truth = logits.streams[None][index].float().log_softmax(-1)
-                # A server's logits have 16 bits, which matters where they are as large as GPT-2's.
-                own = logits.streams[cache][index].bfloat16().float().log_softmax(-1)
                 if place in controls:
-                    without[place] = truth[controls[place]].item()
-                for question, step in steps.get(place, ()):
-                    distances[question, step] = _distances(truth, own, completions[question], step)
-                    if question.passage:
-                        right = question.passage.tokens[question.cue + step]
-                        with_passage[question, step] = truth[right].item()
+                    without[place] = truth[index, controls[place]].item()
+            for index, (question, step) in asked:
+                if question.passage:
+                    right = question.passage.tokens[question.cue + step]
+                    with_passage[question, step] = truth[index, right].item()
 
     def recalled(question: Question, step: int) -> bool:
         if not question.passage:
@@ -115,17 +116,40 @@ def _shared_rows(texts: Sequence[Row]) -> tuple[list[Row], list[int]]:
 
 
 def _distances(
-    truth: Tensor, own: Tensor, completion: Completion, step: int
-) -> tuple[Distance, Distance]:
-    """The server's and our own, for which we list as many tokens as the server did."""
-    token, listed = completion.token_ids[step], completion.listed[step]
-    top = own.topk(len(listed))
-    ids = torch.stack([top.indices.new_tensor(list(listed)), top.indices])
-    logprobs = torch.stack([own.new_tensor(list(listed.values())), top.values])
-    kl, own_kl = least_kl(truth.expand(2, -1), ids, logprobs).tolist()
-    figures = torch.stack([truth.max(), truth[token], own[token], truth[top.indices[0]]])
-    best, true, ours, our_choice = figures.tolist()
-    return (
-        Distance(abs(completion.logprobs[step] - true), kl, best - true),
-        Distance(abs(ours - true), own_kl, best - our_choice),
-    )
+    truth: Tensor,
+    own_logits: Tensor,
+    asked: Sequence[tuple[int, _Step]],
+    completions: Mapping[Question, Completion],
+) -> Iterator[tuple[_Step, tuple[Distance, Distance]]]:
+    """The server's and our own, for which we list as many tokens as the server did.
+
+    `asked` gives each step with its row of the two tensors.
+    """
+
+    def count(item: tuple[int, _Step]) -> int:
+        question, step = item[1]
+        return len(completions[question].listed[step])
+
+    for listed_count, alike in groupby(sorted(asked, key=count), count):
+        rows, steps = map(list, zip(*alike, strict=True))
+        listed = [completions[question].listed[step] for question, step in steps]
+        # A server's logits have 16 bits, which matters where they are as large as GPT-2's.
+        true, own = truth[rows], own_logits[rows].bfloat16().float().log_softmax(-1)
+        top = own.topk(listed_count)
+        ids = top.indices.new_tensor([list(tokens) for tokens in listed])
+        logprobs = own.new_tensor([list(tokens.values()) for tokens in listed])
+        chosen = ids.new_tensor([[completions[q].token_ids[step]] for q, step in steps])
+        claimed = own.new_tensor([[completions[q].logprobs[step]] for q, step in steps])
+        server = _side(true, chosen, claimed, least_kl(true, ids, logprobs), chosen)
+        own_kl = least_kl(true, top.indices, top.values)
+        ours = _side(true, chosen, own.gather(1, chosen), own_kl, top.indices[:, :1])
+        yield from zip(steps, zip(server, ours, strict=True), strict=True)
+
+
+def _side(
+    truth: Tensor, token: Tensor, logprob: Tensor, kl: Tensor, choice: Tensor
+) -> list[Distance]:
+    """One side gives the server's `token` this `logprob`, and itself picks `choice`."""
+    difference = (logprob - truth.gather(1, token)).abs()
+    shortfall = truth.amax(1, keepdim=True) - truth.gather(1, choice)
+    return [Distance(*step) for step in torch.cat([difference, kl[:, None], shortfall], 1).tolist()]
