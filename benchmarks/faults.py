@@ -1,6 +1,6 @@
 """Plant seeded faults in real models and in their servers, and count what the default check misses.
 
-    python -m benchmarks.faults SCRATCH [--model ID]... [--seeds N] [--sound N] [--csv FILE]
+    python -m benchmarks.faults SCRATCH [--model ID]... [--cases N] [--sound N] [--csv FILE]
 
 A fault's true KL comes from stock transformers, on outside text several times the size of the
 check's, at the positions that the fault touches. It is harmful if that is over twice the limit.
@@ -31,6 +31,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import kvcalib
+from kvcalib.commands import verify_model
 from kvcalib.evaluation import check, streams
 from kvcalib.evaluation.live.gaps import share_of_limit
 from kvcalib.options import DEFAULT_LENGTH, MAX_KL
@@ -45,7 +46,7 @@ from .texts import cut, outside_texts, save_rows
 Row = dict[str, Any]
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-STRENGTHS = (0.15, 0.3, 0.45, 0.7, 1.0)
+STRENGTHS = (1.0, 0.7, 0.45, 0.3, 0.15)
 SCALE_FAULTS = ("a head's scale", "a layer's scale")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _SCALE_SHARD = "model-kv-scales.safetensors"
@@ -90,10 +91,7 @@ def plant(subject: Subject, kind: str, strength: float, seed: int) -> list[Row]:
         else:
             checkpoint = subject.per_tensor
             fault = MAKERS[kind](model.shape(subject.length), strength, seed)
-            name, results = (
-                fault.name,
-                {"server": live_check(checkpoint, model, fault, **subject.flags)},
-            )
+            name, results = fault.name, {"server": _live_alone(subject, fault)}
             if not fault.keeps_first:  # which no mask of ours can express
                 with _planted(fault):
                     results["cache"] = kvcalib.verify(checkpoint, **subject.flags)
@@ -140,6 +138,12 @@ def summary(rows: list[Row], max_kl: float = MAX_KL) -> dict[str, list[int]]:
     return {name: [sum(not r["passed"] for r in some), len(some)] for name, some in members.items()}
 
 
+def _live_alone(subject: Subject, fault: Fault) -> kvcalib.Result:
+    """The checkpoint is sound, so measuring it again would tell nothing."""
+    with mock.patch.object(verify_model, "check_quality", lambda trial, result: result):
+        return live_check(subject.per_tensor, _model(subject), fault, **subject.flags)
+
+
 @contextmanager
 def _planted(fault: Fault) -> Iterator[None]:
     real = streams._Probes.through
@@ -184,7 +188,7 @@ def _row(subject: Subject, place: str, kind: str, name: str, kl: float, result: 
     errors = sorted({finding.code for finding in result.findings if finding.severity == "error"})
     row = {"model": subject.name, "place": place, "kind": kind, "fault": name, "kl": round(kl, 4)}
     margins = {
-        "passing_max_kl": result.quality.passing_max_kl,
+        "passing_max_kl": result.quality and result.quality.passing_max_kl,
         "share_of_limit": result.server and round(max(map(share_of_limit, result.server)), 2),
     }
     return row | {"passed": result.ok, "errors": " ".join(errors)} | margins
@@ -210,7 +214,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", action="append", help=f"by default {' and '.join(MODELS)}")
-    parser.add_argument("--seeds", type=int, default=2, help="for each kind and strength")
+    parser.add_argument("--cases", type=int, default=140, help="most are planted twice")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--sound", type=int, default=30, help="sound runs")
     parser.add_argument("--workers", type=int, default=12)
@@ -226,11 +230,12 @@ def main() -> None:
         subjects = [future.result() for future in preparing]
         sound = enumerate(islice(cycle(subjects), options.sound), first)
         jobs = [pool.submit(run_sound, subject, seed) for seed, subject in sound]
-        cases = product(range(options.seeds), subjects, (*MAKERS, *SCALE_FAULTS), STRENGTHS)
+        cases = cycle(product(STRENGTHS, (*MAKERS, *SCALE_FAULTS), subjects))
         # Every case has a seed of its own, and so a place of its own.
-        seeds = Random(first).sample(range(10**6), 10**4)
+        seeds = Random(first).sample(range(10**6), 10**4)[: options.cases]
         jobs += [
-            pool.submit(plant, *case[1:], seed) for seed, case in zip(seeds, cases, strict=False)
+            pool.submit(plant, subject, kind, strength, seed)
+            for seed, (strength, kind, subject) in zip(seeds, cases, strict=False)
         ]
         rows = []
         for job in jobs:

@@ -15,7 +15,7 @@ from .score import Distance, Token
 
 FEWEST_RECALLED = 4
 _FEWEST_TOKENS = 32
-_STRETCH_TOKENS = (32, 96)
+_STRETCH_TOKENS = (24, 48, 96)
 _CONTINUED = (Kind.SHORT, Kind.LONG, Kind.SHARED_PREFIX)
 
 
@@ -56,7 +56,7 @@ class _Rule:
 _RULES = {
     Measure.LOGPROBS: _Rule("logprob", factor=3, slack=0.05, luck=1, ceiling=0.5, clip=3),
     Measure.KL: _Rule("kl", factor=1.75, slack=0.01, luck=1, ceiling=0.25, clip=0.5),
-    Measure.TYPICAL_KL: _Rule("kl", 2, slack=0.007, luck=0.4, ceiling=0.25, clip=0.5, power=0.5),
+    Measure.TYPICAL_KL: _Rule("kl", 1.75, slack=0.004, luck=0.3, ceiling=0.25, clip=0.5, power=0.5),
     Measure.CHOICE: _Rule("choice", factor=3, slack=0.05, luck=4, ceiling=1, clip=3),
     Measure.RECALL: _Rule("kl", factor=3, slack=0.3, luck=3, ceiling=2, clip=5),
 }
