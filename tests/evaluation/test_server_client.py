@@ -271,3 +271,12 @@ def test_what_a_server_publishes_is_read(pages, expected):
     with serve(answer) as url, client.connect(url) as server:
         info = server_info(server, "tiny")
     assert (info.version, info.cache_dtype, info.cache_tokens) == expected
+
+
+def test_no_connection_is_kept_for_another_thread():
+    def answer(method, path, headers, request):
+        asked.append(headers["Connection"])
+        return ONE_TOKEN(method, path, headers, request)
+
+    asked = []
+    assert list(complete(answer).token_ids) == [1] and asked == ["close"]

@@ -163,7 +163,11 @@ def connect(address: str) -> Iterator[Server]:
     if not (key.isascii() and key.isprintable()):
         raise OptionError("The API key has a character that no header can carry.", "Correct it.")
     with httpx.Client(
-        headers={"Accept-Encoding": "identity"},  # so that a reply's size is what arrives
+        headers={
+            "Accept-Encoding": "identity",  # so that a reply's size is what arrives
+            # httpx's pool may close an idle connection just as another thread takes it up.
+            "Connection": "close",
+        },
         follow_redirects=False,
         trust_env=False,  # a proxy would be a second host
         verify=ssl.create_default_context(),
