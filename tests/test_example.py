@@ -10,26 +10,30 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.checkpoints import read_tensors, write_json
+from tests.support.checkpoints import read_tensors
 from tests.support.models import save_model
+from tests.support.runs import enough_rows, write_rows
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/prepare_model.py"
 PEER_PATH = os.environ.get("KVCALIB_PEER_PATH")
 # One process for all three runs, since importing llm-compressor takes most of the time.
 RUNS = """
 import json, runpy, sys
+from kvcalib.calibration.edits import fit
+fit.EFFORT["cpu"] = fit.EFFORT["cuda"] = fit.Effort(steps=10, scores=1 << 16)
 main, statuses = runpy.run_path(sys.argv[1])["main"], []
 for extra in (["passed"], ["failed", "--max-kl", "0"], ["refused", "--data", "absent.jsonl"]):
-    sys.argv[1:] = ["model", "--data", "rows.jsonl", *extra]
+    sys.argv[1:] = ["model", "--data", "rows.jsonl", "--held-out", "held-out.jsonl", *extra]
     statuses.append(main())
 print(json.dumps(statuses))
 """
 
 
 @pytest.mark.skipif(not PEER_PATH, reason="KVCALIB_PEER_PATH does not name llm-compressor")
-def test_the_example_quantises_calibrates_and_gates(tmp_path):
-    save_model(tmp_path / "model", max_position_embeddings=128)
-    write_json(tmp_path / "rows.jsonl", {"text": "The quick brown fox jumps over a lazy dog. " * 3})
+def test_the_example_fits_quantises_calibrates_and_gates(tmp_path):
+    save_model(tmp_path / "model", max_position_embeddings=512)
+    enough_rows(tmp_path / "held-out.jsonl", seed=1)
+    write_rows(tmp_path / "rows.jsonl", [64] * 4)
     environment = os.environ | {"PYTHONPATH": PEER_PATH, "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-c", RUNS, EXAMPLE]
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -39,3 +43,4 @@ def test_the_example_quantises_calibrates_and_gates(tmp_path):
     tensors = read_tensors(tmp_path / "passed")
     assert tensors["model.layers.0.self_attn.k_proj.weight"].dtype == torch.float8_e4m3fn
     assert 0 < tensors["model.layers.0.self_attn.k_scale"].item() < 1
+    assert json.loads((tmp_path / "passed/config.json").read_text())["kvcalib_fitted_context"]

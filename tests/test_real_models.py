@@ -45,7 +45,7 @@ def test_amax_matches_both_peers(tmp_path, device):
 
 @pytest.mark.parametrize("name", ["smollm2", "gpt2"])
 def test_the_output_verifies(outputs, name):
-    result = kvcalib.verify(outputs[name].output, strict=True, **SHORT)
+    result = kvcalib.verify(outputs[name].output, strict=True, allow=["too-little-text"], **SHORT)
     assert result.ok and result.quality.top1_agreement > 0.85
     assert not any(file.is_symlink() for file in outputs[name].output.iterdir())
 

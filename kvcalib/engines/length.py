@@ -20,7 +20,7 @@ _LENGTH_KEYS = (
     "seq_len",
     "seq_length",
 )
-_REFIT = "Or fit the source model again, with a longer --context."
+_REFIT = "Or fit the source model again, for a longer context."
 
 
 def default_length(checkpoint: Checkpoint, engine: str) -> float:

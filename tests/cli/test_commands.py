@@ -119,7 +119,7 @@ def test_a_flag_overrides_its_recipe(run, tiny_llama, tmp_path):
 
 def test_recipes_are_listed_and_printed(run):
     listed = [line.split()[0] for line in run("recipes")[1].splitlines()]
-    assert listed == ["best", "default", "long-context", "per-head", "portable", "quick"]
+    assert listed == ["best", "default", "fit", "long-context", "per-head", "portable", "quick"]
     assert "granularity: head" in run("recipes", "per-head")[1]
     assert run("recipes", "fastest")[0] == 2
 

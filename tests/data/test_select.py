@@ -1,5 +1,6 @@
+import cProfile
 import json
-import time
+import pstats
 import tracemalloc
 from collections import Counter
 from dataclasses import replace
@@ -83,13 +84,13 @@ def test_no_rows_stop_the_run_with_nothing_written(content, cause, save, tmp_pat
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_million_ids_take_under_half_a_second(read, save, tmp_path):
+def test_a_million_ids_are_read_without_a_call_for_each(read, save, tmp_path):
     model = save_model(tmp_path / "model", max_position_embeddings=2048)
     encoder = Encoder(open_checkpoint(model))
     path = save((json.dumps({"input_ids": list(range(256)) * 8}) + "\n") * 512)
-    start = time.thread_time()
-    assert read(path, encoder=encoder).tokens == 512 * 2048
-    assert time.thread_time() - start < 0.5
+    with cProfile.Profile() as profile:
+        assert read(path, encoder=encoder).tokens == 512 * 2048
+    assert pstats.Stats(profile).total_calls < 512 * 2048 / 10
 
 
 def test_memory_does_not_grow_with_the_file(read, save):

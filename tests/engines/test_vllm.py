@@ -263,6 +263,7 @@ _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 TRIGGERS = {
     "attention-excluded": ("error", {"form": "quark-excluded"}, {}),
     "backend-unsupported": ("error", {"form": "ct-schemeless"}, {"kv_cache_dtype": "fp8_e5m2"}),
+    "beyond-fitted-context": ("error", {"kvcalib_fitted_context": 16}, {"max_length": 32}),
     "cache-misread": ("error", {"head_dim": 64}, {"backend": "FLASHINFER", "skip_layers": (0,)}),
     "cache-unquantised": ("error", {"form": "fp8"}, {"kv_cache_dtype": "auto"}),
     "config-conflict": ("error", {"form": "mixed-side-key"}, {}),
