@@ -42,7 +42,7 @@ def main() -> None:
         kvcalib.calibrate(weights, both := scratch / f"{name}-fp8", no_verify=True, **recipe)
         for form, checkpoint in (("16-bit", folder), ("FP8", both)):
             result = kvcalib.verify(checkpoint, reference=options.source, **data)
-            # A fit is also tried at far positions, which the other rows would lack.
+            # A fit is also tried on joined rows, which the others would lack.
             print(name, form, f"{1000 * result.quality.kinds[0].kl:.1f}", sep="\t", flush=True)
 
 

@@ -14,7 +14,7 @@ from . import builtin
 from .builtin import Document
 from .encode import Encoder
 from .novelty import distinct_tokens, row_hash, tokens_in_context
-from .positions import to_the_end
+from .positions import joined, to_the_end
 from .rows import Rows
 from .sample import Drawn, draw
 from .select import cut, encoded, row_length
@@ -66,7 +66,7 @@ def rows_to_prove_on(
             break
         documents.append(piece)
         seen |= tokens_in_context(piece.ids)
-    return _joined(own, _from_builtin(documents, length))
+    return _together(own, _from_builtin(documents, length))
 
 
 def rows_to_verify_on(
@@ -87,13 +87,12 @@ def rows_to_verify_on(
 
 
 def reaching(text: HeldOut, context: int) -> HeldOut:
-    """With every second row again, at positions that jump ahead to the end of the context."""
-    longest_first = sorted((row for row in text.rows if len(row) < context), key=len, reverse=True)
-    far = longest_first[::2]
+    """With the rows again, joined into long ones that jump ahead to the end of the context."""
+    far = joined(text.rows, context) if text.longest < context else []
     return replace(
         text,
         rows=(*text.rows, *far),
-        kinds=(*text.kinds, *["rows at far positions"] * len(far)),
+        kinds=(*text.kinds, *["joined rows"] * len(far)),
         positions=(*text.places, *(to_the_end(len(row), context) for row in far)),
     )
 
@@ -146,7 +145,7 @@ def _later_pieces(documents: Sequence[Document], length: int) -> Iterator[Docume
         yield from (piece for piece in pieces if len(piece.ids))
 
 
-def _joined(first: HeldOut, second: HeldOut) -> HeldOut:
+def _together(first: HeldOut, second: HeldOut) -> HeldOut:
     return replace(
         first,
         rows=first.rows + second.rows,

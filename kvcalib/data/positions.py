@@ -1,12 +1,25 @@
-"""Positions that jump ahead, so that a short row meets the distances of a long one."""
+"""Long rows from short ones: joined end to end, and at positions that jump ahead."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .rows import Row
 
 _JUMPS = 3
+_JOINED_LENGTH = 8192
+
+
+def joined(rows: Sequence[Row], context: int) -> list[Row]:
+    """Jumps give a short row long distances, but not a long row's many keys.
+
+    The rest is dropped, unless there is too little for one whole row.
+    """
+    ids = np.concatenate(rows)
+    length = min(context, _JOINED_LENGTH, len(ids))
+    return [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
 
 
 def with_jumps(length: int, context: int, random: np.random.Generator) -> Row:
@@ -26,3 +39,12 @@ def to_the_end(length: int, context: int) -> Row:
     for end, (start, stop) in zip(ends, pairwise(edges[1:]), strict=True):
         at[start:stop] += end - stop
     return at
+
+
+def stands_for(positions: Row) -> NDArray[np.float64]:
+    """For each token, how many there would be if its piece went on through the jump after it."""
+    shifts, pieces, sizes = np.unique(
+        positions - np.arange(len(positions)), return_inverse=True, return_counts=True
+    )
+    counts: NDArray[np.float64] = 1 + np.diff(shifts, append=shifts[-1]) / sizes
+    return counts[pieces]

@@ -14,7 +14,7 @@ import kvcalib
 from kvcalib.calibration.edits import find, write
 from kvcalib.calibration.edits.maps import HeadMap
 from kvcalib.calibration.edits.rope import Rope, multiply_pairs, probe_positions
-from kvcalib.data.positions import to_the_end, with_jumps
+from kvcalib.data.positions import joined, stands_for, to_the_end, with_jumps
 from kvcalib.errors import DataError, OptionError, UnsupportedError
 from kvcalib.runtime.attention import Attention
 from tests.support.checkpoints import read_tensors
@@ -67,7 +67,7 @@ def proved(source):
 def test_the_fit_beats_align_and_is_proved_from_its_source_to_the_end(source, proved, tmp_path):
     quality = proved.quality
     assert proved.ok and proved.confirmed and proved.subject.reference == "model"
-    assert (quality.longest_position, quality.longest_row) == (CONTEXT, 180)
+    assert (quality.longest_position, quality.longest_row) == (CONTEXT, CONTEXT)
     assert [band.end for band in quality.positions if band.tokens] == [256, 512, 1024, 2048]
     assert 0 < quality.kl_weights < quality.kl < quality.kl_unscaled / 2
     assert finding(proved, "gain").message.startswith("The fit helps")
@@ -114,10 +114,21 @@ def test_the_same_seed_gives_the_same_weights(source, tmp_path, device, quick_fi
     assert identity("a", 0) == identity("b", 0) != identity("c", 1)
 
 
+def test_a_layer_falls_back_on_a_weaker_fit(source, tmp_path, monkeypatch, quick_fit):
+    def harmful_then_sound(bench, target, *more):
+        mixing = torch.eye(32).roll(1, 0).expand(2, -1, -1)
+        return [[HeadMap(target.projections, mixing, mixing)], real(bench, target, *more)[0]]
+
+    real = find.fit
+    monkeypatch.setattr(find, "fit", harmful_then_sound)
+    result = fitted(source, tmp_path / "out")
+    assert result.ok and record(result.output)["alignments"][0]["fitted_layers"]
+
+
 def test_a_layer_keeps_no_fit_that_does_harm(source, tmp_path, monkeypatch):
     def harmful(bench, target, *_):
         mixing = torch.eye(32).roll(bench.layer.index, 0).expand(2, -1, -1)
-        return [HeadMap(target.projections, mixing, mixing)]
+        return [[HeadMap(target.projections, mixing, mixing)]]
 
     monkeypatch.setattr(find, "fit", harmful)
     result = fitted(source, tmp_path / "out")
@@ -233,3 +244,16 @@ def test_jumps_rise_and_stay_within_the_context(length, room, seed):
         assert 0 <= positions[0] <= positions[-1] < context
     assert ending[-1] == context - 1
     assert length <= math.log2(context) + 2 or ending[0] == spread[0] == 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_row_with_jumps_stands_for_every_position_up_to_its_last(seed):
+    positions = with_jumps(300, 8192, np.random.default_rng(seed))
+    assert stands_for(positions).sum() == pytest.approx(positions[-1] + 1)
+
+
+@pytest.mark.parametrize(("context", "lengths"), [(200, [200] * 2), (9000, [450])])
+def test_rows_are_joined_up_to_the_context(context, lengths):
+    rows = joined(np.arange(450).reshape(3, -1), context)
+    assert [len(row) for row in rows] == lengths
+    assert np.concatenate(rows).tolist() == list(range(sum(lengths)))

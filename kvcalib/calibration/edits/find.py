@@ -7,7 +7,7 @@ from itertools import accumulate, chain
 import numpy as np
 
 from kvcalib.calibration import sampling
-from kvcalib.data.positions import to_the_end
+from kvcalib.data.positions import joined, to_the_end
 from kvcalib.data.rows import Row, Rows
 from kvcalib.errors import DataError
 from kvcalib.runtime.batches import Batch
@@ -22,7 +22,6 @@ from .rope import Rope, probe_positions
 from .sites import find_target
 
 _TOKENS = {"cuda": sampling.SAMPLE_TOKENS, "cpu": 12_000}
-_JOINED_LENGTH = 8192
 _HELD_BACK_EVERY = 6
 _ANY_CONTEXT = 1 << 17  # for a model whose config gives none
 
@@ -99,10 +98,10 @@ def _edit_layer(bench: Bench, batches: _Batches, method: Method) -> tuple[LayerE
         edit = balanced if improves(balanced, sampled) else edit
     if method.fitted_context and target.projections:
         seen = bench.attention([*batches.plain, *batches.joined], edit)
-        learned = edit.then(*fit(bench, target, rope, seen, method.fitted_context))
+        fits = [edit.then(*maps) for maps in fit(bench, target, rope, seen, method.fitted_context)]
         del seen
-        if fitted := improves(learned, batches.unseen_near, batches.unseen_far):
-            edit = learned
+        kept = next((f for f in fits if improves(f, batches.unseen_near, batches.unseen_far)), None)
+        edit, fitted = kept or edit, kept is not None
     return edit.then(choose_factors(target, bench.samples(sampled, edit))), fitted
 
 
@@ -117,7 +116,8 @@ def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:
             raise DataError("--fit needs two rows: one is held back.", "Give more rows.")
         held_back = range(len(plain) - 1, 0, -_HELD_BACK_EVERY)
         near = [plain.pop(index) for index in held_back]
-    far = [row for row in near if fitted and len(row) < fitted]
+    far = joined(near, fitted) if fitted else []
+    long = joined(plain, fitted) if fitted and job.compute.on_gpu else []
 
     # Exact edits must hold wherever the model can be served, whatever a fit covers.
     positions = probe_positions(context or _ANY_CONTEXT)
@@ -126,15 +126,7 @@ def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:
         probe,
         job.batches(plain),
         job.batches(*sampling.stretched(plain, fitted or context, seed)),
-        job.batches(_joined(plain, fitted) if fitted and job.compute.on_gpu else []),
+        job.batches([row for row in long if len(row) > max(map(len, plain))]),
         job.batches(near),
         job.batches(far, [to_the_end(len(row), fitted or 0) for row in far]),
     )
-
-
-def _joined(rows: Sequence[Row], context: int) -> list[Row]:
-    """Jumps give a short row long distances, but not a long row's many keys."""
-    length, ids = min(context, _JOINED_LENGTH), np.concatenate(rows)
-    if length <= max(map(len, rows)):
-        return []
-    return [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]

@@ -22,7 +22,8 @@ from torch import Tensor
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group, ungroup
 from kvcalib.cache_format import E4M3
-from kvcalib.data.positions import with_jumps
+from kvcalib.data.positions import stands_for, with_jumps
+from kvcalib.data.rows import Row
 from kvcalib.runtime.attention import Attention, Cached
 
 from .bench import Bench, rows_of
@@ -36,6 +37,8 @@ _NOISE = 0.541 * 4.0**-E4M3.mantissa_bits / 12
 _LEARNING_RATE = 0.02
 _WARM_UP_STEPS = 20
 _SHARE_WITH_JUMPS = 0.7
+_MOST_COPIES = 16
+_SINK_TOKENS = 4  # a row has only one start, however long it is
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,13 @@ class Effort:
     scores: int
 
 
-EFFORT = {"cuda": Effort(500, 1 << 25), "cpu": Effort(300, 1 << 20)}
+EFFORT = {"cuda": Effort(300, 1 << 24), "cpu": Effort(300, 1 << 20)}
 
 
 def fit(
     bench: Bench, target: Target, rope: Rope, seen: Sequence[Attention], context: int
-) -> list[HeadMap]:
-    """`seen` holds rows at their natural positions."""
+) -> list[list[HeadMap]]:
+    """The fit, and then one of half its strength. `seen` holds rows at their natural positions."""
     device, random = seen[0].q.device, np.random.default_rng(bench.seed)
     effort, turner = EFFORT[device.type], _Turner.of(rope, device)
     rows = [turner.unturned(row) for attention in seen for row in rows_of(attention)]
@@ -65,12 +68,15 @@ def fit(
         row, length = rows[index], int(lengths[index])
         reach = context if random.random() < _SHARE_WITH_JUMPS else length
         queries = min(length, max(16, effort.scores // (length * row.q.shape[1])))
-        places = with_jumps(length, reach, random), random.choice(length, queries, replace=False)
+        draw = _Draw.of(with_jumps(length, reach, random), queries, random, device)
         with torch.enable_grad():
-            loss.of(form, row, *(torch.from_numpy(x).to(device) for x in places)).backward()
+            loss.of(form, row, draw).backward()
         rate = _LEARNING_RATE * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - step / effort.steps)
         _descend(optimiser, form, rate)
-    return form.maps()
+    whole = form.maps()
+    for tensor in form.learned:
+        tensor.data /= 2
+    return [whole, form.maps()]
 
 
 def _descend(optimiser: torch.optim.Adam, form: Form, rate: float) -> None:
@@ -119,25 +125,56 @@ class _Turner:
 
 
 @dataclass(frozen=True)
+class _Draw:
+    """One step's positions for a row, and the tokens that are its `queries`.
+
+    A key from before a jump counts as several, `copies` [queries, keys]. Otherwise a query would
+    meet far fewer distant keys than in a long row, and the fit would neglect them.
+    """
+
+    positions: Tensor
+    queries: Tensor
+    copies: Tensor
+
+    @staticmethod
+    def of(places: Row, count: int, random: np.random.Generator, device: torch.device) -> "_Draw":
+        by_key = stands_for(places).clip(max=_MOST_COPIES).astype(np.float32)
+        by_key[:_SINK_TOKENS] = 1
+        arrays = places, random.choice(len(places), count, replace=False), by_key
+        positions, queries, copies = (
+            torch.from_numpy(x).to(device, non_blocking=True) for x in arrays
+        )
+        shifts = positions - torch.arange(len(places), device=device)
+        return _Draw(positions, queries, copies.where(shifts < shifts[queries, None], 1))
+
+    def weights(self, q: Tensor, k: Tensor, variant: Variant) -> Tensor:
+        """[h, n, t]."""
+        plain = attention_weights(q, k, self.queries, variant)
+        counted = (plain.view(-1, *self.copies.shape) * self.copies).view_as(plain)
+        # Not to a sum of one: a learned sink keeps its share.
+        return counted / (1 + (counted.sum(-1, keepdim=True) - plain.sum(-1, keepdim=True)))
+
+
+@dataclass(frozen=True)
 class _Loss:
     bench: Bench
     turner: _Turner
     variant: Variant
     random: torch.Generator
 
-    def of(self, form: Form, row: Cached, positions: Tensor, queries: Tensor) -> Tensor:
-        """`row` is before RoPE. `queries` indexes its tokens, which stand at `positions`."""
-        q, k, v = row.q[queries].float(), row.k.float(), row.v.float().transpose(0, 1)
-        at_keys = self.turner.waves(positions)
-        at_queries, turn = at_keys[:, queries], self.turner.turn
+    def of(self, form: Form, row: Cached, draw: _Draw) -> Tensor:
+        """`row` is before RoPE."""
+        q, k, v = row.q[draw.queries].float(), row.k.float(), row.v.float().transpose(0, 1)
+        at_keys = self.turner.waves(draw.positions)
+        at_queries, turn = at_keys[:, draw.queries], self.turner.turn
 
-        weights = attention_weights(turn(q, at_queries), turn(k, at_keys), queries, self.variant)
+        weights = draw.weights(turn(q, at_queries), turn(k, at_keys), self.variant)
         truth = weights @ v
         by_score = self._by_score(weights, v, truth, q.shape[1])
 
         q_matrices, k_matrices = form.matrices()
         q, k = turn(_mapped(q, q_matrices), at_queries), turn(_mapped(k, k_matrices), at_keys)
-        change = attention_weights(q, k, queries, self.variant) @ v - truth
+        change = draw.weights(q, k, self.variant) @ v - truth
         changed = self.bench.projected(ungroup(change, q.shape[1])).square().sum()
 
         # A query's rounding is the same against all keys, and each key's is its own.
