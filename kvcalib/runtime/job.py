@@ -66,11 +66,13 @@ class Job:
     def compute(self) -> Compute:
         return self.runner.compute
 
-    def announce(self, doing: str, rows: Rows, token_passes: float) -> None:
-        """Say what is used, and roughly how long the weights' arithmetic on it will take."""
+    def announce(
+        self, doing: str, rows: Rows, token_passes: float, more_seconds: float = 0
+    ) -> None:
+        """Say what is used, and roughly how long the weights' arithmetic and the rest will take."""
         compute, tensors = self.compute, self.checkpoint.weights.values()
         work = token_passes * sum(math.prod(tensor.shape) for tensor in tensors) / self.ranks.size
-        seconds = work / (_EFFICIENCY * multiply_rate(compute))
+        seconds = more_seconds + work / (_EFFICIENCY * multiply_rate(compute))
         time = "under a minute" if seconds < 60 else f"about {seconds / 60:.0f} min"
         self.progress(Note(f"{doing} on {rows}, in {compute.name} on {compute.device}: {time}."))
 

@@ -50,6 +50,11 @@ class Effort:
 
 
 EFFORT = {"cuda": Effort(300, 1 << 24), "cpu": Effort(300, 1 << 20)}
+_SECONDS_A_STEP = {"cuda": 0.009, "cpu": 0.1}  # on an H100, and on two cores
+
+
+def seconds_a_layer(device: torch.device) -> float:
+    return EFFORT[device.type].steps * _SECONDS_A_STEP[device.type]
 
 
 def fit(
