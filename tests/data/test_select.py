@@ -133,7 +133,7 @@ def test_the_corpus_is_large_enough():
     rows, held_out = both_parts(encoder, Recipe(), on_gpu=True)
     total = rows.tokens + held_out.distinct_tokens
     assert total >= 40_000
-    assert 0.24 <= held_out.distinct_tokens / total < 0.3
+    assert 0.25 <= held_out.distinct_tokens / total < 0.3
     assert {len(row) for row in held_out.rows} == {2048}  # so that each tests every position
 
 
