@@ -13,7 +13,7 @@ from kvcalib.results import Limits
 from . import builtin
 from .builtin import Document
 from .encode import Encoder
-from .novelty import distinct_tokens, row_hash, tokens_in_context
+from .novelty import distinct_tokens, row_hash, tokens_in_context, without_repeats
 from .positions import joined, to_the_end
 from .rows import Rows
 from .sample import Drawn, draw
@@ -88,7 +88,7 @@ def rows_to_verify_on(
 
 def reaching(text: HeldOut, context: int) -> HeldOut:
     """With the rows again, joined into long ones that jump ahead to the end of the context."""
-    far = joined(text.rows, context) if text.longest < context else []
+    far = joined(without_repeats(text.rows), context) if text.longest < context else []
     return replace(
         text,
         rows=(*text.rows, *far),

@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 _CONTEXT = 7
+_PHRASE = 31
 
 
 def distinct_tokens(rows: Sequence[NDArray[np.int32]]) -> int:
@@ -16,8 +17,26 @@ def distinct_tokens(rows: Sequence[NDArray[np.int32]]) -> int:
 
 
 def tokens_in_context(row: NDArray[np.int32]) -> set[bytes]:
-    padded = np.pad(row, (_CONTEXT, 0), constant_values=-1)
-    return {run.tobytes() for run in sliding_window_view(padded, _CONTEXT + 1)}
+    return set(_runs(row, _CONTEXT))
+
+
+def without_repeats(rows: Sequence[NDArray[np.int32]]) -> list[NDArray[np.int32]]:
+    """Less the passages that came before. Each keeps its first words, as any stock phrase does."""
+    first: dict[bytes, tuple[int, int]] = {}
+    return [
+        row[
+            [
+                first.setdefault(run, (n, at)) == (n, at)
+                for at, run in enumerate(_runs(row, _PHRASE))
+            ]
+        ]
+        for n, row in enumerate(rows)
+    ]
+
+
+def _runs(row: NDArray[np.int32], before: int) -> list[bytes]:
+    padded = np.pad(row, (before, 0), constant_values=-1)
+    return [run.tobytes() for run in sliding_window_view(padded, before + 1)]
 
 
 def row_hash(row: NDArray[np.int32]) -> str:

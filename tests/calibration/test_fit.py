@@ -14,6 +14,8 @@ import kvcalib
 from kvcalib.calibration.edits import find, write
 from kvcalib.calibration.edits.maps import HeadMap
 from kvcalib.calibration.edits.rope import Rope, multiply_pairs, probe_positions
+from kvcalib.data.held_out import HeldOut, reaching
+from kvcalib.data.novelty import distinct_tokens
 from kvcalib.data.positions import joined, stands_for, to_the_end, with_jumps
 from kvcalib.errors import DataError, OptionError, UnsupportedError
 from kvcalib.runtime.attention import Attention
@@ -257,3 +259,11 @@ def test_rows_are_joined_up_to_the_context(context, lengths):
     rows = joined(np.arange(450).reshape(3, -1), context)
     assert [len(row) for row in rows] == lengths
     assert np.concatenate(rows).tolist() == list(range(sum(lengths)))
+
+
+def test_a_joined_row_repeats_no_passage_that_its_rows_share():
+    a, b, c = np.arange(1500, dtype=np.int32).reshape(3, -1)
+    rows = tuple(map(np.concatenate, ((a, b), (b, c), (c, a))))
+    *_, long = reaching(HeldOut(rows, "rows", kinds=("prose",) * 3), 8192).rows
+    assert set(long) == set(range(1500))
+    assert distinct_tokens([long]) > 0.9 * len(long)

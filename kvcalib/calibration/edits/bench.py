@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
 from kvcalib.calibration import sampling
 from kvcalib.calibration.sensitivity import Sensitivity, rounding_error
@@ -36,22 +37,28 @@ class Bench:
         directions = sampling.output_directions(module, seen[0], _QUERIES_PER_ROW, self.seed)
         return [sample for each in seen for sample in sampling.sensitivities(each, directions)]
 
-    def error(self, batches: Sequence[Batch], edit: LayerEdit) -> float:
-        """How far the layer's output is from the source's, with this edit and Q and K in fp8.
+    def errors(self, batches: Sequence[Batch], edits: Sequence[LayerEdit]) -> Tensor:
+        """How far the layer's output is from the source's, with each edit and Q and K in fp8.
 
         It runs the real module on real positions, so it also catches an edit that was found under
         a wrong idea of the layer.
         """
-        total, one = [], torch.ones(())
+        by_row = []
         for batch in batches:
-            (source,), (edited,) = (self.attention([batch], e) for e in (LayerEdit(), edit))
-            for stock, ours in zip(rows_of(source), rows_of(edited), strict=True):
-                at = torch.arange(len(stock.q) - 1, -1, -max(1, len(stock.q) // _QUERIES_PER_ROW))
-                q, k = (x.float() + rounding_error(x.float(), one) for x in (ours.q[at], ours.k))
-                truth = exact_attention(stock.q[at], stock.k, stock.v, at, source.variant)
-                change = exact_attention(q, k, stock.v, at, source.variant) - truth
-                total.append(self.projected(change).square().sum())
-        return float(torch.stack(total).sum())
+            source, *edited = (self.attention([batch], e)[0] for e in (LayerEdit(), *edits))
+            for stock, *others in zip(*map(rows_of, (source, *edited)), strict=True):
+                by_row.append(self._row_errors(stock, others, source.variant))
+        return torch.stack(by_row).sum(0).cpu()
+
+    def _row_errors(self, stock: Cached, edited: Sequence[Cached], variant: Variant) -> Tensor:
+        at = torch.arange(len(stock.q) - 1, -1, -max(1, len(stock.q) // _QUERIES_PER_ROW))
+        truth = exact_attention(stock.q[at], stock.k, stock.v, at, variant)
+        errors, one = [], torch.ones(())
+        for ours in edited:
+            q, k = (x.float() + rounding_error(x.float(), one) for x in (ours.q[at], ours.k))
+            change = exact_attention(q, k, stock.v, at, variant) - truth
+            errors.append(self.projected(change).square().sum())
+        return torch.stack(errors)
 
     def projected(self, attended: Tensor) -> Tensor:
         """[queries, heads, dim] through the output projection."""

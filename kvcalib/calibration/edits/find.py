@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 
 import numpy as np
+import torch
 
 from kvcalib.calibration import sampling
 from kvcalib.data.positions import joined, to_the_end
@@ -90,20 +91,25 @@ def _edit_layer(bench: Bench, batches: _Batches, method: Method) -> tuple[LayerE
     assert batches.probe.positions is not None
     rope = Rope.measured(still, batches.probe.positions[0], target.pairs)
     edit, fitted = LayerEdit(), False
-
-    def improves(better: LayerEdit, *trials: Sequence[Batch]) -> bool:
-        return all(bench.error(some, better) < bench.error(some, edit) for some in trials if some)
-
     if target.takes_any_matrix and not rope.frequencies.all():
         balanced = edit.then(balance(target, rope, bench.samples(sampled, edit), still.variant))
-        edit = balanced if improves(balanced, sampled) else edit
+        edit = _first_better(bench, edit, [balanced], [sampled]) or edit
     if method.fitted_context and target.projections:
         seen = bench.attention([*batches.plain, *batches.joined], edit)
         fits = [edit.then(*maps) for maps in fit(bench, target, rope, seen, method.fitted_context)]
         del seen
-        kept = next((f for f in fits if improves(f, batches.unseen_near, batches.unseen_far)), None)
+        kept = _first_better(bench, edit, fits, [batches.unseen_near, batches.unseen_far])
         edit, fitted = kept or edit, kept is not None
     return edit.then(choose_factors(target, bench.samples(sampled, edit))), fitted
+
+
+def _first_better(
+    bench: Bench, edit: LayerEdit, candidates: list[LayerEdit], trials: Sequence[list[Batch]]
+) -> LayerEdit | None:
+    """The first candidate that has less error than `edit` in every trial."""
+    errors = torch.stack([bench.errors(some, [edit, *candidates]) for some in trials if some])
+    better = (errors[:, 1:] < errors[:, :1]).all(0).tolist()
+    return next(compress(candidates, better), None)
 
 
 def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:

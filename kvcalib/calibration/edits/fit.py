@@ -49,7 +49,7 @@ class Effort:
     scores: int
 
 
-EFFORT = {"cuda": Effort(300, 1 << 24), "cpu": Effort(300, 1 << 20)}
+EFFORT = {"cuda": Effort(240, 1 << 24), "cpu": Effort(160, 1 << 20)}
 _SECONDS_A_STEP = {"cuda": 0.009, "cpu": 0.1}  # on an H100, and on two cores
 
 
