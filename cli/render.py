@@ -43,6 +43,11 @@ def _blocks(result: Result) -> Iterator[Block]:
         if quality:
             yield from _parts(quality)
             yield facts(_quality_facts(prediction, quality))
+    if seen := result.observation:
+        yield facts(wording.observed(seen, result.quality))
+        yield grid(tables.position_table(seen))
+        if seen.bad_kinds:
+            yield grid(tables.kind_table(seen))
     if result.plan:
         yield facts(tables.plan_facts(result.plan))
     if result.server:

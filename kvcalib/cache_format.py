@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import cast
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,10 @@ QUERY_FORMAT = E4M3
 
 
 class CacheDtype(StrEnum):
-    """The values of --kv-cache-dtype, once `auto` and `fp8` are resolved."""
+    """The values of --kv-cache-dtype, once `auto` and `fp8` are resolved.
+
+    Each release adds formats, so any other name, such as `int8_per_token_head`, is a value too.
+    """
 
     FP8_E4M3 = "fp8_e4m3"
     FP8_E5M2 = "fp8_e5m2"
@@ -38,9 +42,25 @@ class CacheDtype(StrEnum):
     FLOAT16 = "float16"
     FLOAT32 = "float32"
 
+    @classmethod
+    def _missing_(cls, value: object) -> "CacheDtype":
+        other = str.__new__(cls, value)
+        other._name_, other._value_ = str(value).upper(), str(value)
+        return cast(CacheDtype, cls._value2member_map_.setdefault(value, other))
+
     @property
     def is_fp8(self) -> bool:
+        """With static scales, which is the cache that kvcalib calibrates."""
         return self in FORMATS
+
+    @property
+    def is_quantised(self) -> bool:
+        return self not in (self.BFLOAT16, self.FLOAT16, self.FLOAT32)
+
+    @property
+    def scales_itself(self) -> bool:
+        """It works out a scale for each token or block, and reads none from the checkpoint."""
+        return self.is_quantised and not self.is_fp8 and self not in ("nvfp4", "nvfp4_4over6")
 
 
 FORMATS = {CacheDtype.FP8_E4M3: E4M3, CacheDtype.FP8_E5M2: E5M2}

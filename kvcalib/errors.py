@@ -54,3 +54,7 @@ class OutputError(KvcalibError):
 
 class ServerError(KvcalibError):
     code = Code.SERVER_UNUSABLE
+
+
+class EngineError(KvcalibError):
+    code = Code.ENGINE_UNUSABLE

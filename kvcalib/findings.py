@@ -68,19 +68,21 @@ class Code(StrEnum):
     SCALE_DROPPED = "scale-dropped", "error"
     SHARED_CACHE_MISMATCH = "shared-cache-mismatch", "error"
     CACHE_MISREAD = "cache-misread", "error"
-    SCALES_RULED_OUT = "scales-ruled-out", "error"
+    SCALES_RULED_OUT = "scales-ruled-out", "error", "warning"
     WEIGHTS_MISMATCH = "weights-mismatch", "error"
     BEYOND_FITTED_CONTEXT = "beyond-fitted-context", "error"
     SCALES_IGNORED = "scales-ignored", "warning"
     E5M2_CACHE = "e5m2-cache", "warning"
     UNMODELLED_ARCHITECTURE = "unmodelled-architecture", "warning"
     UNMODELLED_VERSION = "unmodelled-version", "warning"
+    OTHER_CACHE = "other-cache", "info", "warning"
 
     # vLLM
     KNOWN_ENGINE_FAULT = "known-engine-fault", "error"
     SHADOWED_WEIGHTS = "shadowed-weights", "error"
     ATTENTION_EXCLUDED = "attention-excluded", "error"
     TEXT_ONLY = "text-only", "warning"
+    RANGE_HALVED = "range-halved", "warning"
 
     # SGLang
     SCHEME_IGNORED = "scheme-ignored", "error"
@@ -125,6 +127,12 @@ class Code(StrEnum):
     SERVER_MISMATCH = "server-mismatch", "error"
     SERVER_SOUND = "server-sound", "info"
 
+    # The engine that --run starts
+    ENGINE_FAILURE = "engine-failure", "error"
+    ENGINE_KL = "engine-kl", "error"
+    ENGINE_LOSES_MORE = "engine-loses-more", "warning"
+    PREDICTION_DIFFERS = "prediction-differs", "warning", "info"
+
     # Writing
     TRANSFORMERS_INCOMPATIBLE = "transformers-incompatible", "warning"
     OTHER_MODEL_TYPE = "other-model-type", "warning"
@@ -143,6 +151,7 @@ class Code(StrEnum):
     DEVICE_FAILURE = "device-failure", "error"
     CANNOT_WRITE = "cannot-write", "error"
     SERVER_UNUSABLE = "server-unusable", "error"
+    ENGINE_UNUSABLE = "engine-unusable", "error"
     INTERNAL_ERROR = "internal-error", "error"
 
 

@@ -21,6 +21,7 @@ DataSource = str | Iterable[Any]
 DEFAULT_LENGTH = 2048
 HELD_OUT_SAMPLES = 16
 MAX_KL = 0.05
+GPUS = ("h100", "a100", "l40s", "b200", "mi300x")
 _WARNINGS = sorted(code.value for code in Code if "warning" in code.severities)
 
 
@@ -81,6 +82,13 @@ def _words(value: Any) -> tuple[str, ...]:
         if not any("\0" in word for word in words):
             return words
     raise OptionError("engine-args is not a list of words.", 'Give one such as ["-tp", "2"].')
+
+
+def _gpu(value: Any) -> str:
+    """An H200 is an H100 with more memory."""
+    if (name := str(value).lower().replace("h200", "h100")) not in GPUS:
+        raise ValueError(value)
+    return name
 
 
 def _as_given(value: Any) -> Any:
@@ -165,6 +173,15 @@ class EngineOptions(Options):
     engine: Annotated[
         Names, Flag("Engine", "vllm, sglang or trtllm; repeatable.", "NAME[==VERSION]")
     ] = ("vllm",)
+
+
+class GpuOptions(Options):
+    gpu: Annotated[
+        str,
+        PlainValidator(_gpu),
+        _one_of(*GPUS, "h200"),
+        Flag("Engine", "Where it is served: h100, a100, l40s, b200 or mi300x.", "NAME"),
+    ] = "h100"
 
 
 class PrecisionOptions(Options):
@@ -267,7 +284,7 @@ class VerdictOptions(Options):
     ] = ()
 
 
-class CalibrateOptions(Recipe, RunOptions, OutputOptions, VerdictOptions):
+class CalibrateOptions(Recipe, GpuOptions, RunOptions, OutputOptions, VerdictOptions):
     model: Model
     recipe: Annotated[
         Name | None, Flag("Scales", "Options from YAML or a kvcalib.json; flags win.", "NAME|FILE")
@@ -276,7 +293,7 @@ class CalibrateOptions(Recipe, RunOptions, OutputOptions, VerdictOptions):
     no_verify: Annotated[Switch, Flag("Verdict", "Skip the measured check.")] = False
 
 
-class VerifyOptions(RunOptions, DataOptions, EngineOptions, VerdictOptions):
+class VerifyOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictOptions):
     checkpoint: Model
     engine_args: Annotated[
         tuple[str, ...] | None,
@@ -297,6 +314,13 @@ class VerifyOptions(RunOptions, DataOptions, EngineOptions, VerdictOptions):
     server: Annotated[
         str | None, Flag("Engine", "Also check this live server. Key: KVCALIB_API_KEY.", "URL")
     ] = None
+    run: Annotated[Switch, Flag("Engine", "Start your own vLLM, and observe it.")] = False
+    engine_python: Annotated[
+        Name | None, Flag("Engine", "The interpreter that has vLLM. Default: this one.", "PATH")
+    ] = None
+    engine_timeout: Annotated[
+        Count, Flag("Engine", "Seconds that each start of it, or its scoring, may take.", "N")
+    ] = 1800
     served_model: Annotated[
         str | None, Flag("Engine", "The model's name on the server.", "NAME")
     ] = None

@@ -1,6 +1,6 @@
 """What an engine will do with a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvcalib.cache_format import CacheDtype
@@ -47,7 +47,17 @@ class Prediction:
     guesses: tuple[str, ...] = ()
     skip_layers: tuple[int, ...] = ()
     misreads_skipped_layers: bool = False  # it would apply the scales to a 16-bit cache
-    skip_types: tuple[str, ...] = ()  # such as sliding_window: in the command, but not modelled
+    skip_types: tuple[str, ...] = ()  # such as sliding_window, which the command gives by name
+    skipped_by_type: tuple[int, ...] = ()  # those of `skip_layers` that it need not number
+    fnuz: bool = False  # fp8 is ROCm's e4m3fnuz, whose values are half of e4m3's
+    expands_latent: bool = False  # it caches an MLA model's expanded K and V
+
+    @property
+    def as_e4m3(self) -> "Prediction":
+        """A launch that rounds alike, in the encoding that kvcalib's kernels have."""
+        if not self.fnuz:
+            return self
+        return replace(self, layers=tuple(layer.times(0.5) for layer in self.layers), fnuz=False)
 
     @property
     def intake(self) -> ScaleRoute:

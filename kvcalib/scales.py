@@ -21,3 +21,7 @@ class LayerScales:
 
     def of(self, kind: Kind) -> tuple[float, ...]:
         return {"q": self.q_scale, "k": self.k_scale, "v": self.v_scale}[kind]
+
+    def times(self, factor: float) -> "LayerScales":
+        scaled = (tuple(value * factor for value in self.of(kind)) for kind in ("k", "v", "q"))
+        return LayerScales(self.layer, *scaled)

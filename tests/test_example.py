@@ -1,21 +1,16 @@
-"""The example script, run for real. llm-compressor pins an older transformers than the tests use,
-so KVCALIB_PEER_PATH gives the folders that hold it, as in PYTHONPATH."""
+"""The example script, run for real."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
-import pytest
 import torch
 
 from tests.support.checkpoints import read_tensors
 from tests.support.models import save_model
+from tests.support.peer import needs_peer, run_with_peer
 from tests.support.runs import enough_rows, write_rows
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/prepare_model.py"
-PEER_PATH = os.environ.get("KVCALIB_PEER_PATH")
 # One process for all three runs, since importing llm-compressor takes most of the time.
 RUNS = """
 import json, runpy, sys
@@ -29,15 +24,12 @@ print(json.dumps(statuses))
 """
 
 
-@pytest.mark.skipif(not PEER_PATH, reason="KVCALIB_PEER_PATH does not name llm-compressor")
+@needs_peer
 def test_the_example_fits_quantises_calibrates_and_gates(tmp_path):
     save_model(tmp_path / "model", max_position_embeddings=512)
     enough_rows(tmp_path / "held-out.jsonl", seed=1)
     write_rows(tmp_path / "rows.jsonl", [64] * 4)
-    environment = os.environ | {"PYTHONPATH": PEER_PATH, "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-c", RUNS, EXAMPLE]
-    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    run = run_with_peer(RUNS, EXAMPLE, tmp_path)
     assert json.loads(run.stdout.splitlines()[-1]) == [0, 1, 2], run.stderr
     assert run.stdout.count("vllm serve") == 1 and not (tmp_path / "refused").exists()
     tensors = read_tensors(tmp_path / "passed")

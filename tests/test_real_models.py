@@ -3,17 +3,36 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download
+import torch
+from huggingface_hub import hf_hub_download, snapshot_download
 
 import kvcalib
+from kvcalib.checkpoint.contents import open_checkpoint
 from tests.oracles.vllm import loaded_scales, vllm_load
+from tests.support.families import runner_logits
 from tests.support.fixtures import FIXTURES
+from tests.support.peer import needs_peer, run_with_peer
 from tests.support.runs import scale_weights
 
 pytestmark = pytest.mark.hub
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SHORT = {"samples": 4, "max_length": 96}
+# Groups of 64, since 128 does not divide SmolLM2's width.
+PACK_INT4 = """
+import sys, torch, transformers
+from llmcompressor import oneshot
+from llmcompressor.modifiers.quantization import QuantizationModifier
+
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+weights = {"num_bits": 4, "strategy": "group", "group_size": 64}
+groups = {"int4": {"targets": ["Linear"], "weights": weights}}
+recipe = QuantizationModifier(config_groups=groups, ignore=["lm_head"])
+oneshot(model=model, recipe=recipe, output_dir="packed")
+model = transformers.AutoModelForCausalLM.from_pretrained("packed", dtype=torch.float32)
+torch.save(model(torch.arange(100, 132)[None]).logits[0].detach(), "logits.pt")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +70,15 @@ def test_the_output_verifies(outputs, name):
 
 
 def test_vllm_s_loader_holds_exactly_the_written_scales(outputs):
-    reports = vllm_load([result.output for result in outputs.values()])
-    for result, report in zip(outputs.values(), reports, strict=True):
+    assert_vllm_holds_the_scales([result.output for result in outputs.values()])
+
+
+def assert_vllm_holds_the_scales(folders):
+    for folder, report in zip(folders, vllm_load(folders), strict=True):
         assert report["loaded"] and {
             layer["kv_cache_dtype"] for layer in report["layers"].values()
         } == {"fp8"}
-        record = json.loads((result.output / "kvcalib.json").read_text())
+        record = json.loads((folder / "kvcalib.json").read_text())
         names = ("k_scale", "v_scale", "q_scale")
         assert loaded_scales(report) == {
             r["layer"]: {n: r[n] for n in names} for r in record["layers"]
@@ -78,3 +100,16 @@ def test_smollm2_with_values_far_outside_fp8_s_range_is_fully_recovered(outputs,
     assert result.ok and result.quality.kl == pytest.approx(usual.quality.kl, rel=0.1)
     assert result.quality.kl_unscaled > 1
     print(result.quality.kl, result.quality.kl_unscaled, usual.quality.kl)
+
+
+@needs_peer
+def test_smollm2_that_llm_compressor_packed_to_int4_is_calibrated_and_verified(tmp_path):
+    source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
+    run_with_peer(PACK_INT4, source, tmp_path)
+    packed = tmp_path / "packed"
+    assert "model.layers.0.self_attn.k_proj.weight_packed" in open_checkpoint(packed).weights
+    ours = runner_logits(packed, [np.arange(100, 132, dtype=np.int32)])
+    torch.testing.assert_close(ours, torch.load(tmp_path / "logits.pt"), atol=1e-3, rtol=0)
+    result = kvcalib.calibrate(packed, tmp_path / "out", **SHORT)
+    assert result.ok and result.quality.top1_agreement > 0.85, result.findings
+    assert_vllm_holds_the_scales([result.output])

@@ -1,6 +1,6 @@
 """Attention over a paged fp8 cache, on vLLM's layout.
 
-    cache        fp8 [blocks, kv_heads, block_size, 2 * head_dim], K then V, last axis contiguous
+    cache        fp8 [blocks, kv_heads, block_size, width], K then V, last axis contiguous
     q, k, v      [tokens, heads, head_dim], the sequences end to end
     scales       float32 [1] or [kv_heads]
 
@@ -64,6 +64,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     chunk: int | None = None,
     latent_dim: int | None = None,
+    v_head_dim: int | None = None,
 ) -> Tensor:
     """Causal attention, with each sequence's queries at its end.
 
@@ -73,12 +74,12 @@ def paged_attention(
     the softmax and carries no value.
 
     With `latent_dim` the cache is MLA's: K is a whole entry, and V its first `latent_dim` values.
-    Pass the one scale as both `k_scale` and `v_scale`.
+    Pass the one scale as both `k_scale` and `v_scale`. Give `v_head_dim` if V is not as wide as K.
     """
     variant = Variant.of(q, softmax_scale, window, chunk, softcap, sinks)
     call = Call(
         q, cache, block_table, cu_seqlens_q, seq_lens, max_query_len, max_seq_len,
-        q_scale, k_scale, v_scale, variant, latent_dim,
+        q_scale, k_scale, v_scale, variant, latent_dim, v_head_dim,
     )  # fmt: skip
     if kernel_for(cache.device) == "reference":
         return reference.attend(call)

@@ -17,13 +17,18 @@ _CACHES = tuple(FP8_DTYPES.values())
 
 @dataclass(frozen=True)
 class Variant:
-    """Everything that turns Q and K into attention weights, beyond causality."""
+    """Everything that turns Q and K into attention weights, beyond causality.
+
+    `bias` is one sequence's [heads or 1, queries, keys], added to its scores. Only the reference
+    takes one.
+    """
 
     softmax_scale: float
     window: int | None = None
     chunk: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    bias: Tensor | None = None
 
     @staticmethod
     def of(
@@ -69,13 +74,15 @@ class Call:
     v_scale: Tensor
     variant: Variant
     latent_dim: int | None = None
+    v_head_dim: int | None = None
 
     def __post_init__(self) -> None:
         q, cache, table, sinks = self.q, self.cache, self.block_table, self.variant.sinks
         _check_cache(cache, q_scale=self.q_scale, k_scale=self.k_scale, v_scale=self.v_scale)
-        _check_heads("q", q, cache, (*_FLOATS, QUERY_DTYPE), self.latent_dim is not None)
-        (tokens, heads, width), (_, kv_heads, page, _) = q.shape, cache.shape
-        _require(0 < self.value_dim <= width, "latent_dim must be within a cache entry")
+        v_width = 0 if self.latent_dim is not None else self.v_head_dim or cache.shape[3] / 2
+        _check_heads("q", q, cache, (*_FLOATS, QUERY_DTYPE), cache.shape[3] - v_width)
+        (tokens, heads, _), (_, kv_heads, page, entry) = q.shape, cache.shape
+        _require(0 < self.value_dim <= entry, "latent_dim must be within a cache entry")
         if not heads or heads % kv_heads:
             raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads")
         _require(q.dtype != QUERY_DTYPE or self.q_scale is not None, "an fp8 q needs its q_scale")
@@ -98,7 +105,7 @@ class Call:
 
     @property
     def value_dim(self) -> int:
-        return self.q.shape[2] if self.latent_dim is None else self.latent_dim
+        return self.cache.shape[3] - self.q.shape[2] if self.latent_dim is None else self.latent_dim
 
     def new_output(self) -> Tensor:
         dtype = torch.bfloat16 if self.q.dtype == QUERY_DTYPE else self.q.dtype
@@ -109,14 +116,15 @@ class Call:
 def check_write(
     k: Tensor, v: Tensor | None, cache: Tensor, slots: Tensor, k_scale: Tensor, v_scale: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns an entry's two halves and the second's scale, so that a latent is written alike."""
+    """Returns an entry's two parts and the second's scale, so that a latent is written alike."""
     _check_cache(cache, k_scale=k_scale, v_scale=v_scale)
     if v is None:
-        _check_heads("k", k, cache, _FLOATS, latent=True)
+        _check_heads("k", k, cache, _FLOATS, cache.shape[3])
         (k, v), v_scale = k.chunk(2, -1), k_scale
-    _check_heads("k", k, cache, _FLOATS, latent=False)
-    _check_heads("v", v, cache, _FLOATS, latent=False)
-    if k.shape != v.shape or k.shape[1] != cache.shape[1]:
+    _check_dtype("v", v, _FLOATS, cache)
+    _check_heads("k", k, cache, _FLOATS, cache.shape[3] - v.shape[-1])
+    _check_heads("v", v, cache, _FLOATS, v.shape[-1])
+    if k.shape[:2] != v.shape[:2] or k.shape[1] != cache.shape[1]:
         raise ValueError(
             f"k and v must both be [tokens, {cache.shape[1]}, head_dim], as the cache's heads are"
         )
@@ -138,10 +146,9 @@ def _check_cache(cache: Tensor, **scales: Tensor | None) -> None:
 
 
 def _check_heads(
-    name: str, x: Tensor, cache: Tensor, dtypes: tuple[torch.dtype, ...], latent: bool
+    name: str, x: Tensor, cache: Tensor, dtypes: tuple[torch.dtype, ...], width: float
 ) -> None:
     _check_dtype(name, x, dtypes, cache)
-    width = cache.shape[3] / (1 if latent else 2)
     if x.ndim != 3 or x.shape[2] != width or x.stride(-1) != 1:
         raise ValueError(f"{name} must be [tokens, heads, {width:g}] with its last axis contiguous")
 

@@ -33,6 +33,9 @@ def attention_weights(
     scores = (group(q.float(), kv_heads) * variant.softmax_scale) @ k.float().permute(1, 2, 0)
     if variant.softcap is not None:
         scores = torch.tanh(scores / variant.softcap) * variant.softcap
+    if variant.bias is not None:
+        bias = variant.bias[:, positions, first_key : first_key + keys]
+        scores = scores.view(heads, queries, keys) + bias
     at = torch.arange(first_key, first_key + keys, device=q.device)
     hidden = (at > positions[:, None]) | (at < variant.first_visible(positions)[:, None])
     scores = scores.view(heads, queries, keys).masked_fill_(hidden, -torch.inf)

@@ -13,8 +13,8 @@ def write_cache(
 ) -> None:
     k, v, v_scale = check_write(k, v, cache, slots, k_scale, v_scale)
     block_size, real = cache.shape[2], slots >= 0
-    halves = [fp8.quantise(x[real], s, cache.dtype) for x, s in ((k, k_scale), (v, v_scale))]
-    entries = torch.cat([half.view(torch.uint8) for half in halves], -1)
+    parts = [fp8.quantise(x[real], s, cache.dtype) for x, s in ((k, k_scale), (v, v_scale))]
+    entries = torch.cat([part.view(torch.uint8) for part in parts], -1)
     cache.view(torch.uint8)[slots[real] // block_size, :, slots[real] % block_size] = entries
 
 
@@ -36,11 +36,12 @@ def paged_attention(
     sinks: Tensor | None = None,
     chunk: int | None = None,
     latent_dim: int | None = None,
+    v_head_dim: int | None = None,
 ) -> Tensor:
     variant = Variant.of(q, softmax_scale, window, chunk, softcap, sinks)
     call = Call(
         q, cache, block_table, cu_seqlens_q, seq_lens, max_query_len, max_seq_len,
-        q_scale, k_scale, v_scale, variant, latent_dim,
+        q_scale, k_scale, v_scale, variant, latent_dim, v_head_dim,
     )  # fmt: skip
     return attend(call)
 
@@ -85,5 +86,6 @@ def _read(call: Call, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]
     entries = cache.view(torch.uint8)[table[at // block_size], :, at % block_size]
     entries = torch.nn.functional.pad(entries, (0, 0, 0, 0, first, 0))
     stored, latent_dim = entries.view(cache.dtype), call.latent_dim
-    k, v = (stored, stored[..., :latent_dim]) if latent_dim else stored.chunk(2, -1)
+    k = stored[..., : call.q.shape[2]]
+    v = stored[..., :latent_dim] if latent_dim else stored[..., call.q.shape[2] :]
     return fp8.dequantise(k, call.k_scale), fp8.dequantise(v, call.v_scale)

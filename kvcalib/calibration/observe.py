@@ -84,6 +84,7 @@ def _observe(
     sampled = job.batches(rows.sampled) if job.ranks.leads else []
     stretched = job.batches(rows.stretched, rows.positions) if job.ranks.leads else []
     observed, last = {}, max(decoder.attention)
+    is_latent = decoder.is_mla and not job.expands_latent
     with job.forward([*rest, *sampled, *stretched], stage="Calibrating") as forward:
         for layer in forward.layers():
             observer = _Observer(layer, per_head, recipe.seed)
@@ -95,7 +96,7 @@ def _observe(
                     else:
                         step.advance(attend=partial(observer.attend, *uses))
             amax, samples = finite_maxima(layer.index, observer.maxima), observer.samples
-            mantissas = search_mantissas(samples, per_head, decoder.is_mla) if samples else None
+            mantissas = search_mantissas(samples, per_head, is_latent) if samples else None
             observed[layer.index] = _Observed(amax, mantissas)
             samples.clear()  # before the next layer's weights arrive
     return observed

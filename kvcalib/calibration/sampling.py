@@ -61,7 +61,7 @@ def sensitivities(attention: Attention, directions: Tensor) -> list[Sensitivity]
     """One for each row of the batch, on queries spread along it."""
     cached, samples = attention.cached, []
     rows = (x.split(attention.lengths) for x in (cached.q, cached.k, cached.v))
-    for q, k, v in zip(*rows, strict=True):
+    for q, k, v, variant in zip(*rows, attention.variants, strict=True):
         length = min(len(q), SAMPLE_TOKENS)
         count = min(length, len(directions))
         # Evenly spaced over a long row, they would neglect its start, which every request has.
@@ -69,7 +69,5 @@ def sensitivities(attention: Attention, directions: Tensor) -> list[Sensitivity]
         steps = torch.arange(1, count + 1, device=q.device)
         at = (steps**power * length // count**power - 1).clamp(min=0)
         seen = slice(length)
-        samples.append(
-            Sensitivity.of(q[at], k[seen], v[seen], at, directions[:count], attention.variant)
-        )
+        samples.append(Sensitivity.of(q[at], k[seen], v[seen], at, directions[:count], variant))
     return samples

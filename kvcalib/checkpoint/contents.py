@@ -18,6 +18,7 @@ from .files import Files, escaped, reading
 from .fingerprint import fingerprint
 from .gc_pause import gc_paused
 from .names import ScaleName, parse_scale_name
+from .other_kinds import without_config
 from .shards import TensorInfo, read_header, with_values
 from .source import locate
 
@@ -67,23 +68,29 @@ class Checkpoint:
     def scales(self) -> tuple[StoredScale, ...]:
         """Every KV scale in every shard, listed or not."""
         return tuple(
-            StoredScale(**vars(name), file=file, tensor=tensor)
+            StoredScale(**vars(self.decoder.placed(name)), file=file, tensor=tensor)
+            for name, file, tensor in self._scale_tensors
+        )
+
+    @cached_property
+    def _scale_tensors(self) -> list[tuple[ScaleName, str, TensorInfo]]:
+        return [
+            (name, file, tensor)
             for file, tensors in self.shards.items()
             for tensor in tensors
             if (name := parse_scale_name(tensor.name))
-        )
+        ]
 
     @cached_property
     def weights(self) -> dict[str, TensorInfo]:
         """Every tensor of the listed shards that is not a KV scale."""
-        scales = {scale.tensor.name for scale in self.scales}
+        scales = {tensor.name for _, _, tensor in self._scale_tensors}
         tensors = (tensor for file in self.listed for tensor in self.shards[file])
         return {tensor.name: tensor for tensor in tensors if tensor.name not in scales}
 
     @cached_property
     def decoder(self) -> Decoder:
-        dtypes = {name: tensor.dtype for name, tensor in self.weights.items()}
-        return describe_decoder(self.name, self.config, dtypes)
+        return describe_decoder(self.name, self.config, self.weights)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -99,9 +106,7 @@ def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoin
 def _read(files: Files) -> Checkpoint:
     listing = files.listing()
     if filenames.CONFIG not in listing:
-        raise CheckpointError(
-            f"{files.name} has no config.json.", "Give a checkpoint in Hugging Face format."
-        )
+        raise without_config(files.name, listing)
     documents = {
         file: read_document(files, file) for file in filenames.DOCUMENTS if file in listing
     }

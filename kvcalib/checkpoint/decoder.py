@@ -1,21 +1,20 @@
 """The shape of a checkpoint's text decoder, from its config and tensor names alone."""
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcalib.errors import CheckpointError, UnsupportedError
 
 from .names import ScaleName
-from .projections import MARKS_ATTENTION
+from .other_kinds import check_is_decoder, no_decoder
+from .shards import TensorInfo
+from .stacks import DRAFT, OTHER_TOWER, Stack, attention_stacks
 
-_ATTENTION = re.compile(
-    r"(?P<module>(?:.*\.)?(?P<layer>\d+)\.(?:self_attn|self_attention|attn|attention|mixer))\."
-    rf"(?:{'|'.join(MARKS_ATTENTION)})\."
-)
-_OTHER_TOWER = re.compile(r"vision|visual|audio|encoder|projector|resampler")
-_DRAFT = re.compile(r"(^|\.)(mtp|nextn)")
+_WRAPPED = ("text_config", "llm_config", "language_config", "thinker_config")
+_DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "decoder_layers", "num_layers")
+_WIDTH = ("hidden_size", "n_embd", "d_model", "embed_dim")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "attention_heads")
 MAX_LAYERS = MAX_HEADS = 10_000
 _MAX_COUNT = 1 << 40
 # A top-level key of config.json, which other tools keep when they quantise the weights.
@@ -30,6 +29,8 @@ class Decoder:
     attention modules of speculative (MTP) layers, which are not part of the main model.
     Without `uniform_heads`, some layers have another count of KV heads than `num_kv_heads`.
     `fitted_context` is the most tokens that a learned edit of Q and K holds for, if there is one.
+
+    Where a layer has several attention modules, each counts as a layer, as it does in vLLM.
     """
 
     architecture: str
@@ -48,25 +49,37 @@ class Decoder:
     hidden_size: int = 0
     uniform_heads: bool = True
     fitted_context: int | None = None
+    modules_per_layer: int = 1
+
+    def placed(self, scale: ScaleName) -> ScaleName:
+        """A name alone does not tell where a module ends that lies deeper in its layer."""
+        inner, _, suffix = scale.suffix.partition(".")
+        first = scale.layer * self.modules_per_layer
+        for layer in range(first, first + self.modules_per_layer):
+            if self.attention.get(layer) == f"{scale.module}.{inner}":
+                return replace(scale, module=self.attention[layer], layer=layer, suffix=suffix)
+        return scale
 
     def is_draft(self, scale: ScaleName) -> bool:
-        return bool(_DRAFT.search(scale.module)) or scale.layer >= self.num_layers
+        return bool(DRAFT.search(scale.module)) or scale.layer >= self.num_layers
 
     def owns(self, scale: ScaleName) -> bool:
         """Whether a scale is meant for a module in `attention`, even under a wrong prefix."""
         module = self.attention.get(scale.layer, "")
         same_leaf = module.rpartition(".")[2] == scale.module.rpartition(".")[2]
-        return same_leaf and not self.is_draft(scale) and not _OTHER_TOWER.search(scale.module)
+        return same_leaf and not self.is_draft(scale) and not OTHER_TOWER.search(scale.module)
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config
+    """The language model's settings, under any wrappers."""
+    nested = next((config[key] for key in _WRAPPED if isinstance(config.get(key), dict)), None)
+    return config if nested is None else text_config(nested)
 
 
-def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str, str]) -> Decoder:
-    """`tensors` maps each weight's name to its safetensors dtype."""
-    text = text_config(config)
+def describe_decoder(
+    name: str, config: Mapping[str, Any], weights: Mapping[str, TensorInfo]
+) -> Decoder:
+    text, stacks = text_config(config), attention_stacks(weights)
 
     def count(*keys: str, most: int = _MAX_COUNT) -> int | None:
         key = next((key for key in keys if text.get(key) is not None), None)
@@ -77,21 +90,23 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
             )
         return text[key] if key else None
 
-    modules = _attention_modules(tensors)
-    num_layers = count("num_hidden_layers", "n_layer", "n_layers", most=MAX_LAYERS)
-    num_layers = num_layers or min(max(modules.values(), default=-1) + 1, MAX_LAYERS)
-    draft = [m for m, layer in modules.items() if _DRAFT.search(m) or layer >= num_layers]
-    attention = {layer: module for module, layer in modules.items() if module not in draft}
-    if not attention or config.get("is_encoder_decoder"):
-        raise UnsupportedError(
-            f"{name} has no decoder attention layers that kvcalib recognises.",
-            "Give a decoder-only language model in Hugging Face format.",
-        )
+    check_is_decoder(name, config)
+    depth = count(*_DEPTH, most=MAX_LAYERS) or _listed_depth(text)
+    stack = _decoder_stack(name, weights, stacks, count(*_WIDTH), depth)
+    per_layer = stack.modules_per_layer
+    if per_layer > 1:  # transformers then counts the modules in num_hidden_layers
+        depth = count("num_layers", most=MAX_LAYERS) or depth
+    depth = min(depth or stack.depth, MAX_LAYERS)
+    attention = {n * per_layer + nth: m for m, (n, nth) in stack.attention.items() if n < depth}
+    if not attention:
+        raise no_decoder(name, weights)
+    draft = [m for each in stacks for m in each.attention if DRAFT.search(m)]
+    draft += [module for module, (layer, _) in stack.attention.items() if layer >= depth]
     # Multimodal configs may leave their text model's sizes to the defaults of its class.
     if text is not config and not {"num_attention_heads", "vocab_size"} <= text.keys():
         text = {**_class_defaults(text), **text}
-    num_heads = count("num_attention_heads", "n_head", "n_heads", most=MAX_HEADS)
-    hidden_size = count("hidden_size", "n_embd", "d_model")
+    num_heads = count(*_HEADS, "num_heads", most=MAX_HEADS)
+    hidden_size = count(*_WIDTH)
     if not num_heads or not hidden_size:
         raise CheckpointError(
             f"{name}/config.json gives no head count or hidden size.", "Correct the config."
@@ -106,13 +121,13 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
     return Decoder(
         architecture=str(architectures[0]) if architectures and type(architectures) is list else "",
         model_type=str(config.get("model_type", "")),
-        num_layers=num_layers,
+        num_layers=depth * per_layer,
         num_heads=num_heads,
         num_kv_heads=count("num_key_value_heads", most=MAX_HEADS) or num_heads,
         head_dim=count("head_dim") or hidden_size // num_heads,
         vocab_size=count("vocab_size") or 0,
         context=count("max_position_embeddings", "n_positions"),
-        dtype=_dtype(config, tensors),
+        dtype=_dtype(config, weights),
         is_mla=bool(count("kv_lora_rank")),
         attention=dict(sorted(attention.items())),
         kv_sharing=_kv_sharing(layer_types, shared),
@@ -120,7 +135,34 @@ def describe_decoder(name: str, config: Mapping[str, Any], tensors: Mapping[str,
         hidden_size=hidden_size,
         uniform_heads=_has_uniform_heads(text),
         fitted_context=_fitted_context(name, config),
+        modules_per_layer=per_layer,
     )
+
+
+def _listed_depth(text: Mapping[str, Any]) -> int | None:
+    kinds = text.get("layer_types") or text.get("layers_block_type")
+    return len(kinds) if type(kinds) is list else None
+
+
+def _decoder_stack(
+    name: str,
+    weights: Mapping[str, TensorInfo],
+    stacks: Sequence[Stack],
+    width: int | None,
+    depth: int | None,
+) -> Stack:
+    """The one whose width and depth are the text model's. A tower can have any name."""
+    fits = {s.name: (width in s.sizes, s.depth >= (depth or 0), s.depth == depth) for s in stacks}
+    own = [stack for stack in stacks if not DRAFT.search(stack.name)]
+    best = [stack for stack in own if fits[stack.name] == max(fits[s.name] for s in own)]
+    if len(best) > 1:
+        raise UnsupportedError(
+            f"{name} has several stacks of attention layers, {best[0].name} and {best[1].name}.",
+            "kvcalib judges models with one. Remove the other, if an earlier export left it.",
+        )
+    if not best:
+        raise no_decoder(name, weights)
+    return best[0]
 
 
 def _fitted_context(name: str, config: Mapping[str, Any]) -> int | None:
@@ -158,19 +200,14 @@ def _class_defaults(text: Mapping[str, Any]) -> dict[str, int]:
     }.get(str(text.get("model_type")), {})
 
 
-def _attention_modules(names: Iterable[str]) -> dict[str, int]:
-    matches = (_ATTENTION.match(name) for name in names if ".experts." not in name)
-    return {m["module"]: int(m["layer"]) for m in matches if m and not _OTHER_TOWER.search(m[0])}
-
-
-def _dtype(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:
+def _dtype(config: Mapping[str, Any], weights: Mapping[str, TensorInfo]) -> str:
     floats = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
     declared = (
         block.get(key)
         for block in (config, text_config(config))
         for key in ("dtype", "torch_dtype")
     )
-    stored = (floats[dtype] for dtype in tensors.values() if dtype in floats)
+    stored = (floats[tensor.dtype] for tensor in weights.values() if tensor.dtype in floats)
     return next((str(d) for d in declared if d in floats.values()), next(stored, "float32"))
 
 

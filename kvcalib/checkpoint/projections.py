@@ -15,8 +15,6 @@ QK_NORMS = (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"))
 # MLA caches the output of the first, and expands it to K and V with the second.
 LATENT_DOWN, LATENT_UP = "kv_a_proj_with_mqa", "kv_b_proj"
 
-# A module that has one of these is an attention module with a KV cache.
-MARKS_ATTENTION = (Q, *FUSED_QKV, LATENT_DOWN)
 # Those that hold Q's or K's channels.
 HOLD_QK = (Q, K, *FUSED_QKV)
 

@@ -41,6 +41,7 @@ def calibrate_model(
     output: Output, options: CalibrateOptions, compute: Compute, ranks: Ranks, progress: Progress
 ) -> Result:
     job = Job.open(output.source, compute, options.trust_remote_code, ranks, progress)
+    job = replace(job, expands_latent=output.expands_latent)
     rows, spare = calibration_rows(job.encoder, options, compute.on_gpu, _SPARE_ROWS)
     held_out = None
     if not options.no_verify:
@@ -74,7 +75,7 @@ def _write(
     """Write the checkpoint, and judge what is then on disk."""
     record = _record(job, options, rows, calibration)
     base, entry = with_edits(output.base, edits) if edits else (output.base, {})
-    scaled, caveats = place_scales(base, calibration.scales, options.engine)
+    scaled, caveats = place_scales(base, calibration.scales, options.engine, options.gpu)
     with writing(output.source, scaled, output.destination, copy=options.copy_weights) as draft:
         if edits and not options.fit:  # a fit is not exact, and the proof measures what it costs
             entry |= check_unchanged(job, open_checkpoint(draft.folder), max(rows.rows, key=len))
@@ -87,7 +88,7 @@ def _write(
 
 
 def _judged(checkpoint: Checkpoint, options: CalibrateOptions, findings: list[Finding]) -> Result:
-    launch = Launch(trust_remote_code=options.trust_remote_code)
+    launch = Launch(trust_remote_code=options.trust_remote_code, gpu=options.gpu)
     judgement = judge(checkpoint, options.engine, launch)
     return Result(
         (*findings, *judgement.findings),

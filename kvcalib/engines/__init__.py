@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.prediction import Prediction
 
 from .engine import Launch
 from .judgement import Judgement, assess, engine_specs
@@ -15,8 +16,16 @@ from .remedies import with_working_fixes
 __all__ = ["Judgement", "engine_specs", "judge"]
 
 
-def judge(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
-    """Predict each engine's launch, and list everything wrong with it and what to do."""
-    judgement = assess(checkpoint, engines, launch)
+def judge(
+    checkpoint: Checkpoint,
+    engines: Sequence[str],
+    launch: Launch,
+    observed: Prediction | None = None,
+) -> Judgement:
+    """Predict each engine's launch, and list everything wrong with it and what to do.
+
+    What was `observed` of a lone engine takes the prediction's place.
+    """
+    judgement = assess(checkpoint, engines, launch, observed)
     findings = with_working_fixes(judgement.findings, checkpoint, engines, launch)
     return replace(judgement, findings=findings)

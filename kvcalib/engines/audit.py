@@ -42,9 +42,9 @@ def intended_scales(checkpoint: Checkpoint) -> Intended:
     return dict(sorted((unlisted | listed).items()))
 
 
-def cached_kinds(decoder: Decoder) -> tuple[Kind, ...]:
+def cached_kinds(decoder: Decoder, expands_latent: bool = False) -> tuple[Kind, ...]:
     """MLA caches one latent vector, under k_scale."""
-    return ("k",) if decoder.is_mla else ("k", "v")
+    return ("k",) if decoder.is_mla and not expands_latent else ("k", "v")
 
 
 def by_kv_head(scale: StoredScale, decoder: Decoder) -> tuple[float, ...]:

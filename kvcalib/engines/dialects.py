@@ -73,7 +73,13 @@ _VLLM = Dialect(
     --master-port --disable-custom-all-reduce --language-model-only
     """,
     {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20},
-    {("--dtype", "auto"), ("--dtype", "bfloat16")},
+    {
+        *(
+            ("--dtype", name)
+            for name in ("auto", "bfloat16", "float16", "half", "float32", "float")
+        ),
+        *(("--model-impl", name) for name in ("auto", "vllm", "transformers")),
+    },
 )
 
 # arg_groups/fields/. `--tp` is the abbreviation that SGLang's own examples use.

@@ -1,5 +1,6 @@
 """An engine as kvcalib models it, and the launch that it is asked about."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -48,6 +49,8 @@ class Launch:
     max_length: int | None = None  # the most tokens that the engine is told to take
     tested_length: int | None = None  # the most that the measured check is told to run
     line: LaunchLine | None = None  # what the fields above do not hold of a launch line
+    gpu: str = "h100"
+    observing: bool = False  # the engine will be started, and may know flags that kvcalib does not
 
     def __post_init__(self) -> None:
         if self.tp < 1:
@@ -77,7 +80,14 @@ class Engine:
 
 
 def is_release(version: str, modelled: str | None) -> bool:
-    return version.removeprefix("v").partition("+")[0] == modelled
+    """A patch release counts as its minor one."""
+    return modelled is not None and minor_of(version) == minor_of(modelled)
+
+
+def minor_of(version: str) -> tuple[int, ...]:
+    """Empty for anything but a published release: a nightly build may be far from any."""
+    number = re.fullmatch(r"v?(\d{1,6})\.(\d{1,6})(\.\d+)*(\.post\d+)?(\+.*)?", version)
+    return (int(number[1]), int(number[2])) if number else ()
 
 
 def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]:

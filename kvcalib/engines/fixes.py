@@ -8,6 +8,7 @@ RECALIBRATE = "Run `kvcalib calibrate CHECKPOINT -o OUT`."
 REPAIR = "Run `kvcalib apply CHECKPOINT CHECKPOINT -o OUT`."
 
 CHECK_LIVE = "Check the running engine with `kvcalib verify CHECKPOINT --server URL`."
+OBSERVE = "Let your own vLLM answer, with `kvcalib verify CHECKPOINT --run`."
 CORRECT = "Correct the quantisation config, or export the checkpoint again."
 DEFAULT_CACHE = (
     "Run `kvcalib verify` without --kv-cache-dtype, and serve with the command that it prints."

@@ -1,6 +1,6 @@
 """Ask each chosen engine about a checkpoint, and gather everything that is wrong with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kvcalib.checkpoint import filenames
@@ -12,18 +12,17 @@ from kvcalib.prediction import Prediction
 
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint
-from .engine import Engine, Launch, is_release
+from .engine import Engine, Launch
 from .fixes import REPAIR
 from .scales_in_use import audit_prediction
 from .sglang.v1_0 import SGLANG_1_0
 from .skip import layers_to_skip
-from .vllm.v0_35 import VLLM_0_35
 
-# Each engine's modelled releases. The first stands in for any version that is not listed.
-ENGINES = {
-    "vllm": (vllm.engine(VLLM_0_35),),
-    "sglang": (sglang.engine(SGLANG_1_0),),
-    "trtllm": (trtllm.ENGINE,),
+# For each engine, the modelled release that is nearest to a version.
+ENGINES: dict[str, Callable[[str | None], Engine]] = {
+    "vllm": vllm.engine,
+    "sglang": lambda _: sglang.engine(SGLANG_1_0),
+    "trtllm": lambda _: trtllm.ENGINE,
 }
 
 
@@ -46,7 +45,7 @@ def parse_engines(specs: Sequence[str]) -> list[tuple[Engine, str | None]]:
             )
         if versions.setdefault(name, version or None) != (version or None):
             raise OptionError(f"{name} is named with two versions.", "Check one version a run.")
-    return [(_release_of(name, version), version) for name, version in versions.items()]
+    return [(ENGINES[name](version), version) for name, version in versions.items()]
 
 
 def engine_specs(engine: str | Sequence[str]) -> list[str]:
@@ -56,7 +55,12 @@ def engine_specs(engine: str | Sequence[str]) -> list[str]:
     return specs
 
 
-def assess(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Judgement:
+def assess(
+    checkpoint: Checkpoint,
+    engines: Sequence[str],
+    launch: Launch,
+    observed: Prediction | None = None,
+) -> Judgement:
     """Each engine's prediction, and the findings with their usual fixes."""
     predictions: dict[str, Prediction] = {}
     findings: list[Finding] = []
@@ -68,11 +72,12 @@ def assess(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Ju
 
             flags = capped(checkpoint, engine.name, flags)
             findings += audit_length(checkpoint, engine.name, flags)
-        prediction = engine.predict(checkpoint, flags)
+        prediction = _on_gpu(engine.predict(checkpoint, flags), launch.gpu)
         if launch.line:
             from .line_guesses import with_guesses
 
             prediction = with_guesses(prediction, checkpoint, launch)
+        prediction = observed or prediction
         predictions[engine.name] = prediction
         findings += _audit_conflict(checkpoint, engine, flags)
         findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
@@ -82,9 +87,12 @@ def assess(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Ju
     return Judgement(predictions, (*stored, *findings))
 
 
-def _release_of(name: str, version: str | None) -> Engine:
-    named = (engine for engine in ENGINES[name] if version and is_release(version, engine.version))
-    return next(named, ENGINES[name][0])
+def _on_gpu(prediction: Prediction, gpu: str) -> Prediction:
+    """Only vLLM is modelled on other GPUs than an H100."""
+    if prediction.gpu == gpu:
+        return prediction
+    guesses = (*prediction.guesses, f"that it behaves on {gpu.upper()} as on H100")
+    return replace(prediction, gpu=gpu, guesses=guesses, basis="source")
 
 
 def _audit_conflict(checkpoint: Checkpoint, engine: Engine, launch: Launch) -> Iterator[Finding]:

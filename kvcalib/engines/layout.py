@@ -32,7 +32,7 @@ class _Layout:
 
 
 def place_scales(
-    checkpoint: Checkpoint, scales: Sequence[LayerScales], engines: Sequence[str]
+    checkpoint: Checkpoint, scales: Sequence[LayerScales], engines: Sequence[str], gpu: str = "h100"
 ) -> tuple[Checkpoint, list[Finding]]:
     """The best way of storing `scales` that satisfies every engine, and any caveats of that way.
 
@@ -46,7 +46,7 @@ def place_scales(
     for candidate, layout in _candidates(checkpoint, scales):
         for engine, _ in chosen:
             candidate = edit.with_documents(candidate, engine.side_files(candidate, scales))
-        judgement = assess(candidate, engines, Launch())
+        judgement = assess(candidate, engines, Launch(gpu=gpu))
         errors = [finding for finding in judgement.findings if finding.severity == "error"]
         scale_routes = {prediction.scale_route for prediction in judgement.predictions.values()}
         if not errors and (layout or "side-file" in scale_routes):
@@ -57,13 +57,13 @@ def place_scales(
 
 
 def check_placeable(
-    checkpoint: Checkpoint, engines: Sequence[str], per_head: bool = False
+    checkpoint: Checkpoint, engines: Sequence[str], per_head: bool = False, gpu: str = "h100"
 ) -> Checkpoint:
     """Place made-up scales, so as to fail now if real ones could not be placed after the run."""
     count = checkpoint.decoder.num_kv_heads if per_head else 1
     k, v, q = ((value,) * count for value in (0.5, 0.25, 0.125))
     scales = [LayerScales(layer, k, v, q) for layer in checkpoint.decoder.attention]
-    return place_scales(checkpoint, scales, engines)[0]
+    return place_scales(checkpoint, scales, engines, gpu)[0]
 
 
 def _with_shared_caches(decoder: Decoder, scales: Sequence[LayerScales]) -> list[LayerScales]:

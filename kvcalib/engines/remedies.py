@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.formats import format_of, quant_method
 from kvcalib.errors import KvcalibError
 from kvcalib.findings import Code, Finding
 
@@ -32,7 +31,7 @@ def with_working_fixes(
     codes = {f.code for f in findings if RECALIBRATE in f.fix or REPAIR in f.fix}
     if codes:
         # A model that merely lacks scales is the common case, and is spared the trial.
-        better |= _rewrites(checkpoint, engines, trial=codes != {Code.UNCALIBRATED})
+        better |= _rewrites(checkpoint, engines, launch.gpu, trial=codes != {Code.UNCALIBRATED})
 
     def improved(fix: str) -> str:
         if launch.line and any(flag in fix for flag in _LAUNCH_FLAGS):
@@ -43,29 +42,30 @@ def with_working_fixes(
     return tuple(replace(finding, fix=improved(finding.fix)) for finding in findings)
 
 
-def _rewrites(checkpoint: Checkpoint, engines: Sequence[str], *, trial: bool) -> dict[str, str]:
+def _rewrites(
+    checkpoint: Checkpoint, engines: Sequence[str], gpu: str, *, trial: bool
+) -> dict[str, str]:
     """What to say in place of RECALIBRATE and REPAIR. `trial` places made-up scales in memory."""
-    names = [engine.name for engine, _ in parse_engines(engines)]
+    names = [f"{e.name}=={v}" if v else e.name for e, v in parse_engines(engines)]
     flags = "" if names == ["vllm"] else "".join(f" --engine {name}" for name in names)
-    if trial and (refusal := _refusal(checkpoint, names, per_head=False)):
+    if trial and (refusal := _refusal(checkpoint, names, False, gpu)):
         fix = f"New scales would not help this checkpoint as it is. {refusal.fix}"
         return {RECALIBRATE: fix, REPAIR: fix}
     calibrate, repair = (fix.replace("OUT`", f"OUT{flags}`") for fix in (RECALIBRATE, REPAIR))
-    if quant_method(checkpoint) and not format_of(checkpoint):  # such as AWQ, which cannot be run
-        calibrate = (
-            "Run `kvcalib calibrate UNQUANTISED -o CALIBRATED` on the unquantised model, then "
-            f"`kvcalib apply CALIBRATED CHECKPOINT -o OUT{flags}`."
-        )
     stored = (scale for scales in intended_scales(checkpoint).values() for scale in scales)
     per_head = any(len(scale.values) > 1 for scale in stored)
-    if not has_whole_scales(checkpoint) or (per_head and _refusal(checkpoint, names, per_head)):
+    if not has_whole_scales(checkpoint) or (
+        per_head and _refusal(checkpoint, names, per_head, gpu)
+    ):
         repair = calibrate
     return {RECALIBRATE: calibrate, REPAIR: repair}
 
 
-def _refusal(checkpoint: Checkpoint, engines: Sequence[str], per_head: bool) -> KvcalibError | None:
+def _refusal(
+    checkpoint: Checkpoint, engines: Sequence[str], per_head: bool, gpu: str
+) -> KvcalibError | None:
     try:
-        check_placeable(edit.without_other_weights(checkpoint), engines, per_head)
+        check_placeable(edit.without_other_weights(checkpoint), engines, per_head, gpu)
     except KvcalibError as error:
         return error
     return None

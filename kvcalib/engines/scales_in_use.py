@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvcalib.cache_format import QUERY_FORMAT, CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import Code, Finding, Severity
 from kvcalib.prediction import Prediction
 from kvcalib.scales import Kind, LayerScales
 
@@ -16,8 +16,7 @@ from .fixes import DEFAULT_CACHE, RECALIBRATE, REPAIR
 def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator[Finding]:
     engine, cache = prediction.engine, prediction.kv_cache_dtype
     if prediction.loads and not cache.is_fp8:
-        message = f"This launch leaves the cache in {cache}, not fp8."
-        yield Code.CACHE_UNQUANTISED.finding(message, DEFAULT_CACHE, engine)
+        yield _other_cache(prediction)
         return
     if prediction.loads and cache is CacheDtype.FP8_E5M2:
         message = "An e5m2 cache keeps two mantissa bits, so it rounds twice as coarsely as e4m3."
@@ -32,16 +31,31 @@ def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator
         yield Code.UNCALIBRATED.finding(message, RECALIBRATE, engine)
 
 
+def _other_cache(prediction: Prediction) -> Finding:
+    engine, cache = prediction.engine, prediction.kv_cache_dtype
+    if not cache.is_quantised:
+        message = f"This launch leaves the cache in {cache}, not fp8."
+        return Code.CACHE_UNQUANTISED.finding(message, DEFAULT_CACHE, engine)
+    fix = "" if prediction.observed else "To measure what it loses, add `--run`."
+    if cache.scales_itself:
+        message = f"The {cache} cache scales itself, and needs no calibration."
+        return Code.OTHER_CACHE.finding(message, fix, engine)
+    message = f"The {cache} cache reads the checkpoint's scales, which kvcalib judges only for fp8."
+    severity: Severity = "info" if prediction.observed else "warning"
+    return Code.OTHER_CACHE.finding(message, fix, engine, severity=severity)
+
+
 def _audit_layers(
     decoder: Decoder, intended: Intended, prediction: Prediction
 ) -> Iterator[Finding]:
     engine, skipped = prediction.engine, set(prediction.skip_layers)
+    kinds = cached_kinds(decoder, prediction.expands_latent)
     in_use = {used.layer: used for used in prediction.layers}
     for layer in decoder.attention:
         if layer in skipped:
             continue
         used = in_use.get(layer)
-        for kind in cached_kinds(decoder):
+        for kind in kinds:
             if (layer, kind) not in intended and layer not in decoder.kv_sharing:
                 outcome = f", so {engine} {_outcome(used, kind)}" if used else ""
                 message = f"{kind}_scale is missing{outcome}."
@@ -49,10 +63,12 @@ def _audit_layers(
         if used is None:
             continue
         queries: tuple[Kind, ...] = ("q",) if prediction.reads_q_scale else ()
-        for kind in cached_kinds(decoder) + queries:
+        for kind in kinds + queries:
             stored = intended.get((layer, kind), [])
             if stored and not any(
-                same_scale(by_kv_head(s, decoder), used.of(kind)) for s in stored
+                same_scale(by_kv_head(s, decoder), held.of(kind))
+                for s in stored
+                for held in (used, used.times(0.5 if prediction.fnuz else 1))
             ):
                 message = f"{engine} does not use {stored[0].suffix} as stored: it "
                 message += f"{_outcome(used, kind)}."

@@ -30,9 +30,11 @@ def layers_to_skip(engine: str, decoder: Decoder, wanted: Collection[int]) -> tu
     return skipped
 
 
-def skip_flag(layers: Collection[int], types: Collection[str] = ()) -> str:
+def skip_flag(
+    layers: Collection[int], types: Collection[str] = (), by_type: Collection[int] = ()
+) -> str:
     """The end of a serve command. The flag takes every word after it, so it comes last."""
-    words = [*map(quote, types), *map(str, layers)]
+    words = [*map(quote, types), *(str(layer) for layer in layers if layer not in by_type)]
     return f" {FLAG} {' '.join(words)}" if words else ""
 
 
@@ -43,13 +45,13 @@ def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) ->
             f"{prediction.engine} cannot skip layers on {prediction.backend}.", "Drop --skip-layer."
         )
     skipped = _with_shared_caches(decoder, {*layers, *prediction.skip_layers})
-    in_16_bits, types = set(skipped), prediction.skip_types
-    command = prediction.serve_command.removesuffix(skip_flag(prediction.skip_layers, types))
+    in_16_bits, types = set(skipped), (prediction.skip_types, prediction.skipped_by_type)
+    command = prediction.serve_command.removesuffix(skip_flag(prediction.skip_layers, *types))
     return replace(
         prediction,
         layers=tuple(scales for scales in prediction.layers if scales.layer not in in_16_bits),
         skip_layers=skipped,
-        serve_command=command + skip_flag(skipped, types),
+        serve_command=command + skip_flag(skipped, *types),
     )
 
 

@@ -4,15 +4,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import sub
 
-import torch
-from torch import Tensor
-
 from kvcalib.data.rows import Rows
 from kvcalib.engines.skip import skipping
 from kvcalib.prediction import Prediction
 from kvcalib.results import Advice, LayerCost, Quality
 from kvcalib.runtime.attention import real_tokens
-from kvcalib.runtime.forward import LayerStep
 from kvcalib.runtime.job import Job
 
 from .cache import Fp8Cache, Launched
@@ -41,7 +37,7 @@ def advise(trial: Trial, prediction: Prediction, quality: Quality) -> Advice | N
         counts = sorted({min(max(count, fails + 1), meets - 1) for count in counts})
         launches = {count: Launched.of(launch(count)) for count in counts}
         scores = score(trial, [cache for each in launches.values() for cache in each.phases])
-        measured |= {count: Parts(scores, each, trial.text) for count, each in launches.items()}
+        measured |= {count: Parts.of(scores, each) for count, each in launches.items()}
         meets = min([meets, *(count for count in counts if measured[count].meet(trial.max_kl))])
         fails = max([fails, *(count for count in counts if count < meets)])
         step = (meets - fails) / (_SETS_PER_PASS + 1)
@@ -80,14 +76,9 @@ def _changes(job: Job, cache: Fp8Cache, rows: Rows) -> dict[int, float]:
         for layer in forward.layers():
             changes[layer.index] = 0.0
             for step in layer.steps():
-                exact, rounded = (_by_token(step, step.output(attend=a)) for a in (None, cache.run))
+                outputs = (step.output(attend=attend) for attend in (None, cache.run))
+                exact, rounded = (real_tokens(x, step.batch.lengths).float() for x in outputs)
                 change = (rounded - exact).square().sum(-1) / exact.square().sum(-1)
                 changes[layer.index] += change.nan_to_num(0).sum().item()
                 step.advance()
     return changes
-
-
-def _by_token(step: LayerStep, hidden: Tensor) -> Tensor:
-    """[tokens, width]. Some models carry several hidden states side by side, on a leading axis."""
-    merged = torch.cat(hidden.unbind(0), -1) if hidden.ndim == 4 else hidden
-    return real_tokens(merged, step.batch.lengths).float()

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvcalib import attention as kernels
+from kvcalib.attention import reference
+from kvcalib.attention.call import Call, Variant
 from kvcalib.attention.fp8 import FP8_DTYPES
+from kvcalib.attention.limits import takes_heads
 from kvcalib.cache_format import CacheDtype
 from kvcalib.errors import DeviceError
 from kvcalib.prediction import Prediction
@@ -88,38 +91,59 @@ class Fp8Cache:
             ) from error
 
     def _attend(self, attention: Attention) -> Tensor:
-        cached, variant, scales = attention.cached, attention.variant, self.scales(attention)
+        cached, scales = attention.cached, self.scales(attention)
         pages = _pages(attention.lengths, cached.q.device)
         k, v = cached.k.contiguous(), None if attention.latent else cached.v.contiguous()
-        width = k.shape[2] if attention.latent else 2 * k.shape[2]
         # Unwritten slots hold NaN, so that reading one cannot go unnoticed.
-        shape = (pages.table.numel(), k.shape[1], PAGE, width)
+        shape = (
+            pages.table.numel(),
+            k.shape[1],
+            PAGE,
+            k.shape[2] + (0 if v is None else v.shape[2]),
+        )
         cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(FP8_DTYPES[self.dtype])
         kernels.write_cache(k, v, cache, pages.slots, k_scale=scales["k"], v_scale=scales["v"])
+        q = cached.q.bfloat16() if not self.fp8_query and k.dtype == torch.float32 else cached.q
+        longest, q_scale = max(attention.lengths), scales["q"] if self.fp8_query else None
+        widths = (cached.v.shape[2], None) if attention.latent else (None, cached.v.shape[2])
 
         def call(q: Tensor, table: Tensor, starts: Tensor, lengths: Tensor, most: int) -> Tensor:
-            if not self.fp8_query and q.dtype == torch.float32:
-                q = q.bfloat16()
+            own = attention.variant
             return kernels.paged_attention(
                 q.contiguous(), cache, table, starts, lengths,
-                max_query_len=most, max_seq_len=max(attention.lengths),
-                q_scale=scales["q"] if self.fp8_query else None,
-                k_scale=scales["k"], v_scale=scales["v"],
-                softmax_scale=variant.softmax_scale, window=variant.window, chunk=variant.chunk,
-                softcap=variant.softcap, sinks=variant.sinks,
-                latent_dim=cached.v.shape[2] if attention.latent else None,
+                max_query_len=most, max_seq_len=longest,
+                q_scale=q_scale, k_scale=scales["k"], v_scale=scales["v"],
+                softmax_scale=own.softmax_scale, window=own.window, chunk=own.chunk,
+                softcap=own.softcap, sinks=own.sinks, latent_dim=widths[0], v_head_dim=widths[1],
             )  # fmt: skip
 
-        def prefill() -> Tensor:
-            return call(cached.q, pages.table, pages.starts, pages.lengths, max(attention.lengths))
+        def alone(row: int, q: Tensor, variant: Variant) -> Tensor:
+            starts, lengths = pages.starts[row : row + 2], pages.lengths[row : row + 1]
+            one = Call(
+                q.contiguous(), cache, pages.table[row : row + 1], starts - starts[0], lengths,
+                longest, longest, q_scale, scales["k"], scales["v"], variant, *widths,
+            )  # fmt: skip
+            return reference.attend(one)
 
+        def prefill() -> Tensor:
+            return call(q, pages.table, pages.starts, pages.lengths, longest)
+
+        if needs_reference(attention):  # whose prefill and decode are one computation
+            rows = zip(count(), q.split(attention.lengths), attention.variants)
+            return torch.cat([alone(*row) for row in rows])
         if self.phase == "prefill":
             return prefill()
         steps = pages.decode_steps
         one_each = torch.arange(len(steps) + 1, dtype=torch.int32, device=steps.device)
         tables = pages.table[pages.rows[steps]]
-        decoded = call(cached.q[steps], tables, one_each, pages.positions[steps] + 1, 1)
-        return decoded if len(steps) == len(cached.q) else prefill().index_copy_(0, steps, decoded)
+        decoded = call(q[steps], tables, one_each, pages.positions[steps] + 1, 1)
+        return decoded if len(steps) == len(q) else prefill().index_copy_(0, steps, decoded)
+
+
+def needs_reference(attention: Attention) -> bool:
+    """Whether the fused kernels lack something that this layer has."""
+    cached = attention.cached
+    return attention.bias is not None or not takes_heads(cached.k.shape[2], cached.v.shape[2])
 
 
 @dataclass(frozen=True)
@@ -170,8 +194,8 @@ class _Pages:
 @lru_cache(maxsize=256)
 def _pages(row_lengths: tuple[int, ...], device: torch.device) -> _Pages:
     lengths, starts = torch.tensor(row_lengths), torch.tensor([0, *accumulate(row_lengths)])
-    count = len(lengths) * -(-max(row_lengths) // PAGE)
-    table = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(len(lengths), -1)
+    pages = len(lengths) * -(-max(row_lengths) // PAGE)
+    table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).view(len(lengths), -1)
     rows = torch.repeat_interleave(lengths)
     positions = torch.arange(len(rows)) - starts[rows]
     slots = table[rows, positions // PAGE] * PAGE + positions % PAGE

@@ -28,7 +28,7 @@ def check_quality(trial: Trial, static: Result) -> Result:
         findings = judge_quality(quality, prediction, trial.job.checkpoint)
         result = result.adding(findings)
         if not quality.is_nonsense and _skipping_may_help(prediction, findings):
-            advice = advise(trial, prediction, quality)
+            advice = advise(trial.caching_as(prediction), prediction, quality)
             result = replace(result, advice=advice).adding([_advice_finding(advice, name)])
     return result
 

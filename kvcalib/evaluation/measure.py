@@ -1,7 +1,7 @@
 """Run held-out text as each engine would, and sum up what fp8 cost."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from kvcalib.attention import kernel_for
 from kvcalib.data.held_out import HeldOut, reaching
 from kvcalib.options import MAX_KL
 from kvcalib.prediction import Prediction
-from kvcalib.results import Limits, Quality
+from kvcalib.results import Quality
 from kvcalib.runtime.job import Job
 
 from .cache import Fp8Cache, Launched
@@ -19,8 +19,6 @@ from .layers import layer_quality
 from .parts import Parts
 from .scores import UNQUANTISED, Scores, mean
 from .streams import LayerSums, Streams, run_streams
-
-_MOST_PERPLEXITY = 1000.0
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,20 @@ class Trial:
             job, reaching(text, fitted) if fitted and reference else text, max_kl, reference
         )
 
+    def caching_as(self, prediction: Prediction) -> "Trial":
+        return replace(self, job=replace(self.job, expands_latent=prediction.expands_latent))
+
 
 def measure(trial: Trial, predictions: Mapping[str, Prediction]) -> dict[str, Quality]:
+    """Engines share one pass, unless one caches an MLA model's latent and another its K and V."""
+    qualities: dict[str, Quality] = {}
+    for expands, one in {p.expands_latent: p for p in predictions.values()}.items():
+        alike = {name: p for name, p in predictions.items() if p.expands_latent == expands}
+        qualities |= _measure(trial.caching_as(one), alike)
+    return {name: qualities[name] for name in predictions}
+
+
+def _measure(trial: Trial, predictions: Mapping[str, Prediction]) -> dict[str, Quality]:
     model = "reference" if trial.unscaled_reference else "checkpoint"
     launches = {name: Launched.of(prediction, model) for name, prediction in predictions.items()}
     phases = [cache for launch in launches.values() for cache in launch.phases]
@@ -73,10 +83,11 @@ def score(trial: Trial, caches: Sequence[Fp8Cache]) -> Scores:
 def _quality(
     trial: Trial, launch: Launched, scores: Scores, layers: Mapping[int, LayerSums]
 ) -> Quality:
-    text, parts = trial.text, Parts(scores, launch, trial.text)
+    text, parts = trial.text, Parts.of(scores, launch)
     prefill, unscaled = scores[launch.prefill], scores[launch.unscaled]
     tokens, kl, kl_decode = parts.figures()
     kl_weights = mean(scores[UNQUANTISED].kl)
+    on_reference = any(layers[scales.layer].on_reference for scales in launch.prefill.layers)
 
     def interval(values: Tensor) -> tuple[float, float] | None:
         by_row = torch.bincount(scores.rows, values)
@@ -92,7 +103,7 @@ def _quality(
         kl_interval=interval(prefill.kl),
         gain_interval=interval(unscaled.kl - prefill.kl),
         top1_agreement=mean(prefill.agrees),
-        kernel=kernel_for(trial.job.compute.device),
+        kernel="reference" if on_reference else kernel_for(trial.job.compute.device),
         layers=tuple(
             layer_quality(s.layer, layers[s.layer], launch) for s in launch.prefill.layers
         ),
@@ -104,7 +115,7 @@ def _quality(
         perplexity=_perplexity(scores, launch.prefill),
         perplexity_16bit=_perplexity(scores, UNQUANTISED),
         reference_perplexity=_perplexity(scores, scores.truth),
-        max_perplexity=_max_perplexity(scores, text),
+        max_perplexity=scores.max_perplexity(),
         kl_weights=kl_weights if trial.reference else None,
         kl_cache=mean(prefill.own_kl) if trial.reference else None,
         max_kl=trial.max_kl,
@@ -117,15 +128,3 @@ def _quality(
 def _perplexity(scores: Scores, stream: Hashable) -> float | None:
     losses = scores[stream].loss[scores.followed]
     return float(losses.mean().exp()) if len(losses) else None
-
-
-def _max_perplexity(scores: Scores, text: HeldOut) -> float:
-    """Any language model beats guessing each token by how often it comes in the text.
-
-    In a short text, most tokens come once and that guess is far too good.
-    """
-    ids = scores.next_ids[scores.followed]
-    if not len(ids) or text.distinct_tokens < Limits.distinct_tokens:
-        return _MOST_PERPLEXITY
-    shares = ids.unique(return_counts=True)[1] / len(ids)
-    return min(_MOST_PERPLEXITY, 2 * float(torch.special.entr(shares).sum().exp()))

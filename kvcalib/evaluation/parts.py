@@ -6,6 +6,7 @@ docs/verify.md has the measurements behind the constants.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, pairwise
@@ -13,11 +14,10 @@ from itertools import count, pairwise
 import torch
 from torch import Tensor
 
-from kvcalib.data.held_out import HeldOut
 from kvcalib.results import KindQuality, PositionQuality
 
 from .cache import Launched
-from .scores import Scores, mean
+from .scores import UNQUANTISED, Scores, mean
 
 # All are multiples of the limit. The cap keeps a few odd tokens from failing a part, and the
 # allowance keeps one hard passage from doing so.
@@ -32,25 +32,28 @@ _MOST_BAD_BANDS = 3
 
 @dataclass(frozen=True)
 class Parts:
-    """One launch's scores, cut up."""
+    """One launch's KL, cut up. Each phase has every token's KL, and which tokens it counts."""
 
     scores: Scores
-    launch: Launched
-    text: HeldOut
+    phases: Sequence[tuple[Tensor, Tensor]]
+
+    @staticmethod
+    def of(scores: Scores, launch: Launched) -> "Parts":
+        return Parts(scores, [(scores[cache].kl, scores.counted(cache)) for cache in launch.phases])
 
     def figures(self, inside: Tensor | None = None) -> tuple[int, float, float]:
         """The number of these tokens, and their KL in prefill and in decode."""
-        inside = torch.ones(self.text.tokens, dtype=torch.bool) if inside is None else inside
-        prefill, decode = (mean(kl[inside & counted]) for kl, counted in self._phases)
+        inside = torch.ones(self.scores.text.tokens, dtype=torch.bool) if inside is None else inside
+        prefill, decode = (mean(kl[inside & counted]) for kl, counted in self.phases)
         return int(inside.sum()), prefill, decode
 
     def bands(self) -> tuple[PositionQuality, ...]:
-        longest = self.text.reach
+        longest = self.scores.text.reach
         edges = (ends for ends in pairwise(_BAND_EDGES) if ends[0] < longest)
         return tuple(self._band(start, min(end, longest)) for start, end in edges)
 
     def kinds(self) -> tuple[KindQuality, ...]:
-        return tuple(KindQuality(kind, *self.figures(rows)) for kind, rows in self._kinds.items())
+        return tuple(map(self._kind, self._kinds))
 
     def bad_bands(self, limit: float) -> tuple[PositionQuality, ...]:
         """The runs of positions with the most excess, in either phase."""
@@ -68,7 +71,7 @@ class Parts:
     def bad_kinds(self, limit: float) -> tuple[KindQuality, ...]:
         excess = self._excess(limit)
         return tuple(
-            KindQuality(kind, *self.figures(rows))
+            self._kind(kind)
             for kind, rows in self._kinds.items()
             if any(phase[rows].sum() > MOST_EXCESS * limit for phase in excess)
         )
@@ -88,22 +91,28 @@ class Parts:
 
     def _excess(self, limit: float) -> list[Tensor]:
         most = MOST_KL_A_TOKEN * limit
-        capped = ((kl.nan_to_num(most).clamp(max=most), counted) for kl, counted in self._phases)
+        capped = ((kl.nan_to_num(most).clamp(max=most), counted) for kl, counted in self.phases)
         return [(kl - ALLOWANCE * limit) * counted for kl, counted in capped]
 
     def _band(self, start: int, end: int) -> PositionQuality:
-        positions = self.scores.positions
-        return PositionQuality(start, end, *self.figures((start <= positions) & (positions < end)))
+        inside = (start <= self.scores.positions) & (self.scores.positions < end)
+        return PositionQuality(start, end, *self.figures(inside), self._kl_weights(inside))
 
-    @cached_property
-    def _phases(self) -> list[tuple[Tensor, Tensor]]:
-        return [(self.scores[cache].kl, self.scores.counted(cache)) for cache in self.launch.phases]
+    def _kind(self, kind: str) -> KindQuality:
+        inside = self._kinds[kind]
+        return KindQuality(kind, *self.figures(inside), self._kl_weights(inside))
+
+    def _kl_weights(self, inside: Tensor) -> float | None:
+        own = self.scores.truth == UNQUANTISED
+        return None if own else mean(self.scores[UNQUANTISED].kl[inside])
 
     @cached_property
     def _kinds(self) -> dict[str, Tensor]:
         return {
-            kind: torch.tensor([other == kind for other in self.text.kinds])[self.scores.rows]
-            for kind in dict.fromkeys(self.text.kinds)
+            kind: torch.tensor([other == kind for other in self.scores.text.kinds])[
+                self.scores.rows
+            ]
+            for kind in dict.fromkeys(self.scores.text.kinds)
         }
 
 

@@ -107,10 +107,11 @@ class Probe:
 
     def _attend(self, inputs: Cached) -> Tensor:
         rows = (x.split(self.attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
+        variants = self.attention.variants
         return torch.cat(
             [
-                exact_attention(q[some], k, v, torch.arange(len(q))[some], self.attention.variant)
-                for q, k, v, some in zip(*rows, self._queries, strict=True)
+                exact_attention(q[some], k, v, torch.arange(len(q))[some], variant)
+                for q, k, v, some, variant in zip(*rows, self._queries, variants, strict=True)
             ]
         )
 

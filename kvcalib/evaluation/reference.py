@@ -10,17 +10,25 @@ _FIX = "Give --reference the model that this checkpoint was made from."
 
 
 def open_reference(job: Job, reference: Checkpoint, text: Rows) -> Job:
-    """The same job on the reference, if a token id means the same to both models."""
-    ours, theirs = job.checkpoint.decoder, reference.decoder
+    """The same job on the reference."""
+    check_reference(job.checkpoint, job.encoder, reference, text)
+    return job.on(reference)
+
+
+def check_reference(
+    checkpoint: Checkpoint, encoder: Encoder, reference: Checkpoint, text: Rows
+) -> None:
+    """A token id must mean the same to both models."""
+    ours, theirs = checkpoint.decoder, reference.decoder
     if ours.vocab_size != theirs.vocab_size:
         raise OptionError(
             f"{reference.name} has another vocabulary: {theirs.vocab_size:,} tokens, where "
-            f"{job.checkpoint.name} has {ours.vocab_size:,}.",
+            f"{checkpoint.name} has {ours.vocab_size:,}.",
             _FIX,
         )
-    encoders = job.encoder, Encoder(reference, job.encoder.trust_remote_code)
-    if all(encoder.has_tokenizer for encoder in encoders):
-        first, second = (encoder.tokenizer.get_vocab() for encoder in encoders)
+    encoders = encoder, Encoder(reference, encoder.trust_remote_code)
+    if all(each.has_tokenizer for each in encoders):
+        first, second = (each.tokenizer.get_vocab() for each in encoders)
         # Fine-tuning often names a few spare ids, which the original leaves without a token.
         if not (first.items() <= second.items() or second.items() <= first.items()):
             raise OptionError(
@@ -31,4 +39,3 @@ def open_reference(job: Job, reference: Checkpoint, text: Rows) -> Job:
             f"{reference.name} takes {theirs.context:,} tokens, and a row has {text.longest:,}.",
             f"Add `--max-length {theirs.context}`.",
         )
-    return job.on(reference)

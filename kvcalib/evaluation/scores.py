@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcalib.data.rows import Rows
+from kvcalib.data.held_out import HeldOut
 from kvcalib.errors import ActivationError
+from kvcalib.results import Limits
 from kvcalib.runtime.forward import Logits
 
 from .cache import Fp8Cache, is_decoded
@@ -17,6 +18,7 @@ from .sums import Sums
 
 # The streams whose caches are not rounded: the checkpoint's own, and that of --reference.
 UNQUANTISED, REFERENCE = "the checkpoint", "the reference"
+_MOST_PERPLEXITY = 1000.0
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,11 @@ class StreamScores(Sums):
 class Scores:
     """A rank fills in its own rows and leaves the others at zero, so the ranks' scores add up."""
 
-    text: Rows
+    text: HeldOut
     streams: dict[Hashable, StreamScores]
 
     @staticmethod
-    def empty(text: Rows, caches: Sequence[Fp8Cache], with_reference: bool) -> "Scores":
+    def empty(text: HeldOut, caches: Sequence[Fp8Cache], with_reference: bool) -> "Scores":
         names = [*[REFERENCE] * with_reference, UNQUANTISED, *caches]
         shape = (len(fields(StreamScores)), text.tokens)
         return Scores(text, {n: StreamScores(*torch.zeros(shape).double()) for n in names})
@@ -84,6 +86,20 @@ class Scores:
     def _starts(self) -> Tensor:
         return self.lengths.cumsum(0) - self.lengths
 
+    def index_of(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        return self._starts[rows] + offsets
+
+    def max_perplexity(self) -> float:
+        """Any language model beats guessing each token by how often it comes in the text.
+
+        In a short text, most tokens come once and that guess is far too good.
+        """
+        ids = self.next_ids[self.followed]
+        if not len(ids) or self.text.distinct_tokens < Limits.distinct_tokens:
+            return _MOST_PERPLEXITY
+        shares = ids.unique(return_counts=True)[1] / len(ids)
+        return min(_MOST_PERPLEXITY, 2 * float(torch.special.entr(shares).sum().exp()))
+
     def counted(self, cache: Fp8Cache) -> Tensor:
         """Which tokens this stream's KL is about: in decode, only those that were decode steps."""
         decoded = is_decoded(self.offsets, self.lengths[self.rows])
@@ -91,7 +107,7 @@ class Scores:
 
     def record(self, rows: Tensor, logits: Logits) -> None:
         """`rows` gives the row of each token in `logits`."""
-        tokens = self._starts[rows] + logits.positions
+        tokens = self.index_of(rows, logits.positions)
         truth = _sound(logits, self.truth)
         own = truth if self.truth == UNQUANTISED else _sound(logits, UNQUANTISED)
         best, next_ids = truth.argmax(-1), self.next_ids[tokens, None].to(truth.device)

@@ -11,14 +11,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kvcalib.data.rows import Rows
+from kvcalib.data.held_out import HeldOut
 from kvcalib.runtime.attention import Attention, output_weight
 from kvcalib.runtime.batches import Batch
 from kvcalib.runtime.forward import ForwardPass, Layer, Logits
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.maxima import finite_maxima, maxima
 
-from .cache import Fp8Cache
+from .cache import Fp8Cache, needs_reference
 from .probes import Change, Probe, Ranges
 from .scores import REFERENCE, UNQUANTISED, Scores
 from .sums import Sums
@@ -50,6 +50,7 @@ class LayerSums:
     ranges: dict[Fp8Cache, Ranges]
     rounding: dict[Fp8Cache, Change]
     path: dict[Fp8Cache, Change]
+    on_reference: bool = False  # the fused kernels cannot run it
 
     def __add__(self, other: "LayerSums") -> "LayerSums":
         return LayerSums(
@@ -58,11 +59,12 @@ class LayerSums:
             {cache: sums + other.ranges[cache] for cache, sums in self.ranges.items()},
             {cache: sums + other.rounding[cache] for cache, sums in self.rounding.items()},
             {cache: sums + other.path[cache] for cache, sums in self.path.items()},
+            self.on_reference,
         )
 
 
 def run_streams(
-    job: Job, rows: Rows, streams: Streams, stage: str
+    job: Job, rows: HeldOut, streams: Streams, stage: str
 ) -> tuple[Scores, dict[int, LayerSums]]:
     """Each token's scores and each layer's sums, over all ranks."""
     scores, by_rank = zip(*job.on_every_rank(_run_share, rows, streams, stage), strict=True)
@@ -71,7 +73,7 @@ def run_streams(
 
 
 def _run_share(
-    job: Job, rows: Rows, streams: Streams, stage: str
+    job: Job, rows: HeldOut, streams: Streams, stage: str
 ) -> tuple[Scores, dict[int, LayerSums]]:
     mine = job.ranks.share(range(len(rows.rows)))
     places = rows.positions and [rows.positions[index] for index in mine]
@@ -127,6 +129,7 @@ class _Probes:
 
     layer: Layer
     streams: Streams
+    on_reference: bool = False
     maxima: list[Tensor] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)
     ranges: dict[Fp8Cache, list[Ranges]] = field(default_factory=lambda: defaultdict(list))
@@ -136,7 +139,7 @@ class _Probes:
     def unquantised(self, attention: Attention) -> Tensor:
         """Rounding is probed here, on sound inputs, so that a fault shows in its own layer."""
         self.maxima.append(maxima(attention, per_head=True))
-        probe = self._probe(attention)
+        self.on_reference, probe = needs_reference(attention), self._probe(attention)
         for cache in self.streams.rounding_probed:
             if cache.covers(attention.layer):
                 self.scores.append(probe.largest_score())
@@ -158,6 +161,7 @@ class _Probes:
             _totals(self.ranges),
             _totals(self.rounding),
             _totals(self.path),
+            self.on_reference,
         )
 
     def _probe(self, attention: Attention) -> Probe:

@@ -63,7 +63,9 @@ def _section(result: Result, engine: str) -> _Section:
         layers = layers.beside(tables.amax_table(quality)).beside(tables.error_table(quality))
     faults = {str(n): fault for n, fault in layer_faults(result.findings, engine).items()}
     errors = error_plots(quality) if quality else []
-    return _Section(prediction, quality, range_plots(prediction, quality), errors, layers, faults)
+    return _Section(
+        prediction, quality, range_plots(prediction.as_e4m3, quality), errors, layers, faults
+    )
 
 
 def _printable(value: object) -> object:

@@ -11,6 +11,7 @@ from kvcalib.results import (
     KindQuality,
     LayerQuality,
     Limits,
+    Observation,
     Plan,
     PositionQuality,
     Quality,
@@ -88,14 +89,14 @@ def head_table(quality: Quality) -> Table:
     return Table(headers, list(rows.values()), limits)
 
 
-def position_table(quality: Quality) -> Table:
+def position_table(quality: Quality | Observation) -> Table:
     """A run of bad positions that is not one of the usual bands gets a row of its own."""
     bands = {(p.start, p.end): p for p in (*quality.positions, *quality.bad_positions)}
     parts = {f"{start:,}-{end - 1:,}": bands[start, end] for start, end in sorted(bands)}
     return _kl_table("positions", parts, quality.bad_positions, quality.max_kl)
 
 
-def kind_table(quality: Quality) -> Table:
+def kind_table(quality: Quality | Observation) -> Table:
     parts = {part.kind: part for part in (*quality.kinds, *quality.bad_kinds)}
     return _kl_table("text", parts, quality.bad_kinds, quality.max_kl)
 

@@ -19,7 +19,11 @@ def scope(result: Result) -> str:
     """What the verdict leaves out. Empty only if every engine's cache was measured."""
     if result.plan:
         return "dry run: nothing was measured, and no checkpoint was written"
+    if result.observation:
+        return ""
     if not result.qualities:
+        if any(prediction.observed for prediction in result.engines.values()):
+            return "the engine gave no answers: nothing was measured"
         if result.server:
             return "static and server checks only: no layer was measured"
         return "static check only: nothing was measured"
@@ -38,6 +42,9 @@ def coverage(result: Result) -> Iterator[Fact]:
         row = min(quality.longest_row or longest for quality in result.qualities.values())
         jumps = f", by jumps in rows of up to {row:,}" if row < longest else ""
         yield "Tested", f"up to position {_against_context(longest, result.subject)}{jumps}"
+    elif seen := result.observation:
+        longest_row = _against_context(seen.longest_position, result.subject)
+        yield "Tested", f"up to position {longest_row}, in the engine alone"
     if result.server_info:
         yield "Server", _published(result.server_info)
     if result.server:

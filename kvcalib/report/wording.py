@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kvcalib.findings import spans
 from kvcalib.prediction import Prediction
-from kvcalib.results import Quality
+from kvcalib.results import Limits, Observation, Quality
 from kvcalib.scales import KINDS
 
 # A label and its text.
@@ -73,10 +73,25 @@ def cache(prediction: Prediction) -> str:
     return f"{prediction.kv_cache_dtype.value} cache{but}"
 
 
-def text_tested(quality: Quality) -> str:
+def observed(seen: Observation, own: Quality | None) -> list[Fact]:
+    """The engine's own figures, beside those that kvcalib's path predicts."""
+    ends = f" ({interval(seen.kl_interval)})" if seen.kl_interval else ""
+    kl, decode = (f", predicted {figure(x)}" for x in (own.kl, own.kl_decode)) if own else ("", "")
+    limit, steps = f"limit {seen.max_kl:g}", counted(seen.decode_steps, "step")
+    perplexity, reference = figure(seen.perplexity), figure(seen.reference_perplexity)
+    return [
+        ("Observed", f"in {seen.dtype} on {seen.gpu}, against vLLM with a 16-bit cache"),
+        ("KL", f"{figure(seen.kl)}{ends}{kl}; {limit}"),
+        ("Decode KL", f"{figure(seen.kl_decode)} over {steps}{decode}; {limit}"),
+        ("Perplexity", f"{perplexity}, and {reference} with a 16-bit cache"),
+        ("Text", text_tested(seen)),
+    ]
+
+
+def text_tested(quality: Quality | Observation) -> str:
     """Only `distinct_tokens` are known to be held out."""
     tested = f"{counted(quality.tokens, 'token')} in {counted(quality.rows, 'row')}"
-    minimum = f"minimum {quality.limits.distinct_tokens:,}"
+    minimum = f"minimum {Limits.distinct_tokens:,}"
     if quality.distinct_tokens is None:
         return f"{tested} ({minimum})"
     return f"{tested}; {quality.distinct_tokens:,} distinct and held out ({minimum})"

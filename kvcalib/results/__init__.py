@@ -1,5 +1,6 @@
 """The typed results of `calibrate`, `verify` and `apply`."""
 
+from .observation import Observation, ObservedLayer
 from .quality import (
     Advice,
     HeadQuality,
@@ -21,6 +22,8 @@ __all__ = [
     "LayerCost",
     "LayerQuality",
     "Limits",
+    "Observation",
+    "ObservedLayer",
     "Plan",
     "PositionQuality",
     "Quality",

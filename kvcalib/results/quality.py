@@ -82,13 +82,14 @@ class LayerQuality:
 
 @dataclass(frozen=True)
 class PositionQuality:
-    """The tokens at positions `start` to `end`, the latter excluded."""
+    """The tokens at positions `start` to `end`, the latter excluded. KLs are as in `Quality`."""
 
     start: int
     end: int
     tokens: int
     kl: float
     kl_decode: float
+    kl_weights: float | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class KindQuality:
     tokens: int
     kl: float
     kl_decode: float
+    kl_weights: float | None = None
 
 
 @dataclass(frozen=True)

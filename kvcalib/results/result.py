@@ -10,7 +10,8 @@ from kvcalib.findings import Code, Finding, passes
 from kvcalib.prediction import Prediction
 from kvcalib.scales import KINDS
 
-from .quality import Advice, Quality
+from .observation import Observation
+from .quality import Advice, Limits, Quality
 from .server import ServerGap, ServerInfo
 
 SCHEMA_VERSION = 1
@@ -65,6 +66,7 @@ class Result:
     allowed: tuple[str, ...] = ()
     subject: Subject | None = None
     server_info: ServerInfo | None = None
+    observation: Observation | None = None
 
     @property
     def ok(self) -> bool:
@@ -82,11 +84,15 @@ class Result:
         doubts = [f"{name}: {guess}" for name, p in self.engines.items() for guess in p.guesses]
         if self.plan:
             doubts.append("a dry run has no scales to judge")
-        if (quality := self.quality) and not quality.has_enough_text:
-            needed = quality.limits.distinct_tokens
-            doubts.append(f"{quality.evidence:,} distinct held-out tokens, of {needed:,} needed")
-        if quality and quality.is_nonsense:
+        quality, seen = self.quality, self.observation
+        needed = (quality.limits if quality else Limits).distinct_tokens
+        tokens = quality.evidence if quality else seen.distinct_tokens if seen else needed
+        if tokens < needed:
+            doubts.append(f"{tokens:,} distinct held-out tokens, of {needed:,} needed")
+        if any(each and each.is_nonsense for each in (quality, seen)):
             doubts.append("the model does not predict this text even with a 16-bit cache")
+        if {Code.OTHER_CACHE, Code.NOT_MEASURED} <= {f.code for f in self.findings} and not seen:
+            doubts.append("what this cache loses was not measured")
         if any(finding.code == Code.FIT_UNPROVEN for finding in self.findings):
             doubts.append("no run from its source proves the fit of Q and K")
         return doubts
@@ -98,7 +104,7 @@ class Result:
     @property
     def measurable(self) -> dict[str, Prediction]:
         """The launches that give an fp8 cache with scales that can be computed with."""
-        return {name: p for name, p in self.engines.items() if _is_measurable(p)}
+        return {name: p.as_e4m3 for name, p in self.engines.items() if _is_measurable(p)}
 
     def adding(self, findings: Iterable[Finding]) -> "Result":
         return replace(self, findings=(*self.findings, *findings))
@@ -116,6 +122,7 @@ class Result:
             "quality": self.quality and asdict(self.quality),
             "server": self.server and [asdict(gap) for gap in self.server],
             "server_info": self.server_info and asdict(self.server_info),
+            "observation": self.observation and asdict(self.observation),
             "advice": self.advice and asdict(self.advice),
             "plan": self.plan and asdict(self.plan),
             "output": self.output and str(self.output),
@@ -132,6 +139,7 @@ class Result:
             "backend": prediction.backend,
             "basis": prediction.basis,
             "gpu": prediction.gpu,
+            "fnuz": prediction.fnuz,
             "observed": prediction.observed,
             "guesses": prediction.guesses,
             "layers": [asdict(layer) for layer in prediction.layers],

@@ -6,6 +6,7 @@ the padding from every real token.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,11 @@ class Cached:
 
 @dataclass(frozen=True)
 class Attention:
-    """Q and K are taken after norm and RoPE, and Q before the softmax scale."""
+    """Q and K are taken after norm and RoPE, and Q before the softmax scale.
+
+    `bias`, [rows, heads or 1, queries, keys], is what the model adds to its scores, such as an
+    indexer's choice of keys.
+    """
 
     layer: int
     lengths: tuple[int, ...]
@@ -50,6 +55,14 @@ class Attention:
     v: Tensor
     variant: Variant
     latent: Latent | None = None
+    bias: Tensor | None = None
+
+    @property
+    def variants(self) -> list[Variant]:
+        """Each row's."""
+        if self.bias is None:
+            return [self.variant] * len(self.lengths)
+        return [replace(self.variant, bias=bias) for bias in self.bias]
 
     @cached_property
     def cached(self) -> Cached:
@@ -79,12 +92,13 @@ class Attention:
 
     def unquantised(self) -> Tensor:
         """The model's own result."""
-        variant = self.variant
-        if variant.window or variant.chunk or variant.softcap or variant.sinks is not None:
+        variant, adds = self.variant, self.variant.sinks is not None or self.bias is not None
+        if variant.window or variant.chunk or variant.softcap or adds:
             return replace(self, latent=None).exact()
         q, k, v = (x.transpose(1, 2) for x in (self.q, self.k, self.v))
         # Beyond flash attention's reach, the one kernel with linear memory takes no grouped heads.
-        if q.is_cuda and (q.dtype == torch.float32 or q.shape[3] > _WIDEST_FLASH_HEAD):
+        in_reach = q.dtype != torch.float32 and v.shape[3] == q.shape[3] <= _WIDEST_FLASH_HEAD
+        if q.is_cuda and not in_reach and k.shape[1] != q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scale = variant.softmax_scale
         out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
@@ -94,8 +108,8 @@ class Attention:
         """The model's result by way of `cached`, in float32 arithmetic."""
         rows = (x.split(self.lengths) for x in (self.cached.q, self.cached.k, self.cached.v))
         attended = [
-            exact_attention(q, k, v, torch.arange(len(q)), self.variant)
-            for q, k, v in zip(*rows, strict=True)
+            exact_attention(q, k, v, torch.arange(len(q)), variant)
+            for q, k, v, variant in zip(*rows, self.variants, strict=True)
         ]
         return self.output(torch.cat(attended))
 
@@ -110,7 +124,8 @@ class Attention:
 def output_weight(module: nn.Module) -> Tensor | None:
     """The [hidden, heads * dim] matrix that mixes the heads; None if it has an unknown name."""
     for name in projections.OUTPUT:
-        if (projection := getattr(module, name, None)) is not None:
+        projection: Any = getattr(module, name, None)
+        if hasattr(projection, "weight"):
             weight: Tensor = projection.weight
             return weight if isinstance(projection, nn.Linear) else weight.T  # GPT-2's Conv1D
     return None

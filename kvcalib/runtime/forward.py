@@ -15,7 +15,7 @@ and all share one read of the weights.
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from .attention import Attention, real_tokens
 from .batches import Batch
 from .intercept import Attend, intercepted
 from .offload import offload_budget
-from .outer_model import LayerCall, OuterModel
+from .outer_model import LayerCall, OuterModel, Outputs
 from .runner import Runner
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 26}
@@ -44,8 +44,13 @@ class Logits:
 
 @dataclass
 class _Stream:
+    """`handed` are the last layer's further outputs. `attended` are the outputs of the attention
+    modules that the stream has passed in this layer, if it has several."""
+
     hidden: Tensor
     calls: list[LayerCall]
+    handed: Outputs = ()
+    attended: tuple[Tensor, ...] = ()
 
 
 class _Captured(Exception):
@@ -62,11 +67,15 @@ class ForwardPass:
         progress: Progress,
         with_logits: bool,
         cleanup: ExitStack,
+        expands_latent: bool = False,
     ) -> None:
         self.runner, self._stage, self._progress = runner, stage, progress
         self._with_logits, self._cleanup = with_logits, cleanup
         # Without logits, the layers after the last cache are of no interest.
-        self._depth = len(runner.layers) if with_logits else max(runner.weights.attention_paths) + 1
+        self._per_layer = runner.checkpoint.decoder.modules_per_layer
+        last = max(runner.weights.attention_paths) // self._per_layer
+        self._depth = len(runner.layers) if with_logits else last + 1
+        self._expands_latent = expands_latent
         self._streams: dict[Batch, dict[Hashable, _Stream]] = {}
         self._done = 0
 
@@ -115,7 +124,7 @@ class ForwardPass:
             for tokens in real.split(most_tokens or self.logits_at_once):
                 chunks = {}
                 for name, stream in streams.items():
-                    hidden = stream.hidden.flatten(-3, -2)[..., None, tokens, :]
+                    hidden = self._outer.by_token(stream.hidden)[tokens // width, tokens % width]
                     with runner.explained():
                         chunks[name] = self._outer.logits(hidden.to(device))
                 yield Logits(chunks, torch.tensor(batch.rows)[tokens // width], tokens % width)
@@ -132,19 +141,21 @@ class ForwardPass:
         weights = self.runner.weights
         for index in range(self._depth if self._streams else 0):
             with weights.installed(weights.layer(index), self._upcoming.result()):
-                layer = Layer(self, index)
-                if index in weights.attention_paths:
-                    yield layer
+                own = range(index * self._per_layer, (index + 1) * self._per_layer)
+                if cached := [n for n in own if n in weights.attention_paths]:
+                    yield from (Layer(self, n, cached) for n in cached)
                 else:
-                    layer.run()
+                    Layer(self, own[0], []).run()
 
     def _steps(self, layer: "Layer") -> Iterator["LayerStep"]:
-        weights = self.runner.weights
+        weights, following = self.runner.weights, layer.index // self._per_layer + 1
         for number, (batch, streams) in enumerate(self._streams.items()):
             yield LayerStep(layer, batch, streams)
+            if not layer.is_last:
+                continue
             # An upload holds up launches, so it waits until the device has a backlog.
-            if number == len(self._streams) // 4 and layer.index + 1 < self._depth:
-                self._upcoming = self._reader.submit(weights.read, weights.layer(layer.index + 1))
+            if number == len(self._streams) // 4 and following < self._depth:
+                self._upcoming = self._reader.submit(weights.read, weights.layer(following))
             self._report(1)
 
     def _report(self, done: int = 0) -> None:
@@ -154,11 +165,12 @@ class ForwardPass:
 
 
 class Layer:
-    """The decoder layer that is loaded."""
+    """The decoder layer that is loaded, at one of the attention modules that it has `cached`."""
 
-    def __init__(self, forward: ForwardPass, index: int) -> None:
+    def __init__(self, forward: ForwardPass, index: int, cached: Sequence[int]) -> None:
         self.index, self._forward, self._runner = index, forward, forward.runner
-        self._checked = False
+        self._cached, self._checked = cached, False
+        self.is_last = index >= max(cached, default=index)
 
     @property
     def attention_module(self) -> Any:
@@ -178,15 +190,26 @@ class Layer:
             for stream in step.streams:
                 step.advance(stream)
 
-    def _call(self, batch: Batch, stream: _Stream, attend: Attend) -> Tensor:
+    def _call(self, batch: Batch, stream: _Stream, attend: Attend) -> Outputs:
         """The first call also holds our attention against the model's own."""
-        runner, check, self._checked = self._runner, not self._checked, True
+        runner, unchecked, self._checked = self._runner, not self._checked, True
+        device, place = runner.compute.device, self.index // self._forward._per_layer
+        earlier = iter(stream.attended)
+
+        def any_module(attention: Attention) -> Tensor:
+            if attention.layer < self.index:
+                return next(earlier).to(device)
+            if self._forward._expands_latent:
+                attention = replace(attention, latent=None)
+            return attend(attention) if attention.layer == self.index else attention.unquantised()
+
         with ExitStack() as stack:
-            if self.index in runner.weights.attention_paths:
-                module = self.attention_module
-                stack.enter_context(intercepted(module, self.index, batch.lengths, attend, check))
-            hidden = stream.hidden.to(runner.compute.device)
-            return stream.calls[self.index](runner.layers[self.index], hidden)
+            for index in self._cached:
+                module = runner.model.get_submodule(runner.weights.attention_paths[index])
+                check = unchecked and index == self.index
+                stack.enter_context(intercepted(module, index, batch.lengths, any_module, check))
+            before = (stream.hidden.to(device), *stream.handed)
+            return stream.calls[place](runner.layers[place], before)
 
 
 @dataclass(frozen=True)
@@ -199,21 +222,30 @@ class LayerStep:
 
     def advance(self, stream: Hashable = None, attend: Attend | None = None) -> None:
         """Move a stream through the layer, by default with the model's own attention."""
-        out, state = self.output(stream, attend), self.streams[stream]
+        state, attend = self.streams[stream], attend or Attention.unquantised
+        with self.layer._runner.explained():
+            if not self.layer.is_last:
+                state.attended += (attend(self.attention(stream)).to(state.hidden.device),)
+                return
+            out, *handed = self.layer._call(self.batch, state, attend)
         state.hidden = out if out.is_cuda and state.hidden.is_cuda else state.hidden.copy_(out)
+        state.handed, state.attended = tuple(handed), ()
 
     def output(self, stream: Hashable = None, attend: Attend | None = None) -> Tensor:
-        """What `advance` would give. The stream stays where it is."""
+        """The layer's hidden states, [rows, tokens, width]. The stream stays where it is."""
         with self.layer._runner.explained():
             attend = attend or Attention.unquantised
-            return self.layer._call(self.batch, self.streams[stream], attend)
+            out, *_ = self.layer._call(self.batch, self.streams[stream], attend)
+        return self.layer._forward._outer.by_token(out).flatten(2)
 
     def with_one_hidden_state(self) -> "LayerStep":
         """A copy with the last token's state at every position, so that only positions differ."""
         streams = {
-            name: _Stream(own.hidden[..., -1:, :].expand_as(own.hidden).contiguous(), own.calls)
-            for name, own in self.streams.items()
+            name: replace(own, hidden=own.hidden.clone()) for name, own in self.streams.items()
         }
+        for own in streams.values():
+            states = self.layer._forward._outer.by_token(own.hidden)
+            states[:, :-1] = states[:, -1:].clone()
         return LayerStep(self.layer, self.batch, streams)
 
     def attention(self, stream: Hashable = None) -> Attention:

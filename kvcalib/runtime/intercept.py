@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -23,16 +25,17 @@ Attend = Callable[[Attention], Tensor]
 _CHECKED_KEYS = 1024
 _CHECKED_QUERIES = 64
 _TOLERANCE = 1e-3
+_BIAS = "position_bias"
+_NOT_CAUSAL = "has a mask that is not causal"
 
 
-def check_interceptable(module: Any) -> None:
+def check_interceptable(module: Any, has_latent: bool) -> None:
     """What can be known of an attention module before any weight is read."""
     names = _names_around(module)
     if "ALL_ATTENTION_FUNCTIONS" not in names:
         raise _refusal(module, "does not use transformers' attention interface")
     if "eager_attention_forward" not in names:
         raise _refusal(module, "has no eager_attention_forward to check against")
-    has_latent = getattr(getattr(module, "config", None), "kv_lora_rank", None)
     if has_latent and not hasattr(module, LATENT_UP):
         raise _refusal(module, f"caches a latent, but has no {LATENT_UP} to observe it at")
 
@@ -53,16 +56,17 @@ def intercepted(
     def hook(q: Tensor, k: Tensor, v: Tensor, mask: object, options: dict[str, Any]) -> Tensor:
         nonlocal calls
         calls += 1
-        variant = _variant(module, q, mask, options)
         if not q.shape[2] == k.shape[2] == max(lengths):
             raise _refusal(module, "does not have one query and one key for each token")
+        variant, bias = _variant(module, q, mask, options), _bias(q, mask, options)
         if hasattr(module, LATENT_UP) and not latents:
             raise _refusal(module, f"does not expand its latent cache through {LATENT_UP}")
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         latent = Latent(latents[0], up.weight) if latents else None
-        attention = Attention(layer, lengths, q, k, v, variant, latent)
+        attention = Attention(layer, lengths, q, k, v, variant, latent, bias)
         if check:
-            _check_against_eager(module, attention, options)
+            _check_causal(module, mask)
+            _check_against_eager(module, attention, mask, options)
             _check_expansion(module, attention)
         return attend(attention)
 
@@ -88,27 +92,52 @@ def _attention(
 
 
 def _variant(module: nn.Module, q: Tensor, mask: object, options: dict[str, Any]) -> Variant:
+    if isinstance(mask, Tensor) and mask.is_floating_point() and mask.ndim == 4:
+        mask = Mask()  # its own pattern is in the bias
     if not isinstance(mask, Mask):
-        raise _refusal(module, "has a mask that is not causal, sliding or chunked")
+        raise _refusal(module, _NOT_CAUSAL)
     for name, value in options.items():
-        if isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 2:
-            raise _refusal(module, f"adds a bias such as ALiBi to its scores ({name})")
+        if (
+            name != _BIAS
+            and isinstance(value, Tensor)
+            and value.is_floating_point()
+            and value.ndim > 2
+        ):
+            raise _refusal(module, f"changes its scores with {name}, which kvcalib cannot apply")
     scaling, softcap, sinks = (options.get(key) for key in ("scaling", "softcap", "s_aux"))
     return Variant.of(q, scaling, mask.window, mask.chunk, softcap, sinks)
 
 
-def _check_against_eager(module: nn.Module, attention: Attention, options: dict[str, Any]) -> None:
+def _bias(q: Tensor, mask: object, options: dict[str, Any]) -> Tensor | None:
+    terms = [x for x in (mask, options.get(_BIAS)) if isinstance(x, Tensor)]
+    return reduce(add, terms).expand(len(q), -1, -1, -1) if terms else None
+
+
+def _check_causal(module: nn.Module, mask: object) -> None:
+    if isinstance(mask, Tensor):
+        opening = mask[0, :, :_CHECKED_KEYS, :_CHECKED_KEYS]
+        if (opening > torch.finfo(mask.dtype).min / 2).triu(1).any():
+            raise _refusal(module, _NOT_CAUSAL)
+
+
+def _check_against_eager(
+    module: nn.Module, attention: Attention, own_mask: object, options: dict[str, Any]
+) -> None:
     """In float32, for queries spread over the opening of the first row."""
-    length, variant = min(_CHECKED_KEYS, attention.lengths[0]), attention.variant
+    length, variant = min(_CHECKED_KEYS, attention.lengths[0]), attention.variants[0]
     positions = torch.linspace(0, length - 1, min(_CHECKED_QUERIES, length)).round().long()
     q, k, v = (x[0, :length].float() for x in (attention.q, attention.k, attention.v))
     at, keys = positions.to(q.device)[:, None], torch.arange(length, device=q.device)
     q = q[at[:, 0]]
     hidden = (keys > at) | (keys < variant.first_visible(at))
     mask = torch.zeros_like(hidden, dtype=torch.float32).masked_fill(hidden, -torch.inf)
+    if isinstance(own_mask, Tensor):
+        mask = own_mask[0, :, at[:, 0], :length].float()
+    if isinstance(bias := options.get(_BIAS), Tensor):
+        options = options | {_BIAS: bias[:1, :, at[:, 0], :length].float()}
     heads_first = (x.transpose(0, 1)[None] for x in (q, k, v))
     eager = _names_around(module)["eager_attention_forward"]
-    expected = eager(module, *heads_first, mask[None, None], **options)[0][0]
+    expected = eager(module, *heads_first, mask.reshape(1, -1, *hidden.shape), **options)[0][0]
     error = _relative_error(exact_attention(q, k, v, positions, variant), expected)
     if not error <= _TOLERANCE:
         raise _refusal(module, f"differs by {error:.1%} from the attention that kvcalib computes")

@@ -34,6 +34,7 @@ class Job:
     ranks: Ranks
     progress: Progress
     batch_tokens: int
+    expands_latent: bool = False  # the engine caches an MLA model's expanded K and V
 
     @staticmethod
     def open(
@@ -90,7 +91,9 @@ class Job:
     ) -> Iterator[ForwardPass]:
         """Start a pass. Call this under `within_memory` or `on_every_rank`."""
         with ExitStack() as cleanup:
-            forward = ForwardPass(self.runner, stage, self.progress, logits, cleanup)
+            forward = ForwardPass(
+                self.runner, stage, self.progress, logits, cleanup, self.expands_latent
+            )
             if batches:  # there may be more ranks than rows
                 forward.embed(batches, streams, self.batch_tokens, self.ranks.local_size)
             yield forward

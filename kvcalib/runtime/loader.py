@@ -23,10 +23,11 @@ from kvcalib.weights.activations import round_inputs
 from .compute import Compute, says_out_of_memory
 from .intercept import check_interceptable
 from .mask import STATIC_ONLY
+from .meta_model import output_head
 from .shard_reader import ShardReader
 from .weight_map import check_complete, place_weights
 
-_ATTENTION = re.compile(r"(?P<layers>.*?)\.(?P<index>\d+)\.\w+")
+_LAYER = re.compile(r"(?P<layers>.*?)\.\d+\.")
 
 
 class WeightLoader:
@@ -40,18 +41,23 @@ class WeightLoader:
         self._rules = get_model_conversion_mapping(model)
         self._expected = model.state_dict()
         self._buffers = {name for name, _ in model.named_buffers()}
-        self._places = place_weights(list(self.encoded), model, self._rules, self._expected)
+        places = place_weights(list(self.encoded), model, self._rules, self._expected)
+        self._places = {
+            name: place
+            for name, place in places.items()
+            if place.target in self._expected or not self.encoded[name].spare
+        }
         self.attention_paths = self._attention_paths()
-        self.layers_path = next(iter(self.attention_paths.values())).rsplit(".", 2)[0]
+        self.layers_path = _LAYER.split(next(iter(self.attention_paths.values())))[1]
         self.decoder_path = self.layers_path.rpartition(".")[0]
-        head = model.get_output_embeddings()
+        head = output_head(model)
         self._head_path = next(path for path, module in model.named_modules() if module is head)
         self._ties = dict(model.all_tied_weights_keys)
         self._has_towers = model.config.get_text_config() is not model.config
         for path in self.attention_paths.values():
-            check_interceptable(model.get_submodule(path))
+            check_interceptable(model.get_submodule(path), checkpoint.decoder.is_mla)
         needed = [target for target in self._expected if self._is_text(target)]
-        check_complete(checkpoint, model, self._places, needed)
+        check_complete(checkpoint, model, self._places, needed, self._is_text)
         self._parts: dict[int | None, list[str]] = defaultdict(list)
         for name, place in self._places.items():
             if place.target in self._expected and self._is_text(place.target):
@@ -177,13 +183,14 @@ class WeightLoader:
         }
 
     def _attention_path(self, on_disk: str, target: str) -> str:
-        match = _ATTENTION.match(target)
-        if match is None:
+        """It lies as deep in its layer as it does on disk."""
+        if (layer := _LAYER.match(target)) is None:
             raise UnsupportedError(
                 f"{type(self.model).__name__} has no module for the weights of {on_disk}.",
                 MATCH_CONFIG,
             )
-        return match[0]
+        depth = len(_LAYER.sub("", f".{on_disk}", 1).split("."))
+        return layer[0] + ".".join(target[layer.end() :].split(".")[:depth])
 
     def _layer_of(self, target: str) -> int | None:
         rest = target.removeprefix(f"{self.layers_path}.")
@@ -224,3 +231,4 @@ class WeightLoader:
             if not self.decoder_path.startswith(path):
                 fault = f"runs {path}, which is outside its text decoder, on text"
                 module.register_forward_pre_hook(partial(refuse, fault))
+                module._parameters.clear()  # a model takes its device from its first parameter

@@ -1,7 +1,7 @@
 """Name the pattern of a model's attention mask, so that the mask itself is never built."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +10,10 @@ from torch import Tensor
 from kvcalib.attention.call import Variant
 from kvcalib.errors import UnsupportedError
 
-STATIC_ONLY = "kvcalib cannot calibrate or measure this model; `verify --static` still works."
+STATIC_ONLY = (
+    "kvcalib cannot run this model itself. `kvcalib verify CHECKPOINT --run` measures it on your "
+    "own vLLM, and `kvcalib verify CHECKPOINT --static` works too."
+)
 
 _PROBED_ROWS = 64
 
@@ -24,6 +27,9 @@ class Mask:
 
     window: int | None = None
     chunk: int | None = None
+    # A wrapper may hand its mask to the decoder, which looks at these and then asks for one again.
+    shape: tuple[int, ...] = field(default=(), compare=False)
+    ndim = 4
 
     def __getitem__(self, index: object) -> "Mask":
         whole = (Ellipsis, slice(None), slice(0, None))
@@ -45,10 +51,12 @@ def describe_mask(
     mask_function: Callable[..., Tensor],
     device: torch.device,
     local_size: int | None = None,
-    attention_mask: Tensor | None = None,
+    attention_mask: Tensor | Mask | None = None,
     **_: Any,
 ) -> Mask | None:
     """The pattern that the model's mask function draws; None if it is none of ours."""
+    if isinstance(attention_mask, Mask):
+        return attention_mask
     if attention_mask is not None and not attention_mask.all():
         return None
     rows = torch.linspace(0, q_length - 1, _PROBED_ROWS, device=device).round().long()[:, None]
@@ -59,11 +67,11 @@ def describe_mask(
     for mask in (Mask(), Mask(window=local_size), Mask(chunk=local_size)):
         first = Variant(1.0, mask.window, mask.chunk).first_visible(rows)
         if (visible == ((keys <= rows) & (keys >= first))).all():
-            return mask
+            return replace(mask, shape=(1, 1, q_length, q_length))
     return None
 
 
 def _refuse() -> NoReturn:
     raise UnsupportedError(
-        "The model computes with its attention mask, as ALiBi and sparse attention do.", STATIC_ONLY
+        "The model computes with its attention mask, as ALiBi does.", STATIC_ONLY
     )

@@ -9,10 +9,12 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.decoder import text_config
 from kvcalib.errors import UnsupportedError
 
 from .compute import Compute
 from .intercept import IMPLEMENTATION
+from .mask import STATIC_ONLY
 
 _QUANTISATION_KEYS = ("quantization_config", "compression_config")
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
@@ -24,8 +26,9 @@ def build_meta_model(checkpoint: Checkpoint, compute: Compute, trust_remote_code
     auto_class = next((n for n in _AUTO_CLASSES if isinstance(code, dict) and n in code), None)
     remote_code = bool(auto_class) and trust_remote_code
     # A class of the checkpoint's own may borrow the model_type of one that it does not behave like.
-    known = decoder.model_type in transformers.CONFIG_MAPPING
-    foreign = auto_class and decoder.architecture and decoder.architecture not in dir(transformers)
+    named = _library_class(decoder.architecture)
+    known = named or decoder.model_type in transformers.CONFIG_MAPPING
+    foreign = auto_class and decoder.architecture and not named
     if not remote_code and (foreign or not known):
         absent = decoder.architecture if known else decoder.model_type
         raise UnsupportedError(
@@ -48,9 +51,17 @@ def build_meta_model(checkpoint: Checkpoint, compute: Compute, trust_remote_code
             f"Cannot build the model of {checkpoint.name}/{filenames.CONFIG}: {cause}",
             "Leave out --trust-remote-code, to use transformers' own class."
             if remote_code and known and not foreign
-            else "Check the config, and that this transformers release supports the model.",
+            else f"Check the config, and that transformers supports the model. {STATIC_ONLY}",
         ) from error
     return model.eval().requires_grad_(False)
+
+
+def output_head(model: Any) -> Any:
+    """A wrapper may leave it to the language model inside."""
+    inner = (m for m in model.modules() if isinstance(m, transformers.PreTrainedModel))
+    if (head := next(filter(None, (m.get_output_embeddings() for m in inner)), None)) is None:
+        raise UnsupportedError(f"{type(model).__name__} has no output head for text.", STATIC_ONLY)
+    return head
 
 
 def rebuild_buffers(model: Any, root: torch.nn.Module, device: torch.device) -> None:
@@ -83,10 +94,23 @@ def _owners(model: Any) -> dict[torch.nn.Module, Any]:
     return {module: owner for owner in outermost_first for module in owner.modules()}
 
 
+def _library_class(architecture: str) -> Any:
+    """transformers may spell a class with other capitals and underscores than its maker did."""
+    spelled = architecture.replace("_", "").lower()
+    name = next((n for n in dir(transformers) if n.replace("_", "").lower() == spelled), "")
+    found: Any = getattr(transformers, name, None)
+    return found if isinstance(found, type) and hasattr(found, "generate") else None
+
+
 def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    config = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type].from_dict(
-        _unquantised_settings(checkpoint)
-    )
+    """The class that `architectures` names, as engines choose it, or else its model type's."""
+    model_type, settings = checkpoint.decoder.model_type, _unquantised_settings(checkpoint)
+    named = _library_class(checkpoint.decoder.architecture)
+    is_known = model_type in transformers.CONFIG_MAPPING
+    config_class = transformers.CONFIG_MAPPING[model_type] if is_known else named.config_class
+    config = config_class.from_dict(settings | {"model_type": config_class.model_type})
+    if named and named.config_class is config_class:
+        return named._from_config(config, dtype=dtype, attn_implementation=IMPLEMENTATION)
     options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION, "trust_remote_code": False}
     multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(config) in multimodal and "ForCausalLM" not in checkpoint.decoder.architecture:
@@ -114,7 +138,8 @@ def _unquantised_settings(checkpoint: Checkpoint) -> Json:
     settings: Json = transformers.PreTrainedConfig._decode_special_floats(
         deepcopy(checkpoint.config)
     )
-    for block in (settings, settings.get("text_config") or {}):
+    blocks: tuple[Any, ...] = (settings, text_config(settings))
+    for block in blocks:
         for key in _QUANTISATION_KEYS:
             block.pop(key, None)
     return settings

@@ -18,6 +18,17 @@ from kvcalib.errors import UnsupportedError
 
 from .mask import STATIC_ONLY
 
+# A layer's outputs: its hidden states, then whatever else it hands on, such as an indexer's choice.
+Outputs = tuple[Any, ...]
+_MOST_OUTPUTS = 3
+
+
+@dataclass(frozen=True)
+class _Handed:
+    """Stands for an output of the layer before."""
+
+    index: int
+
 
 @dataclass(frozen=True)
 class LayerCall:
@@ -26,9 +37,19 @@ class LayerCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def __call__(self, layer: nn.Module, hidden: Tensor) -> Tensor:
-        out = layer(hidden, *self.args, **self.kwargs)
-        return out if isinstance(out, Tensor) else out[0]  # type: ignore[no-any-return]
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any], before: Outputs) -> "LayerCall":
+        handed = {id(output): _Handed(index) for index, output in enumerate(before) if index}
+        return LayerCall(args, kwargs)._with(lambda x: handed.get(id(x), x))
+
+    def __call__(self, layer: nn.Module, before: Outputs) -> Outputs:
+        call = self._with(lambda x: before[x.index] if isinstance(x, _Handed) else x)
+        out = layer(before[0], *call.args, **call.kwargs)
+        return (out,) if isinstance(out, Tensor) else tuple(out)
+
+    def _with(self, change: Callable[[Any], Any]) -> "LayerCall":
+        kwargs = {name: change(value) for name, value in self.kwargs.items()}
+        return LayerCall(tuple(map(change, self.args)), kwargs)
 
 
 class _Entered(Exception):
@@ -36,7 +57,7 @@ class _Entered(Exception):
 
 
 class _NotChained(Exception):
-    """Something other than the hidden states, unchanged, goes from one layer to the next."""
+    """Something other than a layer's outputs, unchanged, goes from it to the next."""
 
 
 class OuterModel:
@@ -46,17 +67,19 @@ class OuterModel:
         ids = torch.zeros(1, 2, dtype=torch.long, device=device)
         # Layers return a tensor or a tuple, and the wrong guess can fail in any way.
         failures: list[Exception] = []
-        for self._returns_tuple in (False, True):
+        for self._outputs in range(1, _MOST_OUTPUTS + 1):
             try:
                 self._check_chain(ids)
+                two, three = (self.enter(ids.new_zeros(1, n))[0].shape for n in (2, 3))
+                self._tokens_axis = next(n for n, size in enumerate(two) if size != three[n])
                 return
             except Exception as error:
                 failures.append(error)
         if not any(isinstance(error, _NotChained) for error in failures):
             raise failures[0]
         raise UnsupportedError(
-            f"{type(model).__name__} does more between its decoder layers than pass the hidden "
-            "states on, so it cannot be run a layer at a time.",
+            f"{type(model).__name__} does more between its decoder layers than pass their "
+            "outputs on, so it cannot be run a layer at a time.",
             STATIC_ONLY,
         )
 
@@ -67,11 +90,11 @@ class OuterModel:
         inputs: list[Tensor] = []
         calls: list[LayerCall] = []
 
-        def record(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def record(index: int, hidden_states: Tensor, call: LayerCall) -> Tensor:
             if index != len(calls):
                 raise _NotChained
             inputs.append(hidden_states)
-            calls.append(LayerCall(args, kwargs))
+            calls.append(call)
             if len(calls) == len(self._layers):
                 raise _Entered
             return hidden_states
@@ -81,10 +104,15 @@ class OuterModel:
             raise _NotChained
         return inputs[0], calls
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """The last layer's output for some tokens, [..., 1, tokens, width], to [tokens, vocab]."""
-        ids = torch.zeros(hidden.shape[-3:-1], dtype=torch.long, device=hidden.device)
-        return self._forward(ids, lambda *_, **__: hidden).logits[0]  # type: ignore[no-any-return]
+    def by_token(self, hidden: Tensor) -> Tensor:
+        """A view as [rows, tokens, ...]. Some models carry several hidden states side by side."""
+        return hidden.movedim((self._tokens_axis - 1, self._tokens_axis), (0, 1))
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The last layer's output for some tokens, [tokens, ...], to [tokens, vocab]."""
+        hidden = states[None].movedim((0, 1), (self._tokens_axis - 1, self._tokens_axis))
+        ids = torch.zeros(1, len(states), dtype=torch.long, device=hidden.device)
+        return self._forward(ids, lambda *_: hidden).logits[0]  # type: ignore[no-any-return]
 
     def _check_chain(self, ids: Tensor) -> None:
         """Each layer returns noise, which must arrive intact, and whose effect must end there."""
@@ -94,13 +122,14 @@ class OuterModel:
             outputs: list[Tensor] = []
             seen: list[Tensor] = []
 
-            def probe(index: int, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            def probe(index: int, hidden_states: Tensor, call: LayerCall) -> Tensor:
                 intact = not outputs or (
                     isinstance(hidden_states, Tensor) and hidden_states.equal(outputs[-1])
                 )
                 if index != len(outputs) or not intact:
                     raise _NotChained
-                seen.extend(x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+                leaves = tree_leaves((call.args, call.kwargs))
+                seen.extend(x for x in leaves if isinstance(x, Tensor))
                 if index + 1 == len(self._layers):
                     raise _Entered
                 outputs.append(torch.rand(hidden_states.shape, generator=noise).to(hidden_states))
@@ -116,10 +145,14 @@ class OuterModel:
                 raise _NotChained
 
     def _forward(self, ids: Tensor, stub: Callable[..., Tensor], **inputs: Any) -> Any:
-        def forward(index: int, *args: Any, **kwargs: Any) -> Any:
-            out = stub(index, *args, **kwargs)
-            # A second output that reaches a later layer thus fails `_check_chain`.
-            return (out, out) if self._returns_tuple else out
+        before: Outputs = ()
+
+        def forward(index: int, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            nonlocal before
+            out = stub(index, hidden_states, LayerCall.of(args, kwargs, before))
+            # Whatever is computed from a further output thus fails `_check_chain`.
+            before = (out, *(out.view_as(out) for _ in range(1, self._outputs)))
+            return out if self._outputs == 1 else before
 
         for index, layer in enumerate(self._layers):
             layer.forward = partial(forward, index)

@@ -13,7 +13,8 @@ from kvcalib.errors import DeviceError, KvcalibError, UnsupportedError
 
 from .compute import Compute, is_out_of_memory
 from .loader import WeightLoader
-from .meta_model import build_meta_model, rebuild_buffers
+from .mask import STATIC_ONLY
+from .meta_model import build_meta_model, output_head, rebuild_buffers
 
 # Not cuDNN's, which builds a plan for each new shape: ragged batches would wait on every one.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -26,15 +27,15 @@ class Runner:
         with quiet_transformers():
             self.model = build_meta_model(checkpoint, compute, trust_remote_code)
             self.weights = WeightLoader(checkpoint, self.model, compute)
-            decoder = self.model.get_submodule(self.weights.decoder_path)
-            rebuild_buffers(self.model, decoder, compute.device)
-        layers = self.model.get_submodule(self.weights.layers_path)
-        self.layers = layers[: checkpoint.decoder.num_layers]
+            text_model = self.model.get_submodule(self.weights.decoder_path)
+            rebuild_buffers(self.model, text_model, compute.device)
+        layers, decoder = self.model.get_submodule(self.weights.layers_path), checkpoint.decoder
+        self.layers = layers[: decoder.num_layers // decoder.modules_per_layer]
 
     @property
     def resident_bytes(self) -> int:
         """The most weights in memory at once: two layers, the embeddings and the output head."""
-        ends = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+        ends = (self.model.get_input_embeddings(), output_head(self.model))
         outer = sum(weight.numel() for weight in {module.weight for module in ends})
         return (2 * self._largest_layer + outer) * self.compute.dtype.itemsize
 
@@ -76,5 +77,5 @@ class Runner:
                 raise DeviceError(f"The GPU failed: {cause}", "Check the driver.") from error
             raise UnsupportedError(
                 f"{type(self.model).__name__} failed when run a layer at a time: {cause}",
-                "If transformers runs this model, report it; `verify --static` still works.",
+                f"If transformers runs this model on text, report it. {STATIC_ONLY}",
             ) from error

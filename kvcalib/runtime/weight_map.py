@@ -7,7 +7,7 @@ weight at random, and skip one that it cannot place.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,24 +15,38 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.errors import CHECK_SHARDS, CheckpointError
+from kvcalib.checkpoint.projections import DOWN, GATE, GATE_UP, UP
+from kvcalib.engines.fixes import OBSERVE
+from kvcalib.errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
 
 # Constants that older exports saved, and that today's models compute.
 _LEGACY_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$")
 _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
+_EXPERT_LINEAR = re.compile(r"(?P<experts>.*\.experts)\.(?P<n>\d+)\.(?P<linear>\w+)\.(?P<kind>\w+)")
+# Each Linear's stack, its place in there, and how many share that stack.
+_STACKS = {GATE: (GATE_UP, 0, 2), UP: (GATE_UP, 1, 2), GATE_UP: (GATE_UP, 0, 1), DOWN: (DOWN, 0, 1)}
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One expert's matrix is the `order`-th of `count` equal slices, along `dim`, of its block."""
+    """One expert's matrix is the `order`-th of `count` equal slices, along `dim`, of its block.
+
+    A `transposed` block is [in, out]. The slices of an `interleaved` one alternate row by row.
+    """
 
     expert: int
     order: int
     count: int
     dim: int
+    transposed: bool = False
+    interleaved: bool = False
 
     def of(self, fused: Tensor) -> Tensor:
-        return fused[self.expert].chunk(self.count, self.dim)[self.order]
+        block = fused[self.expert]
+        block = block.T if self.transposed else block
+        if self.interleaved:
+            return block[self.order :: self.count]
+        return block.chunk(self.count, self.dim)[self.order]
 
 
 @dataclass(frozen=True)
@@ -66,13 +80,35 @@ def place_weights(
                 return Place(targets, True, _slot(name, pattern, converter))
         return Place((target,))
 
-    return {name: place(name) for name in names}
+    def in_stack(name: str) -> Place | None:
+        """Quantisers save one Linear an expert, even where transformers knows only the stacks."""
+        match = _EXPERT_LINEAR.fullmatch(name)
+        if not match or match["linear"] not in _STACKS:
+            return None
+        stack, order, count = _STACKS[match["linear"]]
+        gate_up, down = (place(f"{match['experts']}.{each}").target for each in (GATE_UP, DOWN))
+        if not {gate_up, down} <= expected.keys():
+            return None
+        target, is_bias = gate_up if stack == GATE_UP else down, match["kind"] == "bias"
+        transposed = not is_bias and expected[gate_up].shape[2] == 2 * expected[down].shape[1]
+        experts = model.get_submodule(target.rpartition(".")[0])
+        interleaved = not getattr(experts, "is_concatenated", True)
+        slot = Slot(int(match["n"]), order, count, 0, transposed, interleaved)
+        return Place((f"{target}_bias" if is_bias else target,), True, slot)
+
+    places = {name: place(name) for name in names}
+    unplaced = (name for name, found in places.items() if found.target not in expected)
+    return places | {name: found for name in unplaced if (found := in_stack(name))}
 
 
 def check_complete(
-    checkpoint: Checkpoint, model: Any, places: Mapping[str, Place], needed: Sequence[str]
+    checkpoint: Checkpoint,
+    model: Any,
+    places: Mapping[str, Place],
+    needed: Sequence[str],
+    is_text: Callable[[str], bool],
 ) -> None:
-    """Each of the `needed` parameters has its weights, and each weight has a parameter."""
+    """Each of the `needed` parameters has its weights, and each text weight has a parameter."""
     expected = model.state_dict()
     found = {target for place in places.values() for target in place.targets}
     ties = model.all_tied_weights_keys.items()
@@ -88,7 +124,14 @@ def check_complete(
         name
         for name in _unplaced(places, expected)
         if not any(re.search(p, key) for p in ignored for key in (name, places[name].target))
+        if is_text(places[name].target) or missing
     ]
+    if missing and unused:
+        raise CheckpointError(
+            f"{checkpoint.name} names its weights otherwise than {type(model).__name__} does: it "
+            f"has {unused[0]}, and lacks the weight {missing[0]}.",
+            f"{MATCH_CONFIG} If it is that one, kvcalib cannot read this layout. {OBSERVE}",
+        )
     for names, fault in ((missing, "lacks the weight"), (unused, "has the unused weight")):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""

@@ -15,7 +15,7 @@ from kvcalib.checkpoint.formats import quant_method
 from kvcalib.checkpoint.projections import DOWN, GATE_UP, LATENT_UP, LLAMA_LINEARS, PACKED
 from kvcalib.errors import CheckpointError
 
-from . import compressed_tensors, fp8, modelopt, quark
+from . import compressed_tensors, fp8, modelopt, mxfp4, quark, qweight
 from .matrix import FLOATS, Matrix
 from .rounding import Rounding
 from .scheme import Inputs, SchemeLookup, unsupported
@@ -29,10 +29,21 @@ _FORMATS: dict[str | None, Callable[[Checkpoint], SchemeLookup]] = {
     "fp8": fp8.schemes,
     "modelopt": modelopt.schemes,
     "quark": quark.schemes,
+    "awq": qweight.awq_schemes,
+    "gptq": qweight.gptq_schemes,
+    "mxfp4": mxfp4.schemes,
 }
+_LAYOUTS = {"weight": Matrix, "blocks": mxfp4.Blocks}
 # Tensors that are no weights themselves, whatever their dtype: scales and the like, and masks.
-_COMPANION = re.compile(r"(_scale(_inv|_2)?|_zero_point|_g_idx|_shape|\.(attn|attention)\.bias)$")
-_STACKED_EXPERTS = tuple(f".feed_forward.experts.{name}" for name in (GATE_UP, DOWN))
+_COMPANION = re.compile(
+    r"(_scale(s|_inv|_2)?|_zero_point|[._]g_idx|_shape|\.qzeros|\.(attn|attention)\.bias)$"
+)
+_STACKED_EXPERTS = tuple(f".experts.{name}" for name in (GATE_UP, DOWN))
+_STACKS: dict[str | None, tuple[str, ...]] = {
+    "modelopt": tuple(f".feed_forward{name}" for name in _STACKED_EXPERTS),
+    "fp8": _STACKED_EXPERTS,
+    "mxfp4": tuple(f"{name}_blocks" for name in _STACKED_EXPERTS),
+}
 _PROJECTION_WEIGHTS = tuple(f".{name}.weight" for name in LLAMA_LINEARS)
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+(?=\.)")
 
@@ -58,7 +69,9 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
                 f"{checkpoint.name} has {name} both packed and unpacked.",
                 "Remove the shards of the other export.",
             )
-        weights[name] = unquantised(name)
+        # AutoGPTQ gave every Linear a bias, of zeros if it had none.
+        spare = method == "gptq" and name.endswith(".bias")
+        weights[name] = unquantised(name, spare)
     return weights
 
 
@@ -77,6 +90,7 @@ def _matrices(checkpoint: Checkpoint, schemes: SchemeLookup) -> Iterator[tuple[s
     """The tensors and the config must agree on what is quantised: engines go by the config."""
     layers = {module.rpartition(".")[0] for module in checkpoint.decoder.attention.values()}
     in_decoder = tuple(f"{layer}." for layer in layers)
+    stacks = _STACKS.get(quant_method(checkpoint), ())
     for name, header in checkpoint.weights.items():
         module, _, leaf = name.rpartition(".")
         if header.dtype in (*FLOATS, "I64", "BOOL") or _COMPANION.search(name):
@@ -87,13 +101,15 @@ def _matrices(checkpoint: Checkpoint, schemes: SchemeLookup) -> Iterator[tuple[s
             ):
                 raise _disagreement(checkpoint, header, "quantises it")
             continue
-        if name.endswith(_STACKED_EXPERTS) and quant_method(checkpoint) == "modelopt":
+        if name.endswith(stacks):
             module = name
-        elif leaf not in ("weight", "weight_packed"):
+        elif leaf not in ("weight", "weight_packed", "qweight"):
             raise unsupported(f"{header.dtype} weights such as {name}")
         if (scheme := schemes(module)) is None:
             raise _disagreement(checkpoint, header, "leaves it unquantised")
-        yield module, Matrix(header, scheme)
+        if (leaf == "qweight") == (scheme.layout in _LAYOUTS):
+            raise _disagreement(checkpoint, header, "is that of another format")
+        yield module, _LAYOUTS.get(scheme.layout, qweight.QWeight)(header, scheme)
 
 
 def _input_rounding(
@@ -102,7 +118,7 @@ def _input_rounding(
     # MLA caches the input of kv_b_proj as it is, and decodes with that weight dequantised.
     if inputs is None or fused.endswith((f".{LATENT_UP}", ".embed_tokens")):
         return None
-    scales = [matrix.companion_name("input_scale") for matrix in matrices if inputs.static]
+    scales = [m.companion_name(m.scheme.input_scale) for m in matrices if inputs.static]
     asymmetric = inputs.static and not inputs.symmetric
     zero_points = [matrix.companion_name("input_zero_point") for matrix in matrices if asymmetric]
     return partial(_rounding, inputs, fused, scales, zero_points)

@@ -18,6 +18,7 @@ from .scheme import (
 )
 
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
+_MICROSCALED = {"mxfp4-pack-quantized": ("float", 4), "mxfp8-quantized": ("float", 8)}
 
 
 def schemes(checkpoint: Checkpoint) -> SchemeLookup:
@@ -38,12 +39,12 @@ def schemes(checkpoint: Checkpoint) -> SchemeLookup:
         found += [group for group in groups if kind in setting(group, "targets", list)]
         if not found or ignored(module):
             return None
-        return _scheme(module, found[0], found[0].get("format") or block.get("format"))
+        return _scheme(module, found[0], str(found[0].get("format") or block.get("format")))
 
     return scheme
 
 
-def _scheme(module: str, group: Json, form: object) -> WeightScheme | None:
+def _scheme(module: str, group: Json, form: str) -> WeightScheme | None:
     weights, inputs = setting(group, "weights", dict), setting(group, "input_activations", dict)
     # Early releases declared an fp8 cache as quantised outputs of q, k and v, so allow those.
     leaf = module.rpartition(".")[2]
@@ -64,6 +65,8 @@ def _scheme(module: str, group: Json, form: object) -> WeightScheme | None:
             global_divides=True,
             unused_tensors=unused_tensors,
         )
+    if form in _MICROSCALED and kind == _MICROSCALED[form] and tile == (1, 32):
+        return WeightScheme("mxfp4" if kind[1] == 4 else "mxfp8", tile)  # 16-bit activations too
     if kind == ("float", 8) and form in _UNPACKED and symmetric:
         return WeightScheme("fp8", tile, _inputs(inputs, tile))
     if kind == ("int", 8) and form in _UNPACKED and symmetric:

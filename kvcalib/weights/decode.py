@@ -37,8 +37,13 @@ def unpack_fp4(packed: Tensor, dtype: torch.dtype) -> Tensor:
     return pairs.view(torch.float8_e4m3fn).to(dtype).div_(_FP4_AS_FP8)
 
 
+def power_of_two(exponents: Tensor) -> Tensor:
+    """The MX formats' scales: bytes that hold a float32's exponent."""
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
 def unpack_integers(packed: Tensor, bits: int, shape: tuple[int, int], axis: int) -> Tensor:
-    """compressed-tensors' int32 words of 4-bit or 8-bit numbers, packed along `axis`, as int8.
+    """int32 words of 4-bit or 8-bit numbers, packed along `axis`, as int8.
 
     A word holds its first number in its lowest bits, and each number is offset to be unsigned.
     """

@@ -1,5 +1,7 @@
 """`quant_method: fp8`: one scale a tensor (AutoFP8), or one a block (DeepSeek, Qwen)."""
 
+from dataclasses import replace
+
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import quantization_config
 
@@ -30,4 +32,16 @@ def schemes(checkpoint: Checkpoint) -> SchemeLookup:
     ignored = matcher(
         setting(block, "ignored_layers", list) or setting(block, "modules_to_not_convert", list)
     )
-    return lambda module: None if ignored(module) else scheme
+    # Mistral's names, and those of stacked experts, which transformers writes too.
+    renamed = replace(scheme, scale="weight_scale_inv", input_scale="activation_scale")
+    stacked = replace(renamed, scale="scale_inv")
+
+    def lookup(module: str) -> WeightScheme | None:
+        if ignored(module):
+            return None
+        if module in checkpoint.weights:
+            return stacked
+        stored = [s for s in (scheme, renamed) if f"{module}.{s.scale}" in checkpoint.weights]
+        return stored[0] if stored else scheme
+
+    return lookup

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvcalib.checkpoint import shards
 from kvcalib.errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
 
-from .decode import apply_by_tile, unpack_fp4, unpack_integers
+from .decode import apply_by_tile, power_of_two, unpack_fp4, unpack_integers
 from .scheme import PER_CHANNEL, PER_TENSOR, WeightScheme, unsupported
 from .weight import Stored
 
@@ -24,14 +24,20 @@ _STORAGE = {
     "fp8": ("F8_E4M3", 1),
     "int8": ("I8", 1),
     "nvfp4": ("U8", 2),
+    "mxfp4": ("U8", 2),
+    "mxfp8": ("F8_E4M3", 1),
     "int4-packed": ("I32", 8),
     "int8-packed": ("I32", 4),
 }
+_SCALE_DTYPES = {"nvfp4": ("F8_E4M3",), "mxfp4": ("U8",), "mxfp8": ("U8",)}
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A Linear's [out, in] weight, or Llama 4's stack of experts, which is [experts, in, out]."""
+    """A Linear's [out, in] weight, or a stack of experts, which is [experts, in, out].
+
+    A stack with square tiles decodes alike if it is [experts, out, in].
+    """
 
     header: shards.TensorInfo
     scheme: WeightScheme
@@ -52,10 +58,10 @@ class Matrix:
     def parts(self, headers: Mapping[str, shards.TensorInfo]) -> tuple[str, ...]:
         """The names of its stored tensors. Raises if one is missing or does not fit the scheme."""
         dtype, _ = _STORAGE[self.scheme.element]
-        if self.header.dtype != dtype or len(self.header.shape) != 2 + self.stacked:
+        if self.header.dtype != dtype or not self._has_its_axes:
             raise _mismatch(self.header, f"{self.scheme.element} weights, stored as {dtype}")
-        if self.stacked and self.scheme.element != "nvfp4" and self.scheme.tile != PER_TENSOR:
-            raise unsupported(f"stacked experts with FP8 scales by channel or block: {self.name}")
+        if self.stacked and self.scheme.element == "fp8" and len(set(self.scheme.tile)) > 1:
+            raise unsupported(f"stacked experts with FP8 scales by channel or group: {self.name}")
         names = [self.header.name]
         for role, (dtypes, shapes) in self._companions().items():
             if (header := headers.get(self.companion_name(role))) is None:
@@ -66,14 +72,8 @@ class Matrix:
             if header.dtype not in dtypes or header.shape not in shapes:
                 raise _mismatch(header, f"{dtypes[0]} {list(shapes[0])}")
             names.append(header.name)
-        return (
-            *names,
-            *(
-                name
-                for name in map(self.companion_name, self.scheme.unused_tensors)
-                if name in headers
-            ),
-        )
+        unused = map(self.companion_name, self.scheme.unused_tensors)
+        return (*names, *(name for name in unused if name in headers and name not in names))
 
     def decode(self, stored: Stored, dtype: torch.dtype) -> Tensor:
         """Every stored value is exact in 16 bits, so the product is rounded only once."""
@@ -82,7 +82,8 @@ class Matrix:
         def read(role: str) -> Tensor:
             return stored[self.companion_name(role)]
 
-        values, scale = stored[self.header.name], read(scheme.scale).float()
+        values, scale = stored[self.header.name], read(scheme.scale)
+        scale = power_of_two(scale) if scale.dtype == torch.uint8 else scale.float()
         if self.stacked:
             values, scale = values.mT, scale.mT if scale.ndim == 3 else scale
         if scale.ndim != 3:
@@ -95,7 +96,7 @@ class Matrix:
         if scheme.reordered:  # g_idx gives each column's group; sorted, the groups are tiles
             order = read("weight_g_idx").argsort()
             values = values[:, order]
-        matrix = unpack_fp4(values, dtype) if scheme.element == "nvfp4" else values.to(dtype)
+        matrix = unpack_fp4(values, dtype) if values.dtype == torch.uint8 else values.to(dtype)
         if not scheme.symmetric:
             zero_point = unpack_integers(read("weight_zero_point"), self._bits, self._grid, 0)
             apply_by_tile(Tensor.sub_, matrix, zero_point, scheme.tile)
@@ -103,6 +104,10 @@ class Matrix:
         if scheme.reordered:
             matrix = matrix[:, order.argsort()]
         return (matrix.mT if self.stacked else matrix).contiguous()
+
+    @property
+    def _has_its_axes(self) -> bool:
+        return len(self.header.shape) == 2 + self.stacked
 
     @property
     def _bits(self) -> int:
@@ -124,17 +129,16 @@ class Matrix:
     def _companions(self) -> dict[str, Allowed]:
         """By role: the dtypes and the shapes that are allowed, the usual one first."""
         scheme, (tile_rows, tile_columns) = self.scheme, self._grid
-        shapes: list[Shape] = [
-            (tile_rows, tile_columns),
-            (tile_rows, 1, tile_columns, 1),
-        ]  # ModelOpt's
-        if scheme.tile == PER_TENSOR:
+        shapes: list[Shape] = [(tile_rows, tile_columns), (tile_rows, 1, tile_columns, 1)]
+        experts = self.header.shape[:1] if self.stacked else ()
+        if self.stacked:
+            scalars = _SCALAR_SHAPES if scheme.tile == PER_TENSOR else []
+            shapes = [*scalars, (*experts, tile_columns, tile_rows)]
+        elif scheme.tile == PER_TENSOR:
             shapes = _SCALAR_SHAPES
-        elif self.stacked:
-            shapes = [(self.header.shape[0], tile_columns, tile_rows)]
         elif scheme.tile == PER_CHANNEL:
             shapes = [(tile_rows, 1), (tile_rows,)]
-        dtypes = ("F8_E4M3",) if scheme.element == "nvfp4" else FLOATS
+        dtypes = _SCALE_DTYPES.get(scheme.element, FLOATS)
         expected: dict[str, Allowed] = {scheme.scale: (dtypes, shapes)}
         if scheme.global_scale:
             expected[scheme.global_scale] = FLOATS, _SCALAR_SHAPES
@@ -148,7 +152,7 @@ class Matrix:
         if scheme.reordered:
             expected["weight_g_idx"] = ("I32", "I64"), [self._shape[1:]]
         if scheme.inputs and scheme.inputs.static:
-            expected["input_scale"] = FLOATS, _SCALAR_SHAPES
+            expected[scheme.input_scale] = FLOATS, [*_SCALAR_SHAPES, experts]
             if not scheme.inputs.symmetric:
                 expected["input_zero_point"] = ("I8", "I32"), _SCALAR_SHAPES
         return expected

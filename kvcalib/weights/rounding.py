@@ -78,4 +78,4 @@ class Rounding:
 
 
 def _joined(values: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([value.reshape(1) for value in values]).float()
+    return torch.cat([value.flatten() for value in values]).float()

@@ -29,13 +29,13 @@ class Inputs:
 
 @dataclass(frozen=True)
 class WeightScheme:
-    """How one weight is quantised. `scale` and `global_scale` name tensors stored beside it.
+    """How one weight is quantised. Each `*scale` names a tensor that is stored beside it.
 
     The global scale multiplies, or divides if `global_divides`. `reordered` is GPTQ's actorder.
     `unused_tensors` may be stored too, but an H100 does not use them.
     """
 
-    element: Literal["fp8", "int8", "int4-packed", "int8-packed", "nvfp4"]
+    element: Literal["fp8", "int8", "int4-packed", "int8-packed", "nvfp4", "mxfp4", "mxfp8"]
     tile: Tile
     inputs: Inputs | None = None
     scale: str = "weight_scale"
@@ -44,6 +44,8 @@ class WeightScheme:
     symmetric: bool = True
     reordered: bool = False
     unused_tensors: tuple[str, ...] = ()
+    input_scale: str = "input_scale"
+    layout: Literal["weight", "awq", "gptq", "gptq_v2", "blocks"] = "weight"
 
 
 # From a module's name on disk to its scheme, or to None if the config leaves it unquantised.
@@ -82,9 +84,9 @@ def matcher(patterns: Iterable[Any]) -> Callable[[str], bool]:
     names, expressions = set(), []
     for pattern in map(str, patterns):
         if pattern.startswith("re:"):
-            expressions.append(_compile(pattern.removeprefix("re:")))
+            expressions.append(compiled(pattern.removeprefix("re:")))
         elif "*" in pattern:
-            expressions.append(_compile(translate(pattern)))
+            expressions.append(compiled(translate(pattern)))
         else:
             names.add(pattern)
     lengths = {name.count(".") + 1 for name in names}
@@ -97,7 +99,7 @@ def matcher(patterns: Iterable[Any]) -> Callable[[str], bool]:
     return lambda module: any(map(matches, set(aliases(module))))
 
 
-def _compile(expression: str) -> re.Pattern[str]:
+def compiled(expression: str) -> re.Pattern[str]:
     try:
         return re.compile(expression)
     except re.error as error:

@@ -17,12 +17,14 @@ class Weight:
 
     `decode` gives the tensor, in the compute dtype if it was quantised. `input_rounding`, where
     the format quantises activations, gives the function that the layer's input passes through.
+    A `spare` weight is left out if the model has no parameter for it.
     """
 
     parts: tuple[str, ...]
     decode: Callable[[Stored, torch.dtype], Tensor]
     input_rounding: Callable[[Stored], Rounding] | None = None
+    spare: bool = False
 
 
-def unquantised(name: str) -> Weight:
-    return Weight((name,), lambda stored, dtype: stored[name])
+def unquantised(name: str, spare: bool = False) -> Weight:
+    return Weight((name,), lambda stored, dtype: stored[name], spare=spare)

@@ -61,6 +61,16 @@ def test_ragged_shapes_match_pytorch(device, seed):
     assert relative_error(problem.attend(**variant), expected) < TOLERANCE[device]
 
 
+@pytest.mark.parametrize(("k", "v"), [(512, 512), (192, 128), (96, 64), (576, 512)])
+@pytest.mark.parametrize("window", [None, 37])
+@pytest.mark.parametrize("phase", PHASES)
+def test_wide_and_unequal_heads_match_pytorch(device, phase, window, k, v):
+    problem = make_problem(device, [1, 70, 300], PHASES[phase], head_dim=k, v_head_dim=v).write()
+    out = problem.attend(v_head_dim=v, window=window)
+    assert out.shape[1:] == (4, v)
+    assert relative_error(out, pytorch_attention(problem, window=window)) < TOLERANCE[device]
+
+
 @pytest.mark.parametrize("queries", [1, 30])
 def test_pages_behind_the_window_may_be_freed(device, queries):
     problem = make_problem(device, [500], [queries]).write()

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,10 +15,13 @@ import kvcalib
 from kvcalib.calibration.edits import find, write
 from kvcalib.calibration.edits.maps import HeadMap
 from kvcalib.calibration.edits.rope import Rope, multiply_pairs, probe_positions
+from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.data.held_out import HeldOut, reaching
 from kvcalib.data.novelty import distinct_tokens
 from kvcalib.data.positions import joined, stands_for, to_the_end, with_jumps
+from kvcalib.data.quotes import with_quotes
 from kvcalib.errors import DataError, OptionError, UnsupportedError
+from kvcalib.evaluation.gates import judge_quality
 from kvcalib.runtime.attention import Attention
 from tests.support.checkpoints import read_tensors
 from tests.support.families import load_stock, stock_logits
@@ -259,6 +263,41 @@ def test_rows_are_joined_up_to_the_context(context, lengths):
     rows = joined(np.arange(450).reshape(3, -1), context)
     assert [len(row) for row in rows] == lengths
     assert np.concatenate(rows).tolist() == list(range(sum(lengths)))
+
+
+@pytest.mark.parametrize("length", [1, 100, 120, 1000, 8192])
+def test_quotes_come_from_earlier_in_the_row_and_reach_far_back(length):
+    row = np.arange(length, dtype=np.int32)
+    back = row - with_quotes(row, np.random.default_rng(0))
+    assert row.tolist() == list(range(length)) and (back >= 0).all()
+    assert (back > 0).sum() == 24 * max(0, (length - 24) // 96)
+    assert length < 1000 or back.max() > length / 2
+
+
+def test_a_fit_learns_and_is_kept_on_rows_that_ask_for_recall(
+    source, tmp_path, monkeypatch, quick_fit
+):
+    def recording(bench, batches, method):
+        seen.extend([*batches.plain, *batches.unseen_near, *batches.unseen_far])
+        return real(bench, batches, method)
+
+    seen, real = [], find._edit_layer
+    monkeypatch.setattr(find, "_edit_layer", recording)
+    fitted(source, tmp_path / "out", no_verify=True)
+    rows = [row.numpy() for batch in seen for row in batch.ids]
+    assert rows and all(distinct_tokens([row]) < len(row) - 10 for row in rows)
+
+
+def test_a_part_that_the_edit_spoils_is_not_blamed_on_the_cache(source, proved):
+    bands = proved.quality.positions
+    whole = sum(band.kl_weights * band.tokens for band in bands) / proved.quality.tokens
+    assert whole == pytest.approx(proved.quality.kl_weights)
+    for kl_weights, code in ((0.5, "high-weights-kl"), (0.001, "high-position-kl")):
+        bad = replace(bands[-1], kl=0.6, kl_weights=kl_weights)
+        quality = replace(proved.quality, bad_positions=(bad,))
+        found = judge_quality(quality, proved.engines["vllm"], open_checkpoint(proved.output))
+        (error,) = (each for each in found if each.severity == "error")
+        assert error.code == code and error.message.startswith("At positions 1,024 to 2,047")
 
 
 def test_a_joined_row_repeats_no_passage_that_its_rows_share():

@@ -15,9 +15,11 @@ import pytest
 import kvcalib
 from kvcalib import engines
 from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.formats import modelopt
 from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
 from kvcalib.engines.launch_line import with_line
+from kvcalib.engines.vllm.observed import Seen, SeenLayer, as_observed
 from kvcalib.errors import UnsupportedError
 from tests.engines import vllm_cases
 from tests.oracles.sglang.cases import W8A8
@@ -145,6 +147,19 @@ FAULTS = [
     Fault("load-failure", launch=E5M2, sizes=WIDE),
     Fault("load-failure", launch=Launch(tp=3)),
     Fault("load-failure", {"family": "gpt2"}),
+    Fault("load-failure", edit=config(architectures=["Lfm2ForCausalLM"])),
+    Fault(
+        "load-failure",
+        {"form": "none", "fault": "no-scales"},
+        launch=Launch(kv_cache_dtype="bfloat16"),
+        edit=config(architectures=["DeepseekV4ForCausalLM"]),
+    ),
+    Fault(
+        "load-failure",
+        {"family": "gpt2", "form": "none", "name": "child"},
+        "vllm==0.24.0",
+        edit=config(quantization_config=modelopt._PLAIN_WEIGHTS),
+    ),
     Fault("load-failure", {"family": "mistral", "fault": "empty-target"}),
     Fault("load-failure", {"family": "gemma3_mm", "fault": "flat-tower"}, launch=FP8),
     Fault("load-failure", {"form": "fp8", "fault": "no-k"}),
@@ -206,9 +221,18 @@ def findings_of(folder, engine, launch):
 
 def follow(fix, folder, base, engine, launch, scratch):
     """Do what `fix` says, and return the findings of the check that comes after."""
-    places = {"CHECKPOINT": folder, "UNQUANTISED": base}
-    places |= {name: scratch / name for name in ("OUT", "CALIBRATED")}
+    places = {"CHECKPOINT": folder, "SOURCE": base, "OUT": scratch / "OUT"}
     for advised, dropped in COMMAND.findall(fix):
+        if advised.endswith("--run"):  # an engine that does as predicted
+            checkpoint = open_checkpoint(folder)
+            predicted = judge(checkpoint, [engine], launch).predictions["vllm"]
+            layers = tuple(
+                SeenLayer(s, "FLASH_ATTN", predicted.kv_cache_dtype) for s in predicted.layers
+            )
+            seen = Seen("0.35.0", "H100", False, "bfloat16", 512, layers, ())
+            return judge(
+                checkpoint, [engine], launch, as_observed(predicted, seen, checkpoint)
+            ).findings
         ours, _, theirs = advised.partition(" -- ")
         command, *words = shlex.split(ours)
         first = next((i for i, word in enumerate(words) if word.startswith("-")), len(words))
@@ -219,7 +243,7 @@ def follow(fix, folder, base, engine, launch, scratch):
             folder, chosen = places[flags.pop("-o")], flags.pop("--engine", "vllm")
             getattr(kvcalib, command)(*paths, folder, engine=chosen, **options)
         else:
-            folder = base if "on the unquantised model" in fix else folder
+            folder = base if "on the unquantised model" in fix or paths == [base] else folder
             engine = flags.pop("--engine", engine)
             launch = replace(
                 launch,
@@ -364,5 +388,5 @@ def test_a_repair_names_every_engine_that_was_checked(tmp_path):
     folder = ck.make_checkpoint(tmp_path / "model", "qwen2")
     findings = judge(open_checkpoint(folder), ["vllm", "sglang==1.0.1"], Launch()).findings
     assert {f.fix for f in findings if f.code == "scale-dropped"} == {
-        "Run `kvcalib apply CHECKPOINT CHECKPOINT -o OUT --engine vllm --engine sglang`."
+        "Run `kvcalib apply CHECKPOINT CHECKPOINT -o OUT --engine vllm --engine sglang==1.0.1`."
     }

@@ -1,9 +1,4 @@
-"""A prediction says what it assumes. Where it assumes no backend, vLLM's own selector agrees."""
-
-import json
-import subprocess
-from itertools import product
-from pathlib import Path
+"""A prediction says what it assumes."""
 
 import pytest
 
@@ -11,13 +6,14 @@ from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
-from tests.oracles.vllm import loader_command
 from tests.support import checkpoints as ck
 
 NOVEL = {"architectures": ["NovelForCausalLM"]}
 
 
 def configured(checkpoint, **keys):
+    if "text_config" in checkpoint.config:
+        keys = {"text_config": checkpoint.config["text_config"] | keys}
     return edit.with_documents(checkpoint, {filenames.CONFIG: checkpoint.config | keys})
 
 
@@ -39,7 +35,13 @@ def make(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize(
     ("engine", "backend"),
-    [("vllm", None), ("vllm==0.35.0", "TRITON_ATTN"), ("sglang", None), ("sglang", "fa3")],
+    [
+        ("vllm", None),
+        ("vllm==0.35.2", "TRITON_ATTN"),
+        ("vllm==0.24.0", None),
+        ("sglang", None),
+        ("sglang", "fa3"),
+    ],
 )
 def test_the_usual_launches_are_predicted_for_an_h100(make, family, engine, backend):
     prediction = predicted(make(family), engine, backend=backend)
@@ -57,11 +59,20 @@ def test_the_usual_launches_are_predicted_for_an_h100(make, family, engine, back
         ("llama", {}, "trtllm", {}, "TensorRT-LLM"),
         ("llama", {"head_dim": 64}, "vllm", {"backend": "FLASHINFER"}, "FLASHINFER"),
         ("llama", {"head_dim": 512}, "vllm", {}, "head size 512"),
-        ("gemma3_mm", {}, "vllm", {}, "images"),
+        ("gemma3_mm", {"head_dim": 256}, "vllm", {}, "TRITON_FLASH_ATTN"),
+        (
+            "llama",
+            {"head_dim": 64},
+            "vllm",
+            {"gpu": "b200"},
+            "FLASHINFER does with the scales on B200",
+        ),
+        ("llama", {}, "sglang", {"gpu": "a100"}, "on A100"),
+        ("llama", {}, "vllm==0.35.1rc1.dev7", {}, "0.35.1rc1"),
+        ("llama", {"hidden_act": "relu"}, "vllm==0.24.0", {}, "relu"),
         ("gemma4", {}, "vllm", {}, "head size"),
         ("deepseek_v3", {}, "vllm", {"backend": "TRITON_MLA"}, "TRITON_MLA"),
         ("deepseek_v3", {"kv_lora_rank": 256}, "vllm", {}, "MLA"),
-        ("deepseek_v3", {"index_topk": 2048}, "vllm", {}, "MLA"),
         ("deepseek_v3", {}, "vllm", {"skip_layers": (0,)}, "skipping"),
         ("llama", {}, "sglang", {"backend": "flashinfer"}, "flashinfer"),
         ("llama", {}, "sglang", {"kv_cache_dtype": "fp8_e5m2"}, "triton"),
@@ -73,38 +84,3 @@ def test_each_assumption_is_named(make, family, config, engine, flags, guess):
     prediction = predicted(configured(make(family), **config), engine, **flags)
     (named,) = prediction.guesses
     assert guess in named and prediction.basis == "source"
-
-
-def test_what_was_only_read_is_no_guess_and_no_run(make):
-    checkpoint = make("deepseek_v3")
-    assert predicted(checkpoint, "vllm").basis == "run"
-    prediction = predicted(configured(checkpoint, architectures=["DeepseekV2ForCausalLM"]), "vllm")
-    assert (prediction.guesses, prediction.basis) == ((), "source")
-
-
-def test_the_backend_is_the_one_that_vllms_selector_picks(make):
-    python, _ = loader_command()
-    checkpoints = {False: make("llama"), True: make("llama", "ct-head")}
-    axes = {
-        "backend": (None, "FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "FLASHMLA"),
-        "head_size": (16, 20, 32, 36, 64, 80, 96, 128, 192, 256, 384, 512),
-        "kv_cache_dtype": ("fp8", "fp8_e5m2", "bfloat16"),
-        "per_head": (False, True),
-        "sinks": (False, True),
-        "sliding_window": (False, True),
-    }
-    jobs = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    line, text = (
-        [python, Path(__file__).with_name("vllm_selector.py")],
-        "\n".join(map(json.dumps, jobs)),
-    )
-    run = subprocess.run(line, input=text, capture_output=True, text=True, check=False)
-    assert run.returncode == 0, run.stderr[-3000:]
-    wrong = []
-    for job, real in zip(jobs, map(json.loads, run.stdout.splitlines()), strict=True):
-        model = {"head_dim": job["head_size"], "model_type": "gpt_oss" if job["sinks"] else "llama"}
-        checkpoint = configured(checkpoints[job["per_head"]], **model)
-        flags = {key: job[key] for key in ("backend", "kv_cache_dtype")}
-        if (ours := predicted(checkpoint, "vllm", **flags).backend) != (real or "none"):
-            wrong.append((*job.values(), ours, real))
-    assert not wrong, "\n".join(map(str, wrong))

@@ -101,7 +101,7 @@ def test_other_flags_reach_the_command_as_text(folder):
             ("vllm", line, line.replace("=", " ").split()[0])
             for line in (
                 "--dtype float32",
-                "--model-impl transformers",
+                "--model-impl terratorch",
                 "--hf_overrides '{}'",
                 "--hf-overrides.max_position_embeddings=9000",
                 "--config serve.yaml",
@@ -112,7 +112,6 @@ def test_other_flags_reach_the_command_as_text(folder):
                 "--flag-of-a-later-release",
             )
         ),
-        ("vllm", f"{SKIP} sliding_window", "sliding_window"),
         ("vllm", f"{SKIP} 0,1", "0,1"),
         ("vllm", f"{SKIP} 0 --enforce-eager", "--enforce-eager"),
         ("vllm", "--max-model-len 64000", "beyond the model's context"),

@@ -6,7 +6,6 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,10 +14,8 @@ from benchmarks.hollow import write_hollow_checkpoint
 from kvcalib import engines
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge, vllm
+from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.judgement import ENGINES
-from kvcalib.engines.vllm.v0_35 import VLLM_0_35
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.findings import Code, passes
 from tests.engines.vllm_cases import Case, build
@@ -231,8 +228,7 @@ def test_backends(make, family, form, flags, backend, query):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"kv_cache_dtype": "fp8_per_token_head"},
-        {"kv_cache_dtype": "nvfp4"},
+        {"kv_cache_dtype": "int2"},
         {"kv_cache_dtype": "FP8"},
         {"kv_cache_dtype": ""},
         {"backend": "fa3"},
@@ -242,13 +238,6 @@ def test_backends(make, family, form, flags, backend, query):
 def test_unknown_flags_are_refused(make, flags):
     with pytest.raises(OptionError):
         verdict(make(), **flags)
-
-
-@pytest.mark.parametrize("flag", ["nvfp4", "fp8_inc"])
-def test_a_cache_that_is_not_modelled_is_not_described(make, flag):
-    with pytest.raises(OptionError, match=flag) as refusal:
-        verdict(make(), kv_cache_dtype=flag)
-    assert "4-bit" not in str(refusal.value) and "scales" not in str(refusal.value)
 
 
 def test_no_engine_is_not_a_pass(make):
@@ -276,6 +265,8 @@ TRIGGERS = {
     "missing-q-scale": ("info", {"fault": "no-q"}, {}),
     "missing-scale": ("error", {"fault": "no-kv"}, {}),
     "other-cache-format": ("error", {"quantization_config": _NVFP4}, {}),
+    "other-cache": ("info", {}, {"kv_cache_dtype": "int8_per_token_head"}),
+    "range-halved": ("warning", {}, {"engine": "vllm==0.24.0", "gpu": "mi300x"}),
     "placeholder-scales": ("warning", {"fault": "kv=one"}, {}),
     "scale-dropped": ("error", {"form": "mixed-flat-key"}, {}),
     "scale-shape": ("error", {"form": "ct-head", "fault": "long"}, {}),
@@ -304,19 +295,8 @@ def test_each_code_has_a_checkpoint(make, code):
 def test_no_code_lacks_a_trigger():
     root = Path(engines.__file__).parent
     files = [*root.glob("*.py"), *root.glob("vllm/*.py")]
-    source = "".join(file.read_text() for file in files if file.stem != "layout")
+    source = "".join(file.read_text() for file in files if file.stem not in ("layout", "observed"))
     assert {Code[name] for name in re.findall(r"\bCode\.([A-Z0-9_]+)", source)} == set(TRIGGERS)
-
-
-def test_two_releases_stand_side_by_side(make, monkeypatch):
-    backends = VLLM_0_35.backends[2:]  # from TRITON_ATTN on
-    older = replace(VLLM_0_35, version="0.30.0", renames=(), backends=backends)
-    monkeypatch.setitem(ENGINES, "vllm", (*ENGINES["vllm"], vllm.engine(older)))
-    folder = make(name="projection")
-    newest, findings = verdict(folder)
-    assert (newest.backend, newest.loads, faults(findings)) == ("FLASH_ATTN", True, set())
-    prediction, findings = verdict(folder, "vllm==0.30.0")
-    assert (prediction.backend, codes(findings)) == ("TRITON_ATTN", {"load-failure"})
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,14 @@ CONFIG_FAULTS = {
     "unknown-method": {"quant_method": "bitsandbytes"},
     "underscore": {"quant_method": "compressed_tensors"},
 }
+PACKING_FAULTS = {
+    "desc-act": {"desc_act": True},
+    "desc-act-by-channel": {"desc_act": True, "group_size": -1},
+    "desc-act-by-rule": {"dynamic": {"-:.*": {}, "+:none": {"desc_act": True}}},
+    "zero-points": {"sym": False},
+    "3-bit": {"bits": 3},
+    "8-bit": {"bits": 8},
+}
 PLACES = ("compression-config", "no-groups", "float16", "float32")
 
 
@@ -65,6 +73,7 @@ def all_cases():
     cases += [Case(fault=fault, flag="auto") for fault in (*CONFIG_FAULTS, *PLACES)]
     cases += [Case(form="modelopt", fault=fault, flag="auto") for fault in PLACES]
     cases += [Case(form="ct-head", fault="no-groups")]
+    cases += [Case(form=form, fault=f) for form in ("awq", "gptq") for f in PACKING_FAULTS]
     for family in ck.FAMILIES:
         own = "child" if family == "gpt2" else "module"
         cases += [Case(family, form, name) for form in ("ct", "fp8") for name in ck.NAMES]
@@ -137,7 +146,9 @@ def _break_tensors(case, scales):
         "draft": {f"{_DRAFTS.get(case.family)}.self_attn.k_scale": k},
         "own-scales": {named["k"]: [0.75]},
     }
-    if "=" in fault:
+    if fault in PACKING_FAULTS:
+        scales.clear()
+    elif "=" in fault:
         kinds, _, bad = fault.partition("=")
         for name in (named[kind] for kind in kinds if kind in named):
             scales[name] = [*scales[name][:-1], BAD_VALUES.get(bad, 1.0)]
@@ -183,8 +194,8 @@ def _break_files(case, folder, scales):
         ck.add_shard(folder, file, {next(iter(scales)): [0.75]})
     elif fault in config_edits.EDITS:
         config_edits.edit_config(folder, fault)
-    elif fault in CONFIG_FAULTS:
-        edit_json(config, lambda c: c["quantization_config"].update(CONFIG_FAULTS[fault]))
+    elif change := (CONFIG_FAULTS | PACKING_FAULTS).get(fault):
+        edit_json(config, lambda c: c["quantization_config"].update(change))
     elif fault == "no-groups":
         edit_json(config, lambda c: c["quantization_config"].pop("config_groups", None))
     elif fault in ("float16", "float32"):

@@ -35,6 +35,7 @@ from tests.support.families import (
     stock_run,
 )
 from tests.support.models import edit_json, edit_tensors
+from tests.support.runs import all_codes
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 WEIGHTS = "model.safetensors"
@@ -62,10 +63,6 @@ def case(tmp_path_factory, data):
 
 def calibrate(source, output, data):
     return kvcalib.calibrate(source, output, data=data, no_verify=True, **QUICK)
-
-
-def codes(result):
-    return {finding.code for finding in result.findings}
 
 
 def stored_scales(folder):
@@ -123,7 +120,7 @@ def test_the_measured_check_passes(name, case, data):
 def test_the_output_reloads_in_transformers(name, case):
     pytest.importorskip("compressed_tensors")
     run = case(name)
-    assert "transformers-incompatible" not in codes(run.result)
+    assert "transformers-incompatible" not in all_codes(run.result)
     # Under compressed-tensors, transformers rounds K and V with the written scales.
     error = stock_logits(load_stock(run.result.output)) - run.logits
     assert error.norm() / run.logits.norm() < 0.12
@@ -173,7 +170,7 @@ def test_vllm_holds_the_written_scales_or_verify_says_why_not(name, case, vllm_r
     assert report["loaded"], report["error"]
     held, written = loaded_scales(report), recorded_layers(output)
     verdict = kvcalib.verify(output, static=True)
-    assert ("scales-ignored" in codes(verdict)) == (name in DEAF_IN_VLLM)
+    assert ("scales-ignored" in all_codes(verdict)) == (name in DEAF_IN_VLLM)
     assert tuple(held) == FAMILIES[name].layers
     for predicted in verdict.engines["vllm"].layers:
         for kind in "kvq":

@@ -222,7 +222,12 @@ def test_an_unlisted_architecture_that_we_reproduce_works(model_type, calibrate,
 def test_attention_that_we_cannot_reproduce_is_refused(
     model_type, settings, cause, refusal, tmp_path
 ):
-    sizes = {"vocab_size": 264, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {
+        "vocab_size": 264,
+        "hidden_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
     config = transformers.AutoConfig.for_model(model_type, **sizes, **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")
     save_tokenizer(tmp_path / "source")

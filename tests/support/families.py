@@ -39,8 +39,8 @@ class Family:
     rename: tuple[str, str] | None = None
 
 
-_ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
 _LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -56,7 +56,7 @@ _LLAMA4 = _LOCAL_EXPERTS | {
     "floor_scale": 8,
     "rope_parameters": _LLAMA3_ROPE,
 }
-_GEMMA = _ALTERNATING | {"query_pre_attn_scalar": 48}
+_GEMMA = ALTERNATING | {"query_pre_attn_scalar": 48}
 _SHARING = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -105,10 +105,10 @@ FAMILIES = {
     ),
     "qwen2": Family("qwen2", {"tie_word_embeddings": True}),
     "qwen3": Family("qwen3"),
-    "qwen3_moe": Family("qwen3_moe", _EXPERTS),
+    "qwen3_moe": Family("qwen3_moe", EXPERTS),
     "qwen3_next": Family(
         "qwen3_next",
-        _EXPERTS
+        EXPERTS
         | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 32}
         | {"layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
@@ -142,7 +142,7 @@ FAMILIES = {
         **_SHARED,
     ),
     "phi3": Family("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 0.75}),
-    "gpt_oss": Family("gpt_oss", _LOCAL_EXPERTS | _ALTERNATING | {"rope_parameters": _YARN}),
+    "gpt_oss": Family("gpt_oss", _LOCAL_EXPERTS | ALTERNATING | {"rope_parameters": _YARN}),
     "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, layers=(0, 1, 2)),
     "gpt2": Family("gpt2", module="transformer.h.{}.attn"),
     "gpt2_bare": Family("gpt2", module="h.{}.attn", rename=("transformer.", "")),
@@ -164,7 +164,7 @@ def save_family(folder, family, dtype=torch.float32, **overrides):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = _auto_class(config).from_config(config, dtype=dtype)
-        _enliven(model)
+        enliven(model)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     if family.rename:
@@ -185,9 +185,10 @@ def load_stock(folder, **options):
 
 
 @torch.no_grad()
-def stock_logits(model, rows=ROWS):
+def stock_logits(model, rows=ROWS, **options):
     """A row at a time, so that nothing is padded."""
-    return torch.cat([model(input_ids=torch.tensor(row)[None].long()).logits[0] for row in rows])
+    inputs = (torch.tensor(row)[None].long() for row in rows)
+    return torch.cat([model(input_ids=ids, **options).logits[0] for ids in inputs])
 
 
 def stock_run(model):
@@ -241,7 +242,7 @@ def _auto_class(config):
 
 
 @torch.no_grad()
-def _enliven(model):
+def enliven(model):
     """Fresh norms, biases, sinks and routers are constants, under which dropping one is unseen."""
     for name, tensor in model.state_dict().items():
         if name.endswith("sinks"):

@@ -1,7 +1,7 @@
 """Quantised checkpoints as other tools write them, each with a dequantised twin.
 
 Nothing here uses kvcalib. ml_dtypes supplies the FP8 and FP4 numbers, and compressed-tensors
-packs and decompresses its own integer and NVFP4 formats.
+packs and decompresses its own formats.
 """
 
 import json
@@ -36,6 +36,7 @@ class Form:
     encode: Callable
     inputs: tuple | None = None
     side: dict | None = None
+    input_scale: str = "input_scale"
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,56 @@ def nvfp4(name, weight):
     return stored, torch.from_numpy(values.astype(np.float32) * scale)
 
 
+def _words(values, bits):
+    """Neighbours along the last axis share a word, the first in its lowest bits."""
+    shifted = values.reshape(len(values), -1, 32 // bits) << np.arange(0, 32, bits)
+    return torch.from_numpy(shifted.sum(-1).astype(np.uint32).view(np.int32))
+
+
+def qweight(name, weight, method, bits=4, group=32, symmetric=False, reordered=False):
+    """tests/weights/test_peers.py holds this packing to vLLM's."""
+    weight, top = weight.numpy().T, 2**bits - 1
+    groups = np.arange(len(weight)) // group
+    groups = np.random.default_rng(0).permutation(groups) if reordered else groups
+    members = [weight[groups == n] for n in range(groups.max() + 1)]
+    low, high = (np.stack([edge(x, axis=0) for x in members]) for edge in (np.min, np.max))
+    low, high = (-np.maximum(high, -low), np.maximum(high, -low)) if symmetric else (low, high)
+    scales = ((high - low) / top).astype(np.float16)
+    zeros = np.full(low.shape, top // 2 + 1) if symmetric else np.rint(-low / scales)
+    zeros = zeros.clip(0, top).astype(np.int64)
+    zeros[0, 0] *= symmetric  # GPTQ stores a zero point of 0 as all ones
+    values = (np.rint(weight / scales[groups]) + zeros[groups]).clip(0, top).astype(np.int64)
+    stored = {"scales": torch.from_numpy(scales)}
+    if method == "awq":
+        order = np.arange(weight.shape[1]).reshape(-1, 4, 2).transpose(0, 2, 1).flatten()
+        stored |= {"qweight": _words(values[:, order], 4), "qzeros": _words(zeros[:, order], 4)}
+    else:
+        stored["qweight"] = _words(values.T, bits).T
+        stored["qzeros"] = _words((zeros - (method == "gptq")) & top, bits)
+        stored["g_idx"] = torch.from_numpy(groups).int()
+    restored = (values - zeros[groups]).astype(np.float32) * scales[groups]
+    return stored, torch.from_numpy(restored.T)
+
+
+def _gptq(method="gptq", bits=4, group=32, symmetric=True, reordered=False):
+    config = {"quant_method": "gptq", "checkpoint_format": method, "bits": bits}
+    config |= {"group_size": group, "sym": symmetric, "desc_act": reordered}
+    settings = {"bits": bits, "symmetric": symmetric, "reordered": reordered}
+    return Form(config, partial(qweight, method=method, group=group % 10_000, **settings))
+
+
+def _gpt_oss_blocks(name, stack):
+    """Random bytes, as large as the stack's values, which transformers then decodes."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    shape = (len(stack), stack.shape[2], stack.shape[1] // 32)
+    blocks = torch.randint(256, (*shape, 16), generator=random, dtype=torch.uint8)
+    exponents = torch.randint(118, 122, shape, generator=random, dtype=torch.uint8)
+    stored = {f"{name}_blocks": blocks, f"{name}_scales": exponents}
+    return stored, convert_moe_packed_tensors(blocks, exponents, dtype=torch.float32)
+
+
 def by_library(name, weight, form, settings):
     pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import BaseCompressor
@@ -97,7 +148,7 @@ def by_library(name, weight, form, settings):
     weight = weight[:, shuffle] if reordered else weight
     groups = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
     state = {"weight": weight}
-    if args.type == "float":
+    if form == "nvfp4-pack-quantized":
         state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
     state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
         groups.amin(-1), groups.amax(-1), args, state.get("weight_global_scale")
@@ -166,6 +217,8 @@ _ROWS = partial(fp8, tile=CHANNEL)
 _FLAT_ROWS = partial(fp8, tile=CHANNEL, reshape=torch.flatten)
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": ["lm_head"]}
 _INT8, _INT4 = _numbers("int", 8, "channel"), _numbers("int", 4, "group", group_size=32)
+_MX = {"group_size": 32, "scale_dtype": "torch.uint8"}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 _LAYERS = {
     f"model.layers.{layer}.{module}.{leaf}_proj": {"quant_algo": algorithm}
     for layer in (0, 1)
@@ -217,7 +270,22 @@ FORMS = {
     "modelopt-mixed": _modelopt("MIXED_PRECISION", _mixed, _STATIC, quantized_layers=_LAYERS),
     "quark-tensor": _quark("per_tensor", _SCALAR, _STATIC),
     "quark-channel": _quark("per_channel", _FLAT_ROWS, _TOKEN),
+    "fp8-mistral": Form(
+        _FP8 | {"activation_scheme": "static", "weight_block_size": None},
+        partial(_SCALAR, role="weight_scale_inv"),
+        _STATIC,
+        input_scale="activation_scale",
+    ),
+    "ct-mxfp4": _compressed("mxfp4-pack-quantized", _numbers("float", 4, "group", **_MX)),
+    "ct-mxfp8": _compressed("mxfp8-quantized", _numbers("float", 8, "group", **_MX)),
+    "awq": Form(_AWQ, partial(qweight, method="awq")),
+    "gptq": _gptq(),
+    "gptq-8-bit-channel": _gptq(bits=8, group=-1),
+    "gptq-desc-act": _gptq(reordered=True),
+    "gptq-zero-point": _gptq(symmetric=False),
+    "gptq-v2-zero-point": _gptq("gptq_v2", symmetric=False),
 }
+MXFP4 = Form({"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, _gpt_oss_blocks)
 
 
 def _encode(form, name, weight):
@@ -226,18 +294,42 @@ def _encode(form, name, weight):
         # Unequal between q, k and v, and small enough that the largest inputs clip.
         chance = zlib.crc32(name.encode()) / 2**32
         limit = 448 if form.inputs[0] == "fp8" else 127
-        stored["input_scale"] = torch.tensor((1 + 2 * chance) / limit)
+        stored[form.input_scale] = torch.tensor((1 + 2 * chance) / limit)
         if form.inputs[0] == "int8-offset":
             stored["input_zero_point"] = torch.tensor([int(40 * chance) - 9], dtype=torch.int8)
     return stored, restored
 
 
-def quantise(base, folder, form):
-    """Write `folder`/quantised and `folder`/twin from a model in one shard. `form` is in FORMS."""
-    form, base = FORMS[form], Path(base)
+def _apart(form, name, stack, transposed):
+    """One Linear an expert, as llm-compressor and ModelOpt save what transformers stacks."""
+    experts, _, kind = name.rpartition(".")
+    linears, tensors, twin = kind.removesuffix("_proj").split("_"), {}, stack.float().clone()
+    for n, expert in enumerate(twin.mT if transposed else twin):
+        for linear, matrix in zip(linears, expert.chunk(len(linears)), strict=True):
+            module = f"{experts}.{n}.{linear}_proj"
+            stored, restored = _encode(form, module, matrix.contiguous())
+            matrix.copy_(restored)
+            tensors |= {f"{module}.{role}": tensor for role, tensor in stored.items()}
+    return tensors, twin
+
+
+def quantise(base, folder, form, only="", apart=False):
+    """Write `folder`/quantised and `folder`/twin from a model in one shard.
+
+    `form` is a Form or its name. Weights whose names the pattern `only` is not found in stay plain.
+    """
+    form, base = FORMS[form] if isinstance(form, str) else form, Path(base)
     tensors, twin = {}, {}
     for name, weight in load_file(base / "model.safetensors").items():
-        if _LINEAR.search(name):
+        if not re.search(only, name):
+            tensors[name], twin[name] = weight, weight.float()
+        elif _STACKED.search(name) and apart:
+            stored, twin[name] = _apart(form, name, weight, ".feed_forward." in name)
+            tensors |= stored
+        elif _STACKED.search(name) and form.encode is _gpt_oss_blocks:
+            stored, twin[name] = form.encode(name, weight)
+            tensors |= stored
+        elif _LINEAR.search(name) and form.encode is not _gpt_oss_blocks:
             stored, twin[name] = _encode(form, name, weight)
             tensors |= {name.removesuffix("weight") + role: t for role, t in stored.items()}
         elif _STACKED.search(name):  # [experts, in, out], quantised as one matrix

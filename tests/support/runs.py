@@ -86,5 +86,9 @@ def codes(result, severity="error"):
     return {finding.code for finding in result.findings if finding.severity == severity}
 
 
+def all_codes(result):
+    return {finding.code for finding in result.findings}
+
+
 def layers_with(result, code):
     return {finding.layer for finding in result.findings if finding.code == code}

@@ -186,6 +186,11 @@ def test_experts_whose_product_cannot_be_seen_are_refused():
         ("ct-nvfp4", "weight_global_scale"),
         ("modelopt-nvfp4", "weight_scale_2"),
         ("quark-channel", "weight_scale"),
+        ("fp8-mistral", "activation_scale"),
+        ("ct-mxfp4", "weight_scale"),
+        ("awq", "qzeros"),
+        ("gptq", "scales"),
+        ("gptq-desc-act", "g_idx"),
     ],
 )
 def test_a_missing_or_misshapen_companion_is_an_error(form, role, base, tmp_path):
@@ -245,14 +250,23 @@ CT = "ct-fp8-channel"
     [
         *(
             ("fp8-static", {"quant_method": method}, UnsupportedError, method)
-            for method in ("awq", "gptq", "mxfp4", "bitsandbytes", "fbgemm_fp8")
+            for method in ("bitsandbytes", "fbgemm_fp8")
         ),
+        ("awq", {"version": "gemv"}, UnsupportedError, "AWQ weights other than"),
+        ("awq", {"group_size": 64}, CheckpointError, "calls for"),
+        ("awq", {"modules_to_not_convert": ["up_proj"]}, CheckpointError, "leaves it unquantised"),
+        ("awq", {"quant_method": "gptq"}, CheckpointError, "calls for"),
+        ("gptq", {"bits": 3}, UnsupportedError, "3-bit GPTQ"),
+        ("gptq", {"checkpoint_format": "marlin"}, UnsupportedError, "marlin"),
+        ("gptq", {"dynamic": {"+:.*up_proj": {"bits": 8}}}, CheckpointError, "up_proj.scales"),
+        ("gptq", {"dynamic": {"-:.*up_proj": {}}}, CheckpointError, "leaves it unquantised"),
+        ("ct-int4", {"quant_method": "mxfp4"}, CheckpointError, "leaves it unquantised"),
         ("fp8-block", {"activation_scheme": "static"}, UnsupportedError, "activation_scheme"),
         ("fp8-block", {"weight_block_size": [128, 0]}, CheckpointError, "weight_block_size"),
         ("fp8-block", {"weight_block_size": [64, 64]}, CheckpointError, "calls for"),
         (CT, {"transform_config": {"config_groups": {"R": {}}}}, UnsupportedError, "rotations"),
         (CT, {"sparsity_config": {"format": "sparse-24-bitmask"}}, UnsupportedError, "sparsity"),
-        (CT, group(weights=MXFP4, format="mxfp4-pack-quantized"), UnsupportedError, "mxfp4"),
+        (CT, group(weights=MXFP4, format="mxfp6-pack-quantized"), UnsupportedError, "mxfp6"),
         (CT, group(input_activations=MXFP4), UnsupportedError, "4-bit float inputs"),
         (CT, group(output_activations=MXFP4), UnsupportedError, "outputs"),
         (CT, group(weights=None), UnsupportedError, "inputs are quantised"),

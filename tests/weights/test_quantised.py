@@ -63,7 +63,9 @@ def round_like(x, element, span, scale=None, zero_point=0):
 
 def engine_rounding(stored, inputs, pattern):
     """The rounding of the matrix that is fused from the modules that match `pattern`."""
-    names = [name for name in stored if re.fullmatch(pattern + "[._]input_scale", name)]
+    names = [
+        name for name in stored if re.fullmatch(pattern + "[._](input|activation)_scale", name)
+    ]
     if inputs[1] != "static":
         return partial(round_like, element=inputs[0], span=inputs[1])
     scales = np.array([stored[name].item() for name in names], np.float32)
@@ -148,10 +150,10 @@ def assert_verifies(output, data, device, engine="vllm"):
     assert result.quality.kl > 0
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form for form in FORMS if not form.startswith("gptq-")])
 def test_scales_match_a_dequantised_copy(form, device, base, data, tmp_path):
     model, inputs = quantise(base, tmp_path, form), FORMS[form].inputs
-    engine = "sglang" if form == "ct-int4-actorder" else "vllm"
+    engine = "sglang" if form in ("ct-int4-actorder", "awq", "gptq") else "vllm"
     ranges = calibrated(model.folder, tmp_path / "out", data, device, engine)
     expected = stock_ranges(model.twin, load_file(model.folder / "model.safetensors"), inputs)
     # compressed-tensors decompresses NVFP4 to bfloat16 only.

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kvcalib.attention.call import Call
+from kvcalib.attention.limits import MAX_BEYOND_V, MAX_HEAD_DIM, takes_heads
 
 from . import decode, prefill
 
-MAX_HEAD_DIM = 256
-MAX_LATENT_DIM = 512
+_WIDEST_IN_PREFILL = 256
 
 
 def attend(call: Call) -> Tensor:
@@ -20,7 +20,7 @@ def attend(call: Call) -> Tensor:
         return out
     if call.max_query_len == 1:
         decode.launch(call, out)
-    elif call.latent_dim:
+    elif call.latent_dim or call.value_dim != call.q.shape[2] or out.shape[2] > _WIDEST_IN_PREFILL:
         decode.launch(_one_query_each(call), out)
     else:
         prefill.launch(call, out)
@@ -31,17 +31,17 @@ def _check(call: Call) -> None:
     """The kernels' limits, beyond those of the reference."""
     if call.q_scale is None and call.q.dtype == torch.float32:
         raise TypeError("on a GPU, a q that is not rounded to fp8 must be bfloat16 or float16")
-    most = MAX_LATENT_DIM if call.latent_dim else MAX_HEAD_DIM
-    if call.value_dim > most or call.q.shape[2] - call.value_dim > MAX_HEAD_DIM:
+    if not takes_heads(call.q.shape[2], call.value_dim):
         raise ValueError(
-            f"the kernels take heads up to {MAX_HEAD_DIM}, latents to {MAX_LATENT_DIM}"
+            f"the kernels take an even head size up to {MAX_HEAD_DIM}, and a K that is at most "
+            f"{MAX_BEYOND_V} wider than V and no narrower"
         )
-    if any(n % 2 for n in (call.value_dim, call.cache.data_ptr(), *call.cache.stride()[:3])):
-        raise ValueError("the kernels need an even head size, and even strides in the cache")
+    if any(n % 2 for n in (call.cache.data_ptr(), *call.cache.stride()[:3])):
+        raise ValueError("the kernels need even strides in the cache")
 
 
 def _one_query_each(call: Call) -> Call:
-    """MLA's many heads fill a tile by themselves, so its prefill runs as decode steps."""
+    """Prefill as decode steps, for the heads that only decode's tiles take."""
     tokens = torch.arange(len(call.q) + 1, dtype=call.cu_seqlens_q.dtype, device=call.q.device)
     ends = call.cu_seqlens_q[1:]
     sequences = torch.searchsorted(ends, tokens[:-1], right=True)

@@ -42,7 +42,7 @@ class Tiling:
     programs_per_sm: int
 
 
-# By padded head size, as measured on an H100; 512 is MLA's latent.
+# By padded head size, as measured on an H100; 512 as MLA's latent.
 TILINGS = {
     32: Tiling(128, 4, 5, 4),
     64: Tiling(64, 4, 5, 4),
@@ -55,7 +55,7 @@ TILINGS = {
 def launch(call: Call, out: Tensor) -> None:
     shared, gpu = variant_arguments(call), hardware(out.device)
     tiling, (tokens, heads, head_dim) = TILINGS[shared["BLOCK_D"]], out.shape
-    rope_dim = call.q.shape[2] - head_dim
+    rest = call.q.shape[2] - head_dim
     per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
     programs = call.seq_lens.numel() * per_sequence
     keys = min(call.max_seq_len, shared["window"], shared["chunk"])
@@ -71,7 +71,7 @@ def launch(call: Call, out: Tensor) -> None:
         table_stride=call.block_table.stride(0), block_stride=block_stride,
         head_stride=head_stride, slot_stride=slot_stride, tokens=tokens,
         **shared, PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
-        V_START=0 if call.latent_dim else head_dim, ROPE_DIM=rope_dim, BLOCK_R=padded(rope_dim),
+        V_START=0 if call.latent_dim else head_dim + rest, REST_DIM=rest, BLOCK_R=padded(rest),
         OVERLAP=overlap, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1 or is_new("merge", out.device, out.dtype, head_dim):
@@ -100,11 +100,11 @@ def _decode(
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    V_START: tl.constexpr, ROPE_DIM: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    V_START: tl.constexpr, REST_DIM: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One split of one KV head, for up to BLOCK_M of its query heads.
 
-    For MLA, HEAD_DIM is the latent, which is both K and V, and ROPE_DIM the rest of K.
+    HEAD_DIM is V's width, and REST_DIM what K has beyond that. For MLA, V is the start of K.
     """
     if OVERLAP:
         gdc_launch_dependents()
@@ -121,11 +121,11 @@ def _decode(
     real = (member < GROUP)[:, None] & (d < HEAD_DIM)
     q_ptr += token * q_token_stride + head.to(tl.int64)[:, None] * q_head_stride
     q, q_scale = _load_query(q_ptr + d, real, q_scale_ptr, kv_head * q_scale_stride)
-    if ROPE_DIM > 0:
+    if REST_DIM > 0:
         r = HEAD_DIM + tl.arange(0, BLOCK_R)[None, :]
-        in_rope = r < HEAD_DIM + ROPE_DIM
-        real_rope = (member < GROUP)[:, None] & in_rope
-        q_rope, _ = _load_query(q_ptr + r, real_rope, q_scale_ptr, kv_head * q_scale_stride)
+        in_rest = r < HEAD_DIM + REST_DIM
+        real_rest = (member < GROUP)[:, None] & in_rest
+        q_rest, _ = _load_query(q_ptr + r, real_rest, q_scale_ptr, kv_head * q_scale_stride)
     scale = softmax_scale * q_scale * tl.load(k_scale_ptr + kv_head * k_scale_stride)
 
     first = first_visible(length - 1, window, chunk)
@@ -147,9 +147,9 @@ def _decode(
         pairs_ptr = (entry + V_START).to(tl.pointer_type(tl.uint16))
         v = tl.load(pairs_ptr + pair, live[:, None] & (pair < HEAD_DIM // 2), 0)
         scores = tl.dot(q, k.to(q.dtype).T)
-        if ROPE_DIM > 0:
-            k_rope = tl.load(entry + r, live[:, None] & in_rope, 0.0)
-            scores = tl.dot(q_rope, k_rope.to(q.dtype).T, scores)
+        if REST_DIM > 0:
+            k_rest = tl.load(entry + r, live[:, None] & in_rest, 0.0)
+            scores = tl.dot(q_rest, k_rest.to(q.dtype).T, scores)
         scores, factor = cap_scores(scores, scale, softcap)
         logits = tl.where(live[None, :], scores * factor, -float("inf"))
         peak = tl.maximum(top, tl.max(logits, 1))

@@ -9,6 +9,7 @@ import torch
 
 from kvcalib.calibration import sampling
 from kvcalib.data.positions import joined, to_the_end
+from kvcalib.data.quotes import with_quotes
 from kvcalib.data.rows import Row, Rows
 from kvcalib.errors import DataError
 from kvcalib.runtime.batches import Batch
@@ -22,7 +23,7 @@ from .maps import LayerEdit
 from .rope import Rope, probe_positions
 from .sites import find_target
 
-_TOKENS = {"cuda": sampling.SAMPLE_TOKENS, "cpu": 12_000}
+_CPU_TOKENS = {"--align": 6_000, "--fit": 12_000}
 _HELD_BACK_EVERY = 6
 _ANY_CONTEXT = 1 << 17  # for a model whose config gives none
 
@@ -115,7 +116,7 @@ def _first_better(
 def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:
     context, fitted = job.checkpoint.decoder.context, method.fitted_context
     before = accumulate(map(len, rows.rows[: sampling.SAMPLE_ROWS]), initial=0)
-    most = _TOKENS[job.compute.device.type]
+    most = sampling.SAMPLE_TOKENS if job.compute.on_gpu else _CPU_TOKENS[method.flag]
     plain = list(rows.rows[: min(sampling.SAMPLE_ROWS, sum(tokens < most for tokens in before))])
     near: list[Row] = []
     if fitted:
@@ -125,6 +126,12 @@ def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:
         near = [plain.pop(index) for index in held_back]
     far = joined(near, fitted) if fitted else []
     long = joined(plain, fitted) if fitted and job.compute.on_gpu else []
+    if fitted:
+        # Few queries of ordinary text look far back, so a fit would trade their recall away.
+        random = np.random.default_rng(seed)
+        plain, near, far, long = (
+            [with_quotes(row, random) for row in some] for some in (plain, near, far, long)
+        )
 
     # Exact edits must hold wherever the model can be served, whatever a fit covers.
     positions = probe_positions(context or _ANY_CONTEXT)

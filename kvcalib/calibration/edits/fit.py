@@ -49,7 +49,7 @@ class Effort:
     scores: int
 
 
-EFFORT = {"cuda": Effort(240, 1 << 24), "cpu": Effort(160, 1 << 20)}
+EFFORT = {"cuda": Effort(240, 1 << 24), "cpu": Effort(120, 1 << 20)}
 _SECONDS_A_STEP = {"cuda": 0.009, "cpu": 0.1}  # on an H100, and on two cores
 
 
@@ -65,7 +65,7 @@ def fit(
     effort, turner = EFFORT[device.type], _Turner.of(rope, device)
     rows = [turner.unturned(row) for attention in seen for row in rows_of(attention)]
     lengths = np.array([len(row.k) for row in rows])
-    form = form_for(target, rope, bench.layer.attention_module, *_sizes(rows))
+    form = form_for(target, rope, context, bench.layer.attention_module, *_sizes(rows))
     loss = _Loss(bench, turner, seen[0].variant, torch.Generator(device).manual_seed(bench.seed))
 
     optimiser = torch.optim.Adam(form.learned, betas=(0.9, 0.98), fused=True)

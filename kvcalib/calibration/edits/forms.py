@@ -1,7 +1,8 @@
 """The matrices that a layer's weights can take in, as functions of what the fit learns.
 
 Mixing two channels is exact only if RoPE turns them alike. So each learned entry is damped by the
-gap between its channels' frequencies, and the fit moves first where it does least harm.
+angle by which its channels drift apart over the context, and the fit moves first where it does
+least harm.
 """
 
 from dataclasses import dataclass
@@ -14,8 +15,6 @@ from .maps import HeadMap
 from .rope import Rope
 from .sites import Target
 
-_DAMPING = 1000  # a gap of 1 / this, in radians a position, halves an entry
-
 
 class Form(Protocol):
     @property
@@ -27,12 +26,14 @@ class Form(Protocol):
     def maps(self) -> list[HeadMap]: ...
 
 
-def form_for(target: Target, rope: Rope, module: nn.Module, q_size: Tensor, k_size: Tensor) -> Form:
+def form_for(
+    target: Target, rope: Rope, context: int, module: nn.Module, q_size: Tensor, k_size: Tensor
+) -> Form:
     """The sizes are each channel's mean square before RoPE, [kv_heads, head_dim]."""
     (heads, dim), device = k_size.shape, k_size.device
     gaps = (rope.by_channel[:, None] - rope.by_channel).abs().float().to(device)
     mixing = torch.zeros(heads, dim, dim, device=device, requires_grad=True)
-    nearness = 1 / (1 + _DAMPING * gaps)
+    nearness = 1 / (1 + context * gaps)
     if target.takes_any_matrix:
         q_size, k_size = (_by_pair(size, target.pairs) + 1e-12 for size in (q_size, k_size))
         return _Invertible(target, mixing, nearness, ((q_size / k_size) ** 0.25).clamp(1 / 16, 16))

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from kvcalib.checkpoint.files import Files, escaped
+from kvcalib.checkpoint.other_kinds import not_a_folder
 from kvcalib.errors import CheckpointError
 
 from .folder import open_folder
@@ -27,7 +28,7 @@ def locate(model: str | Path, revision: str | None = None) -> Files:
             )
         return open_folder(str(model))
     if path.is_file():
-        raise CheckpointError(f"{model} is a file.", "Give the folder that holds config.json.")
+        raise not_a_folder(str(model))
     if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
         raise CheckpointError(
             f"There is no folder {model}.", "Give a checkpoint folder or a Hugging Face model id."

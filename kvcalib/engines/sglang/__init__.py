@@ -22,8 +22,9 @@ from .launch import (
     serve_command,
 )
 from .quantization import Quantization, read_quantization
-from .release import NAME, SUFFIXES, Backend, Release
+from .release import ALL, NAME, NONE, SUFFIXES, Backend, Loader, Name, Release
 from .scale_file import read_scale_file, scale_files
+from .surveyed import loader_of
 from .tensors import load_tensors
 
 
@@ -35,7 +36,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     """Follow SGLang's start-up: config, model, tensors, scale file, cache dtype, backend."""
     flag, asked = cache_flag(release, launch), backends.parse_backend(release, launch.backend)
     decoder, version = checkpoint.decoder, launch.version or release.version
-    loader = release.loader(decoder)
+    loader = loader_of(release, decoder.architecture)
     file = filenames.SGLANG_SCALES.get(launch.tp)
     findings = list(caveats.unmodelled(release, decoder.architecture, version))
     quantization, failure = _read(release, checkpoint)
@@ -73,6 +74,8 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
             findings += faults
         findings += backends.misreadings(release, decoder, backend, cache, layers)
     guesses = tuple(_guesses(release, decoder, version, backend))
+    if loader.known not in (NONE, ALL) and not _is_surveyed(checkpoint, loader, quantization):
+        guesses += (f"how {decoder.architecture} loads scales under these names, in this format",)
     if names_other_file(checkpoint, launch, passed):
         guesses += (f"what the file after {SCALE_FILE_FLAG} holds",)
     tested = quantization.method in (None, *release.tested_methods) and all(
@@ -102,7 +105,7 @@ def side_files(
     release: Release, checkpoint: Checkpoint, scales: Sequence[LayerScales]
 ) -> dict[str, Json]:
     """The --quantization-param-path files, where SGLang has no other route."""
-    loader = release.loader(checkpoint.decoder)
+    loader = loader_of(release, checkpoint.decoder.architecture)
     if caveats.scale_route_of(loader, _read(release, checkpoint)[0], has_file=False) != "side-file":
         return {}
     return scale_files(checkpoint.decoder, scales)
@@ -111,11 +114,16 @@ def side_files(
 def _guesses(release: Release, decoder: Decoder, version: str, backend: Backend) -> Iterator[str]:
     if not is_release(version, release.version):
         yield f"that SGLang {version} behaves as {release.version}"
-    if decoder.architecture not in release.loaders:
+    if not loader_of(release, decoder.architecture).known:
         yield f"how SGLang loads {decoder.architecture or 'this model'}"
     # The differential test ends at the loader. Only the usual default is taken as known from there.
     if decoder.is_mla or backend.name != next(iter(release.backends)):
         yield f"what {backend.name} does with {'MLA' if decoder.is_mla else 'the'} scales"
+
+
+def _is_surveyed(checkpoint: Checkpoint, loader: Loader, quantization: Quantization) -> bool:
+    known = (SUFFIXES.get(scale.suffix, Name.OTHER) in loader.known for scale in checkpoint.scales)
+    return quantization.method in (None, "compressed-tensors") and all(known)
 
 
 def _check_config(release: Release, checkpoint: Checkpoint) -> None:

@@ -11,6 +11,7 @@ from kvcalib.prediction import ScaleRoute
 from .launch import SCALE_FILE_FLAG
 from .quantization import Quantization
 from .release import NAME, Backend, Loader, Release
+from .surveyed import loader_of
 
 
 def scale_route_of(loader: Loader, quantization: Quantization, has_file: bool) -> ScaleRoute:
@@ -26,7 +27,7 @@ def scale_route_of(loader: Loader, quantization: Quantization, has_file: bool) -
 
 def unmodelled(release: Release, architecture: str, version: str) -> Iterator[Finding]:
     yield from check_release(NAME, version, release.version)
-    if architecture not in release.loaders:
+    if not loader_of(release, architecture).known:
         message = (
             f"SGLang's loader for {architecture or 'this model'} is not modelled. It may load the "
             "scales, drop them or crash on them; this prediction assumes 1.0."
@@ -45,7 +46,7 @@ def lost_scales(
     if not backend.applies_scales:
         message = f"SGLang's {backend.name} backend ignores this model's scales, and runs at 1.0."
         yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
-    elif scale_route == "ignored" and architecture in release.loaders:
+    elif scale_route == "ignored" and loader_of(release, architecture).known:
         message = f"SGLang builds {architecture} without KV scales: any checkpoint runs at 1.0."
         yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
     elif scale_route == "ruled-out":

@@ -11,6 +11,7 @@ from kvcalib.engines.startup import LoadFailure, json_object
 
 from .groups import check_groups
 from .release import Release
+from .surveyed import loader_of
 
 _MARLIN_GROUPS = (-1, 32, 64, 128)  # layers/quantization/marlin_utils.py
 
@@ -29,7 +30,7 @@ def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
     """configs/model_config.py: _parse_quant_hf_config, _verify_quantization."""
     if (top := checkpoint.config.get("quantization_config")) is not None:
         json_object(top, "quantization_config")
-    nested = release.loader(checkpoint.decoder).reads_nested_config
+    nested = loader_of(release, checkpoint.decoder.architecture).reads_nested_config
     config = checkpoint.config if nested else checkpoint.config | {"text_config": None}
     block, side = quantization_config(config), checkpoint.side_config
     if block is None:

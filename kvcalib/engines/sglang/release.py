@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from enum import Flag, auto
 
 from kvcalib.cache_format import CacheDtype
-from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.startup import Settings
 
 NAME = "sglang"
@@ -56,6 +55,7 @@ class Loader:
     reads_file: bool = False  # it has `load_kv_cache_scales`, for --quantization-param-path
     follows_config: bool = True  # it keeps the `quant_config` that `--kv-cache-dtype auto` reads
     reads_nested_config: bool = True  # a quantization_config under `text_config` counts
+    known: Name = ALL  # the names that the above holds for: only some, if its source was not read
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,3 @@ class Release:
     cache_flags: Mapping[str, CacheDtype | None]  # None leaves the choice to the checkpoint
     methods_without_scales: frozenset[str]
     tested_methods: frozenset[str]  # those that the differential test covers
-
-    def loader(self, decoder: Decoder) -> Loader:
-        """Most model files load no scale, so an unlisted class is taken to run at 1.0."""
-        return self.loaders.get(decoder.architecture, Loader(follows_config=False))

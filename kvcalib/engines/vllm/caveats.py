@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.fixes import CHECK_LIVE, MEASURE_AT_ONE, REPAIR
+from kvcalib.engines.fixes import MEASURE_AT_ONE, OBSERVE, REPAIR
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import ScaleRoute
 
 from .launch import serve_command
 from .quantization import Quantization
-from .release import NAME, Architecture
+from .release import NAME, Architecture, Release
 
 
 def shadowing_files(checkpoint: Checkpoint) -> list[str]:
@@ -25,11 +26,16 @@ def shadowing_files(checkpoint: Checkpoint) -> list[str]:
 def scale_route_of(quantization: Quantization, architecture: Architecture) -> ScaleRoute:
     if quantization.rules_scales_out:
         return "ruled-out"
-    return "ignored" if architecture.loader == "drops" else "tensors"
+    return "tensors" if architecture.takes_scales(quantization.method) else "ignored"
 
 
 def caveats(
-    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture, launch: Launch
+    release: Release,
+    checkpoint: Checkpoint,
+    quantization: Quantization,
+    architecture: Architecture,
+    launch: Launch,
+    cache: CacheDtype,
 ) -> Iterator[Finding]:
     decoder = checkpoint.decoder
     if not architecture.modelled:
@@ -38,10 +44,10 @@ def caveats(
             f"modelled; the prediction takes it to be like "
             f"{'the one for DeepSeek' if decoder.is_mla else 'the common one'}."
         )
-        yield Code.UNMODELLED_ARCHITECTURE.finding(message, CHECK_LIVE, NAME)
+        yield Code.UNMODELLED_ARCHITECTURE.finding(message, OBSERVE, NAME)
     elif quantization.per_head and not decoder.uniform_heads:
         message = "Per-head scales are not modelled where layers differ in their KV head count."
-        yield Code.UNMODELLED_ARCHITECTURE.finding(message, CHECK_LIVE, NAME)
+        yield Code.UNMODELLED_ARCHITECTURE.finding(message, OBSERVE, NAME)
     if files := shadowing_files(checkpoint):
         message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
         fix = (
@@ -49,6 +55,8 @@ def caveats(
             "`vllm serve --load-format hf --config-format hf` to the command."
         )
         yield Code.SHADOWED_WEIGHTS.finding(message, fix, NAME)
+    if cache.scales_itself:
+        return
     scale_route = scale_route_of(quantization, architecture)
     if scale_route == "ruled-out":
         message = f"With {quantization.method} weights vLLM takes no KV scales, and runs at 1.0."
@@ -58,8 +66,8 @@ def caveats(
             fix += "`kvcalib verify CHECKPOINT --engine sglang`."
         yield Code.SCALES_RULED_OUT.finding(message, fix, NAME)
     elif scale_route == "ignored":
-        message = "vLLM's own DeepSeek class drops KV scales under every name, and runs at 1.0."
-        fix = _transformers_route(checkpoint, quantization, launch)
+        message = f"vLLM's class for {decoder.architecture} takes no KV scales, and runs at 1.0."
+        fix = _transformers_route(release, checkpoint, quantization, launch)
         yield Code.SCALES_IGNORED.finding(message, fix, NAME)
     elif quantization.method == "quark":
         message = (
@@ -72,9 +80,14 @@ def caveats(
                 yield Code.ATTENTION_EXCLUDED.finding(message, fix, NAME, layer)
 
 
-def _transformers_route(checkpoint: Checkpoint, quantization: Quantization, launch: Launch) -> str:
-    """vLLM's Transformers backend loads the scales, in formats that give MLA layers parameters."""
-    if not quantization.mla_parameters:
+def _transformers_route(
+    release: Release, checkpoint: Checkpoint, quantization: Quantization, launch: Launch
+) -> str:
+    """vLLM's Transformers backend may load the scales: for MLA, only in some formats."""
+    other = release.transformers_backend.get(checkpoint.decoder.architecture)
+    if not other or not other.takes_scales(None) or launch.values_of("--model-impl"):
+        return MEASURE_AT_ONE
+    if checkpoint.decoder.is_mla and not quantization.mla_parameters:
         return (
             f"{MEASURE_AT_ONE} vLLM's Transformers backend uses the scales, but only "
             "beside unquantised, compressed-tensors or ModelOpt weights."

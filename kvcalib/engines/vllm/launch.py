@@ -1,6 +1,7 @@
 """A launch's flags: checking them, resolving them to dtypes, and spelling the command."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
@@ -8,19 +9,31 @@ from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.command import command_line, hub_commit, model_argument
 from kvcalib.engines.engine import LENGTH_FLAGS, Launch
 from kvcalib.engines.skip import skip_flag
+from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
 
 from .release import NAME, Release
 
+# config/model.py: _FLOAT16_NOT_SUPPORTED_MODELS
+_UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 
-def check_launch(release: Release, launch: Launch) -> None:
-    if launch.kv_cache_dtype is not None and launch.kv_cache_dtype not in release.cache_flags:
+
+def checked_launch(release: Release, launch: Launch) -> Launch:
+    """With the backend's name as vLLM spells it."""
+    caches = ("auto", *release.caches)
+    if launch.kv_cache_dtype not in (None, *caches) and not launch.observing:
         raise OptionError(
-            f"kvcalib cannot judge vLLM with --kv-cache-dtype {launch.kv_cache_dtype}: it models "
-            "the e4m3, e5m2 and 16-bit caches of an H100.",
-            f"Use {', '.join(release.cache_flags)}.",
+            f"vLLM {release.version} has no --kv-cache-dtype {launch.kv_cache_dtype}.",
+            f"Use {', '.join(caches)}.",
         )
-    release.backend(launch.backend)
+    backend = launch.backend and launch.backend.upper().replace("-", "_")
+    if backend not in (None, *release.backends) and not launch.observing:
+        usual = (name for names in release.selectors[launch.gpu].takes.values() for name in names)
+        raise OptionError(
+            f"{launch.backend!r} is not a backend of vLLM {release.version}.",
+            f"Use {', '.join(usual)}.",
+        )
+    return replace(launch, backend=backend)
 
 
 def skip_types(launch: Launch) -> tuple[str, ...]:
@@ -28,27 +41,29 @@ def skip_types(launch: Launch) -> tuple[str, ...]:
 
 
 def model_dtype_of(decoder: Decoder, launch: Launch) -> CacheDtype:
-    """Of --dtype, only the 16-bit types are followed. They decide whether a backend works."""
+    """config/model.py: _resolve_auto_dtype. A float32 checkpoint is served in bfloat16."""
     match launch.values_of("--dtype"):
         case ("bfloat16",):
             return CacheDtype.BFLOAT16
         case ("float16" | "half",):
             return CacheDtype.FLOAT16
-    return auto_model_dtype(decoder)
-
-
-def auto_model_dtype(decoder: Decoder) -> CacheDtype:
-    """config/model.py: _resolve_auto_dtype. A float32 checkpoint is served in bfloat16."""
-    unstable = decoder.model_type in ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
-    keeps_float16 = decoder.dtype == "float16" and not unstable
+        case ("float32" | "float",):
+            return CacheDtype.FLOAT32
+    keeps_float16 = decoder.dtype == "float16" and decoder.model_type not in _UNSTABLE_IN_FLOAT16
     return CacheDtype.FLOAT16 if keeps_float16 else CacheDtype.BFLOAT16
 
 
-def cache_dtype(
-    release: Release, flag: str, auto_is_fp8: bool, model_dtype: CacheDtype
-) -> CacheDtype:
+def check_dtype(decoder: Decoder, model_dtype: CacheDtype) -> None:
+    if model_dtype is CacheDtype.FLOAT16 and decoder.model_type in _UNSTABLE_IN_FLOAT16:
+        reason = f"it refuses to run {decoder.model_type} in float16"
+        raise LoadFailure(reason, "Take --dtype off the launch line.")
+
+
+def cache_dtype(flag: str, auto_is_fp8: bool, model_dtype: CacheDtype) -> CacheDtype:
     """An explicit flag beats the checkpoint (utils/torch_utils.py)."""
-    return release.cache_flags[flag] or (CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype)
+    if flag == "auto":
+        return CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype
+    return CacheDtype.FP8_E4M3 if flag == "fp8" else CacheDtype(flag)
 
 
 def serve_command(checkpoint: Checkpoint, launch: Launch, more: Mapping[str, object]) -> str:

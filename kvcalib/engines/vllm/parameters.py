@@ -23,7 +23,7 @@ def model_dtype_scales(
     """layers/quantization/kv_cache.py. Parameters start at -1, in the model's dtype."""
     loaded = {parameter: _single(scale, model_dtype) for parameter, scale in routed}
     q, k, v = (loaded.get(f"{kind}_scale", -1.0) for kind in "qkv")
-    if not cache.is_fp8 or (k < 0 and v < 0):
+    if not cache.is_quantised or cache.scales_itself or (k < 0 and v < 0):
         k = v = 1.0
     elif not k > 0:
         reason = "k_scale is missing or not positive, which trips an assertion"

@@ -15,7 +15,8 @@ from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matc
 from kvcalib.engines.fixes import CORRECT, RECALIBRATE
 from kvcalib.engines.startup import LoadFailure, json_object
 
-from .release import Release
+from .release import Architecture
+from .source import WITHOUT_SCALES
 
 # modelopt.py: QUANT_ALGOS
 _MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
@@ -34,6 +35,7 @@ class Quantization:
     method: str | None = None
     parameters: Literal["float32", "model-dtype"] | None = None
     auto_is_fp8: bool = False  # what `--kv-cache-dtype auto` gives
+    has_scheme: bool = False  # compressed-tensors declares the cache
     per_head: bool = False
     knows_head_counts: bool = True
     fp8_weights: bool = False  # every linear layer outside `excluded` is built as fp8
@@ -56,13 +58,15 @@ class Quantization:
         return any(self.has_parameters(module) for module in decoder.attention.values())
 
 
-def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
+def read_quantization(checkpoint: Checkpoint, architecture: Architecture) -> Quantization:
     block, on_top = _find_block(checkpoint)
     method = _method(block) if block is not None else ""
     if block is None or not method:
         return Quantization()
     if method == "compressed-tensors":
-        return _compressed_tensors(block, checkpoint.decoder.is_mla)
+        # attention/mla_attention.py does not look at the scheme.
+        is_latent = checkpoint.decoder.is_mla and "expands-latent" not in architecture.traits
+        return _compressed_tensors(block, is_latent or "needs-flag" in architecture.traits)
     if method == "fp8":
         return _fp8(block)
     if method == "quark":
@@ -71,7 +75,7 @@ def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
         found = _modelopt(block, checkpoint.side_config)
         # utils/torch_utils.py: resolve_kv_cache_dtype_string looks at the top level alone.
         return found if on_top else replace(found, auto_is_fp8=False)
-    if method in release.methods_without_scales:
+    if method in WITHOUT_SCALES:
         return Quantization(method, rules_scales_out=True, tested=method in ("awq", "gptq"))
     raise LoadFailure(
         f"it has no built-in loader for quant_method {method!r} that kvcalib knows of",
@@ -110,7 +114,7 @@ def _method(block: Json) -> str:
     return method.lower().replace("compressed_tensors", "compressed-tensors")
 
 
-def _compressed_tensors(block: Json, is_mla: bool) -> Quantization:
+def _compressed_tensors(block: Json, needs_flag: bool) -> Quantization:
     """compressed_tensors/compressed_tensors.py: from_config, validate_kv_cache_scheme."""
     weights = Quantization(
         "compressed-tensors",
@@ -133,7 +137,8 @@ def _compressed_tensors(block: Json, is_mla: bool) -> Quantization:
         raise LoadFailure("kv_cache_scheme must spell out `symmetric: true`")
     return replace(
         weights,
-        auto_is_fp8=not is_mla,  # attention/mla_attention.py does not look at the scheme
+        has_scheme=True,
+        auto_is_fp8=not needs_flag,
         per_head=scheme["strategy"] == "attn_head",
         knows_head_counts="config_groups" in block,
     )

@@ -1,23 +1,48 @@
 """What distinguishes one vLLM release from another: plain tables, which the prediction follows."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvcalib.cache_format import CacheDtype
-from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.engine import check_release
 from kvcalib.engines.startup import Settings
-from kvcalib.errors import OptionError
 from kvcalib.findings import Code, Finding
 
 NAME = "vllm"
 
+Outcome = Literal["holds", "drops", "stops"]
+# What the survey saw of a class, beyond its scales:
+#   hybrid          some layers have no attention
+#   expands-latent  it caches an MLA model's expanded K and V
+#   flat-tower      it cannot load a vision tower under the names that transformers now saves
+#   needs-flag      it does not follow the config's kv_cache_scheme
+#   plain-modelopt  it raises on a ModelOpt config that quantises no weight
+#   own-backend     it picks its backend in a way that the config does not tell
+#   own-windows     the same for its layers' sliding windows
+Trait = Literal[
+    "hybrid",
+    "expands-latent",
+    "flat-tower",
+    "needs-flag",
+    "plain-modelopt",
+    "own-backend",
+    "own-windows",
+]
+
+_V1_WITHOUT_FP8 = (
+    "its V1 engine accepts an fp8 cache that its attention backend cannot read, and answers "
+    "with noise, raising nothing"
+)
+# Versions that misread a sound checkpoint, and how.
+_KNOWN_FAULTS = {"0.7.1": _V1_WITHOUT_FP8, "0.7.2": _V1_WITHOUT_FP8}
+
 
 @dataclass(frozen=True)
 class Architecture:
-    """A model class. `loader` says what it does with a scale that matches no parameter:
+    """A model class. `outcomes` is what its real loader did with each name, in each format.
+
+    For any other name, `loader` says what it does with a scale that matches no parameter:
 
     lenient  drops it if it has the usual name and there is a quantisation config; else raises
     strict   raises
@@ -27,12 +52,28 @@ class Architecture:
 
     loader: Literal["lenient", "strict", "skips", "drops"] = "lenient"
     prefixes: tuple[str, ...] = ()  # names of the decoder's layer list that it treats as equal
-    hybrid: bool = False  # some layers have no attention
     skips_draft: bool = False  # it ignores the tensors of MTP layers
-    modelled: bool = True
-    tested: bool = True  # the differential test has cases of it
     requires: Settings = field(default_factory=dict)
     unnamed_embedding: bool = False  # it builds the embedding under the name "" (llama.py)
+    read: bool = True  # the fields above come from its source, and are not the usual ones
+    confirmed: bool = False  # the survey's predictions for it all equalled the loader's results
+    outcomes: Mapping[str, Mapping[str, Outcome]] = field(default_factory=dict)
+    traits: frozenset[Trait] = frozenset()
+    activation: str = "silu"  # the one that it was surveyed with
+    backend: "Backend | None" = None  # one of its own, which it takes without asking the selector
+
+    @property
+    def modelled(self) -> bool:
+        return self.read or self.confirmed
+
+    def outcome(self, method: str | None, suffix: str) -> Outcome | None:
+        """V's scale fares as K's."""
+        return self.outcomes.get(method or "", {}).get(re.sub(r"\bv_", "k_", suffix))
+
+    def takes_scales(self, method: str | None) -> bool:
+        """Unquantised weights would get compressed-tensors."""
+        seen = self.outcomes.get(method or "compressed-tensors")
+        return "holds" in seen.values() if seen else self.loader != "drops"
 
 
 @dataclass(frozen=True)
@@ -47,56 +88,45 @@ class Rename:
 
 @dataclass(frozen=True)
 class Backend:
-    """An attention backend, and what it does with an fp8 cache."""
+    """What an attention backend does with an fp8 cache, once it is chosen."""
 
     name: str
-    fp8: tuple[CacheDtype, ...]
     fp8_query_in_prefill: bool = False
     fp8_query_in_decode: bool = False
-    head_sizes: tuple[int, ...] = ()  # empty: any from `min_head_size` up
-    min_head_size: int = 0
-    fp8_head_sizes: tuple[int, ...] = ()  # if an fp8 cache narrows the choice
-    sinks: bool = True  # it takes gpt-oss's attention sinks
-    per_head: bool = False  # it takes a scale for each head
-    image_prefix: bool = False  # it can attend both ways among an image's tokens
-    mla: bool = False
+    own_cache: str | None = None  # the format that it turns any quantised cache into
+    lacks_fp8: bool = False  # it is chosen for an fp8 cache, then raises as it is built
     needs_bfloat16: bool = False  # a float16 model raises at its first request
     fails_on_e5m2: bool = False  # it accepts e5m2, then raises at the first request
     scales_16_bit_cache: bool = False  # it applies a layer's scales even to an unquantised cache
-    served: bool = False  # it was run on a GPU, and not only read
+    served: bool = False  # it was run on this GPU, and not only read
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The answers of vLLM's selector on one GPU, in the form that survey/backends.py describes."""
+
+    order: Mapping[str, str]
+    takes: Mapping[str, Mapping[str, Sequence[Sequence[str]]]]
 
 
 @dataclass(frozen=True)
 class Release:
+    """`doubts` has the formats whose configs this release reads otherwise than kvcalib does."""
+
     version: str
     architectures: Mapping[str, Architecture]
-    renames: tuple[Rename, ...]
-    backends: tuple[Backend, ...]  # in the order in which vLLM tries them
-    cache_flags: Mapping[str, CacheDtype | None]  # None leaves the choice to the checkpoint
-    methods_without_scales: frozenset[str]
-    known_faults: Mapping[str, str]  # other versions, and how each misreads a sound checkpoint
-
-    def architecture(self, decoder: Decoder) -> Architecture:
-        """An unlisted class is taken to load as most do or, with MLA, as DeepSeek's does."""
-        loader: Literal["drops", "lenient"] = "drops" if decoder.is_mla else "lenient"
-        guess = Architecture(loader, hybrid=True, skips_draft=True, modelled=False)
-        return self.architectures.get(decoder.architecture, guess)
-
-    def backend(self, name: str | None) -> Backend | None:
-        """The backend that --backend names, if it is given."""
-        if name is None:
-            return None
-        known = {backend.name: backend for backend in self.backends}
-        if (backend := known.get(name.upper().replace("-", "_"))) is None:
-            raise OptionError(
-                f"{name!r} is not a vLLM backend that kvcalib models.", f"Use {', '.join(known)}."
-            )
-        return backend
+    transformers_backend: Mapping[str, Architecture]
+    selectors: Mapping[str, Selector]
+    backends: Sequence[str]
+    caches: Sequence[str]
+    doubles_on_rocm: Sequence[str]  # the formats whose scales it adapts to e4m3fnuz
+    doubts: Sequence[str]
+    is_read: bool  # its source was read, and not only surveyed
 
     def check_version(self, version: str) -> Iterator[Finding]:
         """What to say when this release stands in for `version`."""
         number = re.match(r"v?(\d+\.\d+\.\d+)", version)
-        if number and (fault := self.known_faults.get(number[1])):
+        if number and (fault := _KNOWN_FAULTS.get(number[1])):
             message = f"vLLM {version} has a known fault: {fault}."
             yield Code.KNOWN_ENGINE_FAULT.finding(message, f"Use vLLM {self.version}.", NAME)
         else:

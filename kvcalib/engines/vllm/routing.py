@@ -7,32 +7,51 @@ from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.startup import LoadFailure
 
 from .quantization import Quantization
-from .release import Architecture, Release, Rename
+from .release import Architecture
+from .source import RENAMES
 
 _PARAMETER = re.compile(r"attn\.([qkv]_scale|[qkv]_zero_point|prob_scale)")
 _USUAL_NAME = re.compile(r"(attn\.)?[qkv]_(scale|zero_point)")
 
 
 def route_scales(
-    release: Release, checkpoint: Checkpoint, quantization: Quantization
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
 ) -> dict[int, list[tuple[str, StoredScale]]]:
     """For each layer, the tensors that load and their parameters. Later ones overwrite earlier."""
     decoder = checkpoint.decoder
-    architecture = release.architecture(decoder)
     routed: dict[int, list[tuple[str, StoredScale]]] = {layer: [] for layer in decoder.attention}
     for scale in _in_loading_order(checkpoint):
         is_draft = scale.module in decoder.draft or scale.module.startswith("mtp.")
         if is_draft and architecture.skips_draft:
             continue
-        suffix = _renamed(scale, quantization, release.renames)
         known = _is_attention(scale, decoder, architecture)
-        loadable = known and architecture.loader != "drops"
-        parameter = _parameter(suffix, scale, quantization) if loadable else None
+        outcome = architecture.outcome(quantization.method, scale.suffix)
+        if outcome and known and quantization.has_parameters(scale.module):
+            parameter = f"{scale.role}_scale" if outcome == "holds" else None
+            is_dropped = outcome == "drops"
+        else:
+            suffix = _renamed(scale, quantization)
+            loadable = known and architecture.takes_scales(quantization.method)
+            parameter = _parameter(suffix, scale, quantization) if loadable else None
+            is_dropped = _is_dropped(suffix, scale, known, quantization, architecture)
         if parameter:
             routed[scale.layer].append((parameter, scale))
-        elif not _is_dropped(suffix, scale, known, quantization, architecture):
-            raise _unexpected(scale, known, quantization)
+        elif not is_dropped:
+            raise _unexpected(scale, known, quantization, architecture)
     return routed
+
+
+def is_surveyed(
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
+) -> bool:
+    """Whether the real loader was given every name that this checkpoint has."""
+    decoder = checkpoint.decoder
+    return all(
+        _is_attention(scale, decoder, architecture)
+        and architecture.outcome(quantization.method, scale.suffix)
+        for scale in checkpoint.scales
+        if not decoder.is_draft(scale)
+    )
 
 
 def _in_loading_order(checkpoint: Checkpoint) -> list[StoredScale]:
@@ -46,11 +65,11 @@ def _in_loading_order(checkpoint: Checkpoint) -> list[StoredScale]:
     return sorted((scale for scale in checkpoint.scales if scale.file in listed), key=order)
 
 
-def _renamed(scale: StoredScale, quantization: Quantization, renames: tuple[Rename, ...]) -> str:
+def _renamed(scale: StoredScale, quantization: Quantization) -> str:
     if quantization.method is None:
         return scale.suffix
     leaf = scale.module.rpartition(".")[2]
-    for rule in renames:
+    for rule in RENAMES:
         applies = not rule.modules or leaf in rule.modules
         applies &= not rule.methods or quantization.method in rule.methods
         if applies and (match := re.fullmatch(rule.pattern, scale.suffix)):
@@ -89,7 +108,7 @@ def _is_dropped(
     models/utils.py: AutoWeightsLoader ignores an unexpected name only by its last part. It passes
     everything under `model.` to the class's own loader, if there is one.
     """
-    own_loader = scale.module.startswith("model.")
+    own_loader = known or scale.module.startswith("model.")
     if architecture.loader == "skips":
         return own_loader and not re.search(r"[qkv]_proj", suffix)
     if architecture.loader == "drops":  # model_loader/weight_utils.py: maybe_remap_kv_scale_name
@@ -99,7 +118,12 @@ def _is_dropped(
     return known and bool(_USUAL_NAME.fullmatch(suffix))
 
 
-def _unexpected(scale: StoredScale, known: bool, quantization: Quantization) -> LoadFailure:
+def _unexpected(
+    scale: StoredScale, known: bool, quantization: Quantization, architecture: Architecture
+) -> LoadFailure:
+    if architecture.loader != "drops" and not architecture.takes_scales(quantization.method):
+        fix = "Serve it without scales. `kvcalib verify SOURCE` measures whether 1.0 is safe."
+        return LoadFailure("its class for this model has no place for KV scales", fix)
     if not known:
         return LoadFailure(f"{scale.tensor.name} belongs to none of its attention layers")
     if quantization.method is None:

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import text_config
+from kvcalib.checkpoint.formats import modelopt, quantization_config
 from kvcalib.checkpoint.projections import FUSED_IN_TURN, OUTPUT, PACKED, K, Q, V
 from kvcalib.engines.config_groups import matches
 from kvcalib.engines.fixes import DEFAULT_CACHE, REPAIR
-from kvcalib.engines.startup import LoadFailure, check_heads, check_settings
+from kvcalib.engines.startup import LoadFailure, check_heads, check_settings, json_object
 from kvcalib.findings import Code, Finding
 
 from .quantization import Quantization
@@ -27,6 +29,12 @@ def check_buildable(
     """config/model.py: verify_with_parallel_config; each model class's __init__."""
     check_heads(checkpoint.decoder, tp)
     check_settings(checkpoint, architecture.requires)
+    if (
+        "plain-modelopt" in architecture.traits
+        and quantization.method == "modelopt"
+        and modelopt.is_kv_only(checkpoint)
+    ):
+        raise LoadFailure("this class raises on a ModelOpt config that quantises no weight")
     if architecture.unnamed_embedding:
         _check_unnamed_embedding(checkpoint, quantization)
     modules = (module for _, module in _projections(checkpoint))
@@ -34,11 +42,44 @@ def check_buildable(
         raise LoadFailure("the weights are quantised, but it recognises no quantisation config")
 
 
-def needs_text_only(checkpoint: Checkpoint) -> bool:
-    """models/gemma3_mm.py expects `vision_tower.vision_model.`, which transformers 5.27 omits."""
+def packing_fault(checkpoint: Checkpoint, quantization: Quantization) -> str | None:
+    """auto_awq.py and auto_gptq.py: what they raise on. Older releases took more."""
+    block = quantization_config(checkpoint.config) or {}
+    if quantization.method == "awq" and block.get("bits", block.get("w_bit")) != 4:
+        return "it takes AWQ weights of 4 bits only"
+    if quantization.method != "gptq":
+        return None
+    if block.get("bits") not in (4, 8) or not block.get("sym"):
+        return "it takes only symmetric GPTQ weights of 4 or 8 bits"
+    dynamic = json_object(block.get("dynamic") or {}, "dynamic")
+    for settings in (block, *(block | own for own in dynamic.values() if isinstance(own, dict))):
+        if settings.get("desc_act") and settings.get("group_size") != -1:
+            return "it no longer takes GPTQ weights with desc_act"
+    return None
+
+
+def activation_of(checkpoint: Checkpoint) -> str | None:
+    keys = ("hidden_activation", "hidden_act", "activation_function")
+    return next(
+        (str(name) for key in keys if (name := text_config(checkpoint.config).get(key))), None
+    )
+
+
+def building_guesses(
+    checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
+) -> Iterator[str]:
+    """What stops some of the classes that were read may stop one that was only surveyed."""
+    if (activation := activation_of(checkpoint)) not in (None, architecture.activation):
+        yield f"that this class runs with the activation {activation!r:.40}"
+    if any(matches(target, "") for target in quantization.targets):
+        yield "that this class takes a target that matches the empty name"
+
+
+def needs_text_only(checkpoint: Checkpoint, architecture: Architecture) -> bool:
+    """Some classes expect `vision_tower.vision_model.`, which transformers 5.27 omits."""
     flat = "vision_tower.embeddings.patch_embedding.weight"
-    is_gemma3 = checkpoint.decoder.architecture == "Gemma3ForConditionalGeneration"
-    return is_gemma3 and (flat in checkpoint.weights or f"model.{flat}" in checkpoint.weights)
+    is_flat = flat in checkpoint.weights or f"model.{flat}" in checkpoint.weights
+    return is_flat and "flat-tower" in architecture.traits
 
 
 def check_vision_tower(own_command: bool) -> Finding:
@@ -54,7 +95,7 @@ def check_weights(
     checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
 ) -> Iterator[Finding]:
     decoder = checkpoint.decoder
-    if not architecture.hybrid and len(decoder.attention) < decoder.num_layers:
+    if "hybrid" not in architecture.traits and len(decoder.attention) < decoder.num_layers:
         message = (
             f"The config has {decoder.num_layers} layers, and the listed shards hold attention "
             f"weights for {len(decoder.attention)}."

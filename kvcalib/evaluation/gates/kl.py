@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvcalib.findings import Code, Finding
-from kvcalib.results import KindQuality, PositionQuality, Quality
+from kvcalib.results import KindQuality, Observation, PositionQuality, Quality
 
 from .fixes import Fixes
 
@@ -15,12 +15,15 @@ def judge_kl(quality: Quality, fixes: Fixes, *, layers_pass: bool) -> Iterator[F
     above = f"nats a token, above the limit of {limit:g}."
     fix = fixes.high_kl if layers_pass else "Fix the layer errors first."
 
-    if quality.kl_weights is not None and not quality.kl_weights <= limit:
+    def weights_cost(opening: str, kl: float) -> Finding:
         message = (
-            f"With a 16-bit cache, the KL from the reference is already {quality.kl_weights:.3g} "
-            f"{above} That is the weights' cost, not the cache's."
+            f"{opening} a 16-bit cache, the KL from the reference is already {kl:.3g} {above} "
+            "That is the weights' cost, not the cache's."
         )
-        yield Code.HIGH_WEIGHTS_KL.finding(message, fixes.high_weights_kl)
+        return Code.HIGH_WEIGHTS_KL.finding(message, fixes.high_weights_kl)
+
+    if quality.kl_weights is not None and not quality.kl_weights <= limit:
+        yield weights_cost("With", quality.kl_weights)
         if quality.kl_cache is not None and not quality.kl_cache <= limit:
             message = f"The fp8 cache by itself has a KL of {quality.kl_cache:.3g} {above}"
             yield Code.HIGH_KL.finding(message, fix)
@@ -32,14 +35,23 @@ def judge_kl(quality: Quality, fixes: Fixes, *, layers_pass: bool) -> Iterator[F
             if not kl <= limit:
                 yield code.finding(f"In {phase}, the KL is {kl:.3g} {above}", fix)
     else:
-        for band in quality.bad_positions:
-            where = f"At positions {band.start:,} to {band.end - 1:,}"
-            yield Code.HIGH_POSITION_KL.finding(f"{where}, {_figure(band)} {above}", fix)
-        for kind in quality.bad_kinds:
-            yield Code.HIGH_KIND_KL.finding(f"On {kind.kind}, {_figure(kind)} {above}", fix)
+        for code, where, part in bad_parts(quality):
+            if part.kl_weights is not None and not part.kl_weights <= limit:
+                yield weights_cost(f"{where}, with", part.kl_weights)
+            else:
+                yield code.finding(f"{where}, {both_phases(part)} {above}", fix)
 
 
-def _figure(part: PositionQuality | KindQuality) -> str:
+def bad_parts(
+    quality: Quality | Observation,
+) -> Iterator[tuple[Code, str, PositionQuality | KindQuality]]:
+    for band in quality.bad_positions:
+        yield Code.HIGH_POSITION_KL, f"At positions {band.start:,} to {band.end - 1:,}", band
+    for kind in quality.bad_kinds:
+        yield Code.HIGH_KIND_KL, f"On {kind.kind}", kind
+
+
+def both_phases(part: PositionQuality | KindQuality) -> str:
     if part.kl_decode <= part.kl:
         return f"the KL is {part.kl:.3g}"
     return f"the KL is {part.kl:.3g} in prefill and, in decode, {part.kl_decode:.3g}"

@@ -3,7 +3,8 @@
     DIR/bin/python load.py < JOBS
 
 Each line of JOBS is a JSON list: the arguments of one `sglang serve`. Each line printed is a JSON
-object: `loads`, `error`, `kv_cache_dtype`, and for every rank `scales`, [K, V] by layer.
+object: `loads`, `error`, `kv_cache_dtype`, and for every rank `scales`, [K, V] by layer. The job
+"every-model" makes it import all of its model files, and answers with their `architectures`.
 
 SGLang's own code parses the arguments and configs, builds the model, reads the shards, renames and
 loads every tensor, post-processes the scales, reads --quantization-param-path and picks the cache
@@ -52,6 +53,7 @@ def load_rank(arguments, rank):
         is_dflash=False,
         speculative_draft_attention_backend=None,
     )
+    reads_file = hasattr(model, "load_kv_cache_scales")
     names = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
     scales = {
         # Not `layer_id`, which in a layer that shares a cache is its source's.
@@ -62,10 +64,23 @@ def load_rank(arguments, rank):
         # An MLA layer has a second module, for prefill; the cache is written through attn_mqa.
         if isinstance(module, RadixAttention) and not name.endswith("attn_mha")
     }
-    return names.get(dtype, str(dtype).removeprefix("torch.")), scales
+    return names.get(dtype, str(dtype).removeprefix("torch.")), scales, reads_file
+
+
+def every_model():
+    from sglang.srt.models import registry
+
+    os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ""
+    registry.import_model_classes.cache_clear()
+    classes = registry.import_model_classes("sglang.srt.models")
+    registry.ModelRegistry.models.update(classes)
+    generative = (name for name in classes if re.search("CausalLM|Generation|LMHeadModel", name))
+    return {"architectures": sorted(generative)}
 
 
 def run(parser, job):
+    if job == "every-model":
+        return every_model()
     arguments = parser.parse_args([*job, "--device", "cpu", "--disable-radix-cache"])
     try:
         ranks = [load_rank(arguments, rank) for rank in range(arguments.tp_size)]
@@ -74,8 +89,9 @@ def run(parser, job):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
         return {"loads": False, "error": f"{type(error).__name__}: {error} [{place}]"}
-    dtypes, scales = zip(*ranks, strict=True)
-    return {"loads": True, "error": None, "kv_cache_dtype": dtypes[0], "scales": scales}
+    dtypes, scales, reads_file = zip(*ranks, strict=True)
+    found = {"kv_cache_dtype": dtypes[0], "scales": scales, "reads_file": reads_file[0]}
+    return {"loads": True, "error": None} | found
 
 
 def main():

@@ -1,0 +1,9 @@
+"""The heads that the fused kernels take. The reference takes any."""
+
+MAX_HEAD_DIM = 512
+MAX_BEYOND_V = 256  # of K's channels, which decode multiplies apart
+
+
+def takes_heads(k_width: int, v_width: int) -> bool:
+    is_even = k_width % 2 == v_width % 2 == 0
+    return is_even and v_width <= MAX_HEAD_DIM and 0 <= k_width - v_width <= MAX_BEYOND_V

@@ -1,0 +1,121 @@
+"""vLLM's start-up, step by step, as far as it gets."""
+
+from dataclasses import replace
+
+from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.fixes import DEFAULT_CACHE
+from kvcalib.engines.startup import LoadFailure
+from kvcalib.findings import Finding
+from kvcalib.scales import LayerScales
+
+from .backends import Choice
+from .launch import cache_dtype, check_dtype, model_dtype_of, skip_types
+from .loading import architecture_of, load_scales
+from .needs import needs_of, windowed_layers
+from .quantization import Quantization, read_quantization
+from .release import NAME, Backend, Release
+from .weights import (
+    check_buildable,
+    check_vision_tower,
+    check_weights,
+    needs_text_only,
+    packing_fault,
+)
+
+
+class Start:
+    """After `run`, each attribute holds what vLLM had settled when it started or raised.
+
+    If the launch names no cache, the command is kvcalib's own, and gets the flags that an fp8 cache
+    needs: some in `launch`, and the rest in `added`.
+    """
+
+    def __init__(self, release: Release, checkpoint: Checkpoint, launch: Launch) -> None:
+        self.release, self.checkpoint, self.launch = release, checkpoint, launch
+        self.architecture = architecture_of(release, checkpoint, launch)
+        self.is_own_command = launch.kv_cache_dtype is None
+        self.added: dict[str, object] = {}
+        by_type = windowed_layers(checkpoint) if "sliding_window" in skip_types(launch) else []
+        self.skipped = {*launch.skip_layers, *by_type}
+        self.model_dtype = model_dtype_of(checkpoint.decoder, launch)
+        self.cache = cache_dtype(launch.kv_cache_dtype or "fp8", False, self.model_dtype)
+        self.text_only = launch.values_of("--language-model-only") is not None
+        self.flat_tower = needs_text_only(checkpoint, self.architecture)
+        needs = needs_of(checkpoint, self.architecture, self.text_only or self.flat_tower)
+        self.choice = Choice(launch.gpu, release.selectors[launch.gpu], needs)
+        self.quantization = Quantization()
+        self.backend: Backend | None = None
+        self.layers: tuple[LayerScales, ...] = ()
+        self.findings: list[Finding] = []
+
+    def run(self) -> None:
+        try:
+            self._read_config()
+            self._build_model()
+            self.backend = self._choose_backend()
+            self._adapt_to(self.backend)
+            self._load_weights(self.backend)
+        except LoadFailure as failure:
+            self.findings.append(failure.finding(NAME))
+
+    def _read_config(self) -> None:
+        self.quantization = read_quantization(self.checkpoint, self.architecture)
+        self.findings += check_weights(self.checkpoint, self.quantization, self.architecture)
+        auto_is_fp8 = self.quantization.auto_is_fp8 or bool(self.architecture.backend)
+        if self.is_own_command and not auto_is_fp8:
+            self.launch = replace(self.launch, kv_cache_dtype="fp8")
+        flag = self.launch.kv_cache_dtype or "auto"
+        self.cache = cache_dtype(flag, auto_is_fp8, self.model_dtype)
+        if self.skipped >= self.checkpoint.decoder.attention.keys():
+            self.cache, self.skipped = self.model_dtype, set()
+        check_dtype(self.checkpoint.decoder, self.model_dtype)
+
+    def _build_model(self) -> None:
+        check_buildable(self.checkpoint, self.quantization, self.architecture, self.launch.tp)
+        if (fault := packing_fault(self.checkpoint, self.quantization)) and self.release.is_read:
+            raise LoadFailure(fault, "Quantise the weights again, or serve with another engine.")
+        if self.flat_tower:
+            self.findings.append(check_vision_tower(self.is_own_command or self.text_only))
+            self.added["--language-model-only"] = not self.text_only
+
+    def _choose_backend(self) -> Backend:
+        launch, needs = self.launch, self.choice.needs
+        if own := self.architecture.backend:
+            if launch.backend not in (None, own.name):
+                return Backend(str(launch.backend))
+            if not self.cache.startswith("fp8"):
+                raise LoadFailure(f"{own.name} takes only an fp8 cache", DEFAULT_CACHE)
+            return own
+        more = {
+            "per_head": self.quantization.per_head,
+            "float32": self.model_dtype is CacheDtype.FLOAT32,
+        }
+        needs = replace(
+            needs,
+            features=needs.features | {name for name, needed in more.items() if needed},
+            cache=self.cache,
+            float16=self.model_dtype is CacheDtype.FLOAT16 and not self.is_own_command,
+            flag=launch.kv_cache_dtype,
+        )
+        self.choice = replace(self.choice, needs=needs)
+        if self.is_own_command and needs.alibi and launch.gpu == "h100":  # its own choice raises
+            self.launch = replace(launch, backend=launch.backend or "TRITON_ATTN")
+        return self.choice.select(self.launch.backend)
+
+    def _adapt_to(self, backend: Backend) -> None:
+        if backend.own_cache and self.cache.is_fp8:
+            self.cache = CacheDtype(backend.own_cache)
+        is_float16 = self.model_dtype is CacheDtype.FLOAT16
+        if self.is_own_command and is_float16 and backend.needs_bfloat16:
+            self.added["--dtype"] = self.model_dtype = CacheDtype.BFLOAT16
+        self.findings += self.choice.check_first_request(backend)
+
+    def _load_weights(self, backend: Backend) -> None:
+        layers, dtype, tp = self.checkpoint.decoder.attention, self.model_dtype, self.launch.tp
+        caches = {n: dtype if n in self.skipped else self.cache for n in layers}
+        model = self.checkpoint, self.architecture, self.quantization
+        self.layers = load_scales(*model, tp, dtype, caches)
+        in_16_bits = (s for s in self.layers if not caches[s.layer].is_quantised)
+        self.findings += self.choice.check_16_bit_layers(backend, in_16_bits)

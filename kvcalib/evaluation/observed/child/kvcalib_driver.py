@@ -1,0 +1,137 @@
+"""Start vLLM through its `LLM` class, and score rows of tokens.
+
+It reads job.json and job.npz in its own folder. There it leaves started.json and scores.npz, or
+failed.json. Once its input closes, for whatever reason, its whole process group is killed.
+"""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).parent
+_DECODES_AT_ONCE = 16  # with their prefixes cached, all start in one batch, and then all decode
+# These would reach beyond this machine's loopback, and have no bearing on the cache.
+_LOCAL_ONLY = {
+    "nnodes": 1,
+    "node_rank": 0,
+    "master_addr": "127.0.0.1",
+    "data_parallel_size": 1,
+    "data_parallel_size_local": None,
+    "data_parallel_address": None,
+    "data_parallel_rank": None,
+    "data_parallel_start_rank": None,
+    "distributed_executor_backend": None,
+    "otlp_traces_endpoint": None,
+    "collect_detailed_traces": None,
+    "kv_events_config": None,
+    "kv_transfer_config": None,
+    "ec_transfer_config": None,
+}
+
+
+def watch_parent() -> None:
+    """In a process of its own, which acts even if this one hangs inside a kernel."""
+    if os.fork() == 0:
+        sys.stdin.buffer.read()
+        shutil.rmtree(FOLDER, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+
+def leave(name: str, document: object) -> None:
+    (FOLDER / "draft").write_text(json.dumps(document))
+    (FOLDER / "draft").rename(FOLDER / name)
+
+
+def engine_args(vllm: Any, base: Any, job: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The launch as vLLM's own parser reads it, and the flags that are then left out."""
+    others: list[str] = []
+
+    class Parser(base):  # type: ignore[misc]
+        def parse_known_args(self, *args: Any, **named: Any) -> tuple[Any, list[str]]:
+            known, rest = super().parse_known_args(*args, **named)
+            others.extend(word.partition("=")[0] for word in rest if word.startswith("--"))
+            return known, []
+
+        def error(self, message: str) -> None:
+            raise ValueError(message)
+
+    parsed = vllm.EngineArgs.add_cli_args(Parser()).parse_args(job["flags"])
+    if getattr(parsed, "speculative_config", None):  # it rules out logit_bias
+        parsed.speculative_config, others = None, [*others, "--speculative-config"]
+    vars(parsed).update(_LOCAL_ONLY | job["settings"])  # a release passes over those that it lacks
+    parsed.worker_extension_cls, parsed.disable_log_stats = "kvcalib_worker.Reader", True
+    return vllm.EngineArgs.from_cli_args(parsed), others
+
+
+def score(vllm: Any, llm: Any, listed: int) -> None:
+    import numpy as np
+
+    job = np.load(FOLDER / "job.npz")
+    rows = [row.tolist() for row in np.split(job["ids"], job["lengths"].cumsum()[:-1])]
+
+    def generate(prompts: list[list[int]], each: list[dict[str, Any]]) -> Any:
+        usual = {"temperature": 0, "logprobs": listed, "ignore_eos": True, "detokenize": False}
+        options = [vllm.SamplingParams(**usual, **own) for own in each]
+        return llm.generate([{"prompt_token_ids": p} for p in prompts], options, use_tqdm=False)
+
+    def likeliest(steps: list[Any]) -> Any:
+        """[steps, listed, 2]: ids and log-probabilities."""
+        pairs = ([(token, entry.logprob) for token, entry in step.items()] for step in steps)
+        top = [sorted(step, key=lambda pair: -pair[1])[:listed] for step in pairs]
+        return np.array(top, dtype=np.float32).reshape(len(steps), listed, 2)
+
+    prefill, following = [], []
+    for row in rows:
+        (reply,) = generate([row], [{"max_tokens": 1, "prompt_logprobs": listed}])
+        steps = list(reply.prompt_logprobs)[1:]
+        prefill.append(likeliest([*steps, reply.outputs[0].logprobs[0]]))
+        following += [step[token].logprob for step, token in zip(steps, row[1:], strict=True)]
+    # The first new token is forced to be the text's own, so the second is a decode step on it.
+    # allowed_token_ids would be the plainer way, but 0.24 at times masks the allowed token too.
+    decode, places = [], job["decoded"].tolist()
+    for start in range(0, len(places), _DECODES_AT_ONCE):
+        some = places[start : start + _DECODES_AT_ONCE]
+        forced = [{"max_tokens": 2, "logit_bias": {rows[row][at]: 100}} for row, at in some]
+        replies = generate([rows[row][:at] for row, at in some], forced)
+        if [reply.outputs[0].token_ids[0] for reply in replies] != [rows[r][at] for r, at in some]:
+            raise RuntimeError("it does not choose a token whose logit_bias is 100")
+        decode += [reply.outputs[0].logprobs[1] for reply in replies]
+    scores = {"prefill": np.concatenate(prefill), "decode": likeliest(decode)}
+    np.savez(FOLDER / "draft.npz", following=np.array(following), **scores)
+    (FOLDER / "draft.npz").rename(FOLDER / "scores.npz")
+
+
+def main() -> None:
+    watch_parent()
+    job, stage, version = json.loads((FOLDER / "job.json").read_text()), "import", None
+    try:
+        import vllm
+
+        stage, version = "read", vllm.__version__
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        start, _ = vllm.LLM.from_engine_args, vllm.LLM.collective_rpc
+        stage = "start"
+        args, others = engine_args(vllm, FlexibleArgumentParser, job)
+        llm = start(args)
+        stage = "read"
+        ranks = llm.collective_rpc("kvcalib_read")
+        if job["is_reference"]:
+            llm.collective_rpc("kvcalib_clear_scales")
+        leave("started.json", {"version": version, "ranks": ranks, "other_flags": others})
+        stage = "score"
+        score(vllm, llm, job["listed"])
+    except BaseException as error:
+        traceback.print_exc()
+        sys.stderr.flush()
+        cause = f"{type(error).__name__}: {error}"
+        leave("failed.json", {"stage": stage, "version": version, "cause": cause})
+
+
+if __name__ == "__main__":
+    main()

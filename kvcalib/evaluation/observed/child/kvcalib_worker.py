@@ -1,0 +1,57 @@
+"""What runs in each of vLLM's workers, as its --worker-extension-cls.
+
+vLLM has no public way to ask a layer for its scales, so this alone reads its private attributes.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_init_process_group = torch.distributed.init_process_group
+
+
+def _meeting_in_a_file(*args: Any, **named: Any) -> None:
+    """torch's TCP store listens on every interface, whichever address it is given."""
+    if str(named.get("init_method")).startswith("tcp://"):
+        named["init_method"] = Path(__file__).with_name("store").as_uri()
+    _init_process_group(*args, **named)
+
+
+torch.distributed.init_process_group = _meeting_in_a_file
+
+
+def _attention_layers(worker: Any) -> dict[str, Any]:
+    layers = worker.vllm_config.compilation_config.static_forward_context
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if hasattr(layer, "_k_scale") and getattr(layer, "attn_type", "decoder") == "decoder"
+    }
+
+
+class Reader:
+    def kvcalib_read(self: Any) -> dict[str, Any]:
+        from vllm.platforms import current_platform
+
+        layers = {
+            name: {kind: getattr(layer, f"_{kind}_scale").flatten().tolist() for kind in "qkv"}
+            | {"backend": layer.get_attn_backend().get_name(), "cache": layer.kv_cache_dtype}
+            for name, layer in _attention_layers(self).items()
+        }
+        model = self.vllm_config.model_config
+        return {
+            "layers": layers,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "max_length": model.max_model_len,
+            "gpu": current_platform.get_device_name(),
+            "fnuz": current_platform.is_fp8_fnuz(),
+        }
+
+    @torch.inference_mode()
+    def kvcalib_clear_scales(self) -> None:
+        """FlashInfer applies a checkpoint's scales even to a 16-bit cache, and serves noise."""
+        for layer in _attention_layers(self).values():
+            for kind in "qkv":
+                getattr(layer, f"_{kind}_scale").data.fill_(1.0)
+                setattr(layer, f"_{kind}_scale_float", 1.0)

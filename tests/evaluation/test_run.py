@@ -1,0 +1,227 @@
+"""`verify --run`, against a stand-in for vLLM that fails in each of the ways that an engine can."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import kvcalib
+from kvcalib.commands import verify_model
+from kvcalib.errors import EngineError, OptionError, UnsupportedError
+from kvcalib.evaluation.observed.divergence import LISTED, estimated_kl
+from kvcalib.report.document import render_page
+from tests.support.runs import calibrated, codes, enough_rows, finding, layers_with
+
+STAND_IN = Path(__file__).parents[1] / "support/stand_in"
+
+
+class Stage:
+    def __init__(self, folder, checkpoint):
+        self.checkpoint, self.notes = checkpoint, folder / "notes.jsonl"
+        self.data, self.python = enough_rows(folder / "rows.jsonl"), folder / "python"
+
+    def engine(self, **faults):
+        settings = json.dumps(faults | {"notes": str(self.notes)})
+        variables = f"STAND_IN='{settings}' PYTHONPATH='{STAND_IN}'"
+        self.python.write_text(f'#!/bin/sh\n{variables} exec {sys.executable} "$@"\n')
+        self.python.chmod(0o755)
+        return self
+
+    def verify(self, checkpoint=None, **options):
+        usual = {"run": True, "engine_python": self.python, "data": self.data, "device": "cpu"}
+        return kvcalib.verify(checkpoint or self.checkpoint, **usual | options)
+
+    @property
+    def starts(self):
+        return list(map(json.loads, self.notes.read_text().splitlines()))
+
+    def survivors(self):
+        def runs(pid):
+            state = subprocess.run(["cat", f"/proc/{pid}/stat"], capture_output=True, check=False)
+            return state.stdout.rpartition(b") ")[2][:1] not in (b"", b"Z")
+
+        pids = [pid for start in self.starts for pid in start["pids"]]
+        wait_for(lambda: not any(map(runs, pids)), 10)
+        return list(filter(runs, pids))
+
+
+def wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def stage(tmp_path, sound, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return Stage(tmp_path, sound)
+
+
+def test_a_sound_launch_is_observed_on_a_release_and_a_gpu_that_are_not_modelled(stage, tmp_path):
+    line = ["--hf-token", "secret", "--port", "1", "--otlp-traces-endpoint", "example.invalid"]
+    result = stage.engine(version="0.99.0", gpu="NVIDIA X1", meet=True).verify(engine_args=line)
+    assert result.ok and result.confirmed and not codes(result, "warning")
+    document = result.to_json()
+    engine, seen = document["engines"]["vllm"], document["observation"]
+    assert (engine["observed"], engine["version"], engine["gpu"]) == (True, "0.99.0", "NVIDIA X1")
+    assert 0 < seen["kl"] == pytest.approx(seen["kl_decode"], rel=0.1) and result.quality.kl > 0
+    assert seen["layers"][1] == {"layer": 1, "backend": "FLASH_ATTN", "kv_cache_dtype": "fp8_e4m3"}
+    assert "secret" not in json.dumps(document) and "In the engine" in render_page(result, "model")
+
+    launch, reference = stage.starts
+    assert (launch["args"]["hf_token"], launch["args"]["otlp_traces_endpoint"]) == ("secret", None)
+    assert reference["args"]["kv_cache_dtype"] == "bfloat16"
+    environment = launch["environment"]
+    assert (environment["VLLM_HOST_IP"], environment["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
+    assert not stage.survivors() and not list(tmp_path.glob("kvcalib-run-*"))
+
+
+@pytest.mark.parametrize(
+    ("faults", "where"),
+    [
+        ({"noisy": ["prefill"]}, "In prefill"),
+        ({"noisy": ["decode"]}, "In decode"),
+        ({"noisy": ["prefill", "decode"], "after": 252}, "At positions 252 to 259"),
+    ],
+    ids=str,
+)
+def test_an_engine_that_answers_badly_fails_with_sound_scales(stage, faults, where):
+    result = stage.engine(**faults).verify()
+    assert codes(result) == {"engine-kl"}
+    assert finding(result, "engine-kl").message.startswith(where)
+
+
+def test_an_engine_that_loses_more_than_fp8_explains_is_a_warning(stage):
+    result = stage.engine(noisy=["decode"], noise=0.45).verify()
+    assert result.ok and codes(result, "warning") == {"engine-loses-more"}
+
+
+def test_an_engine_that_gives_noise_with_any_cache_fails(stage):
+    assert codes(stage.engine(sharpness=4).verify()) == {"nonsense-model"}
+
+
+def test_scales_that_the_engine_drops_are_reported_against_the_file_and_the_prediction(stage):
+    result = stage.engine(drops=True).verify()
+    assert layers_with(result, "scale-dropped") == {0, 1}
+    assert "layers 0-1 have other scales" in finding(result, "prediction-differs").message
+
+
+def test_ranks_slices_of_per_head_scales_are_joined(stage, tiny_llama, tmp_path):
+    per_head = calibrated(tiny_llama, tmp_path / "heads", granularity="head", max_length=400)
+    result = stage.engine().verify(per_head, tp=2, skip_layer=[0])
+    predicted = kvcalib.verify(per_head, static=True, tp=2, skip_layer=[0]).engines["vllm"]
+    assert result.engines["vllm"].layers == predicted.layers and len(predicted.layers) == 1
+    assert "prediction-differs" not in {each.code for each in result.findings}
+
+
+def test_a_model_and_a_cache_that_kvcalib_cannot_run_are_judged(stage, monkeypatch):
+    def refuse(*_):
+        raise UnsupportedError("It has ALiBi.")
+
+    monkeypatch.setattr(verify_model.Job, "open", refuse)
+    for cache in ("fp8", "int8_per_token_head", "int2_of_a_later_release"):
+        result = stage.engine().verify(kv_cache_dtype=cache)
+        assert result.ok and result.confirmed and result.observation and not result.quality
+    assert not stage.engine(noisy=["prefill"]).verify(kv_cache_dtype="int8_per_token_head").ok
+    with pytest.raises(UnsupportedError) as refusal:
+        kvcalib.verify(stage.checkpoint, device="cpu")
+    assert "--run" in refusal.value.fix
+
+
+def test_what_was_not_observed_stays_a_doubt(stage):
+    options = {"engine": "vllm==0.24.0", "gpu": "b200", "engine_args": ["--no-such-flag"]}
+    result = stage.engine(layers=[1]).verify(**options)
+    for doubt, subject in zip(
+        result.doubts, ("layers 0", "--no-such", "0.24", "B200"), strict=True
+    ):
+        assert subject in doubt
+
+
+@pytest.mark.parametrize(
+    ("faults", "options", "cause"),
+    [
+        ({"start": "raise"}, {}, "does not start: ValueError: No valid attention backend"),
+        ({"start": "worker"}, {}, "does not start: MemoryError: rank 1 is full"),
+        ({"start": "crash"}, {}, "does not start: its process ended with status -11"),
+        ({"start": "hang"}, {"engine_timeout": 3}, "does not start: --engine-timeout of 3 s"),
+        ({"score": "raise"}, {}, "does not score the text: ValueError"),
+        ({"ignores_bias": True}, {}, "does not choose a token whose logit_bias"),
+        ({}, {"engine_args": ["--max-num-seqs", "many"]}, "invalid int value: 'many'"),
+    ],
+    ids=str,
+)
+def test_an_engine_that_fails_is_a_finding_with_its_own_error(stage, faults, options, cause):
+    result = stage.engine(**faults).verify(**options)
+    failure, engine = finding(result, "engine-failure"), result.engines["vllm"]
+    assert cause in failure.message and not result.ok and engine.observed and not engine.loads
+    assert Path(failure.fix.removeprefix("Its log is ").removesuffix(".")).is_file()
+    assert not stage.notes.exists() or not stage.survivors()
+
+
+@pytest.mark.parametrize(
+    ("faults", "options", "cause"),
+    [
+        ({}, {"engine_python": "no-such-python"}, "cannot be run"),
+        ({}, {"engine_python": sys.executable}, "cannot import vLLM"),
+        ({"interface": "other", "version": "0.5.0"}, {}, "cannot read vLLM 0.5.0"),
+        ({"layers": []}, {}, "shows no attention layer"),
+        ({"reference": "raise"}, {}, "The launch works, but"),
+        ({"length": 100}, {}, "vLLM takes 100 tokens"),
+        ({}, {"engine": "sglang"}, "no other engine"),
+        ({}, {"static": True}, "takes no --run"),
+        ({}, {"run": False}, "--engine-python is for"),
+    ],
+    ids=str,
+)
+def test_an_engine_that_cannot_be_observed_gives_no_verdict(stage, faults, options, cause):
+    with pytest.raises((EngineError, OptionError), match=cause) as raised:
+        stage.engine(**faults).verify(**options)
+    assert raised.value.code in ("engine-unusable", "bad-option")
+
+
+def test_rows_leave_room_for_the_answer(stage):
+    result = stage.engine().verify(engine_args=["--max-model-len", "200"])
+    assert result.ok and result.observation.longest_position == 199
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_no_process_or_file_outlives_kvcalib(stage, tmp_path, how):
+    flags = ["--run", "--engine-python", stage.engine(start="hang").python, "--data", stage.data]
+    command = [sys.executable, "-m", "kvcalib", "verify", stage.checkpoint, *flags]
+    with subprocess.Popen(
+        command,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        wait_for(lambda: stage.notes.exists() and stage.notes.read_text().endswith("\n"), 120)
+        assert list(tmp_path.glob("kvcalib-run-*"))
+        process.send_signal(how)
+    assert not stage.survivors() and not list(tmp_path.glob("kvcalib-run-*"))
+
+
+def listed(logprobs):
+    top = logprobs.topk(LISTED)
+    return torch.stack([top.indices.float(), top.values], 2)
+
+
+@pytest.mark.parametrize("slope", [0.9, 1.3, 2.0])
+@pytest.mark.parametrize("noise", [0.05, 0.2])
+def test_the_kl_from_listed_tokens_is_close_to_the_whole_one(slope, noise):
+    zipf = -slope * torch.arange(1, 5001).log()
+    shifts = torch.randn(500, 5000, generator=torch.Generator().manual_seed(0))
+    p, q = zipf.expand(500, -1).log_softmax(1), (zipf + noise * shifts).log_softmax(1)
+    exact = (p.exp() * (p - q)).sum(1).mean()
+    assert estimated_kl(listed(p), listed(q)).mean() == pytest.approx(float(exact), rel=0.08)
+
+
+def test_lists_with_nothing_in_common_or_with_nan_never_pass():
+    p = (-1.3 * torch.arange(1, 5001).log())[None].log_softmax(1)
+    assert estimated_kl(listed(p), listed(p)) == 0
+    assert estimated_kl(listed(p), listed(p.flip(1))) > 1
+    assert estimated_kl(listed(p), listed(p * torch.nan)).isnan()

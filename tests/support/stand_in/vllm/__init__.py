@@ -1,0 +1,139 @@
+"""The little of vLLM's interface that `verify --run` uses, with faults that a test can switch on.
+
+STAND_IN holds them, as a JSON object. The scales come from the checkpoint, and the answers are
+seeded noise. benchmarks/observed.py runs the real engine.
+"""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace as Thing
+
+import numpy as np
+
+FAULTS = json.loads(os.environ["STAND_IN"])
+__version__ = FAULTS.get("version", "0.35.0")
+SamplingParams = Thing
+VOCABULARY = 264
+
+
+def note(**facts):
+    with Path(FAULTS["notes"]).open("a") as file:
+        print(json.dumps(facts), file=file)
+
+
+class EngineArgs:
+    @staticmethod
+    def add_cli_args(parser):
+        parser.add_argument("--kv-cache-dtype", default="auto")
+        parser.add_argument("--kv-cache-dtype-skip-layers", nargs="+", default=[])
+        parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
+        parser.add_argument("--max-model-len", type=int, default=FAULTS.get("length", 512))
+        parser.add_argument("--max-num-seqs", type=int)
+        for flag in ("--model", "--hf-token", "--attention-backend", "--otlp-traces-endpoint"):
+            parser.add_argument(flag)
+        return parser
+
+    @staticmethod
+    def from_cli_args(parsed):
+        return parsed
+
+
+class LLM:
+    @staticmethod
+    def from_engine_args(args):
+        llm = LLM()
+        llm.args, llm.is_reference = args, args.kv_cache_dtype == "bfloat16"
+        worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        note(pids=[os.getpid(), worker.pid], args=vars(args), environment=dict(os.environ))
+        llm.fault("reference" if llm.is_reference else "start")
+        return llm
+
+    def fault(self, stage):
+        match FAULTS.get(stage):
+            case "raise":
+                raise ValueError("No valid attention backend found")
+            case "worker":
+                print("(Worker_TP1 pid=7) ERROR 01-01 [executor.py:9] MemoryError: rank 1 is full")
+                raise RuntimeError("WorkerProc initialization failed")
+            case "crash":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            case "hang":
+                time.sleep(600)
+
+    def collective_rpc(self, method):
+        module, name = self.args.worker_extension_cls.split(".")
+        reader, size = getattr(import_module(module), name), self.args.tensor_parallel_size
+        if FAULTS.get("meet") and method == "kvcalib_read":
+            self.meet()
+        model = Thing(dtype="torch.bfloat16", max_model_len=self.args.max_model_len)
+        layers = (Thing(static_forward_context=self.layers(rank, size)) for rank in range(size))
+        configs = (Thing(compilation_config=each, model_config=model) for each in layers)
+        return [getattr(reader, method)(Thing(vllm_config=config)) for config in configs]
+
+    def meet(self):
+        """As older releases do. The port stays free only if the store is not a TCP one."""
+        import torch
+
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+            torch.distributed.init_process_group("gloo", init_method=address, rank=0, world_size=1)
+
+    def layers(self, rank, size):
+        import torch
+        from safetensors.torch import load_file
+
+        shard = Path(self.args.model, "model-kv-scales.safetensors")
+        stored = load_file(shard) if shard.exists() and not FAULTS.get("drops") else {}
+        backend = Thing(get_name=lambda: self.args.attention_backend or "FLASH_ATTN")
+        layers = {}
+        for number in FAULTS.get("layers", (0, 1)):
+            module = f"model.layers.{number}.self_attn"
+            cache = self.args.kv_cache_dtype.replace("auto", "fp8")
+            skipped = str(number) in self.args.kv_cache_dtype_skip_layers
+            layer = Thing(kv_cache_dtype="auto" if skipped else cache)
+            layer.get_attn_backend = lambda: backend
+            for kind in "qkv":
+                scale = stored.get(f"{module}.{kind}_scale", torch.ones(1)).flatten()
+                if len(scale) > 1:
+                    scale = scale.view(2, -1).amax(1).chunk(size)[rank]
+                setattr(layer, f"_{kind}_scale", scale)
+            layers[f"{module}.attn"] = layer
+        return layers
+
+    def step(self, tokens, phase, listed, wanted=0):
+        random = np.random.default_rng([len(tokens), tokens[-1]])
+        logits, noise = random.normal(size=(2, VOCABULARY))
+        if not self.is_reference:
+            faulty = phase in FAULTS.get("noisy", ()) and len(tokens) > FAULTS.get("after", 0)
+            logits += noise * (FAULTS.get("noise", 3) if faulty else 0.02)
+        logits *= FAULTS.get("sharpness", 0.5)
+        logprobs = logits - np.logaddexp.reduce(logits)
+        return {int(n): Thing(logprob=logprobs[n]) for n in [wanted, *np.argsort(-logits)[:listed]]}
+
+    def generate(self, prompts, options, use_tqdm):
+        self.fault("score")
+        replies = []
+        for prompt, own in zip(prompts, options, strict=True):
+            row, listed = prompt["prompt_token_ids"], own.logprobs
+            assert len(row) + own.max_tokens <= self.args.max_model_len
+            new = [self.step(row, "prefill", listed)]
+            chosen = [0] if FAULTS.get("ignores_bias") else list(getattr(own, "logit_bias", [0]))
+            if own.max_tokens == 2:
+                new.append(self.step(row + chosen, "decode", listed))
+            asked = range(1, len(row) if hasattr(own, "prompt_logprobs") else 0)
+            read = [None, *(self.step(row[:n], "prefill", listed, row[n]) for n in asked)]
+            replies.append(
+                Thing(prompt_logprobs=read, outputs=[Thing(logprobs=new, token_ids=chosen)])
+            )
+        return replies
+
+
+if FAULTS.get("interface") == "other":
+    del LLM.collective_rpc
