@@ -27,6 +27,7 @@ JOBS = {
     "amax": ("8b", None, 512, 2048),
     "verify-131072": ("8b", None, 1, 131072),
     "default": ("8b", None, 512, 2048),
+    "fit": ("8b", None, 512, 2048),
     "peer-tuned": ("8b", None, 512, 2048),
     "peer-default": ("8b", None, 512, 2048),
     "70b": ("70b-fp8", None, 128, 2048),
@@ -52,7 +53,7 @@ def run_job(name: str, scratch: Path, peer_path: str | None) -> dict[str, Any]:
         command = (*KVCALIB, "verify", calibrated, "--data", data, "--max-length", length, "--json")
     else:
         shutil.rmtree(output, ignore_errors=True)
-        flags = AMAX_ONLY if name.startswith("amax") else ()
+        flags = AMAX_ONLY if name.startswith("amax") else ("--fit",) * (name == "fit")
         command = (*KVCALIB, "calibrate", model, "-o", output, "--data", data, "--json", *flags)
     figures = measure_process(command, scratch / "logs" / name, env)
     written = 0 if name.startswith("verify") else bytes_written(model, output)

@@ -58,6 +58,7 @@ def make_problem(
     heads: int = 4,
     kv_heads: int = 2,
     head_dim: int = 64,
+    v_head_dim: int | None = None,
     page: int = 16,
     order: str = "HND",
     per_head: bool = False,
@@ -67,6 +68,7 @@ def make_problem(
 ) -> Problem:
     """Q and K are drawn from N(0, 1) and V from N(1, 1), whose mean exposes a drifting sum."""
     queries = list(lengths if queries is None else queries)
+    v_head_dim = v_head_dim or head_dim
     random = torch.Generator(device).manual_seed(seed)
 
     def normal(*shape: int) -> Tensor:
@@ -81,11 +83,13 @@ def make_problem(
     every_slot = (table[..., None].long() * page + torch.arange(page, device=device)).flatten(1)
     slots = torch.cat([row[:length] for row, length in zip(every_slot, lengths, strict=True)])
     axes = (kv_heads, page) if order == "HND" else (page, kv_heads)
-    cache = torch.full((blocks, *axes, 2 * head_dim), 0x7F, dtype=torch.uint8, device=device)
+    cache = torch.full(
+        (blocks, *axes, head_dim + v_head_dim), 0x7F, dtype=torch.uint8, device=device
+    )
     return Problem(
         normal(sum(queries), heads, head_dim),
         normal(sum(lengths), kv_heads, head_dim),
-        normal(sum(lengths), kv_heads, head_dim) + 1,
+        normal(sum(lengths), kv_heads, v_head_dim) + 1,
         (cache if order == "HND" else cache.transpose(1, 2)).view(cache_dtype),
         table,
         slots,

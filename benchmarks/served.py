@@ -6,6 +6,7 @@ The error is half the mean squared difference in prompt log-probabilities, in th
 estimates the KL. Calibration is on the built-in corpus, and the texts are from outside the project.
 Prompts go in chunks, so that attention reads the cache. Outputs that SCRATCH holds are used again.
 The source on Triton, with a 16-bit cache too, shows what bfloat16's own noise adds to every row.
+`recall` is the long rows again with passages quoted from earlier in them, and scores the quotes.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import transformers
 from numpy.typing import NDArray
 
 import kvcalib
+from kvcalib.data.quotes import with_quotes
 
 from .servers import Served, serving
 from .table import write_csv
@@ -52,13 +54,15 @@ def log_probabilities(server: Served, texts: Texts) -> dict[tuple[int, str], NDA
 
 
 def errors(
-    ours: dict[Any, NDArray[Any]], truth: dict[Any, NDArray[Any]]
+    ours: dict[Any, NDArray[Any]], truth: dict[Any, NDArray[Any]], quoted: NDArray[np.bool_]
 ) -> Iterator[dict[str, Any]]:
     """For each length: over all, by text, and by band of positions."""
     squares = {key: 500 * (ours[key] - truth[key]) ** 2 for key in truth}
     for length in dict.fromkeys(length for length, _ in squares):
         parts = {kind: values for (own, kind), values in squares.items() if own == length}
-        whole = np.concatenate(list(parts.values()))
+        whole = np.concatenate([values for kind, values in parts.items() if kind != "recall"])
+        if "recall" in parts:
+            parts["recall"] = parts["recall"][quoted[:, 1:]]
         bands = {f"{a}-{b}": whole[:, a:b] for a, b in pairwise(_BANDS) if a < length}
         for part, values in ({"all": whole} | parts | bands).items():
             yield {"length": length, "part": part, "error": round(float(values.mean()), 2)}
@@ -95,6 +99,10 @@ def main() -> None:
         for kind, text in outside_texts().items()
         if length <= context
     }
+    longest, random = max(texts)[0], np.random.default_rng(0)
+    plain = np.array([row for kind in outside_texts() for row in texts[longest, kind][:2]])
+    quoting = np.array([with_quotes(row, random) for row in plain])
+    texts[longest, "recall"] = quoting.tolist()
     commands = {name: f"{command} {_FLAGS}" for name, command in commands.items()}
     with (
         serving(commands, options.setup, options.scratch) as servers,
@@ -103,7 +111,9 @@ def main() -> None:
         jobs = {name: pool.submit(log_probabilities, s, texts) for name, s in servers.items()}
         truth = jobs.pop(SOURCE).result()
         table = [
-            {"scales": n} | row for n, job in jobs.items() for row in errors(job.result(), truth)
+            {"scales": name} | row
+            for name, job in jobs.items()
+            for row in errors(job.result(), truth, quoting != plain)
         ]
     for row in table:
         print(*row.values(), sep="\t")

@@ -13,18 +13,10 @@ from typing import Any
 
 import httpx
 
+from kvcalib.evaluation.observed.process import LOCAL_ONLY
+
 _SHARING = "--host 127.0.0.1 --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 600000000"
 _START_SECONDS = 300
-# Left alone, vLLM reports its usage, and finds and listens on the host's outer address.
-_LOCAL_ONLY = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
 
 
 @dataclass(frozen=True)
@@ -68,7 +60,7 @@ def serving(commands: Mapping[str, str], setup: str, logs: Path) -> Iterator[dic
                 ["sh", "-c", script],
                 stdout=log,
                 stderr=log,
-                env=os.environ | _LOCAL_ONLY,
+                env=os.environ | LOCAL_ONLY | {"HF_HUB_OFFLINE": "1"},
                 start_new_session=True,
             )
             stack.callback(_stop, process)
