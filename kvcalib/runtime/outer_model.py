@@ -64,21 +64,24 @@ class OuterModel:
     def __init__(self, model: Any, layers: Sequence[nn.Module], device: torch.device) -> None:
         """Needs the outer weights installed."""
         self._model, self._layers = model, layers
-        ids = torch.zeros(1, 2, dtype=torch.long, device=device)
-        # Layers return a tensor or a tuple, and the wrong guess can fail in any way.
+        ids = torch.zeros(1, 3, dtype=torch.long, device=device)
+        self._count_outputs(ids[:, :2])
+        two, three = (self.enter(ids[:, :n])[0].shape for n in (2, 3))
+        self._tokens_axis = next(n for n, size in enumerate(two) if size != three[n])
+
+    def _count_outputs(self, ids: Tensor) -> None:
+        """Layers return a tensor or a tuple, and the wrong guess can fail in any way."""
         failures: list[Exception] = []
         for self._outputs in range(1, _MOST_OUTPUTS + 1):
             try:
                 self._check_chain(ids)
-                two, three = (self.enter(ids.new_zeros(1, n))[0].shape for n in (2, 3))
-                self._tokens_axis = next(n for n, size in enumerate(two) if size != three[n])
                 return
             except Exception as error:
                 failures.append(error)
         if not any(isinstance(error, _NotChained) for error in failures):
             raise failures[0]
         raise UnsupportedError(
-            f"{type(model).__name__} does more between its decoder layers than pass their "
+            f"{type(self._model).__name__} does more between its decoder layers than pass their "
             "outputs on, so it cannot be run a layer at a time.",
             STATIC_ONLY,
         )

@@ -81,18 +81,20 @@ def test_padding_never_counts(tiny_llama, tmp_path, monkeypatch):
     expected = written_scales(calibrated(tiny_llama, tmp_path / "plain", data=data))
     enter = forward.OuterModel.enter
     weight = load_file(tiny_llama / "model.safetensors")["model.layers.0.self_attn.v_proj.weight"]
+    padded = []
 
-    def loud_padding(outer, ids, positions):
-        hidden, calls = enter(outer, ids, positions)
-        assert hidden.shape[:2] == (2, 10)
-        # The direction that drives the first V channel hardest.
-        hidden[1, 8:] = weight[0]
+    def loud_padding(outer, ids, *positions):
+        hidden, calls = enter(outer, ids, *positions)
+        if ids.shape == (2, 10):
+            hidden[1, 8:] = weight[0]  # the direction that drives the first V channel hardest
+            padded.append(ids)
         return hidden, calls
 
     monkeypatch.setattr(forward.OuterModel, "enter", loud_padding)
     assert_same_scales(
         written_scales(calibrated(tiny_llama, tmp_path / "loud", data=data)), expected
     )
+    assert padded
 
 
 @pytest.mark.parametrize("method", ["amax", "search"])
@@ -229,10 +231,10 @@ def test_running_out_of_memory_lowers_the_batch_or_advises(
     expected = written_scales(calibrated(tiny_llama, tmp_path / "roomy", samples=12))
     call = forward.LayerCall.__call__
 
-    def cramped(self, layer, hidden):
-        if hidden.shape[0] * hidden.shape[1] > most_tokens:
+    def cramped(self, layer, before):
+        if before[0].shape[:2].numel() > most_tokens:
             raise torch.OutOfMemoryError("out of memory")
-        return call(self, layer, hidden)
+        return call(self, layer, before)
 
     monkeypatch.setattr(forward.LayerCall, "__call__", cramped)
     if most_tokens:

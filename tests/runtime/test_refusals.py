@@ -254,6 +254,18 @@ def test_layers_may_return_tuples_but_not_pass_state_through_them(own_model, ref
     assert "between its" in str(refusal(source, UnsupportedError, trust_remote_code=True))
 
 
+def test_a_failure_at_some_lengths_is_not_blamed_on_the_layers(sound, refusal, monkeypatch):
+    forward = transformers.LlamaModel.forward
+
+    def even_only(self, input_ids, **kwargs):
+        if input_ids.shape[1] % 2:
+            raise ValueError("an odd length")
+        return forward(self, input_ids, **kwargs)
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", even_only)
+    assert "an odd length" in str(refusal(sound["llama3"], UnsupportedError))
+
+
 def test_a_latent_that_is_not_plainly_expanded_is_refused(refusal, tmp_path, monkeypatch):
     source = save_family(tmp_path / "source", FAMILIES["deepseek_v3"])
     attend = transformers.AttentionInterface._global_mapping["kvcalib"]
