@@ -341,7 +341,7 @@ def test_a_vision_tower_is_never_loaded(name, case):
 
 def test_rope_that_switches_with_length_follows_a_batchs_longest_row(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 18}
-    rope |= {"short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * 64, "long_factor": [8.0] * 64, "factor": 4.0}
     source = save_family(tmp_path, FAMILIES["llama3"], rope_parameters=rope)
     long, model = list(range(20)), load_stock(source)
     short = runner_logits(source, [long, long[:17]])[20:]

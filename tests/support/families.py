@@ -39,6 +39,11 @@ class Family:
     rename: tuple[str, str] | None = None
 
 
+def heads(size, group):
+    """A published head size, and query heads to a KV head. Two KV heads show a mix-up."""
+    return {"head_dim": size, "num_attention_heads": 2 * group, "num_key_value_heads": 2}
+
+
 ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
@@ -47,7 +52,9 @@ _LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3_ROPE |= {"original_max_position_embeddings": 32}
 _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0}
 _YARN |= {"original_max_position_embeddings": 32, "beta_fast": 32.0, "beta_slow": 1.0}
+_MROPE = {"rope_type": "default", "mrope_section": [16, 24, 24]}
 _LLAMA4 = _LOCAL_EXPERTS | {
+    **heads(128, 5),
     "num_experts_per_tok": 1,
     "num_hidden_layers": 3,
     "intermediate_size_mlp": 64,
@@ -56,8 +63,9 @@ _LLAMA4 = _LOCAL_EXPERTS | {
     "floor_scale": 8,
     "rope_parameters": _LLAMA3_ROPE,
 }
-_GEMMA = ALTERNATING | {"query_pre_attn_scalar": 48}
+_GEMMA = heads(256, 2) | ALTERNATING | {"query_pre_attn_scalar": 48}
 _SHARING = {
+    **heads(256, 4),
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
     "sliding_window": WINDOW,
@@ -66,7 +74,7 @@ _SHARING = {
     "hidden_size_per_layer_input": 16,
     "final_logit_softcapping": 3.0,
 }
-_GEMMA4 = _SHARING | {"global_head_dim": 64, "pad_token_id": 0}
+_GEMMA4 = _SHARING | {"global_head_dim": 512, "pad_token_id": 0}
 _SHARED = {"layers": (0, 1, 2, 3), "kv_sharing": {2: 0, 3: 1}}
 _DEEPSEEK = {
     "num_hidden_layers": 3,
@@ -74,8 +82,8 @@ _DEEPSEEK = {
     "head_dim": 64,
     "kv_lora_rank": 512,
     "q_lora_rank": 32,
-    "qk_nope_head_dim": 32,
-    "v_head_dim": 32,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
@@ -91,10 +99,11 @@ _LLAMA4_VISION = _VISION | {"intermediate_size": 128, "vision_output_dim": 32}
 _LLAMA4_VISION |= {"projector_input_dim": 32, "projector_output_dim": 32}
 _QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 _QWEN_VISION |= {"out_hidden_size": 128, "fullatt_block_indexes": [0]}
+_QWEN_WIDTH = {"hidden_size": 14 * 128, "initializer_range": 0.015}  # it ignores `head_dim`
 _PREFIXED = "language_model.model.layers.{}.self_attn"
 
 FAMILIES = {
-    "llama3": Family("llama", {"rope_parameters": _LLAMA3_ROPE}),
+    "llama3": Family("llama", heads(128, 4) | {"rope_parameters": _LLAMA3_ROPE}),
     "llama4": Family("llama4_text", _LLAMA4 | {"interleave_moe_layer_step": 2}, layers=(0, 1, 2)),
     "llama4_multimodal": Family(
         "llama4_text",
@@ -103,20 +112,21 @@ FAMILIES = {
         layers=(0, 1, 2),
         wrapper={"model_type": "llama4", "vision_config": _LLAMA4_VISION},
     ),
-    "qwen2": Family("qwen2", {"tie_word_embeddings": True}),
-    "qwen3": Family("qwen3"),
-    "qwen3_moe": Family("qwen3_moe", EXPERTS),
+    "qwen2": Family("qwen2", heads(128, 7) | {"tie_word_embeddings": True}),
+    "qwen3": Family("qwen3", heads(128, 4)),
+    "qwen3_moe": Family("qwen3_moe", heads(128, 8) | EXPERTS),
     "qwen3_next": Family(
         "qwen3_next",
-        EXPERTS
+        heads(256, 8)
+        | EXPERTS
         | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 32}
         | {"layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
         | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
         layers=(2,),
     ),
-    "mistral": Family("mistral", {"sliding_window": WINDOW}),
-    "mixtral": Family("mixtral", _LOCAL_EXPERTS),
+    "mistral": Family("mistral", heads(128, 4) | {"sliding_window": WINDOW}),
+    "mixtral": Family("mixtral", heads(128, 4) | _LOCAL_EXPERTS),
     "gemma2": Family(
         "gemma2", _GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}
     ),
@@ -141,14 +151,18 @@ FAMILIES = {
         wrapper={"model_type": "gemma4", "vision_config": _VISION | {"num_key_value_heads": 2}},
         **_SHARED,
     ),
-    "phi3": Family("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 0.75}),
-    "gpt_oss": Family("gpt_oss", _LOCAL_EXPERTS | ALTERNATING | {"rope_parameters": _YARN}),
+    "phi3": Family(
+        "phi3", heads(128, 3) | {"sliding_window": WINDOW, "partial_rotary_factor": 0.75}
+    ),
+    "gpt_oss": Family(
+        "gpt_oss", heads(64, 8) | _LOCAL_EXPERTS | ALTERNATING | {"rope_parameters": _YARN}
+    ),
     "deepseek_v3": Family("deepseek_v3", _DEEPSEEK, layers=(0, 1, 2)),
-    "gpt2": Family("gpt2", module="transformer.h.{}.attn"),
-    "gpt2_bare": Family("gpt2", module="h.{}.attn", rename=("transformer.", "")),
+    "gpt2": Family("gpt2", {"n_head": 2}, module="transformer.h.{}.attn"),
+    "gpt2_bare": Family("gpt2", {"n_head": 2}, module="h.{}.attn", rename=("transformer.", "")),
     "qwen2_5_vl": Family(
         "qwen2_5_vl_text",
-        {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
+        heads(128, 7) | _QWEN_WIDTH | {"rope_parameters": _MROPE},
         wrapper={"model_type": "qwen2_5_vl", "vision_config": _QWEN_VISION},
     ),
 }
@@ -165,6 +179,7 @@ def save_family(folder, family, dtype=torch.float32, **overrides):
         torch.manual_seed(0)
         model = _auto_class(config).from_config(config, dtype=dtype)
         enliven(model)
+        _soften(model)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     if family.rename:
@@ -249,6 +264,14 @@ def enliven(model):
             tensor.uniform_(1, 3)
         elif tensor.is_floating_point() and tensor.min() == tensor.max():
             tensor.add_(torch.randn(tensor.shape) * (0.2 if tensor.ndim == 1 else 0.05))
+
+
+@torch.no_grad()
+def _soften(model):
+    """Gemma 3n and 4 leave the scores unscaled, so a fresh Q norm would attend to one key alone."""
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.mul_(module.head_dim**-0.5)
 
 
 def _rename(tensors, old, new):

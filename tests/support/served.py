@@ -1,13 +1,13 @@
 """Models that people serve: their heads and their layout on disk, with everything else shrunk."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from safetensors.torch import load_file
 
 from survey.build import rename_as_published
-from tests.support.families import ALTERNATING, EXPERTS, FAMILIES, Family, save_family
+from tests.support.families import ALTERNATING, EXPERTS, FAMILIES, Family, heads, save_family
 from tests.support.quantise import MXFP4, quantise
 
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -19,8 +19,8 @@ _MLA |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _DEEPSEEK = _MLA | _ROUTED | {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}
 _INDEXER = {"index_n_heads": 2, "index_head_dim": 128, "index_topk": 16}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-_DELTA = _HYBRID | {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-_GEMMA4 = ALTERNATING | {"head_dim": 256, "global_head_dim": 512, "pad_token_id": 0}
+_DELTA = _HYBRID | heads(256, 8) | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_GEMMA4 = ALTERNATING | heads(256, 2) | {"global_head_dim": 512, "pad_token_id": 0}
 _GEMMA4 |= {"vocab_size_per_layer_input": 264, "hidden_size_per_layer_input": 0}
 _GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 _GEMMA4_MOE |= {"moe_intermediate_size": 32, "attention_k_eq_v": True}
@@ -47,10 +47,6 @@ def _wrapped(model_type, settings, wrapper, **vision):
     return Family(model_type, settings, wrapper=outer)
 
 
-def _with(name, **settings):
-    return replace(FAMILIES[name], settings=FAMILIES[name].settings | settings)
-
-
 SERVED = {
     "minicpm3": Served(
         Family(
@@ -63,7 +59,9 @@ SERVED = {
     "lfm2-moe": Served(
         Family(
             "lfm2_moe",
-            EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+            heads(64, 4)
+            | EXPERTS
+            | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
         )
     ),
     "kimi-k2.5": Served(
@@ -71,7 +69,7 @@ SERVED = {
     ),
     "kimi-k2": Served(Family("deepseek_v3", _DEEPSEEK), "fp8-block", config=_OWN_CODE),
     "llama4-scout": Served(
-        _with("llama4_multimodal", head_dim=128),
+        FAMILIES["llama4_multimodal"],
         "ct-fp8-channel",
         r"^language_model.*feed_forward",
         apart=True,
@@ -83,7 +81,7 @@ SERVED = {
         apart=True,
     ),
     "devstral": Served(
-        _wrapped("ministral3", {"head_dim": 128}, "mistral3", head_dim=16),
+        _wrapped("ministral3", heads(128, 4), "mistral3", head_dim=16),
         "fp8-mistral",
         "language_model",
     ),
@@ -91,13 +89,14 @@ SERVED = {
         Family(
             "nemotron_h",
             _ROUTED
-            | {"layers_block_type": ["mamba", "attention", "moe"], "head_dim": 128}
+            | heads(128, 16)
+            | {"layers_block_type": ["mamba", "attention", "moe"]}
             | {"mamba_num_heads": 4, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 32}
             | {"moe_shared_expert_intermediate_size": 32},
         )
     ),
     "mimo-v2-flash": Served(
-        Family("mimo_v2_flash", _ROUTED | ALTERNATING | {"head_dim": 192, "v_head_dim": 128}),
+        Family("mimo_v2_flash", _ROUTED | ALTERNATING | heads(192, 16) | {"v_head_dim": 128}),
         "fp8-block",
     ),
     "gemma4": Served(Family("gemma4_text", _GEMMA4)),
@@ -111,9 +110,9 @@ SERVED = {
         )
     ),
     "qwen4": Served(Family("qwen4_exp_text", _DELTA | EXPERTS | _QWEN4)),
-    "gpt-oss": Served(_with("gpt_oss", head_dim=64), MXFP4),
-    "qwen3-awq": Served(_with("qwen3", head_dim=128), "awq"),
-    "qwen3-gptq": Served(_with("qwen3", head_dim=128), "gptq"),
+    "gpt-oss": Served(FAMILIES["gpt_oss"], MXFP4),
+    "qwen3-awq": Served(FAMILIES["qwen3"], "awq"),
+    "qwen3-gptq": Served(FAMILIES["qwen3"], "gptq"),
     "glm-5": Served(Family("glm_moe_dsa", _DEEPSEEK | _INDEXER)),
     "deepseek-v3.2": Served(Family("deepseek_v32", _DEEPSEEK | _INDEXER)),
     "deepseek-v4": Served(
@@ -128,7 +127,7 @@ SERVED = {
     "qwen3.5": Served(
         _wrapped("qwen3_5_text", _DELTA, "qwen3_5", depth=1, num_heads=2, out_hidden_size=128)
     ),
-    "gemma3-multimodal": Served(_with("gemma3_multimodal", head_dim=256)),
+    "gemma3-multimodal": Served(FAMILIES["gemma3_multimodal"]),
 }
 
 
