@@ -17,10 +17,12 @@ from torch.utils._pytree import tree_leaves
 from kvcalib.errors import UnsupportedError
 
 from .mask import STATIC_ONLY
+from .meta_model import output_head
 
 # A layer's outputs: its hidden states, then whatever else it hands on, such as an indexer's choice.
 Outputs = tuple[Any, ...]
 _MOST_OUTPUTS = 3
+_LAST_SEED = 2
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class LayerCall:
 
 
 class _Entered(Exception):
-    """Ends the model's forward once the last layer's arguments are known."""
+    """Ends the model's forward once what was asked of it is known."""
 
 
 class _NotChained(Exception):
@@ -82,7 +84,7 @@ class OuterModel:
             raise failures[0]
         raise UnsupportedError(
             f"{type(self._model).__name__} does more between its decoder layers than pass their "
-            "outputs on, so it cannot be run a layer at a time.",
+            "outputs on, each once and in order, so it cannot be run a layer at a time.",
             STATIC_ONLY,
         )
 
@@ -118,34 +120,45 @@ class OuterModel:
         return self._forward(ids, lambda *_: hidden).logits[0]  # type: ignore[no-any-return]
 
     def _check_chain(self, ids: Tensor) -> None:
-        """Each layer returns noise, which must arrive intact, and whose effect must end there."""
-
-        def arguments(seed: int) -> list[Tensor]:
-            noise = torch.Generator().manual_seed(seed)
-            outputs: list[Tensor] = []
-            seen: list[Tensor] = []
-
-            def probe(index: int, hidden_states: Tensor, call: LayerCall) -> Tensor:
-                intact = not outputs or (
-                    isinstance(hidden_states, Tensor) and hidden_states.equal(outputs[-1])
-                )
-                if index != len(outputs) or not intact:
-                    raise _NotChained
-                leaves = tree_leaves((call.args, call.kwargs))
-                seen.extend(x for x in leaves if isinstance(x, Tensor))
-                if index + 1 == len(self._layers):
-                    raise _Entered
-                outputs.append(torch.rand(hidden_states.shape, generator=noise).to(hidden_states))
-                return outputs[-1].clone()
-
-            with suppress(_Entered):
-                self._forward(ids, probe)
+        """A layer's output must reach the next layer alone, and the head only the last one's."""
+        arguments, ending = self._probe(ids, seed=0)
+        other_arguments, _ = self._probe(ids, seed=1)
+        _, other_ending = self._probe(ids + 1, seed=1)
+        for one, other in zip([*arguments, ending], [*other_arguments, other_ending], strict=True):
+            if not one.allclose(other, rtol=0, atol=0, equal_nan=True):
                 raise _NotChained
-            return seen
 
-        for first, second in zip(arguments(0), arguments(1), strict=True):
-            if not first.allclose(second, rtol=0, atol=0, equal_nan=True):
+    def _probe(self, ids: Tensor, seed: int) -> tuple[list[Tensor], Tensor]:
+        """The layers' other arguments and the head's input, when each layer returns noise.
+
+        Each layer must be called once, in order, and the noise must arrive intact. The last
+        layer's is the same under every seed.
+        """
+        noise = torch.Generator().manual_seed(seed)
+        outputs: list[Tensor] = []
+        seen: list[Tensor] = []
+
+        def layer(index: int, hidden_states: Tensor, call: LayerCall) -> Tensor:
+            intact = not outputs or (
+                isinstance(hidden_states, Tensor) and hidden_states.equal(outputs[-1])
+            )
+            if index != len(outputs) or not intact:
                 raise _NotChained
+            seen.extend(x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, Tensor))
+            if index + 1 == len(self._layers):
+                noise.manual_seed(_LAST_SEED)
+            outputs.append(torch.rand(hidden_states.shape, generator=noise).to(hidden_states))
+            return outputs[-1].clone()
+
+        def head(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            seen.append(inputs[0])
+            raise _Entered  # its weights may not be installed
+
+        with output_head(self._model).register_forward_pre_hook(head), suppress(_Entered):
+            seen.append(self._forward(ids, layer).logits)
+        if len(outputs) < len(self._layers):
+            raise _NotChained
+        return seen[:-1], seen[-1]
 
     def _forward(self, ids: Tensor, stub: Callable[..., Tensor], **inputs: Any) -> Any:
         before: Outputs = ()

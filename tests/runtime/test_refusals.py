@@ -123,6 +123,18 @@ ODD_CODE = {
     "two-calls": (_BEFORE, "attend(self, q, k, v, attention_mask, scaling=1.0)", "2 times"),
     "rescaled": (_BETWEEN, "hidden = hidden * 1.5", "between its decoder layers"),
     "rescaled-in-place": (_BETWEEN, "hidden *= 1.5", "between its decoder layers"),
+    "looped": ("in self.layers:", "in [*self.layers] * 2:", "each once"),
+    "embeddings-reach-the-head": (
+        "self.norm(hidden)",
+        "self.norm(hidden + self.embed_tokens(input_ids))",
+        "between its decoder layers",
+    ),
+    "first-layer-reaches-the-head": (
+        f"{_BETWEEN}\n        return llama.BaseModelOutputWithPast(self.norm(hidden))",
+        "first = hidden if layer is self.layers[0] else first\n"
+        "        return llama.BaseModelOutputWithPast(self.norm(hidden + first))",
+        "between its decoder layers",
+    ),
     "state-in-arguments": (
         _BETWEEN,
         "rope = tuple(x * hidden.mean() for x in rope)",
