@@ -33,8 +33,8 @@ class LoadFailure(Exception):
         super().__init__(reason)
         self.fix, self.layer, self.code = fix, layer, code
 
-    def finding(self, engine: str) -> Finding:
-        message = f"{TITLES[engine]} does not start: {self}."
+    def finding(self, engine: str, proviso: str = "") -> Finding:
+        message = f"{TITLES[engine]} does not start{proviso}: {self}."
         return self.code.finding(message, self.fix, engine, self.layer)
 
 

@@ -14,7 +14,7 @@ from survey import vllm_classes
 from survey.loader import Loader, run_module
 from tests.oracles.vllm import loader_command
 from tests.support import checkpoints as ck
-from tests.support.models import save_model
+from tests.support.models import edit_json, save_model
 from tests.support.runs import calibrated, codes, finding, verified
 
 NAMED = """
@@ -85,6 +85,18 @@ def test_every_cache_gets_a_static_verdict(sound, cache):
         assert not kvcalib.verify(sound, kv_cache_dtype=cache).confirmed  # nothing was measured
     if cache in ("fp8_inc", "nvfp4", "fp8_ds_mla"):
         assert codes(result) == {"backend-unsupported"}
+
+
+def test_an_unknown_class_may_bring_the_backend_that_the_selector_lacks(tmp_path):
+    def refusal():
+        return finding(static(folder, "--kv-cache-dtype", "nvfp4"), "backend-unsupported").message
+
+    folder = ck.make_checkpoint(tmp_path / "out", "llama")
+    assert "unless" not in refusal()
+    edit_json(
+        folder / "config.json", lambda config: config.update(architectures=["NewForCausalLM"])
+    )
+    assert "unless its class" in refusal()
 
 
 def test_the_transformers_backend_is_judged_by_its_own_table(tmp_path):

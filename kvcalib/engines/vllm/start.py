@@ -7,7 +7,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.engine import Launch
 from kvcalib.engines.fixes import DEFAULT_CACHE
 from kvcalib.engines.startup import LoadFailure
-from kvcalib.findings import Finding
+from kvcalib.findings import Code, Finding
 from kvcalib.scales import LayerScales
 
 from .backends import Choice
@@ -58,7 +58,9 @@ class Start:
             self._adapt_to(self.backend)
             self._load_weights(self.backend)
         except LoadFailure as failure:
-            self.findings.append(failure.finding(NAME))
+            is_guess = failure.code is Code.BACKEND_UNSUPPORTED and not self.architecture.modelled
+            proviso = ", unless its class for this model brings a backend" if is_guess else ""
+            self.findings.append(failure.finding(NAME, proviso))
 
     def _read_config(self) -> None:
         self.quantization = read_quantization(self.checkpoint, self.architecture)
