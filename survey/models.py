@@ -35,6 +35,7 @@ _TOLERANCE = 1e-3
 _MISMATCHES = (Code.PREFILL_MISMATCH, Code.DECODE_MISMATCH)
 CALIBRATED, AT_ONE, SCALES_ITSELF = "calibrated and measured", "measured at 1.0", "scales itself"
 REFUSED, UNTRIED, FAULT = "refused", "untried", "FAULT"
+NO_BACKEND = "no backend known"
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ def _try(folder: Path, data: Path, logits: torch.Tensor | str) -> tuple[str, str
     except UnsupportedError as refusal:
         result, reason = AT_ONE, str(refusal).partition("vllm. ")[2]
     verdict = kvcalib.verify(model, max_kl=100, **options)  # random weights have any KL
+    if lacking := [f.message for f in verdict.findings if f.code == Code.BACKEND_UNSUPPORTED]:
+        return NO_BACKEND, lacking[0]
     if verdict.quality is None or any(f.code in _MISMATCHES for f in verdict.findings):
         return FAULT, " ".join(finding.message for finding in verdict.findings)
     return result, reason
