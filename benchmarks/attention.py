@@ -7,7 +7,11 @@ sides get the same fp8 Q, and everything that a call launches is timed.
 """
 
 import argparse
+import statistics
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,35 +23,77 @@ from torch import Tensor
 
 from kvcalib.attention import fp8, paged_attention, reference
 
-from .paged import make_problem, relative_error
+from .paged import Problem, make_problem, relative_error
 from .table import write_csv
 
-# (batch, length, query heads, head size, page size); always 8 KV heads.
+
+@dataclass(frozen=True)
+class Shape:
+    """With `latent`, the cache is MLA's, and V is the start of K."""
+
+    batch: int
+    length: int
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    v_head_dim: int | None = None
+    page: int = 64
+    window: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    latent: bool = False
+
+    @property
+    def widths(self) -> int:
+        return self.head_dim + (self.v_head_dim or self.head_dim)
+
+    @property
+    def prefill_operations(self) -> int:
+        reach = min(self.window or self.length, self.length)
+        return self.batch * self.heads * self.widths * reach * (2 * self.length - reach)
+
+    @property
+    def cache_bytes(self) -> int:
+        entry = self.head_dim if self.latent else self.widths
+        return self.batch * self.length * self.kv_heads * entry
+
+
+_LATENT = {"heads": 128, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
 PREFILL = [
-    (8, 2048, 32, 128, 64),
-    (2, 8192, 32, 128, 64),
-    (1, 32768, 32, 128, 64),
-    (1, 131072, 32, 128, 64),
-    (2, 8192, 64, 64, 16),
-    (2, 8192, 16, 256, 16),
+    Shape(8, 2048),
+    Shape(2, 8192),
+    Shape(1, 32768),
+    Shape(1, 131072),
+    Shape(2, 8192, 64, head_dim=64, page=16),
+    Shape(2, 8192, 16, head_dim=256, page=16),
+    Shape(2, 8192, window=4096),  # Mistral
+    Shape(2, 8192, 16, head_dim=256, window=1024),  # Gemma 3
+    Shape(2, 8192, 64, head_dim=64, sinks=True),  # gpt-oss, whose layers alternate
+    Shape(2, 8192, 64, head_dim=64, sinks=True, window=128),
+    Shape(2, 8192, 32, 16, softcap=50.0),  # Gemma 2
+    Shape(2, 8192, 16, head_dim=256, softcap=50.0),
+    Shape(2, 8192, 32, 32, head_dim=192, v_head_dim=128),  # MLA, expanded
+    Shape(1, 2048, **_LATENT),
+    Shape(1, 8192, 32, 4, head_dim=512),  # Gemma 4
 ]
-DECODE = [(1, 131072, 32, 128, 64), (32, 8192, 32, 128, 64), (128, 2048, 32, 128, 64)]
+DECODE = [Shape(1, 131072), Shape(32, 8192), Shape(128, 2048), Shape(32, 8192, **_LATENT)]
 ERROR_LENGTHS = [1, 2, 7, 16, 64, 129, 257, 512, 1024, 4096, 16384, 65536]
 CHECKED_ROWS = 64
-KV_HEADS = 8
 
 
 def flash_attention_3(arguments: dict[str, Any]) -> Callable[[], Tensor]:
     """The call that vLLM makes, with the peer choosing its own splits and schedule."""
     q, batch = arguments["q"], len(arguments["seq_lens"])
-    k, v = arguments["cache"].transpose(1, 2).chunk(2, -1)
-    out = torch.empty_like(q, dtype=torch.bfloat16)
+    k, v = arguments["cache"].transpose(1, 2).tensor_split([q.shape[2]], -1)
+    out = q.new_empty(*q.shape[:2], v.shape[3], dtype=torch.bfloat16)
+    window = (arguments["window"] - 1, 0) if arguments["window"] else (-1, -1)
     descales = [arguments[f"{x}_scale"].expand(batch, k.shape[2]) for x in "qkv"]
     positional = (
         q, k, v, None, None, None, out, arguments["cu_seqlens_q"], None, None, None,
         arguments["seq_lens"], arguments["max_query_len"], arguments["max_seq_len"],
         arguments["block_table"], None, None, None, None, None, *descales, q.shape[2] ** -0.5,
-        True, -1, -1, 0.0, True, None, 0, None, 0, None, 1, 0, None,
+        True, *window, arguments["softcap"] or 0.0, True, None, 0, None, 0, arguments["sinks"],
+        1, 0, None,
     )  # fmt: skip
     return lambda: torch.ops._vllm_fa3_C.fwd(*positional)[0]
 
@@ -65,31 +111,53 @@ def plain_read(cache: Tensor) -> Callable[[], object]:
     return partial(_sum_words[(len(words),)], words, sums, words.shape[1], num_warps=8)
 
 
-def setup(phase: str, batch: int, length: int, heads: int, head_dim: int, page: int) -> Any:
-    queries = [length if phase == "prefill" else 1] * batch
-    shape = {"heads": heads, "kv_heads": KV_HEADS, "head_dim": head_dim, "page": page}
-    problem = make_problem("cuda", [length] * batch, queries, order="NHD", **shape).write()
-    problem.q = fp8.quantise_query(problem.q, problem.scales["q_scale"])
-    return problem
+def setup(phase: str, shape: Shape) -> tuple[Problem, dict[str, Any]]:
+    """A filled cache, and the arguments of a call on it."""
+    queries = [shape.length if phase == "prefill" else 1] * shape.batch
+    sizes = {name: getattr(shape, name) for name in ("heads", "kv_heads", "head_dim", "page")}
+    sizes["v_head_dim"] = shape.v_head_dim
+    problem = make_problem("cuda", [shape.length] * shape.batch, queries, order="NHD", **sizes)
+    problem.write().q = fp8.quantise_query(problem.q, problem.scales["q_scale"])
+    sinks = torch.linspace(-2, 6, shape.heads, device="cuda").bfloat16() if shape.sinks else None
+    arguments = problem.arguments() | {"window": shape.window, "softcap": shape.softcap}
+    arguments |= {"sinks": sinks, "latent_dim" if shape.latent else "v_head_dim": shape.v_head_dim}
+    if shape.latent:
+        arguments["cache"] = problem.cache[..., : shape.head_dim].contiguous()
+    return problem, arguments
 
 
-def error(problem: Any, out: Tensor) -> float:
+def error(arguments: dict[str, Any], out: Tensor) -> float:
     """Relative L2 of the last rows, against float32 attention on the same bytes."""
-    rows = min(problem.queries[-1], CHECKED_ROWS)
-    expected = problem.attend(
-        reference.paged_attention,
-        q=fp8.dequantise(problem.q[-rows:], problem.scales["q_scale"]),
-        q_scale=None,
-        block_table=problem.table[-1:],
-        cu_seqlens_q=torch.tensor([0, rows], device="cuda"),
-        seq_lens=torch.tensor(problem.lengths[-1:], device="cuda"),
-    )
-    return round(relative_error(out[-rows:], expected), 5)
+    rows = min(arguments["max_query_len"], CHECKED_ROWS)
+    last = {
+        "q": fp8.dequantise(arguments["q"][-rows:], arguments["q_scale"]),
+        "q_scale": None,
+        "block_table": arguments["block_table"][-1:],
+        "cu_seqlens_q": torch.tensor([0, rows], device="cuda"),
+        "seq_lens": arguments["seq_lens"][-1:],
+    }
+    return round(relative_error(out[-rows:], reference.paged_attention(**arguments | last)), 5)
 
 
-def kernels(problem: Any) -> dict[str, Callable[[], Tensor]]:
-    arguments = problem.arguments()
-    return {"kvcalib": partial(paged_attention, **arguments), "fa3": flash_attention_3(arguments)}
+def kernels(arguments: dict[str, Any]) -> dict[str, Callable[[], Tensor]]:
+    """Ours, and the peer if it takes this call."""
+    runs = {"kvcalib": partial(paged_attention, **arguments)}
+    with suppress(RuntimeError):
+        (peer := flash_attention_3(arguments))()
+        runs["fa3"] = peer
+    return runs
+
+
+def host_microseconds(run: Callable[[], object], calls: int = 100) -> float:
+    """Too few calls at a time to fill CUDA's queue, so none waits for the GPU."""
+    seconds = []
+    for _ in range(9):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        seconds.append(time.perf_counter() - start)
+    return round(statistics.median(seconds) / calls * 1e6, 1)
 
 
 def timed(run: Callable[[], object], tera: float) -> dict[str, float]:
@@ -100,27 +168,31 @@ def timed(run: Callable[[], object], tera: float) -> dict[str, float]:
 
 
 def measure() -> Iterator[dict[str, Any]]:
-    for phase, shapes in (("prefill", PREFILL), ("decode", DECODE), ("write", DECODE[1:2])):
-        for batch, length, heads, head_dim, page in shapes:
-            problem = setup(phase, batch, length, heads, head_dim, page)
-            elements = batch * length * KV_HEADS * 2 * head_dim
-            row = {"phase": phase, "batch": batch, "length": length, "head_dim": head_dim}
-            row |= {"page": page, "unit": "TFLOP/s" if phase == "prefill" else "TB/s"}
-            if phase == "write":  # two bytes read and one written for each element
-                yield row | {"kernel": "kvcalib"} | timed(problem.write, 3 * elements / 1e12)
-                continue
-            work = 2 * batch * heads * length**2 * head_dim if phase == "prefill" else elements
-            for kernel, run in kernels(problem).items():
-                figures = timed(run, work / 1e12) | {"error": error(problem, run())}
-                yield row | {"kernel": kernel} | figures
-            if phase == "decode":
-                yield row | {"kernel": "read"} | timed(plain_read(problem.cache), work / 1e12)
+    for shape in PREFILL:
+        _, arguments = setup("prefill", shape)
+        row = {"phase": "prefill", **asdict(shape), "unit": "TFLOP/s"}
+        for kernel, run in kernels(arguments).items():
+            figures = timed(run, shape.prefill_operations / 1e12)
+            yield row | {"kernel": kernel} | figures | {"error": error(arguments, run())}
+    for shape in DECODE:
+        _, arguments = setup("decode", shape)
+        row, terabytes = (
+            {"phase": "decode", **asdict(shape), "unit": "TB/s"},
+            shape.cache_bytes / 1e12,
+        )
+        for kernel, run in kernels(arguments).items():
+            figures = timed(run, terabytes) | {"error": error(arguments, run())}
+            yield row | {"kernel": kernel} | figures | {"host_us": host_microseconds(run)}
+        yield row | {"kernel": "read"} | timed(plain_read(arguments["cache"]), terabytes)
+    problem, _ = setup("write", shape := DECODE[1])
+    row = {"phase": "write", **asdict(shape), "unit": "TB/s", "kernel": "kvcalib"}
+    yield row | timed(problem.write, 3 * shape.cache_bytes / 1e12)  # two bytes read, one written
     for phase in ("prefill", "decode"):
-        for length in ERROR_LENGTHS:
-            problem = setup(phase, 1, length, 32, 128, 64)
-            row = {"phase": phase, "batch": 1, "length": length, "head_dim": 128, "page": 64}
-            for kernel, run in kernels(problem).items():
-                yield row | {"kernel": kernel, "error": error(problem, run())}
+        for shape in (Shape(1, length) for length in ERROR_LENGTHS):
+            _, arguments = setup(phase, shape)
+            for kernel, run in kernels(arguments).items():
+                figures = {"kernel": kernel, "error": error(arguments, run())}
+                yield {"phase": phase, **asdict(shape)} | figures
 
 
 def main() -> None:
@@ -133,7 +205,7 @@ def main() -> None:
     host["triton"] = triton.__version__
     rows = []
     for row in measure():
-        print(*row.values(), sep="\t", flush=True)
+        print(*filter(None, row.values()), sep="\t", flush=True)
         rows.append(row | host)
     if options.csv:
         write_csv(options.csv, rows)

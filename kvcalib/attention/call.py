@@ -1,10 +1,12 @@
 """The arguments of an attention call, checked before anything is launched.
 
 The checks read shapes, dtypes and strides only, so they never wait for the GPU. A decode step
-can take less time than its launch, so a message is built only when its check fails.
+can take less time than they do, so a call that is like an earlier one skips them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,9 +60,12 @@ class Variant:
         return first
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
-    """The arguments of `paged_attention`."""
+    """The arguments of `paged_attention`.
+
+    `memo` is shared by the calls that differ only in their tensors' values and their two maxima.
+    """
 
     q: Tensor
     cache: Tensor
@@ -75,13 +80,31 @@ class Call:
     variant: Variant
     latent_dim: int | None = None
     v_head_dim: int | None = None
+    memo: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
+        q, cache, table, own = self.q, self.cache, self.block_table, self.variant
+        tensors = (q, cache, table, self.cu_seqlens_q, self.seq_lens, own.sinks)
+        self.memo = _memo(
+            *map(_layout, (*tensors, self.q_scale, self.k_scale, self.v_scale)),
+            own.softmax_scale, own.window, own.chunk, own.softcap, self.latent_dim, self.v_head_dim,
+        )  # fmt: skip
+        if not self.memo:
+            self._check_tensors()
+            self.memo["checked"] = True
+        batch, blocks = table.shape
+        _require(
+            0 <= self.max_query_len <= self.max_seq_len <= blocks * cache.shape[2],
+            "need max_query_len <= max_seq_len <= the tokens that a row of block_table holds",
+        )
+        _require(q.shape[0] <= batch * self.max_query_len, "q exceeds batch * max_query_len tokens")
+
+    def _check_tensors(self) -> None:
         q, cache, table, sinks = self.q, self.cache, self.block_table, self.variant.sinks
         _check_cache(cache, q_scale=self.q_scale, k_scale=self.k_scale, v_scale=self.v_scale)
         v_width = 0 if self.latent_dim is not None else self.v_head_dim or cache.shape[3] / 2
         _check_heads("q", q, cache, (*_FLOATS, QUERY_DTYPE), cache.shape[3] - v_width)
-        (tokens, heads, _), (_, kv_heads, page, entry) = q.shape, cache.shape
+        heads, (_, kv_heads, _, entry) = q.shape[1], cache.shape
         _require(0 < self.value_dim <= entry, "latent_dim must be within a cache entry")
         if not heads or heads % kv_heads:
             raise ValueError(f"{heads} query heads do not divide among {kv_heads} KV heads")
@@ -91,11 +114,6 @@ class Call:
         _check_indices("block_table", table, (batch, blocks), cache)
         _check_indices("cu_seqlens_q", self.cu_seqlens_q, (batch + 1,), cache)
         _check_indices("seq_lens", self.seq_lens, (batch,), cache)
-        _require(
-            0 <= self.max_query_len <= self.max_seq_len <= blocks * page,
-            "need max_query_len <= max_seq_len <= the tokens that a row of block_table holds",
-        )
-        _require(tokens <= batch * self.max_query_len, "q exceeds batch * max_query_len tokens")
         if sinks is not None:
             _check_dtype("sinks", sinks, _FLOATS, cache)
             _require(
@@ -111,6 +129,18 @@ class Call:
         dtype = torch.bfloat16 if self.q.dtype == QUERY_DTYPE else self.q.dtype
         tokens, heads, _ = self.q.shape
         return self.q.new_empty((tokens, heads, self.value_dim), dtype=dtype)
+
+
+def _layout(x: object) -> object:
+    """All that the checks read of an argument, and all that a kernel is compiled for."""
+    if isinstance(x, Tensor):
+        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
+    return type(x)
+
+
+@lru_cache(maxsize=1024)
+def _memo(*signature: object) -> dict[str, Any]:
+    return {}
 
 
 def check_write(

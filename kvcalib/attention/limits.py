@@ -1,6 +1,7 @@
 """The heads that the fused kernels take. The reference takes any."""
 
 MAX_HEAD_DIM = 512
+WIDEST_IN_PREFILL = 256  # wider heads run as decode steps
 MAX_BEYOND_V = 256  # of K's channels, which decode multiplies apart
 
 

@@ -109,6 +109,7 @@ def test_a_cache_of_another_dtype_is_refused(device, dtype):
 )
 def test_wrong_arguments_raise(device, name, spoil):
     problem = make_problem(device, [8, 20]).write()
+    problem.attend()  # a call like an earlier one skips the checks
     with pytest.raises((TypeError, ValueError)):
         problem.attend(**{name: spoil(problem.arguments().get(name))})
 

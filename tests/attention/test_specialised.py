@@ -1,4 +1,4 @@
-"""The warp-specialised prefill kernel, made to run at lengths short enough to check."""
+"""The warp-specialised prefill kernel, on more blocks than the GPU has multiprocessors."""
 
 import random
 
@@ -14,39 +14,42 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def launched(monkeypatch):
-    """The rows given to each launch of the kernel."""
-    if not pytest.importorskip("triton").__version__.startswith("3.6."):
-        pytest.skip("needs Triton 3.6")
+    """The arguments of each launch of the kernel."""
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
-    from kvcalib.attention.kernels import prefill, specialised
+    from kvcalib.attention.kernels import specialised
 
     launch, given = specialised.launch, []
-
-    def spy(k_tiles, v_tiles, rows, *rest):
-        given.append(rows)
-        launch(k_tiles, v_tiles, rows, *rest)
-
-    monkeypatch.setattr(prefill, "LONG_QUERIES", 2)
-    monkeypatch.setattr(specialised, "launch", spy)
+    monkeypatch.setattr(specialised, "launch", lambda *args: (given.append(args), launch(*args)))
     return given
 
 
 @pytest.mark.parametrize(
-    ("group", "head_dim", "dtype"),
-    [(1, 128, torch.bfloat16), (4, 96, torch.float16), (7, 80, torch.bfloat16)],
+    ("group", "k", "v", "dtype", "variant"),
+    [
+        (1, 128, 128, torch.bfloat16, {}),
+        (4, 96, 96, torch.float16, {"window": 300}),
+        (7, 80, 80, torch.float32, {"chunk": 320}),
+        (8, 64, 64, torch.bfloat16, {"window": 128, "sinks": True}),
+        (1, 192, 128, torch.bfloat16, {"window": 5, "softcap": 1.5}),
+    ],
 )
-def test_ragged_batches_match_pytorch(launched, group, head_dim, dtype):
-    shape = {"heads": 2 * group, "head_dim": head_dim, "dtype": dtype}
+def test_ragged_batches_match_pytorch(launched, group, k, v, dtype, variant):
+    shape = {"heads": 8 * group, "kv_heads": 8, "head_dim": k, "v_head_dim": v, "dtype": dtype}
+    if "sinks" in variant:
+        variant = variant | {"sinks": torch.linspace(-2, 6, 8 * group, device="cuda")}
     for seed in range(8):
         draw = random.Random(seed)
-        lengths = [draw.randint(700, 1500), *draw.sample([1, 2, 127, 128, 129, 192, 193, 900], 4)]
+        lengths = [draw.randint(2500, 3500), *draw.sample([1, 2, 127, 128, 129, 192, 193, 900], 4)]
         queries = [lengths[0], *(draw.choice([0, 1, draw.randint(1, n), n]) for n in lengths[1:])]
         problem = make_problem("cuda", lengths, queries, per_head=seed % 2, seed=seed, **shape)
-        outputs = (problem.write().attend(), pytorch_attention(problem))
+        out = problem.write().attend(v_head_dim=v, **variant)
+        outputs = (out, pytorch_attention(problem, **variant))
         for actual, expected in zip(*(x.split(queries) for x in outputs), strict=True):
             assert not len(actual) or relative_error(actual, expected) < TOLERANCE["cuda"]
-    assert len(launched) == 8 and all(launched)
+        # Blocks go to whichever program is free, which must not show in the result.
+        assert torch.equal(out, problem.attend(v_head_dim=v, **variant))
+    assert len(launched) == 16
 
 
 @pytest.mark.parametrize(
@@ -59,13 +62,16 @@ def test_ragged_batches_match_pytorch(launched, group, head_dim, dtype):
 )
 def test_known_faults(launched, fault):
     fault("cuda", "per-head, 128", queries=4)
-    assert launched and all(launched)
+    assert launched
 
 
 def test_calls_that_it_does_not_cover_take_the_plain_kernel(launched):
-    problem = make_problem("cuda", [300], head_dim=128).write()
-    sinks = torch.full([4], 6.0, device="cuda")
-    for variant in ({"window": 37}, {"chunk": 96}, {"softcap": 1.5}, {"sinks": sinks}):
-        expected = pytorch_attention(problem, **variant)
-        assert relative_error(problem.attend(**variant), expected) < TOLERANCE["cuda"]
+    for shape, changes in (
+        ({"head_dim": 256}, {}),
+        ({"cache_dtype": torch.float8_e5m2}, {}),
+        ({}, {"q_scale": None}),
+    ):
+        problem = make_problem("cuda", [300], **shape).write()
+        expected = pytorch_attention(problem, **changes)
+        assert relative_error(problem.attend(**changes), expected) < TOLERANCE["cuda"]
     assert launched == []

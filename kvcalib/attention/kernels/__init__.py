@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from kvcalib.attention.call import Call
-from kvcalib.attention.limits import MAX_BEYOND_V, MAX_HEAD_DIM, takes_heads
+from kvcalib.attention.limits import MAX_BEYOND_V, MAX_HEAD_DIM, WIDEST_IN_PREFILL, takes_heads
 
 from . import decode, prefill
-
-_WIDEST_IN_PREFILL = 256
 
 
 def attend(call: Call) -> Tensor:
@@ -20,7 +18,7 @@ def attend(call: Call) -> Tensor:
         return out
     if call.max_query_len == 1:
         decode.launch(call, out)
-    elif call.latent_dim or call.value_dim != call.q.shape[2] or out.shape[2] > _WIDEST_IN_PREFILL:
+    elif call.latent_dim or call.q.shape[2] > WIDEST_IN_PREFILL:
         decode.launch(_one_query_each(call), out)
     else:
         prefill.launch(call, out)
@@ -36,7 +34,8 @@ def _check(call: Call) -> None:
             f"the kernels take an even head size up to {MAX_HEAD_DIM}, and a K that is at most "
             f"{MAX_BEYOND_V} wider than V and no narrower"
         )
-    if any(n % 2 for n in (call.cache.data_ptr(), *call.cache.stride()[:3])):
+    blocks, heads, slots, _ = call.cache.stride()
+    if (call.cache.data_ptr() | blocks | heads | slots) % 2:
         raise ValueError("the kernels need even strides in the cache")
 
 

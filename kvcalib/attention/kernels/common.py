@@ -1,6 +1,5 @@
 """What the kernels share: scales, query rounding, visibility and page addressing."""
 
-from collections.abc import Hashable
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -18,8 +17,9 @@ Value: TypeAlias = tl.tensor
 LOG2E = tl.constexpr(1.4426950408889634)
 # Stands for "no key yet". Unlike -inf, it can be subtracted from itself.
 NO_SCORE = tl.constexpr(-1.0e30)
+# For every launch. Triton 3.9 warns without it, and later releases no longer fuse a * b + c.
+FUSE = {"enable_fp_fusion": True}
 _NO_LIMIT = 1 << 30
-_configurations: set[Hashable] = set()
 
 
 def padded(head_dim: int) -> int:
@@ -32,14 +32,19 @@ def hardware(device: torch.device) -> Any:
     return torch.cuda.get_device_properties(device)
 
 
-def is_new(*configuration: Hashable) -> bool:
-    """True the first time only.
+class Prepared:
+    """A compiled kernel, with all but its `leading` arguments settled.
 
-    A kernel that only other lengths need is then launched on an empty grid, which compiles it.
+    Triton's own launcher examines every argument on every call, which takes longer than a short
+    decode step. Later leading arguments must have these ones' dtypes and alignment.
     """
-    new = configuration not in _configurations
-    _configurations.add(configuration)
-    return new
+
+    def __init__(self, kernel: Any, *leading: object, **settled: object) -> None:
+        self._compiled = kernel.warmup(*leading, **settled, **FUSE, grid=(1,))
+        self._settled = [settled[name] for name in kernel.arg_names[len(leading) :]]
+
+    def __call__(self, columns: int, rows: int, *leading: object) -> None:
+        self._compiled[columns, rows, 1](*leading, *self._settled)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -71,8 +76,9 @@ def variant_arguments(call: Call) -> dict[str, Any]:
         "chunk": min(variant.chunk or _NO_LIMIT, _NO_LIMIT),
         "KV_HEADS": kv_heads,
         "GROUP": call.q.shape[1] // kv_heads,
-        "HEAD_DIM": call.value_dim,
-        "BLOCK_D": padded(call.value_dim),
+        "K_DIM": call.q.shape[2],
+        "V_DIM": call.value_dim,
+        "BLOCK_V": padded(call.value_dim),
     }
 
 
@@ -80,7 +86,7 @@ def variant_arguments(call: Call) -> dict[str, Any]:
 UNSPECIALISED = [
     "window", "chunk", "q_scale_stride", "k_scale_stride", "v_scale_stride", "table_stride",
     "q_scale_ptr", "k_scale_ptr", "v_scale_ptr", "table_ptr", "cu_seqlens_ptr", "seq_lens_ptr",
-    "tiles", "splits", "tokens", "num_slots", "heads_at_once",
+    "tiles", "splits", "tokens", "num_slots", "heads_at_once", "blocks", "sequences",
 ]  # fmt: skip
 
 
@@ -116,7 +122,10 @@ def cap_scores(raw: Value, scale: Value, softcap: Value) -> tuple[Value, Value]:
     if softcap is None:
         factor = scale * LOG2E
     else:
-        raw = 1.0 - 2.0 / (tl.exp2(raw * (2.0 * LOG2E * scale / softcap)) + 1.0)  # tanh
+        # The hardware's own tanh, good to 11 bits, which the engines use too.
+        raw = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [raw * (scale / softcap)], tl.float32, True, 1
+        )
         factor = softcap * LOG2E
     return raw, factor
 

@@ -18,12 +18,12 @@ from .common import (
     LOG2E,
     NO_SCORE,
     UNSPECIALISED,
+    Prepared,
     Value,
     cap_scores,
     ceil_div,
     first_visible,
     hardware,
-    is_new,
     padded,
     round_query,
     tile_offsets,
@@ -52,33 +52,57 @@ TILINGS = {
 }
 
 
-def launch(call: Call, out: Tensor) -> None:
-    shared, gpu = variant_arguments(call), hardware(out.device)
-    tiling, (tokens, heads, head_dim) = TILINGS[shared["BLOCK_D"]], out.shape
-    rest = call.q.shape[2] - head_dim
-    per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
-    programs = call.seq_lens.numel() * per_sequence
-    keys = min(call.max_seq_len, shared["window"], shared["chunk"])
-    room = gpu.multi_processor_count * tiling.programs_per_sm
-    splits = max(1, min(room // programs, ceil_div(keys, 2 * tiling.keys), MAX_SPLITS))
-    parts = out.new_empty(tokens * heads * splits * (head_dim + 1), dtype=torch.float32)
-    # From Hopper on, the merge can be launched while the splits still run.
-    overlap = gpu.major >= 9
-    block_stride, head_stride, slot_stride, _ = call.cache.stride()
-    _decode[(programs, splits)](
-        cache_ptr=call.cache, table_ptr=call.block_table, cu_seqlens_ptr=call.cu_seqlens_q,
-        seq_lens_ptr=call.seq_lens, out_ptr=out, parts_ptr=parts,
-        table_stride=call.block_table.stride(0), block_stride=block_stride,
-        head_stride=head_stride, slot_stride=slot_stride, tokens=tokens,
-        **shared, PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
-        V_START=0 if call.latent_dim else head_dim + rest, REST_DIM=rest, BLOCK_R=padded(rest),
-        OVERLAP=overlap, num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-    if splits > 1 or is_new("merge", out.device, out.dtype, head_dim):
-        _merge[(tokens * heads * (splits > 1), ceil_div(head_dim, 32))](
-            parts, out, splits, HEAD_DIM=head_dim, BLOCK_S=MAX_SPLITS, BLOCK_D=32,
+class _Plan:
+    """The launch of every call that shares a `memo`."""
+
+    def __init__(self, call: Call, out: Tensor) -> None:
+        shared, gpu = variant_arguments(call), hardware(out.device)
+        tiling, (tokens, heads, v_dim) = TILINGS[shared["BLOCK_V"]], out.shape
+        per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
+        self.programs = call.seq_lens.numel() * per_sequence
+        self.keys_per_split = 2 * tiling.keys
+        self.most_splits = min(
+            gpu.multi_processor_count * tiling.programs_per_sm // self.programs,
+            ceil_div(min(shared["window"], shared["chunk"]), self.keys_per_split),
+            MAX_SPLITS,
+        )
+        self.floats_per_split = tokens * heads * (v_dim + 1)
+        self.merge_grid = tokens * heads, ceil_div(v_dim, 32)
+        # From Hopper on, the merge can be launched while the splits still run.
+        overlap, parts = gpu.major >= 9, out.new_empty(0, dtype=torch.float32)
+        block_stride, head_stride, slot_stride, _ = call.cache.stride()
+        self.decode = Prepared(
+            _decode, *_tensors(call), out, parts,
+            **{name: value for name, value in shared.items() if not name.endswith("_ptr")},
+            table_stride=call.block_table.stride(0), block_stride=block_stride,
+            head_stride=head_stride, slot_stride=slot_stride, tokens=tokens,
+            PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
+            V_START=0 if call.latent_dim else shared["K_DIM"],
+            BLOCK_R=padded(shared["K_DIM"] - v_dim),
+            OVERLAP=overlap, num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+        self.merge = Prepared(
+            _merge, parts, out, MAX_SPLITS, V_DIM=v_dim, BLOCK_S=MAX_SPLITS, BLOCK_V=32,
             OVERLAP=overlap, launch_pdl=overlap,
         )  # fmt: skip
+
+
+def launch(call: Call, out: Tensor) -> None:
+    plan = call.memo.get("decode") or call.memo.setdefault("decode", _Plan(call, out))
+    splits = min(plan.most_splits, ceil_div(call.max_seq_len, plan.keys_per_split))
+    if splits <= 1:
+        plan.decode(plan.programs, 1, *_tensors(call), out, None)
+    else:
+        parts = out.new_empty(plan.floats_per_split * splits, dtype=torch.float32)
+        plan.decode(plan.programs, splits, *_tensors(call), out, parts)
+        plan.merge(*plan.merge_grid, parts, out, splits)
+
+
+def _tensors(call: Call) -> tuple[Tensor | None, ...]:
+    return (
+        call.q, call.cache, call.block_table, call.cu_seqlens_q, call.seq_lens,
+        call.variant.sinks, call.q_scale, call.k_scale, call.v_scale,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -91,20 +115,20 @@ def _load_query(q_ptr: Value, mask: Value, scale_ptr: Value, offset: Value) -> t
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _decode(
-    q_ptr: Value, cache_ptr: Value, table_ptr: Value, out_ptr: Value,
-    parts_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
-    q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
+    q_ptr: Value, cache_ptr: Value, table_ptr: Value,
+    cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
+    q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value, out_ptr: Value, parts_ptr: Value,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
     q_token_stride: Value, q_head_stride: Value, table_stride: Value,
     block_stride: Value, head_stride: Value, slot_stride: Value, tokens: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    V_START: tl.constexpr, REST_DIM: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, V_DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
+    V_START: tl.constexpr, K_DIM: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One split of one KV head, for up to BLOCK_M of its query heads.
 
-    HEAD_DIM is V's width, and REST_DIM what K has beyond that. For MLA, V is the start of K.
+    What K has beyond V's width is multiplied apart. For MLA, V is the start of K.
     """
     if OVERLAP:
         gdc_launch_dependents()
@@ -117,13 +141,13 @@ def _decode(
     length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
     if tl.load(cu_seqlens_ptr + sequence + 1) == token:
         return
-    head, d = kv_head * GROUP + member, tl.arange(0, BLOCK_D)[None, :]
-    real = (member < GROUP)[:, None] & (d < HEAD_DIM)
+    head, d = kv_head * GROUP + member, tl.arange(0, BLOCK_V)[None, :]
+    real = (member < GROUP)[:, None] & (d < V_DIM)
     q_ptr += token * q_token_stride + head.to(tl.int64)[:, None] * q_head_stride
     q, q_scale = _load_query(q_ptr + d, real, q_scale_ptr, kv_head * q_scale_stride)
-    if REST_DIM > 0:
-        r = HEAD_DIM + tl.arange(0, BLOCK_R)[None, :]
-        in_rest = r < HEAD_DIM + REST_DIM
+    if K_DIM > V_DIM:
+        r = V_DIM + tl.arange(0, BLOCK_R)[None, :]
+        in_rest = r < K_DIM
         real_rest = (member < GROUP)[:, None] & in_rest
         q_rest, _ = _load_query(q_ptr + r, real_rest, q_scale_ptr, kv_head * q_scale_stride)
     scale = softmax_scale * q_scale * tl.load(k_scale_ptr + kv_head * k_scale_stride)
@@ -135,19 +159,19 @@ def _decode(
     table_ptr += sequence * table_stride
     # V is read as 16-bit pairs, which shared memory can transpose; bytes would go one at a time.
     # Its even and odd channels therefore sum apart.
-    pair = tl.arange(0, BLOCK_D // 2)[None, :]
-    even, total = tl.zeros([BLOCK_M, BLOCK_D // 2], tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    pair = tl.arange(0, BLOCK_V // 2)[None, :]
+    even, total = tl.zeros([BLOCK_M, BLOCK_V // 2], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     odd, top = even, total + NO_SCORE
     for tile in range(start, tl.minimum(start + share, tl.cdiv(length, BLOCK_N))):
         positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         live = (positions >= first) & (positions < length)
         offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
         entry = cache_ptr + offsets[:, None]
-        k = tl.load(entry + d, live[:, None] & (d < HEAD_DIM), 0.0)
+        k = tl.load(entry + d, live[:, None] & (d < V_DIM), 0.0)
         pairs_ptr = (entry + V_START).to(tl.pointer_type(tl.uint16))
-        v = tl.load(pairs_ptr + pair, live[:, None] & (pair < HEAD_DIM // 2), 0)
+        v = tl.load(pairs_ptr + pair, live[:, None] & (pair < V_DIM // 2), 0)
         scores = tl.dot(q, k.to(q.dtype).T)
-        if REST_DIM > 0:
+        if K_DIM > V_DIM:
             k_rest = tl.load(entry + r, live[:, None] & in_rest, 0.0)
             scores = tl.dot(q_rest, k_rest.to(q.dtype).T, scores)
         scores, factor = cap_scores(scores, scale, softcap)
@@ -175,28 +199,28 @@ def _decode(
     out = acc * tl.where(total == 0, 0.0, v_scale / total)[:, None]  # a split may have no keys
     row = token * (KV_HEADS * GROUP) + head
     if splits == 1:
-        tl.store(out_ptr + row[:, None] * HEAD_DIM + d, out.to(out_ptr.dtype.element_ty), real)
+        tl.store(out_ptr + row[:, None] * V_DIM + d, out.to(out_ptr.dtype.element_ty), real)
     else:
         # `parts` holds every split's output, then every split's log-sum-exp.
         part = row * splits + split
-        tl.store(parts_ptr + part[:, None] * HEAD_DIM + d, out, real)
-        sums_ptr = parts_ptr + tokens * splits * (KV_HEADS * GROUP * HEAD_DIM)
+        tl.store(parts_ptr + part[:, None] * V_DIM + d, out, real)
+        sums_ptr = parts_ptr + tokens * splits * (KV_HEADS * GROUP * V_DIM)
         tl.store(sums_ptr + part, top + tl.log2(total), member < GROUP)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _merge(
     parts_ptr: Value, out_ptr: Value, splits: Value,
-    HEAD_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr,
+    V_DIM: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     if OVERLAP:
         gdc_wait()
-    row, d = tl.program_id(0), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    row, d = tl.program_id(0), tl.program_id(1) * BLOCK_V + tl.arange(0, BLOCK_V)
     part, used = row * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < splits
-    sums_ptr = parts_ptr + tl.num_programs(0) * splits * HEAD_DIM
+    sums_ptr = parts_ptr + tl.num_programs(0) * splits * V_DIM
     sums = tl.load(sums_ptr + part, used, -float("inf"))
-    mask = used[:, None] & (d < HEAD_DIM)[None, :]
-    parts = tl.load(parts_ptr + part[:, None] * HEAD_DIM + d[None, :], mask, 0.0)
+    mask = used[:, None] & (d < V_DIM)[None, :]
+    parts = tl.load(parts_ptr + part[:, None] * V_DIM + d[None, :], mask, 0.0)
     weights = tl.exp2(sums - tl.max(sums, 0))
     out = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out_ptr + row * HEAD_DIM + d, out.to(out_ptr.dtype.element_ty), d < HEAD_DIM)
+    tl.store(out_ptr + row * V_DIM + d, out.to(out_ptr.dtype.element_ty), d < V_DIM)

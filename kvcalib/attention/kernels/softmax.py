@@ -3,20 +3,23 @@
 import triton
 import triton.language as tl
 
-from .common import Value
+from .common import LOG2E, Value
 
 
 @triton.jit
 def locate_block(
-    cu_seqlens_ptr: Value, heads_at_once: Value,
+    cu_seqlens_ptr: Value, index: Value, blocks: Value, heads_at_once: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple[Value, Value, Value, Value]:  # fmt: skip
-    """This program's KV head and block, negative if it has none, and its sequence's queries."""
-    sequence, per_round = tl.program_id(1), tl.num_programs(0) // KV_HEADS * heads_at_once
-    kv_head = tl.program_id(0) // per_round * heads_at_once + tl.program_id(0) % heads_at_once
-    order = tl.program_id(0) % per_round // heads_at_once
-    first_token = tl.load(cu_seqlens_ptr + sequence)
-    queries = (tl.load(cu_seqlens_ptr + sequence + 1) - first_token).to(tl.int32)
+    """Of the `blocks` that a sequence may have over all KV heads, the one at `index`.
+
+    Returns its KV head, its number, negative if there is no such block, and the sequence's queries.
+    """
+    per_round = blocks // KV_HEADS * heads_at_once
+    kv_head = index // per_round * heads_at_once + index % heads_at_once
+    order = index % per_round // heads_at_once
+    first_token = tl.load(cu_seqlens_ptr)
+    queries = (tl.load(cu_seqlens_ptr + 1) - first_token).to(tl.int32)
     # The longest rows start first, so that the short ones fill the end of the launch.
     return kv_head, (queries * GROUP + BLOCK_M - 1) // BLOCK_M - 1 - order, first_token, queries
 
@@ -36,3 +39,10 @@ def weigh(
     rebased = tl.maximum(peak, top - 40.0)
     carry = tl.exp2(base - rebased)
     return tl.exp2(scores * factor - (rebased - 8.0)[:, None]), carry, rebased, top
+
+
+@triton.jit
+def add_sinks(total: Value, base: Value, sinks_ptr: Value, head: Value) -> Value:
+    if sinks_ptr is not None:
+        total += tl.exp2(tl.load(sinks_ptr + head).to(tl.float32) * LOG2E - (base - 8.0))
+    return total

@@ -1,90 +1,172 @@
-"""Long prefill on Hopper, in Gluon: one warp loads tiles, and three warpgroups share them.
+"""Prefill on Hopper, in Gluon: one warp loads tiles, and three warpgroups share them.
 
 That is a third of the plain kernel's traffic from the L2 cache. The warpgroups drift apart, so that
-one's softmax overlaps another's products.
+one's softmax overlaps another's products. A program stays on its multiprocessor and takes one block
+of rows after another, so that a block's first tiles arrive while the last block is still at work.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from .common import LOG2E, NO_SCORE, UNSPECIALISED, Value, ceil_div, round_query
-from .gather import interleave_keys
-from .softmax import locate_block, weigh
+from .common import (
+    FUSE,
+    NO_SCORE,
+    UNSPECIALISED,
+    Value,
+    cap_scores,
+    ceil_div,
+    first_visible,
+    hardware,
+    round_query,
+)
+from .gather import interleave_keys, regroup_channels
+from .ring import (
+    KEYS,
+    Ring,
+    free_stage,
+    load_tiles,
+    new_ring,
+    post_note,
+    read_note,
+    send_no_tiles,
+    wait_for_tiles,
+)
+from .softmax import add_sinks, locate_block, weigh
 
 ROWS = gl.constexpr(64)  # of a warpgroup
+WARPGROUPS = gl.constexpr(3)
 BLOCK_M = gl.constexpr(3 * 64)
-SIDE = gl.constexpr(128)  # a tile's keys, and its padded head size
-# A warpgroup may stop two tiles before the last one does, and never frees those: keep this above 2.
-STAGES = gl.constexpr(4)
-TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8))
-PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-EACH_ROW = gl.constexpr(gl.SliceLayout(1, PRODUCT.value))
-COALESCED = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
-NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32]))
+SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+EACH_ROW = gl.constexpr(gl.SliceLayout(1, SCORES.value))
+COALESCED = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
+
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name on Triton 3.6
+
+
+class Shape(NamedTuple):
+    """What is fixed when the kernel is compiled."""
+
+    KV_HEADS: gl.constexpr
+    GROUP: gl.constexpr
+    K_DIM: gl.constexpr
+    V_DIM: gl.constexpr
+    LOCAL: gl.constexpr
+
+
+class Block(NamedTuple):
+    """Some rows of one sequence and KV head. One of no queries ends the work."""
+
+    kv_head: Value
+    first_row: Value
+    first_token: Value
+    queries: Value
+    length: Value
 
 
 def launch(
-    k_tiles: Tensor, v_tiles: Tensor, rows: int, sequences: int, arguments: dict[str, Any]
-) -> None:
-    arguments = {name: value for name, value in arguments.items() if name in _prefill.arg_names}
+    k_tiles: Tensor, v_tiles: Tensor, tickets: Tensor, rows: int, sequences: int,
+    arguments: dict[str, Any],
+) -> None:  # fmt: skip
+    tiles = [KEYS.value, arguments["BLOCK_K"]], [arguments["BLOCK_V"], KEYS.value]
     k, v = (
-        TensorDescriptor.from_tensor(x, [SIDE.value] * 2, TILE.value) for x in (k_tiles, v_tiles)
+        TensorDescriptor.from_tensor(x, tile, _in_shared_memory(tile))
+        for x, tile in zip((k_tiles, v_tiles), tiles, strict=True)
     )
-    blocks = ceil_div(rows, BLOCK_M.value)
-    _prefill[(blocks * arguments["KV_HEADS"], sequences)](k, v, **arguments, maxnreg=128)
+    shape = Shape(*(gl.constexpr(arguments[name]) for name in Shape._fields))
+    blocks = ceil_div(rows, BLOCK_M.value) * arguments["KV_HEADS"]
+    programs = min(blocks * sequences, hardware(k_tiles.device).multi_processor_count)
+    own = {name: value for name, value in arguments.items() if name in _prefill.arg_names}
+    _prefill[(programs,)](k, v, tickets, blocks, sequences, shape, **own, **FUSE, maxnreg=128)
+
+
+@gluon.constexpr_function
+def _in_shared_memory(shape: Any) -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(shape[1], 128), element_bitwidth=8)
+
+
+@gluon.constexpr_function
+def _product(columns: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+
+
+@gluon.constexpr_function
+def _regrouped(columns: int) -> Any:
+    """Where `regroup_channels` leaves a product's values, with each thread's eight in order."""
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64]][: 5 + (columns > 64)]
+    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
 
 
 @gluon.jit
-def _load_tiles(ring: Value, k_tiles: Value, v_tiles: Value, origin: Value, end: Value) -> None:
-    keys, values, _, filled, freed = ring
-    for tile in range(end):
-        stage = tile % STAGES
-        mbarrier.wait(freed.index(stage), (tile // STAGES & 1) ^ 1)
-        arrived, at = filled.index(stage), (origin + tile) * SIDE
-        mbarrier.expect(arrived, 2 * SIDE * SIDE)
-        tma.async_copy_global_to_shared(k_tiles, [at, 0], arrived, keys.index(stage))
-        tma.async_copy_global_to_shared(v_tiles, [at, 0], arrived, values.index(stage))
+def _keys_seen(block: Block, reach: Value, row: Value, shape: Shape) -> tuple[Value, Value]:
+    """The first and the last, for a row of the block. Rows past its end are as its last token."""
+    token = gl.minimum((block.first_row + row) // shape.GROUP, block.queries - 1)
+    last = block.length - block.queries + token
+    return first_visible(last, reach[0], reach[1]) if shape.LOCAL else last * 0, last
 
 
 @gluon.jit
-def _start_product(a: Value, b: Value, LAYOUT: gl.constexpr) -> Value:
+def _tiles_seen(block: Block, reach: Value, shape: Shape) -> tuple[Value, Value]:
+    """The run of tiles that any row of a block sees."""
+    first, _ = _keys_seen(block, reach, 0, shape)
+    _, last = _keys_seen(block, reach, BLOCK_M - 1, shape)
+    return first // KEYS, last // KEYS + 1
+
+
+@gluon.jit
+def _deal_blocks(ring: Ring, batch: Value, source: Value, reach: Value, shape: Shape) -> None:
+    """The loading warp: draw the ticket of a block, send that block with its tiles, and so on.
+
+    Tickets number the `blocks` that the longest sequence has, over all KV heads, for each sequence.
+    """
+    tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once = batch
+    k_tiles, v_tiles, tiles = source
+    step, ticket = 0, gl.atomic_add(tickets_ptr, 1, sem="relaxed")
+    while ticket < blocks * sequences:
+        sequence = ticket // blocks
+        kv_head, number, first_token, queries = locate_block(
+            cu_seqlens_ptr + sequence, ticket % blocks, blocks, heads_at_once,
+            shape.KV_HEADS, shape.GROUP, BLOCK_M,
+        )  # fmt: skip
+        length = gl.load(seq_lens_ptr + sequence).to(gl.int32)
+        block = Block(kv_head, number * BLOCK_M, first_token.to(gl.int32), queries, length)
+        if number >= 0:
+            start, end = _tiles_seen(block, reach, shape)
+            origin = (sequence * shape.KV_HEADS + kv_head) * tiles
+            post_note(ring, step, block)
+            for tile in range(start, end):
+                load_tiles(ring, step, k_tiles, v_tiles, origin + tile)
+                step += 1
+        else:  # a sequence shorter than the longest: the rest of this round is empty too
+            per_round = blocks // shape.KV_HEADS * heads_at_once
+            gl.atomic_max(tickets_ptr, (ticket // per_round + 1) * per_round, sem="relaxed")
+        ticket = gl.atomic_add(tickets_ptr, 1, sem="relaxed")
+    post_note(ring, step, (0, 0, 0, 0, 0))
+    send_no_tiles(ring, step)
+
+
+@gluon.jit
+def _next_block(ring: Ring, step: Value) -> Block:
+    kv_head, first_row, first_token, queries, length = read_note(ring, step, 5)
+    return Block(kv_head, first_row, first_token, queries, length)
+
+
+@gluon.jit
+def _start_product(a: Value, b: Value) -> Value:
     """a · bᵀ, from zero: left to carry a sum from tile to tile, the fp8 units drift."""
-    unused = gl.full([ROWS, b.shape[0]], 0, gl.float32, LAYOUT)
+    unused = gl.full([ROWS, b.shape[0]], 0, gl.float32, _product(b.shape[0]))
     return hopper.warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _attend_tiles(
-    sums: Value, ring: Value, q: Value, start: Value, end: Value,
-    positions: Value, factor: Value,
-) -> Value:  # fmt: skip
-    """Add a run of tiles to the running sums, under the causal mask if `positions` are given."""
-    acc, total, base, top = sums
-    keys, values, ones, filled, freed = ring
-    for tile in range(start, end):
-        stage = tile % STAGES
-        mbarrier.wait(filled.index(stage), tile // STAGES & 1)
-        scores = hopper.warpgroup_mma_wait(0, [_start_product(q, keys.index(stage), PRODUCT)])
-        if positions is not None:
-            columns = gl.arange(0, SIDE, gl.SliceLayout(0, PRODUCT))[None, :]
-            scores = gl.where(columns <= (positions - tile * SIDE)[:, None], scores, -float("inf"))
-        p, carry, base, top = weigh(scores, gl.max(scores, 1), factor, base, top)
-        p = interleave_keys(p.to(gl.float8e4nv))
-        weighted = _start_product(_as_operand(p, PRODUCT), values.index(stage), PRODUCT)
-        # The matrix units sum the weights too, which spares the busier units an addition a score.
-        # Widening `p` to sum it instead gives NaN here: ptxas moves the rounding past that use.
-        weights = _start_product(_as_operand(p, NARROW), ones, NARROW)
-        weighted, weights = hopper.warpgroup_mma_wait(0, [weighted, weights])
-        mbarrier.arrive(freed.index(stage))
-        acc = gl.fma(acc, carry[:, None], weighted)
-        total = gl.fma(total, carry, gl.convert_layout(gl.reduce(weights, 1, _either), EACH_ROW))
-    return acc, total, base, top
+def _start_weighing(p: Value, b: Value) -> Value:
+    layout: gl.constexpr = gl.DotOperandLayout(0, _product(b.shape[0]), 4)
+    return _start_product(gl.convert_layout(p, layout, assert_trivial=True), b)
 
 
 @gluon.jit
@@ -94,93 +176,161 @@ def _either(a: Value, b: Value) -> Value:
 
 
 @gluon.jit
-def _as_operand(p: Value, LAYOUT: gl.constexpr) -> Value:
-    return gl.convert_layout(p, gl.DotOperandLayout(0, LAYOUT, 4), assert_trivial=True)
+def _by_row(x: Value, like: Value) -> Value:
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
-def _rows(
-    first_row: Value, queries: Value, kv_head: Value,
-    GROUP: gl.constexpr, HEAD_DIM: gl.constexpr,
-) -> tuple[Value, Value, Value, Value]:  # fmt: skip
-    """Token, head and channel of each element of a warpgroup's Q and output, and which are real."""
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, COALESCED))[:, None]
-    d = gl.arange(0, SIDE, gl.SliceLayout(0, COALESCED))[None, :]
-    token, head = (rows // GROUP).to(gl.int64), (kv_head * GROUP + rows % GROUP).to(gl.int64)
-    return token, head, d, (rows < queries * GROUP) & (d < HEAD_DIM)
+def _attend_tiles(
+    sums: Value, run: Value, start: Value, end: Value, softcap: Value, firsts: Value, lasts: Value
+) -> Value:
+    """Add a run of tiles to the running sums: `acc` of weighted values, `total` of weights.
+
+    Each row sees only the keys from its entry in `firsts` to that in `lasts`, if they are given.
+    """
+    acc, total, base, top = sums
+    ring, origin, q, ones, scale = run
+    for tile in range(start, end):
+        keys, values = wait_for_tiles(ring, origin + tile)
+        scores = hopper.warpgroup_mma_wait(0, [_start_product(q, keys)])
+        scores, factor = cap_scores(scores, scale, softcap)
+        if lasts is not None:
+            # A column is a thread's own offset plus a constant. Apart, they take no registers.
+            columns = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :]
+            offset, constant = tile * KEYS + (columns & 6), columns & ~6
+            visible = constant <= lasts[:, None] - offset
+            if firsts is not None:
+                visible &= constant >= firsts[:, None] - offset
+            scores = gl.where(visible, scores, -float("inf"))
+        p, carry, base, top = weigh(scores, gl.max(scores, 1), factor, base, top)
+        p = interleave_keys(p.to(gl.float8e4nv))
+        # The matrix units sum the weights too, which spares the busier units an addition a score.
+        # Widening `p` to sum it instead gives NaN here: ptxas moves the rounding past that use.
+        products = [_start_weighing(p, values), _start_weighing(p, ones)]
+        weighted, weights = hopper.warpgroup_mma_wait(0, products)
+        free_stage(ring, origin + tile)
+        acc = gl.fma(acc, _by_row(carry, acc), weighted)
+        total = gl.fma(total, carry, gl.convert_layout(gl.reduce(weights, 1, _either), EACH_ROW))
+    return acc, total, base, top
+
+
+@gluon.jit
+def _pass_over(ring: Ring, origin: Value, start: Value, end: Value) -> None:
+    """Tiles that only the other warpgroups' rows see."""
+    for tile in range(start, end):
+        wait_for_tiles(ring, origin + tile)
+        free_stage(ring, origin + tile)
+
+
+@gluon.jit
+def _place_rows(block: Block, rows: Value, shape: Shape) -> tuple[Value, Value, Value]:
+    """Each row's token and query head, and whether there is such a row."""
+    rows += block.first_row
+    token = (block.first_token + rows // shape.GROUP).to(gl.int64)
+    head = block.kv_head * shape.GROUP + rows % shape.GROUP
+    return token, head.to(gl.int64), rows < block.queries * shape.GROUP
+
+
+@gluon.jit
+def _load_query(query: Value, block: Block, row: Value, q: Value, shape: Shape) -> Value:
+    q_ptr, token_stride, head_stride = query
+    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, COALESCED))[:, None]
+    d = gl.arange(0, q.shape[1], gl.SliceLayout(0, COALESCED))[None, :]
+    token, head, real = _place_rows(block, rows, shape)
+    q_ptr += token * token_stride + head * head_stride + d
+    return gl.load(q_ptr, real & (d < shape.K_DIM), 0.0)
+
+
+@gluon.jit
+def _store_output(out_ptr: Value, out: Value, block: Block, row: Value, shape: Shape) -> None:
+    out = regroup_channels(out.to(out_ptr.dtype.element_ty))
+    out = gl.convert_layout(out, _regrouped(out.shape[1]), assert_trivial=True)
+    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))[:, None]
+    d = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
+    token, head, real = _place_rows(block, rows, shape)
+    out_ptr += (token * (shape.KV_HEADS * shape.GROUP) + head) * shape.V_DIM + d
+    gl.store(out_ptr, out, real & (d < shape.V_DIM))
 
 
 @gluon.jit
 def _attend(
-    ring: Value, job: Value, q: Value, first_row: Value,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEAD_DIM: gl.constexpr,
+    ring: Ring, reach: Value, job: Value, softcap: Value, sinks_ptr: Value, shape: Shape,
+    PART: gl.constexpr,
 ) -> None:  # fmt: skip
-    """One warpgroup's rows."""
-    out_ptr, kv_head, queries, cached, factor, v_scale = job
-    last = cached + queries - 1
-    positions = gl.minimum(cached + (first_row + gl.arange(0, ROWS, EACH_ROW)) // GROUP, last)
-    diagonal = gl.minimum(cached + first_row // GROUP, last) // SIDE
-    end = gl.minimum(cached + (first_row + ROWS - 1) // GROUP, last) // SIDE + 1
-    nothing = gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW)
-    total = gl.zeros([ROWS], gl.float32, EACH_ROW)
-    sums = (gl.zeros([ROWS, SIDE], gl.float32, PRODUCT), total, nothing, nothing)
-    sums = _attend_tiles(sums, ring, q, 0, diagonal, None, factor)
-    acc, total, _, _ = _attend_tiles(sums, ring, q, diagonal, end, positions, factor)
-    out = (acc * (v_scale / total)[:, None]).to(out_ptr.dtype.element_ty)
-    token, head, d, real = _rows(first_row, queries, kv_head, GROUP, HEAD_DIM)
-    out_ptr += (token * (KV_HEADS * GROUP) + head) * HEAD_DIM + d
-    gl.store(out_ptr, gl.convert_layout(out, COALESCED), real)
+    """One warpgroup: its part of each block that is dealt to this program."""
+    query, out_ptr, scale_ptrs, strides, softmax_scale, queries, ones = job
+    row: gl.constexpr = PART * ROWS
+    width: gl.constexpr = ring.v.shape[1]
+    q, step, block = queries.index(PART), 0, _next_block(ring, 0)
+    upcoming = _load_query(query, block, row, q, shape)
+    while block.queries > 0:
+        rounded, q_scale = round_query(upcoming, scale_ptrs[0], block.kv_head * strides[0])
+        scale = softmax_scale * q_scale * gl.load(scale_ptrs[1] + block.kv_head * strides[1])
+        q.store(rounded)
+        hopper.fence_async_shared()
+        _barrier()
+
+        # Only the tiles at the window's edge and on the diagonal need a mask.
+        first, last = _tiles_seen(block, reach, shape)
+        low_first, low_last = _keys_seen(block, reach, row, shape)
+        high_first, high_last = _keys_seen(block, reach, row + ROWS - 1, shape)
+        start, diagonal, end = low_first // KEYS, low_last // KEYS, high_last // KEYS + 1
+        inner = gl.minimum((high_first + KEYS - 1) // KEYS, diagonal)
+        rows = row + gl.arange(0, ROWS, EACH_ROW)
+        firsts, lasts = _keys_seen(block, reach, rows, shape)
+        origin, nothing = step - first, gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW)
+        acc = gl.zeros([ROWS, width], gl.float32, _product(width))
+        sums = (acc, gl.zeros([ROWS], gl.float32, EACH_ROW), nothing, nothing)
+        run = (ring, origin, q, ones, scale)
+        if shape.LOCAL:
+            _pass_over(ring, origin, first, start)
+            sums = _attend_tiles(sums, run, start, inner, softcap, firsts, lasts)
+        sums = _attend_tiles(sums, run, inner, diagonal, softcap, None, None)
+        acc, total, base, _top = _attend_tiles(
+            sums, run, diagonal, end, softcap, firsts if shape.LOCAL else None, lasts
+        )
+        _pass_over(ring, origin, end, last)
+
+        # The next block's Q is on its way while this one's output is stored.
+        step = origin + last
+        following = _next_block(ring, step)
+        upcoming = _load_query(query, following, row, q, shape)
+        total = add_sinks(total, base, sinks_ptr, _place_rows(block, rows, shape)[1])
+        factor = gl.load(scale_ptrs[2] + block.kv_head * strides[2]) / total
+        _store_output(out_ptr, acc * _by_row(factor, acc), block, row, shape)
+        block = following
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def _prefill(
-    k_tiles: Value, v_tiles: Value, q_ptr: Value, out_ptr: Value,
-    cu_seqlens_ptr: Value, seq_lens_ptr: Value,
+    k_tiles: Value, v_tiles: Value, tickets_ptr: Value, blocks: Value, sequences: Value,
+    shape: Shape, q_ptr: Value, out_ptr: Value,
+    cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
     q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
     q_token_stride: Value, q_head_stride: Value, tiles: Value, heads_at_once: Value,
-    softmax_scale: Value, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, HEAD_DIM: gl.constexpr,
+    softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
 ) -> None:  # fmt: skip
-    sequence = gl.program_id(1)
-    kv_head, block, first_token, queries = locate_block(
-        cu_seqlens_ptr, heads_at_once, KV_HEADS, GROUP, BLOCK_M
-    )
-    if block < 0:
-        return
-    cached, first_row = gl.load(seq_lens_ptr + sequence).to(gl.int32) - queries, block * BLOCK_M
-    q_ptr += first_token.to(gl.int64) * q_token_stride
-    out_ptr += first_token.to(gl.int64) * (KV_HEADS * GROUP * HEAD_DIM)
-    q = gl.allocate_shared_memory(gl.float8e4nv, [3, ROWS, SIDE], TILE)
-    for part in gl.static_range(3):
-        token, head, d, real = _rows(first_row + part * ROWS, queries, kv_head, GROUP, HEAD_DIM)
-        rows = gl.load(q_ptr + token * q_token_stride + head * q_head_stride + d, real, 0.0)
-        rows, q_scale = round_query(rows, q_scale_ptr, kv_head * q_scale_stride)
-        q.index(part).store(rows)
-    factor = softmax_scale * q_scale * gl.load(k_scale_ptr + kv_head * k_scale_stride) * LOG2E
-    v_scale = gl.load(v_scale_ptr + kv_head * v_scale_stride)
-
-    keys = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, SIDE, SIDE], TILE)
-    values = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, SIDE, SIDE], TILE)
-    ones = gl.full([8, SIDE], 0x38, gl.int8, COALESCED).to(gl.float8e4nv, bitcast=True)  # 1.0
-    ones = gl.allocate_shared_memory(gl.float8e4nv, [8, SIDE], TILE, ones)
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(freed.index(stage), count=3)
+    width: gl.constexpr = k_tiles.block_shape[1]
+    queries = gl.allocate_shared_memory(gl.float8e4nv, [WARPGROUPS, ROWS, width], k_tiles.layout)
+    ones = gl.full([8, KEYS], 0x38, gl.int8, COALESCED).to(gl.float8e4nv, bitcast=True)  # 1.0
+    ones = gl.allocate_shared_memory(gl.float8e4nv, [8, KEYS], v_tiles.layout, ones)
+    ring = new_ring(k_tiles, v_tiles, 3 if width > 128 else 4, WARPGROUPS)
     hopper.fence_async_shared()
 
-    ring = (keys, values, ones, filled, freed)
-    job = (out_ptr, kv_head, queries, cached, factor, v_scale)
-    origin = (sequence * KV_HEADS + kv_head) * tiles
-    end = (cached + gl.minimum((first_row + BLOCK_M - 1) // GROUP, queries - 1)) // SIDE + 1
+    batch = (tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once)
+    reach = (window, chunk)
+    job = (
+        (q_ptr, q_token_stride, q_head_stride), out_ptr, (q_scale_ptr, k_scale_ptr, v_scale_ptr),
+        (q_scale_stride, k_scale_stride, v_scale_stride), softmax_scale, queries, ones,
+    )  # fmt: skip
     gl.warp_specialize(
         [
-            (_attend, (ring, job, q.index(0), first_row, KV_HEADS, GROUP, HEAD_DIM)),
-            (_attend, (ring, job, q.index(1), first_row + ROWS, KV_HEADS, GROUP, HEAD_DIM)),
-            (_attend, (ring, job, q.index(2), first_row + 2 * ROWS, KV_HEADS, GROUP, HEAD_DIM)),
-            (_load_tiles, (ring, k_tiles, v_tiles, origin, end)),
+            (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 0)),
+            (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 1)),
+            (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 2)),
+            (_deal_blocks, (ring, batch, (k_tiles, v_tiles, tiles), reach, shape)),
         ],
         worker_num_warps=[4, 4, 1],
-        worker_num_regs=[160, 160, 24],
+        worker_num_regs=[160, 160, 32],
     )

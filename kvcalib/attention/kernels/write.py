@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import UNSPECIALISED, Value, ceil_div, padded, scale_stride, to_fp8
+from .common import FUSE, UNSPECIALISED, Value, ceil_div, padded, scale_stride, to_fp8
 
 ELEMENTS_PER_PROGRAM = 2048
 
@@ -17,7 +17,7 @@ def write(k: Tensor, v: Tensor, cache: Tensor, slots: Tensor, ks: Tensor, vs: Te
         k, v, cache, slots, ks, vs, tokens, len(cache) * cache.shape[2],
         *k.stride()[:2], *v.stride()[:2], *cache.stride()[:3], scale_stride(ks), scale_stride(vs),
         KV_HEADS=kv_heads, K_DIM=head_dim, V_DIM=v.shape[2], PAGE=cache.shape[2],
-        ROWS=rows, BLOCK_D=width,
+        ROWS=rows, BLOCK_D=width, **FUSE,
     )  # fmt: skip
 
 
