@@ -4,19 +4,31 @@ Tensors are [rows, tokens, heads, dim]. Rows are padded on the right, where caus
 the padding from every real token.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from kvcalib.attention import kernel_for
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
+from kvcalib.attention.limits import WIDEST_IN_PREFILL
 from kvcalib.checkpoint import projections
 
 _WIDEST_FLASH_HEAD = 256
+# cuDNN's is the fastest, but builds a plan for each new shape, which only a long row repays.
+_CUDNN_TOKENS = 16384
+_BACKENDS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 @dataclass(frozen=True)
@@ -92,16 +104,36 @@ class Attention:
 
     def unquantised(self) -> Tensor:
         """The model's own result."""
-        variant, adds = self.variant, self.variant.sinks is not None or self.bias is not None
-        if variant.window or variant.chunk or variant.softcap or adds:
-            return replace(self, latent=None).exact()
+        variant = self.variant
+        is_plain = (
+            not (variant.window or variant.chunk or variant.softcap) and variant.sinks is None
+        )
+        if self.bias is None and is_plain:
+            return self._by_torch()
+        if self.bias is None and self._fits_prefill_kernel:
+            from kvcalib.attention.kernels import unquantised
+
+            return unquantised.attend(self.q, self.k, self.v, variant)
+        return replace(self, latent=None).exact()
+
+    @property
+    def _fits_prefill_kernel(self) -> bool:
+        q = self.q
+        is_fused = kernel_for(q.device) == "triton" and q.dtype.itemsize == 2
+        is_alike = q.dtype == self.k.dtype == self.v.dtype
+        return is_fused and is_alike and self.v.shape[3] <= q.shape[3] <= WIDEST_IN_PREFILL
+
+    def _by_torch(self) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (self.q, self.k, self.v))
         # Beyond flash attention's reach, the one kernel with linear memory takes no grouped heads.
         in_reach = q.dtype != torch.float32 and v.shape[3] == q.shape[3] <= _WIDEST_FLASH_HEAD
         if q.is_cuda and not in_reach and k.shape[1] != q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scale = variant.softmax_scale
-        out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        scale, backends = self.variant.softmax_scale, _BACKENDS[q.shape[2] < _CUDNN_TOKENS :]
+        with sdpa_kernel(backends, set_priority=True) if q.is_cuda else nullcontext():
+            out = scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scale, enable_gqa=True
+            )
         return out.transpose(1, 2)
 
     def exact(self) -> Tensor:

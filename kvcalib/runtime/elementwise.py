@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvcalib.attention.kernels.common import Value, ceil_div, padded
+from kvcalib.attention.kernels.common import FUSE, Value, ceil_div, padded
 
 _ELEMENTS_PER_PROGRAM = 4096
 
@@ -17,7 +17,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     block = _ELEMENTS_PER_PROGRAM // (2 * block_d)
     _rope[(ceil_div(rows * tokens * heads, block),)](
         x, cos.contiguous(), sin.contiguous(), out, rows * tokens * heads, tokens, *x.stride()[:3],
-        HEADS=heads, HALF=dim // 2, BLOCK=block, BLOCK_D=block_d,
+        HEADS=heads, HALF=dim // 2, BLOCK=block, BLOCK_D=block_d, **FUSE,
     )  # fmt: skip
     return out.transpose(1, 2)
 
@@ -26,7 +26,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up, written over `gate`."""
     gate, count = gate.contiguous(), gate.numel()
     grid = (ceil_div(count, _ELEMENTS_PER_PROGRAM),)
-    _swiglu[grid](gate, up.contiguous(), count, BLOCK=_ELEMENTS_PER_PROGRAM, num_warps=8)
+    _swiglu[grid](gate, up.contiguous(), count, BLOCK=_ELEMENTS_PER_PROGRAM, num_warps=8, **FUSE)
     return gate
 
 

@@ -104,6 +104,8 @@ class ForwardPass:
                 for stream in streams:
                     hidden, calls = self._outer.enter(batch.ids.to(device), positions)
                     self._streams[batch][stream] = _Stream(budget.keep(hidden), calls)
+        if not self._with_logits:
+            weights.release_embeddings()
         self._report()
 
     def layers(self) -> Iterator["Layer"]:

@@ -83,6 +83,12 @@ class WeightLoader:
         with self._upload_stream or nullcontext():
             return self._shards.read(names)
 
+    def release_embeddings(self) -> None:
+        """A pass that wants no logits has no more use for them once its rows are embedded."""
+        table = self.model.get_input_embeddings().weight
+        named = self.model.named_parameters(remove_duplicate=False)
+        self._release({name for name, weight in named if weight is table})
+
     def close_shards(self) -> None:
         """At the end of a pass, so that the next one reads the files afresh."""
         self._shards.close()
@@ -100,6 +106,11 @@ class WeightLoader:
                 for name in part
                 if (rounding := self.encoded[name].input_rounding)
             }
+            in_fp8 = {
+                self._places[name].target: as_fp8(stored)
+                for name in part
+                if (as_fp8 := self.encoded[name].as_fp8) and not self._places[name].converted
+            }
             self._wait_for_gpu()
             stored.clear()
             for pair in self._ties.items():
@@ -107,7 +118,7 @@ class WeightLoader:
                     if loaded in targets and empty not in targets:
                         self._set(empty, self.model.get_parameter(loaded))
                         targets.add(empty)
-            round_inputs(self.model, roundings, undo)
+            round_inputs(self.model, roundings, undo, in_fp8)
             yield
 
     def _fuse_experts(self, names: list[str], stored: dict[str, Tensor]) -> None:

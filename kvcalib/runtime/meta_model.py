@@ -1,6 +1,7 @@
 """The model's own transformers class, with no weights: every parameter is on the meta device."""
 
 from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import torch
@@ -94,10 +95,11 @@ def _owners(model: Any) -> dict[torch.nn.Module, Any]:
     return {module: owner for owner in outermost_first for module in owner.modules()}
 
 
+@cache
 def _library_class(architecture: str) -> Any:
     """transformers may spell a class with other capitals and underscores than its maker did."""
     spelled = architecture.replace("_", "").lower()
-    name = next((n for n in dir(transformers) if n.replace("_", "").lower() == spelled), "")
+    name = next((n for n in transformers.__all__ if n.replace("_", "").lower() == spelled), "")
     found: Any = getattr(transformers, name, None)
     return found if isinstance(found, type) and hasattr(found, "generate") else None
 

@@ -12,6 +12,7 @@ from kvcalib.data.quiet import quiet_transformers
 from kvcalib.errors import DeviceError, KvcalibError, UnsupportedError
 
 from .compute import Compute, is_out_of_memory
+from .experts import routed_experts
 from .loader import WeightLoader
 from .mask import STATIC_ONLY
 from .meta_model import build_meta_model, output_head, rebuild_buffers
@@ -54,6 +55,7 @@ class Runner:
         """torch's and transformers' settings for a pass, all put back afterwards."""
         compute = self.compute
         with torch.no_grad(), quiet_transformers(), ExitStack() as stack:
+            stack.enter_context(routed_experts(self.layers))
             if compute.on_gpu:
                 stack.enter_context(torch.cuda.device(compute.device))
                 torch.cuda.empty_cache()  # an earlier pass's blocks are of other sizes

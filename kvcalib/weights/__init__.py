@@ -2,6 +2,7 @@
 
 Each format has one file, which reads its config into a WeightScheme for every Linear. The rest is
 shared: matrix.py decodes a weight, rounding.py rounds an input, and activations.py hooks that in.
+On a GPU, kernel.py does the rounding, and product.py multiplies in fp8.
 """
 
 import re
@@ -61,7 +62,9 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     for (fused, inputs), matrices in _fused(checkpoint, _FORMATS[method](checkpoint)).items():
         rounding = _input_rounding(fused, inputs, matrices)
         for matrix in matrices:
-            weights[matrix.name] = Weight(matrix.parts(checkpoint.weights), matrix.decode, rounding)
+            as_fp8 = matrix.as_fp8 if rounding and matrix.suits_fp8_units else None
+            parts = matrix.parts(checkpoint.weights)
+            weights[matrix.name] = Weight(parts, matrix.decode, rounding, as_fp8=as_fp8)
     taken = {part for weight in weights.values() for part in weight.parts}
     for name in sorted(checkpoint.weights.keys() - taken):
         if name in weights:

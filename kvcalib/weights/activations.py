@@ -3,21 +3,31 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kvcalib.errors import CALIBRATE_UNQUANTISED, UnsupportedError
 
+from .product import Fp8Weight
 from .rounding import Rounding
+
+T = TypeVar("T")
 
 # torch functions whose first two arguments are the input and the weight.
 _MATMULS = {"linear", "matmul", "mm", "bmm", "grouped_mm", "grouped_mm_fallback"}
 
 
-def round_inputs(model: nn.Module, roundings: Mapping[str, Rounding], undo: ExitStack) -> None:
-    """`roundings` is keyed by the name, in `model`, of the weight that multiplies the input."""
+def round_inputs(
+    model: nn.Module,
+    roundings: Mapping[str, Rounding],
+    undo: ExitStack,
+    in_fp8: Mapping[str, Fp8Weight] = MappingProxyType({}),
+) -> None:
+    """Both are keyed by the name, in `model`, of the weight that multiplies the input."""
     siblings = defaultdict(list)
     stacks: dict[str, dict[str, Rounding]] = defaultdict(dict)
     for name, rounding in roundings.items():
@@ -28,25 +38,44 @@ def round_inputs(model: nn.Module, roundings: Mapping[str, Rounding], undo: Exit
         else:
             stacks[parent][name] = rounding
     for members in siblings.values():
-        hook = _shared_hook(members[0][1], len(members))
-        for path, _ in members:
-            undo.enter_context(model.get_submodule(path).register_forward_pre_hook(hook))
+        linears = {model.get_submodule(path): in_fp8.get(f"{path}.weight") for path, _ in members}
+        _round_for(linears, members[0][1], undo)
     for path, by_name in stacks.items():
         block, mode = model.get_submodule(path), _ExpertInputs(model, by_name)
         undo.enter_context(block.register_forward_pre_hook(mode.start))
         undo.enter_context(block.register_forward_hook(mode.stop, always_call=True))
 
 
-def _shared_hook(rounding: Rounding, users: int) -> Callable[[nn.Module, Any], Any]:
-    """q, k and v (or gate and up) share one input: round it once, and free it after the last."""
-    waiting: list[tuple[Tensor, Tensor]] = []
+def _round_for(
+    linears: Mapping[nn.Module, Fp8Weight | None], rounding: Rounding, undo: ExitStack
+) -> None:
+    """For Linears that read one input, such as q, k and v, or gate and up."""
+    if all(weight and weight.can_stand_in(module) for module, weight in linears.items()):
+        to_fp8 = _shared(rounding.to_fp8, len(linears))
+        for module, weight in linears.items():
+            module.forward = partial(_fp8_linear, to_fp8, weight, module.bias)
+            undo.callback(delattr, module, "forward")
+    else:
+        rounded = _shared(rounding, len(linears))
+        for module in linears:
+            hook = module.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
+            undo.enter_context(hook)
 
-    def hook(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not waiting or waiting[-1][0] is not args[0]:
-            waiting[:] = [(args[0], rounding(args[0]))] * users
-        return waiting.pop()[1], *args[1:]
 
-    return hook
+def _fp8_linear(to_fp8: Any, weight: Any, bias: Any, x: Tensor) -> Any:
+    return weight.times(*to_fp8(x), bias).unflatten(0, x.shape[:-1])
+
+
+def _shared(rounding: Callable[[Tensor], T], users: int) -> Callable[[Tensor], T]:
+    """Round an input once for all its users, and free it after the last."""
+    waiting: list[tuple[Tensor, T]] = []
+
+    def rounded(x: Tensor) -> T:
+        if not waiting or waiting[-1][0] is not x:
+            waiting[:] = [(x, rounding(x))] * users
+        return waiting.pop()[1]
+
+    return rounded
 
 
 class _ExpertInputs(TorchFunctionMode):

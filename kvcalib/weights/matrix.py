@@ -11,6 +11,7 @@ from kvcalib.checkpoint import shards
 from kvcalib.errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
 
 from .decode import apply_by_tile, power_of_two, unpack_fp4, unpack_integers
+from .product import Fp8Weight
 from .scheme import PER_CHANNEL, PER_TENSOR, WeightScheme, unsupported
 from .weight import Stored
 
@@ -104,6 +105,18 @@ class Matrix:
         if scheme.reordered:
             matrix = matrix[:, order.argsort()]
         return (matrix.mT if self.stacked else matrix).contiguous()
+
+    @property
+    def suits_fp8_units(self) -> bool:
+        """Scales by block or group would have to be applied inside the product."""
+        scheme, inputs = self.scheme, self.scheme.inputs
+        is_fp8 = inputs is not None and scheme.element == inputs.element == "fp8"
+        is_whole = scheme.tile in (PER_TENSOR, PER_CHANNEL) and not (inputs and inputs.group)
+        return is_fp8 and is_whole and not self.stacked
+
+    def as_fp8(self, stored: Stored) -> Fp8Weight:
+        scale = stored[self.companion_name(self.scheme.scale)]
+        return Fp8Weight(stored[self.header.name], scale.float().reshape(1, -1))
 
     @property
     def _has_its_axes(self) -> bool:

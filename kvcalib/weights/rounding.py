@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kvcalib.attention import kernel_for
 from kvcalib.cache_format import E4M3
 
 from .scheme import Inputs
@@ -34,11 +35,24 @@ class Rounding:
         if channels % width:
             return self(torch.nn.functional.pad(x, (0, -channels % width)))[..., :channels]
         groups = x.reshape(-1, width)
+        if self.inputs.element == "fp8" and kernel_for(x.device) == "triton":
+            return self._by_kernel(groups, x.dtype)[0].view(x.shape)
         rounded = torch.empty_like(groups)
         step = max(1, _ELEMENTS_AT_ONCE // width)
         for part, out in zip(groups.split(step), rounded.split(step), strict=True):
             self._round(part, out)
         return rounded.view(x.shape)
+
+    def to_fp8(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """On a GPU, and with no groups: [tokens, channels], and a scale of [1 or tokens, 1]."""
+        values, scales = self._by_kernel(x.flatten(0, -2), torch.float8_e4m3fn)
+        return values, self._static[0][:, None] if self.inputs.static else scales
+
+    def _by_kernel(self, groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        from .kernel import round_groups
+
+        static = self._static[0] if self.inputs.static else None
+        return round_groups(groups, static, _SMALLEST_FP8_SCALE, dtype)
 
     def _round(self, x: Tensor, out: Tensor) -> None:
         # The scale is float32 and not 0-d, so the product is float32 without first copying x.

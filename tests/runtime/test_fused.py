@@ -1,10 +1,12 @@
-"""The fused elementwise steps, which only a GPU takes."""
+"""The fused steps of a layer, which only a GPU takes."""
 
 import pytest
 import torch
 import transformers
 
 from benchmarks.paged import relative_error
+from kvcalib.attention.call import Variant
+from kvcalib.runtime.attention import Attention, real_tokens
 from tests.support.models import save_model
 
 pytestmark = pytest.mark.gpu
@@ -36,3 +38,27 @@ def test_same_logits_and_nothing_left_behind(tmp_path, model_type, overrides, re
     assert relative_error(fused, truth) < 1.1 * relative_error(stock, truth)
     assert source.apply_rotary_pos_emb is rope
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("k", "v", "tokens", "dtype", "variant"),
+    [
+        (128, 128, 700, torch.bfloat16, {"window": 200}),
+        (128, 128, 700, torch.float16, {"chunk": 96}),
+        (256, 256, 300, torch.bfloat16, {"softcap": 1.5}),
+        (64, 64, 1, torch.bfloat16, {"sinks": True}),
+        (192, 128, 300, torch.bfloat16, {"window": 128, "sinks": True}),
+        (128, 128, 16400, torch.bfloat16, {}),
+    ],
+)
+def test_unquantised_attention_is_fused_and_exact(k, v, tokens, dtype, variant, monkeypatch):
+    torch.manual_seed(0)
+    shapes = [(2, heads, tokens, width) for heads, width in ((6, k), (2, k), (2, v))]
+    tensors = (torch.randn(shape, device="cuda", dtype=dtype).transpose(1, 2) for shape in shapes)
+    if "sinks" in variant:
+        variant = variant | {"sinks": torch.linspace(-2, 6, 6, device="cuda")}
+    lengths = (tokens, tokens - tokens // 10)
+    attention = Attention(0, lengths, *tensors, Variant(k**-0.5, **variant))
+    expected = real_tokens(attention.exact(), lengths)
+    monkeypatch.delattr(Attention, "exact")
+    assert relative_error(real_tokens(attention.unquantised(), lengths), expected) < 0.004

@@ -232,10 +232,10 @@ def stock_run(model):
         return stock_logits(model), amax
 
 
-def runner_logits(folder, rows=ROWS, device="cpu", trust_remote_code=False):
+def runner_logits(folder, rows=ROWS, device="cpu", trust_remote_code=False, dtype="float32"):
     """What kvcalib's runner computes without fp8, in the order of `stock_logits`."""
     checkpoint, found = open_checkpoint(folder), {}
-    job = Job.open(checkpoint, choose_compute(checkpoint, device, "float32"), trust_remote_code)
+    job = Job.open(checkpoint, choose_compute(checkpoint, device, dtype), trust_remote_code)
     with job.forward(make_batches(rows, 256), stage="", logits=True) as forward:
         for layer in forward.layers():
             for step in layer.steps():
