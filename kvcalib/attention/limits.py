@@ -1,8 +1,11 @@
-"""The heads that the fused kernels take. The reference takes any."""
+"""What the fused kernels can take. The reference takes any head."""
 
 MAX_HEAD_DIM = 512
 WIDEST_IN_PREFILL = 256  # wider heads run as decode steps
 MAX_BEYOND_V = 256  # of K's channels, which decode multiplies apart
+
+# Why the warp-specialised prefill could not be built in this process, once that has been tried.
+specialised_faults: list[str] = []
 
 
 def takes_heads(k_width: int, v_width: int) -> bool:

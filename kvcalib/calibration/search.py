@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvcalib.scales import KINDS, Kind, LayerScales
 
-from .sensitivity import Sensitivity, rounding_error
+from .sensitivity import Sensitivity, rounding_error, rounding_errors
 
 Mantissas = dict[Kind, tuple[float, ...]]
 
@@ -40,10 +40,10 @@ def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: boo
         return by_head if per_head else by_head.transpose(0, 1).flatten(1)[None]
 
     def k_effect(sample: Sensitivity, scale: Tensor) -> Tensor:
-        return sample.k_effect(rounding_error(sample.k, scale), sample.q)
+        return sample.k_effect(rounding_errors(sample.k, scale), sample.q)
 
     def v_effect(sample: Sensitivity, scale: Tensor) -> Tensor:
-        return sample.v_effect(rounding_error(sample.v, scale))
+        return sample.v_effect(rounding_errors(sample.v, scale))
 
     def latent_effect(sample: Sensitivity, scale: Tensor) -> Tensor:
         return torch.cat([k_effect(sample, scale), v_effect(sample, scale)], -1)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvcalib.attention import kernel_for
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group
 from kvcalib.cache_format import E4M3
@@ -66,6 +67,15 @@ def rounding_error(x: Tensor, scale: Tensor) -> Tensor:
     scaled = x / scale
     spread = scaled * _SPLITTER
     return spread.sub_(spread - scaled).sub_(scaled).mul_(scale)
+
+
+def rounding_errors(x: Tensor, scales: Tensor) -> Tensor:
+    """Of [h, t, d] at each of [c, 1, 1, 1] scales, for a `*_effect`."""
+    if kernel_for(x.device) == "reference":
+        return rounding_error(x, scales)
+    from . import kernel
+
+    return kernel.rounding_errors(x, scales, _SPLITTER)
 
 
 def _mix(matrix: Tensor, errors: Tensor) -> Tensor:

@@ -151,14 +151,12 @@ class ForwardPass:
 
     def _steps(self, layer: "Layer") -> Iterator["LayerStep"]:
         weights, following = self.runner.weights, layer.index // self._per_layer + 1
-        for number, (batch, streams) in enumerate(self._streams.items()):
+        if layer.is_last and following < self._depth:
+            self._upcoming = self._reader.submit(weights.read, weights.layer(following))
+        for batch, streams in self._streams.items():
             yield LayerStep(layer, batch, streams)
-            if not layer.is_last:
-                continue
-            # An upload holds up launches, so it waits until the device has a backlog.
-            if number == len(self._streams) // 4 and following < self._depth:
-                self._upcoming = self._reader.submit(weights.read, weights.layer(following))
-            self._report(1)
+            if layer.is_last:
+                self._report(1)
 
     def _report(self, done: int = 0) -> None:
         self._done += done

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvcalib.checkpoint.contents import Checkpoint
 
 _MOST_MAPPED_BYTES = 64 << 20
+_UPLOAD_BYTES = 16 << 20
 
 
 class ShardReader:
@@ -25,7 +26,7 @@ class ShardReader:
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         files = {name: str(self._checkpoint.weights[name].origin) for name in names}
         shards = self._opened(set(files.values()))
-        tensors = {name: shards[files[name]].get_tensor(name).to(self._device) for name in names}
+        tensors = {name: self._upload(shards[files[name]].get_tensor(name)) for name in names}
         self._mapped_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if self._mapped_bytes > _MOST_MAPPED_BYTES:
             self.close()
@@ -34,6 +35,17 @@ class ShardReader:
     def close(self) -> None:
         """A shard is unmapped once its tensors, and any read on another thread, are gone too."""
         self._open, self._mapped_bytes = {}, 0
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        """Large ones go by way of pinned memory. A plain copy holds up other threads' launches."""
+        if self._device.type != "cuda" or tensor.nbytes < _UPLOAD_BYTES:
+            return tensor.to(self._device)
+        out = torch.empty_like(tensor, device=self._device)
+        pieces = (x.view(-1).view(torch.uint8).split(_UPLOAD_BYTES) for x in (tensor, out))
+        for source, target in zip(*pieces, strict=True):
+            target.copy_(source.pin_memory(), non_blocking=True)
+        torch.cuda.current_stream(self._device).synchronize()
+        return out
 
     def _opened(self, files: set[str]) -> dict[str, Any]:
         shards, folder = self._open, self._checkpoint.files.fetch(files)

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvcalib.attention.call import Call
+from kvcalib.attention.limits import specialised_faults
 
 from .common import (
     FUSE,
@@ -68,10 +69,22 @@ def can_specialise(call: Call) -> bool:
         and padded(call.value_dim) in (64, 128)
         and call.cache.dtype == torch.float8_e4m3fn
         and call.q_scale is not None
+        and not specialised_faults
     )
 
 
 def launch(call: Call, out: Tensor) -> None:
+    if can_specialise(call):
+        try:
+            return _launch(call, out, call.cache.new_empty(1, dtype=torch.int32))
+        except (ImportError, AttributeError, TypeError, triton.CompilationError) as error:
+            # Gluon is experimental, and a later Triton may change it.
+            specialised_faults.append(f"Triton {triton.__version__} ({type(error).__name__})")
+    _launch(call, out, None)
+
+
+def _launch(call: Call, out: Tensor, tickets: Tensor | None) -> None:
+    """With `tickets`, its count of blocks, the specialised kernel runs."""
     shared = variant_arguments(call)
     shared |= {"out_ptr": out, "BLOCK_K": padded(call.q.shape[2])}
     shared["LOCAL"] = bool(call.variant.window or call.variant.chunk)
@@ -88,7 +101,6 @@ def launch(call: Call, out: Tensor) -> None:
     heads_at_once = kv_heads if sequence_bytes < gpu.L2_cache_size else 1
     k_tiles = cache.new_empty(step * keys, block_k, dtype=dtype)
     v_tiles = cache.new_empty(step * keys, block_v, dtype=dtype).view(-1, tiling.keys)
-    tickets = cache.new_empty(1, dtype=torch.int32) if can_specialise(call) else None
     sizes = {name: shared[name] for name in ("KV_HEADS", "K_DIM", "V_DIM", "BLOCK_K", "BLOCK_V")}
     for start in range(0, len(call.seq_lens), step):
         table, lengths = call.block_table[start : start + step], call.seq_lens[start : start + step]
