@@ -20,7 +20,7 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record
 from kvcalib.data.held_out import HeldOut, rows_to_verify_on
 from kvcalib.evaluation.advice import rank_layers
-from kvcalib.evaluation.cache import Fp8Cache
+from kvcalib.evaluation.cache import QuantisedCache
 from kvcalib.evaluation.measure import Trial, measure, score
 from kvcalib.evaluation.scores import mean
 from kvcalib.options import Recipe
@@ -44,7 +44,9 @@ def limits(job: Job, launch: Prediction, rows: HeldOut) -> None:
         return replace(launch, layers=tuple(layers))
 
     launches = {"written": launch} | {str(factor): times(factor) for factor in FACTORS}
-    launches["all 1.0"] = replace(launch, layers=Fp8Cache.of(launch, "prefill").unscaled().layers)
+    launches["all 1.0"] = replace(
+        launch, layers=QuantisedCache.of(launch, "prefill").unscaled().layers
+    )
     print("scales\tKL\tclipped\tunderflowed\tattention\tprefill\tdecode")
     for name, quality in measure(Trial(job, rows), launches).items():
         tensors = [t for layer in quality.layers for t in (layer.q, layer.k, layer.v) if t]
@@ -60,7 +62,7 @@ def ranking(job: Job, launch: Prediction, rows: HeldOut) -> None:
     In float32: in bfloat16, any change at all gives more KL than most layers cost.
     """
     job = job.on(job.checkpoint, "float32")
-    cache = Fp8Cache.of(launch, "prefill")
+    cache = QuantisedCache.of(launch, "prefill")
     alone = [replace(cache, layers=(layer,)) for layer in cache.layers]
     scores = score(Trial(job, rows), [cache, *alone])
     whole, *true = (mean(scores[stream].kl) for stream in (cache, *alone))
@@ -77,7 +79,7 @@ def ranking(job: Job, launch: Prediction, rows: HeldOut) -> None:
 
 def evidence(job: Job, launch: Prediction, rows: HeldOut) -> None:
     """How far the KL of so many tokens, in pieces of up to 500, strays from the whole text's."""
-    cache, random = Fp8Cache.of(launch, "prefill"), np.random.default_rng(0)
+    cache, random = QuantisedCache.of(launch, "prefill"), np.random.default_rng(0)
     kls = score(Trial(job, rows), [cache])[cache].kl.numpy()
     print("tokens\t0.5%\t99.5%\t(times the whole text's KL)")
     for tokens in (30, 125, 500, 1000, 2000, 4000):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 import kvcalib
 from kvcalib.attention.call import Variant
-from kvcalib.evaluation.cache import Fp8Cache
+from kvcalib.evaluation.cache import QuantisedCache
 from kvcalib.evaluation.interval import confidence_interval
 from kvcalib.runtime.attention import Attention
 
@@ -46,7 +46,7 @@ def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: 
     return (cache.run(attention) if cache else attention.unquantised()), None
 
 
-def load(folder: str | Path, dtype: torch.dtype, cache: Fp8Cache | None = None) -> Any:
+def load(folder: str | Path, dtype: torch.dtype, cache: QuantisedCache | None = None) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
     vars(config).pop("quantization_config", None)
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -92,7 +92,7 @@ def main() -> None:
         folder = options.scratch / name.replace("/", "-")
         recipe = METHODS[name] | {"data": data, "max_length": options.max_length}
         result = kvcalib.calibrate(options.model, folder, force=True, no_verify=True, **recipe)
-        cache = Fp8Cache.of(result.engines["vllm"], "prefill")
+        cache = QuantisedCache.of(result.engines["vllm"], "prefill")
         if "1.0" not in models:
             models["1.0"] = load(options.model, DTYPE, cache.unscaled())
         models[name] = load(folder, DTYPE, cache)

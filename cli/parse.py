@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from kvcalib.errors import OptionError
-from kvcalib.options import ApplyOptions, CalibrateOptions, Options, VerifyOptions
+from kvcalib.options import ApplyOptions, CalibrateOptions, CompareOptions, Options, VerifyOptions
 from kvcalib.version import __version__
 
 from . import flags
@@ -24,6 +24,10 @@ _COMMANDS: dict[str, tuple[type[Options], str]] = {
     "verify": (
         VerifyOptions,
         "Say what an engine will do with CHECKPOINT, and measure how well it will answer.",
+    ),
+    "compare": (
+        CompareOptions,
+        "Measure what each of vLLM's caches would cost CHECKPOINT, and recommend one.",
     ),
     "apply": (
         ApplyOptions,
@@ -57,7 +61,8 @@ def parse(arguments: list[str]) -> Call | None:
             raise OptionError(error.format_message(), "See `kvcalib --help`.") from error
         raise
     if isinstance(outcome, Call):
-        if outcome.command == "verify" and arguments[-1] == "--":  # a launch with no flags at all
+        takes_line = "engine_args" in _COMMANDS[outcome.command][0].model_fields
+        if takes_line and arguments[-1] == "--":  # a launch with no flags at all
             outcome.options.setdefault("engine_args", [])
         return outcome
     if outcome == 130:  # typer's answer to Ctrl-C

@@ -5,14 +5,15 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import groupby
 
 from kvcalib.findings import Finding, FindingGroup, group_findings, layer_faults, spans
 from kvcalib.prediction import Prediction
-from kvcalib.report import tables, verdict, wording
+from kvcalib.report import choice, tables, verdict, wording
 from kvcalib.report.tables import Table
 from kvcalib.report.wording import Fact, figure, printable
-from kvcalib.results import Quality, Result, ServerGap
+from kvcalib.results import Candidate, Quality, Result, ServerGap
 
 from .layout import Block, Line, facts, fits, grid, write
 
@@ -35,9 +36,30 @@ def render_failure(finding: Finding) -> None:
 def _blocks(result: Result) -> Iterator[Block]:
     if result.subject:
         yield facts(verdict.subject_facts(result.subject))
+    yield from _candidates(result.candidates) if result.candidates else _launches(result)
+    if result.tasks:
+        from kvcalib.report.tasks import task_table  # which imports matplotlib
+
+        yield grid(task_table(result.tasks))
+    if result.plan:
+        yield facts(tables.plan_facts(result.plan))
+    if result.server:
+        yield _server(result.server)
+    yield list(_findings(result))
+    yield _verdict(result)
+
+
+def _candidates(candidates: Sequence[Candidate]) -> Iterator[Block]:
+    yield grid(choice.candidate_table(candidates))
+    yield facts(choice.notes(candidates))
+    served = (each for each in candidates if each.serve_command)
+    yield [line for each in served for line in _commands(each.name, [str(each.serve_command)])]
+
+
+def _launches(result: Result) -> Iterator[Block]:
     for name, prediction in result.engines.items():
         quality = result.qualities.get(name)
-        yield [_heading(prediction)]
+        yield [_heading(prediction), *facts([("Capacity", wording.capacity(prediction.capacity))])]
         if prediction.layers:
             yield from _layers(prediction, quality, result.findings)
         if quality:
@@ -48,12 +70,6 @@ def _blocks(result: Result) -> Iterator[Block]:
         yield grid(tables.position_table(seen))
         if seen.bad_kinds:
             yield grid(tables.kind_table(seen))
-    if result.plan:
-        yield facts(tables.plan_facts(result.plan))
-    if result.server:
-        yield _server(result.server)
-    yield list(_findings(result))
-    yield _verdict(result)
 
 
 def _heading(prediction: Prediction) -> Line:
@@ -68,7 +84,9 @@ def _layers(
     """One table, or the scales above the errors where one would be too wide."""
     scales = tables.scale_table(prediction)
     parts = [scales, tables.error_table(quality)] if quality else [scales]
-    whole = scales.beside(parts[1]) if quality else scales
+    if prediction.kv_cache_dtype.scales_itself and not (parts := parts[1:]):
+        return []
+    whole = reduce(Table.beside, parts)
     note = []
     if len(_merged(whole).rows) > _MOST_ROWS:
         shown = sorted(_by_interest(prediction, quality, findings)[:_MOST_ROWS])
@@ -115,12 +133,13 @@ def _quality_facts(prediction: Prediction, quality: Quality) -> Iterator[Fact]:
     interval = f" ({wording.interval(quality.kl_interval)})" if quality.kl_interval else ""
     limit = f"limit {quality.max_kl:g}"
     yield "KL", f"{figure(quality.kl)}{interval}; {limit}"
-    yield "Perplexity", ", ".join(wording.perplexities(quality)) or "not measured"
+    perplexities = wording.perplexities(quality, wording.format_name(prediction))
+    yield "Perplexity", ", ".join(perplexities) or "not measured"
     if costs := wording.costs(quality):
         yield "KL by part", ", ".join(costs)
     yield "Decode KL", f"{figure(quality.kl_decode)}, on the {quality.kernel} kernel; {limit}"
     yield "Top-1", f"{wording.percent(quality.top1_agreement)} agreement"
-    unscaled = f"KL {figure(quality.kl_unscaled)}. " if wording.has_scales(prediction) else ""
+    unscaled = f"KL {figure(quality.kl_unscaled)}. " if prediction.has_scales else ""
     yield "Scale 1.0", unscaled + wording.gain(quality, prediction)
     yield "Text", wording.text_tested(quality)
 

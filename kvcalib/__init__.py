@@ -12,6 +12,7 @@ from kvcalib.version import __version__
 if TYPE_CHECKING:
     from kvcalib.commands.apply import apply
     from kvcalib.commands.calibrate import calibrate
+    from kvcalib.commands.compare import compare
     from kvcalib.commands.verify import verify
 
 __all__ = [
@@ -24,13 +25,14 @@ __all__ = [
     "__version__",
     "apply",
     "calibrate",
+    "compare",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """Import a command on first use, so that --help and the other commands do not wait for it."""
-    if name in ("apply", "calibrate", "verify"):
+    if name in ("apply", "calibrate", "compare", "verify"):
         return getattr(import_module(f"kvcalib.commands.{name}"), name)
     raise AttributeError(f"module 'kvcalib' has no attribute {name!r}")
 

@@ -48,7 +48,7 @@ class Code(StrEnum):
         return Finding(self.value, severity or self.severity, message, fix, engine, layer)
 
     # Stored scales and config
-    UNCALIBRATED = "uncalibrated", "error"
+    UNCALIBRATED = "uncalibrated", "error", "warning"
     MISSING_SCALE = "missing-scale", "error"
     INVALID_SCALE = "invalid-scale", "error"
     SCALE_SHAPE = "scale-shape", "error"
@@ -132,6 +132,15 @@ class Code(StrEnum):
     ENGINE_KL = "engine-kl", "error"
     ENGINE_LOSES_MORE = "engine-loses-more", "warning"
     PREDICTION_DIFFERS = "prediction-differs", "warning", "info"
+
+    # Tasks
+    TASK_DROP = "task-drop", "error"
+    TASK_INCONCLUSIVE = "task-inconclusive", "warning"
+
+    # Comparing caches
+    NO_CACHE_PASSES = "no-cache-passes", "error"
+    FP8_FAILS = "fp8-fails", "info"
+    CACHE_LEFT_OUT = "cache-left-out", "info"
 
     # Writing
     TRANSFORMERS_INCOMPATIBLE = "transformers-incompatible", "warning"

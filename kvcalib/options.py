@@ -21,6 +21,7 @@ DataSource = str | Iterable[Any]
 DEFAULT_LENGTH = 2048
 HELD_OUT_SAMPLES = 16
 MAX_KL = 0.05
+TASK_MARGIN = 0.05
 GPUS = ("h100", "a100", "l40s", "b200", "mi300x")
 _WARNINGS = sorted(code.value for code in Code if "warning" in code.severities)
 
@@ -203,6 +204,11 @@ class Recorded:
 class Recipe(PrecisionOptions, EngineOptions, DataOptions):
     """The options that decide the scales. A YAML file or an earlier output can give them."""
 
+    cache_dtype: Annotated[
+        Literal["fp8", "nvfp4"],
+        _one_of("fp8", "nvfp4"),
+        Flag("Scales", "The cache that the scales are for.", "fp8|nvfp4"),
+    ] = "fp8"
     method: Annotated[
         Literal["search", "amax"],
         _one_of("search", "amax"),
@@ -293,7 +299,9 @@ class CalibrateOptions(Recipe, GpuOptions, RunOptions, OutputOptions, VerdictOpt
     no_verify: Annotated[Switch, Flag("Verdict", "Skip the measured check.")] = False
 
 
-class VerifyOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictOptions):
+class CheckOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictOptions):
+    """What `verify` and `compare` share."""
+
     checkpoint: Model
     engine_args: Annotated[
         tuple[str, ...] | None,
@@ -301,9 +309,6 @@ class VerifyOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictO
         Argument("After --, the flags that you launch the engine with. They are judged too."),
     ] = None
     samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = HELD_OUT_SAMPLES
-    kv_cache_dtype: Annotated[
-        str | None, Flag("Engine", "Judge a launch with this flag, not the printed one.", "DTYPE")
-    ] = None
     backend: Annotated[str | None, Flag("Engine", "The engine's attention backend.", "NAME")] = None
     tp: Annotated[Count, Flag("Engine", "Tensor-parallel size.", "N")] = 1
     skip_layer: Annotated[
@@ -311,9 +316,6 @@ class VerifyOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictO
         Expects("a list of layer numbers"),
         Flag("Engine", "Judge vLLM with this layer in 16 bits; repeatable.", "N"),
     ] = ()
-    server: Annotated[
-        str | None, Flag("Engine", "Also check this live server. Key: KVCALIB_API_KEY.", "URL")
-    ] = None
     run: Annotated[Switch, Flag("Engine", "Start your own vLLM, and observe it.")] = False
     engine_python: Annotated[
         Name | None, Flag("Engine", "The interpreter that has vLLM. Default: this one.", "PATH")
@@ -321,14 +323,43 @@ class VerifyOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictO
     engine_timeout: Annotated[
         Count, Flag("Engine", "Seconds that each start of it, or its scoring, may take.", "N")
     ] = 1800
-    served_model: Annotated[
-        str | None, Flag("Engine", "The model's name on the server.", "NAME")
-    ] = None
     reference: Annotated[
         Name | None,
         Flag("Verdict", "Measure the KL from this model, such as the bf16 original.", "MODEL"),
     ] = None
+    task: Annotated[
+        Names, Flag("Verdict", "retrieval, or an lm-eval task or YAML file; repeatable.", "NAME")
+    ] = ()
+    task_margin: Annotated[
+        Number,
+        Field(gt=0),
+        Expects("a number above 0"),
+        Flag("Verdict", "Most that a task's score may drop.", "X"),
+    ] = TASK_MARGIN
+    task_limit: Annotated[
+        Count | None,
+        Expects("a whole number of at least 1"),
+        Flag("Data", "Most documents of a task, or retrieval's rows at each length.", "N"),
+    ] = None
+
+
+class VerifyOptions(CheckOptions):
+    kv_cache_dtype: Annotated[
+        str | None, Flag("Engine", "Judge a launch with this flag, not the printed one.", "DTYPE")
+    ] = None
+    server: Annotated[
+        str | None, Flag("Engine", "Also check this live server. Key: KVCALIB_API_KEY.", "URL")
+    ] = None
+    served_model: Annotated[
+        str | None, Flag("Engine", "The model's name on the server.", "NAME")
+    ] = None
     static: Annotated[Switch, Flag("Verdict", "Read configs and scales only.")] = False
+
+
+class CompareOptions(CheckOptions):
+    cache: Annotated[
+        Names, Flag("Engine", "A --kv-cache-dtype to try; repeatable. Default: the usual.", "DTYPE")
+    ] = ()
 
 
 class ApplyOptions(EngineOptions, OutputOptions):

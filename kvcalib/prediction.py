@@ -1,11 +1,12 @@
 """What an engine will do with a checkpoint."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.findings import Finding
-from kvcalib.scales import LayerScales
+from kvcalib.scales import KINDS, LayerScales
 
 # How scales could reach this engine, given the architecture and weight format at hand:
 #   tensors    from the checkpoint, under the right names and config
@@ -13,6 +14,47 @@ from kvcalib.scales import LayerScales
 #   ignored    not at all, for this architecture or backend: it runs at 1.0
 #   ruled-out  not at all, because of the weight format
 ScaleRoute = Literal["tensors", "side-file", "ignored", "ruled-out"]
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """What one layer keeps of a token, over all ranks. A `window` bounds how many it keeps."""
+
+    bytes_per_token: int
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The cache of a sequence of `length` tokens, divided by that length.
+
+    The length matters only to layers with a window. Where it is not known, they count in full.
+    """
+
+    bytes_per_token: int
+    bytes_per_token_16bit: int
+    length: int | None
+    layers: tuple[LayerCache, ...]
+
+    @staticmethod
+    def of(
+        layers: Sequence[LayerCache], in_16_bits: Sequence[LayerCache], length: int | None
+    ) -> "Capacity | None":
+        def per_token(caches: Sequence[LayerCache], tokens: int) -> int:
+            total = sum(c.bytes_per_token * min(c.window or tokens, tokens) for c in caches)
+            return -(-total // tokens)
+
+        ours, theirs = (per_token(caches, length or 1) for caches in (layers, in_16_bits))
+        return Capacity(ours, theirs, length, tuple(layers)) if ours and theirs else None
+
+    @property
+    def gain(self) -> float:
+        """How many times as many tokens fit in the same memory as with 16 bits."""
+        return self.bytes_per_token_16bit / self.bytes_per_token
+
+    @property
+    def has_windows(self) -> bool:
+        return any(layer.window for layer in self.layers)
 
 
 @dataclass(frozen=True)
@@ -51,6 +93,7 @@ class Prediction:
     skipped_by_type: tuple[int, ...] = ()  # those of `skip_layers` that it need not number
     fnuz: bool = False  # fp8 is ROCm's e4m3fnuz, whose values are half of e4m3's
     expands_latent: bool = False  # it caches an MLA model's expanded K and V
+    capacity: Capacity | None = field(default=None, compare=False)  # it follows from the rest
 
     @property
     def as_e4m3(self) -> "Prediction":
@@ -58,6 +101,12 @@ class Prediction:
         if not self.fnuz:
             return self
         return replace(self, layers=tuple(layer.times(0.5) for layer in self.layers), fnuz=False)
+
+    @property
+    def has_scales(self) -> bool:
+        """Whether any scale that takes effect is other than 1.0."""
+        values = {value for layer in self.layers for kind in KINDS for value in layer.of(kind)}
+        return bool(values - {1.0}) and not self.kv_cache_dtype.scales_itself
 
     @property
     def intake(self) -> ScaleRoute:

@@ -2,6 +2,7 @@
 #   kvcalib calibrate MODEL -o DIR
 samples: 512
 seed: 0
+cache_dtype: fp8
 method: search
 headroom: 2
 granularity: tensor

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kvcalib.cache_format import FORMATS, QUERY_FORMAT
 
-FP8_DTYPES = {dtype: getattr(torch, held.torch_dtype) for dtype, held in FORMATS.items()}
+FP8_DTYPES = {name: getattr(torch, f.torch_dtype) for name, f in FORMATS.items() if name.is_fp8}
 QUERY_DTYPE: torch.dtype = getattr(torch, QUERY_FORMAT.torch_dtype)
 
 

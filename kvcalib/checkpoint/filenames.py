@@ -4,6 +4,7 @@ CONFIG = "config.json"
 SIDE_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 RECORD = "kvcalib.json"
+CARD = "README.md"
 NEXT_RECORD = ".kvcalib.json.next"  # for the moment in which a verdict is added
 LONE_SHARD = "model.safetensors"
 SCALE_SHARD = "model-kv-scales.safetensors"
@@ -52,7 +53,7 @@ COMPANIONS = (
     "NOTICE",
     "NOTICE.md",
     "NOTICE.txt",
-    "README.md",
+    CARD,
     "USE_POLICY.md",
 )
 
@@ -65,7 +66,7 @@ INDEXES = (INDEX, "consolidated.safetensors.index.json", "pytorch_model.bin.inde
 # What loaders read as part of a checkpoint, and would be stale beside another.
 FIXED_NAMES = (
     *DOCUMENTS,
-    *(file for file in COMPANIONS if file != "README.md"),
+    *(file for file in COMPANIONS if file != CARD),
     *MISTRAL_NATIVE,
     *INDEXES,
     NEXT_RECORD,

@@ -9,6 +9,8 @@ from typing import Any
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.write import choose_destination, reserved
 from kvcalib.data.sources import local_paths
+from kvcalib.engines.judgement import parse_engines
+from kvcalib.errors import OptionError
 from kvcalib.options import CalibrateOptions, Source, takes
 from kvcalib.progress import Progress, silent
 from kvcalib.report.page import check_report_path, with_report
@@ -33,6 +35,8 @@ def calibrate(
     """
     options = CalibrateOptions(model=model, output=output, **flags)
     options = options.model_copy(update=dict(load_recipe(options.recipe, flags)))
+    if options.cache_dtype != "fp8":
+        options = _for_nvfp4(options, flags.get("method"))
     check_report_path(options.report)
     source = open_checkpoint(options.model, options.revision)
     options = with_context(options, source)
@@ -53,3 +57,22 @@ def calibrate(
 
             result = calibrate_model(planned, options, compute, ranks, progress)
     return with_report(result, source.name if options.dry_run else destination.name, options.report)
+
+
+def _for_nvfp4(options: CalibrateOptions, method: str | None) -> CalibrateOptions:
+    """Each block of values has a scale of its own, so the checkpoint's only has to hold the range.
+
+    That is amax / 448, and not a sixth of it: a B200's kernel widens the values to e4m3.
+    """
+    for_fp8 = {
+        "--method search": method == "search",
+        "--granularity head": options.granularity == "head",
+        "--align": options.align,
+        "--fit": options.fit,
+        "an --engine other than vllm": any(
+            e.name != "vllm" for e, _ in parse_engines(options.engine)
+        ),
+    }
+    if given := [flag for flag, is_given in for_fp8.items() if is_given]:
+        raise OptionError(f"--cache-dtype nvfp4 does not go with {given[0]}.", "Drop one.")
+    return options.model_copy(update={"method": "amax"})

@@ -15,7 +15,7 @@ from kvcalib.data.rows import Rows
 from kvcalib.data.select import calibration_rows
 from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.layout import place_scales
+from kvcalib.engines.layout import launch_for, place_scales
 from kvcalib.errors import KvcalibError
 from kvcalib.evaluation.check import check_quality
 from kvcalib.evaluation.fit_record import judge_fit
@@ -24,6 +24,7 @@ from kvcalib.evaluation.measure import Trial
 from kvcalib.findings import Code, Finding
 from kvcalib.options import HELD_OUT_SAMPLES, CalibrateOptions
 from kvcalib.progress import Progress
+from kvcalib.report.card import plain
 from kvcalib.results import Plan, Result
 from kvcalib.runtime.compute import Compute
 from kvcalib.runtime.job import Job
@@ -31,7 +32,7 @@ from kvcalib.runtime.ranks import Ranks
 
 from .output import Output
 from .recipe import check_tokens, recipe_json
-from .subject import subject_of, verdict_json
+from .subject import subject_of, verdict_json, write_card
 
 # Left over for the proof, which passes over those that repeat a row.
 _SPARE_ROWS = 4 * HELD_OUT_SAMPLES
@@ -61,6 +62,7 @@ def calibrate_model(
     result = result.adding(judge_content(rows, *filter(None, [held_out])))
     result = ranks.from_leader(_prove, job.alone(), result, held_out, options)
     ranks.from_leader(record_verdict, Path(output.destination.name), verdict_json(result))
+    ranks.from_leader(write_card, result, options.engine, _launch(options), _how(options, rows))
     return result
 
 
@@ -75,7 +77,9 @@ def _write(
     """Write the checkpoint, and judge what is then on disk."""
     record = _record(job, options, rows, calibration)
     base, entry = with_edits(output.base, edits) if edits else (output.base, {})
-    scaled, caveats = place_scales(base, calibration.scales, options.engine, options.gpu)
+    scaled, caveats = place_scales(
+        base, calibration.scales, options.engine, options.gpu, options.cache_dtype
+    )
     with writing(output.source, scaled, output.destination, copy=options.copy_weights) as draft:
         if edits and not options.fit:  # a fit is not exact, and the proof measures what it costs
             entry |= check_unchanged(job, open_checkpoint(draft.folder), max(rows.rows, key=len))
@@ -87,9 +91,19 @@ def _write(
     return replace(_judged(open_checkpoint(folder), options, findings), output=folder)
 
 
+def _launch(options: CalibrateOptions) -> Launch:
+    launch = launch_for(options.gpu, options.cache_dtype)
+    return replace(launch, trust_remote_code=options.trust_remote_code)
+
+
+def _how(options: CalibrateOptions, rows: Rows) -> str:
+    how = f"calibrated on {plain(str(rows))} with `--method {options.method}`"
+    flag = "--fit" if options.fit else "--align" if options.align else ""
+    return f"{how}, after `{flag}` edited the Q and K weights" if flag else how
+
+
 def _judged(checkpoint: Checkpoint, options: CalibrateOptions, findings: list[Finding]) -> Result:
-    launch = Launch(trust_remote_code=options.trust_remote_code, gpu=options.gpu)
-    judgement = judge(checkpoint, options.engine, launch)
+    judgement = judge(checkpoint, options.engine, _launch(options))
     return Result(
         (*findings, *judgement.findings),
         judgement.predictions,

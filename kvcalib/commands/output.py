@@ -6,10 +6,9 @@ from kvcalib.checkpoint import edit, projections
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import alignments
 from kvcalib.checkpoint.write import Destination, bytes_to_write, check_space
-from kvcalib.engines.engine import Launch
 from kvcalib.engines.fixes import OBSERVE
 from kvcalib.engines.judgement import assess
-from kvcalib.engines.layout import check_placeable
+from kvcalib.engines.layout import check_placeable, launch_for
 from kvcalib.errors import UnsupportedError
 from kvcalib.options import CalibrateOptions
 from kvcalib.runtime.ranks import Ranks
@@ -37,7 +36,8 @@ def plan_output(
     alignments(source)  # a broken record would otherwise stop the write
     base = source if destination.in_place else edit.without_other_weights(source)
     base = edit.with_fitted_context(base, options.context) if options.context else base
-    preview = check_placeable(base, options.engine, options.granularity == "head", options.gpu)
+    per_head = options.granularity == "head"
+    preview = check_placeable(base, options.engine, per_head, options.gpu, options.cache_dtype)
     expands_latent = _check_cached_alike(preview, options)
     edits = options.align or options.fit
     parts = (*projections.HOLD_QK, *sum(projections.QK_NORMS, ())) if edits else ()
@@ -51,7 +51,8 @@ def plan_output(
 
 def _check_cached_alike(preview: Checkpoint, options: CalibrateOptions) -> bool:
     """One set of scales must suit what every engine caches. Returns whether that is expanded."""
-    judged = assess(preview, options.engine, Launch(gpu=options.gpu)).predictions.values()
+    launch = launch_for(options.gpu, options.cache_dtype)
+    judged = assess(preview, options.engine, launch).predictions.values()
     if not (scaled := [p for p in judged if not p.kv_cache_dtype.scales_itself]):
         first = next(iter(judged))
         raise UnsupportedError(

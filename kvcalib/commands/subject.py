@@ -1,9 +1,15 @@
-"""The trail that a verdict leaves: what it is about, and its entry in kvcalib.json."""
+"""The trail that a verdict leaves: what it is about, its entry in kvcalib.json, and the card."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
-from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.record import identify, weights_fingerprint
+from kvcalib.checkpoint.write import record_card
+from kvcalib.engines.engine import Launch
+from kvcalib.engines.judgement import assess
+from kvcalib.report.card import card_section
 from kvcalib.results import Result, Subject
 
 _FIGURES = (
@@ -28,6 +34,15 @@ def subject_of(checkpoint: Checkpoint) -> Subject:
         context=checkpoint.decoder.context,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
     )
+
+
+def write_card(result: Result, engines: Sequence[str], launch: Launch, how: str) -> None:
+    """The commands are those for the output under another name, so that they hold no path."""
+    assert result.output is not None
+    nameless = replace(open_checkpoint(result.output), name="MODEL")
+    predictions = assess(nameless, engines, launch).predictions.values()
+    section = card_section(result, how, [prediction.serve_command for prediction in predictions])
+    record_card(result.output, section)
 
 
 def verdict_json(result: Result) -> Json:

@@ -8,20 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
-from kvcalib.data.sources import resolve
-from kvcalib.engines import engine_specs, judge
+from kvcalib.engines import judge
 from kvcalib.engines.engine import Launch
-from kvcalib.engines.judgement import parse_engines
 from kvcalib.errors import OptionError
-from kvcalib.evaluation.fit_record import judge_fit
+from kvcalib.evaluation.tasks.verdict import judge_tasks
 from kvcalib.findings import Code
 from kvcalib.options import Source, VerifyOptions, takes
-from kvcalib.progress import Progress, launched_rank, silent
-from kvcalib.report.page import check_report_path, with_report
+from kvcalib.progress import Progress, silent
+from kvcalib.report.page import with_report
 from kvcalib.results import Result
 from kvcalib.runtime.ranks import joined
 from kvcalib.runtime.start import starting_device
 
+from .checks import checked, launch_of, with_fit_judged
 from .subject import subject_of
 
 
@@ -34,7 +33,7 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
     there is no verdict.
     """
     options = _checked(VerifyOptions(checkpoint=checkpoint, **flags))
-    launch, revision = _launch(options)
+    launch, revision = launch_of(options, options.kv_cache_dtype, bool(options.server))
     opened = open_checkpoint(options.checkpoint, revision)
     reference = open_checkpoint(options.reference) if options.reference else None
     result, text = _static_check(opened, launch, options), None
@@ -49,19 +48,17 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
                 from .verify_model import verify_model
 
             models = (opened, reference)
-            result = verify_model(*models, result, text, options, compute, ranks, progress)
+            result = verify_model(*models, result, text, launch, options, compute, ranks, progress)
     elif not options.static and not result.observation:
-        message = "Nothing was measured: this launch gives no working fp8 cache with static scales."
+        message = "Nothing was measured: this launch gives no working cache that kvcalib rounds to."
         result = result.adding([Code.NOT_MEASURED.finding(message)])
 
     if result.observation:
         from kvcalib.evaluation.observed.verdict import judge_observation
 
         result = result.adding(judge_observation(result.observation, result.quality))
-    result = _with_measured_at_one(result)
-    # Only the measured check tries a fit to the end of its context.
-    if reference is None or reference.decoder.fitted_context or not result.qualities:
-        result = result.adding(judge_fit(opened, options.max_kl))
+    result = with_fit_judged(_with_measured_at_one(result), opened, reference, options.max_kl)
+    result = result.adding(judge_tasks(options.task, result.tasks or ()))
     return with_report(result, opened.name, options.report)
 
 
@@ -78,56 +75,16 @@ def _with_measured_at_one(result: Result) -> Result:
 
 
 def _checked(options: VerifyOptions) -> VerifyOptions:
-    engine_specs(options.engine)
-    measuring = options.run or options.server or options.data or options.reference
+    measuring = options.run or options.server or options.data or options.reference or options.task
     if options.static and (measuring or "max_kl" in options.model_fields_set):
         raise OptionError(
-            "--static runs no model, so it takes no --run, --server, --data, --reference or "
-            "--max-kl.",
+            "--static runs no model, so it takes no --run, --server, --data, --reference, "
+            "--task or --max-kl.",
             "Drop one.",
         )
     if options.served_model and not options.server:
         raise OptionError("--served-model names a model on a server.", "Add --server URL.")
-    if options.run:
-        _check_run(options)
-    elif given := sorted({"engine_python", "engine_timeout"} & options.model_fields_set):
-        raise OptionError(
-            f"--{given[0].replace('_', '-')} is for an engine to start.", "Add --run."
-        )
-    check_report_path(options.report)
-    return options.model_copy(update={"data": tuple(map(resolve, options.data))})
-
-
-def _check_run(options: VerifyOptions) -> None:
-    if [engine.name for engine, _ in parse_engines(options.engine)] != ["vllm"]:
-        fix = "Check another engine with `kvcalib verify CHECKPOINT --server URL`."
-        raise OptionError("--run starts vLLM, and no other engine.", fix)
-    if launched_rank() is not None:
-        raise OptionError(
-            "--run starts the engine's own ranks.", "Leave out torchrun, and give --tp."
-        )
-
-
-def _launch(options: VerifyOptions) -> tuple[Launch, str | None]:
-    """The launch to judge, and the revision that it serves."""
-    launch = Launch(
-        kv_cache_dtype=options.kv_cache_dtype,
-        backend=options.backend,
-        tp=options.tp,
-        skip_layers=options.skip_layer,
-        trust_remote_code=options.trust_remote_code,
-        checked_live=bool(options.server),
-        tested_length=options.max_length,
-        gpu=options.gpu,
-        observing=options.run,
-    )
-    if options.engine_args is None:
-        return launch, options.revision
-    from kvcalib.engines.launch_line import with_line
-
-    tp = options.tp if "tp" in options.model_fields_set else None
-    launch = with_line(launch, options.engine, options.engine_args, tp, options.revision)
-    return launch, launch.line.revision if launch.line else None
+    return checked(options)
 
 
 def _static_check(checkpoint: Checkpoint, launch: Launch, options: VerifyOptions) -> Result:

@@ -8,18 +8,19 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import calibration_record, identify
 from kvcalib.data.encode import Encoder
 from kvcalib.data.held_out import HeldOut, rows_to_verify_on
-from kvcalib.engines import judge
+from kvcalib.engines import Judgement, judge
 from kvcalib.engines.engine import Launch, is_release
 from kvcalib.engines.length import check_served_length
 from kvcalib.engines.vllm.observed import Seen, as_failed, as_observed
 from kvcalib.evaluation.gates.evidence import judge_content, judge_text
-from kvcalib.evaluation.observed.ask import Engine, ask
+from kvcalib.evaluation.observed.ask import Asked, Engine, ask_launch, ask_reference
 from kvcalib.evaluation.observed.process import EngineFailure
 from kvcalib.evaluation.observed.verdict import observation_of
 from kvcalib.evaluation.reference import check_reference
-from kvcalib.findings import Code
-from kvcalib.options import VerifyOptions
-from kvcalib.prediction import Prediction
+from kvcalib.evaluation.tasks.exam import Exam
+from kvcalib.findings import Code, Finding
+from kvcalib.options import CheckOptions, VerifyOptions
+from kvcalib.prediction import Capacity, Prediction
 from kvcalib.progress import Progress
 from kvcalib.results import Result
 
@@ -33,32 +34,61 @@ def verify_engine(
     progress: Progress,
 ) -> tuple[Result, HeldOut]:
     """The static result, with what was observed in the prediction's place, and the text used."""
-    encoder, predicted = Encoder(checkpoint, options.trust_remote_code), static.engines["vllm"]
+    asked, exam, evidence = what_to_ask(checkpoint, reference, launch, options)
+    predicted, text = static.engines["vllm"], asked.text
+    engine = engine_of(predicted, options, progress)
+
+    def with_judgement(judgement: Judgement) -> Result:
+        return replace(static, findings=judgement.findings, engines=judgement.predictions)
+
+    try:
+        ours = ask_launch(engine, checkpoint, asked)
+    except EngineFailure as failure:
+        finding = Code.ENGINE_FAILURE.finding(f"vLLM {failure}", failure.where, "vllm")
+        failed = as_failed(predicted, finding, failure.version)
+        return with_judgement(judge(checkpoint, options.engine, launch, failed)), text
+
+    truth = ask_reference(engine, checkpoint, reference, asked, ours.seen)
+    result = with_judgement(as_seen(checkpoint, launch, predicted, ours.seen, truth.seen, options))
+    result = replace(result, observation=observation_of(ours, truth, text, options.max_kl))
+    if exam.tasks:
+        result = replace(result, tasks=exam.observed(ours.scores, truth.scores))
+    return with_text(result, text, reference).adding(evidence), text
+
+
+def what_to_ask(
+    checkpoint: Checkpoint, reference: Checkpoint | None, launch: Launch, options: CheckOptions
+) -> tuple[Asked, Exam, list[Finding]]:
+    """The held-out rows and the tasks, and the findings on those rows."""
+    encoder = Encoder(checkpoint, options.trust_remote_code)
     text = rows_to_verify_on(encoder, options, True, calibration_record(checkpoint))
     if reference:
         check_reference(checkpoint, encoder, reference, text)
     evidence = [*judge_text(text, options.max_length), *judge_content(text)]
     # The engine answers with one more token, which has to fit.
-    limit = launch.max_length if (launch.max_length or 0) > 0 else checkpoint.decoder.context
-    text = replace(text, rows=tuple(row[: limit - 1] if limit else row for row in text.rows))
+    limit = launch.fixed_length or checkpoint.decoder.context
+    rows = tuple(row[: limit - 1] if limit else row for row in text.rows)
+    exam = Exam.of(encoder, options, True, launch.fixed_length)
+    questions = exam.questions if exam.tasks else None
+    return Asked(replace(text, rows=rows), options.seed, questions), exam, evidence
 
-    def judged(observed: Prediction) -> Result:
-        judgement = judge(checkpoint, options.engine, launch, observed)
-        return replace(static, findings=judgement.findings, engines=judgement.predictions)
 
+def engine_of(predicted: Prediction, options: CheckOptions, progress: Progress) -> Engine:
     # The printed command hides a line's secrets. Given again, they count in place of those.
     flags = [*shlex.split(predicted.serve_command)[3:], *(options.engine_args or ())]
     python = str(options.engine_python or sys.executable)
-    engine = Engine(python, flags, options.engine_timeout, progress)
-    try:
-        answers = ask(engine, checkpoint, reference, text, options.seed)
-    except EngineFailure as failure:
-        finding = Code.ENGINE_FAILURE.finding(
-            f"vLLM {failure}", f"Its log is {failure.log}.", "vllm"
-        )
-        return judged(as_failed(predicted, finding, failure.version)), text
+    return Engine(python, flags, options.engine_timeout, progress)
 
-    seen = answers.seen
+
+def as_seen(
+    checkpoint: Checkpoint,
+    launch: Launch,
+    predicted: Prediction,
+    seen: Seen,
+    in_16_bits: Seen,
+    options: CheckOptions,
+) -> Judgement:
+    """The static check again, on what the engine showed."""
     there = replace(launch, gpu=seen.known_gpu or launch.gpu)
     expected = judge(checkpoint, [f"vllm=={seen.version}"], there).predictions["vllm"]
     own = expected.findings + tuple(
@@ -66,17 +96,21 @@ def verify_engine(
     )
     expected = replace(expected, serve_command=predicted.serve_command, findings=own)
     observed = as_observed(expected, seen, checkpoint)
-    result = judged(replace(observed, guesses=(*observed.guesses, *_not_as_asked(options, seen))))
-    subject = result.subject and replace(
-        result.subject,
-        data=str(text),
-        reference=identify(reference)["model"] if reference else None,
+    observed = replace(
+        observed,
+        guesses=(*observed.guesses, *_not_as_asked(options, seen)),
+        capacity=Capacity.of(seen.caches, in_16_bits.caches, seen.max_length),
     )
-    observation = observation_of(answers, text, options.max_kl)
-    return replace(result, subject=subject, observation=observation).adding(evidence), text
+    return judge(checkpoint, options.engine, launch, observed)
 
 
-def _not_as_asked(options: VerifyOptions, seen: Seen) -> list[str]:
+def with_text(result: Result, text: HeldOut, reference: Checkpoint | None) -> Result:
+    name = identify(reference)["model"] if reference else None
+    subject = result.subject and replace(result.subject, data=str(text), reference=name)
+    return replace(result, subject=subject)
+
+
+def _not_as_asked(options: CheckOptions, seen: Seen) -> list[str]:
     """--engine and --gpu may name another place than the one that was observed."""
     version = options.engine[0].partition("==")[2].strip()
     guesses = []

@@ -1,8 +1,11 @@
 """The part of `verify` that runs the model: the measured check and the live one."""
 
+from dataclasses import replace
+
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import calibration_record
 from kvcalib.data.held_out import HeldOut, rows_to_verify_on
+from kvcalib.engines.engine import Launch
 from kvcalib.engines.fixes import OBSERVE
 from kvcalib.errors import UnsupportedError
 from kvcalib.evaluation.check import check_quality
@@ -10,6 +13,7 @@ from kvcalib.evaluation.gates.evidence import judge_content, judge_text
 from kvcalib.evaluation.live import ask_server, check_answers
 from kvcalib.evaluation.measure import Trial
 from kvcalib.evaluation.reference import open_reference
+from kvcalib.evaluation.tasks.exam import Exam
 from kvcalib.findings import Code, passes
 from kvcalib.options import VerifyOptions
 from kvcalib.progress import Progress
@@ -24,6 +28,7 @@ def verify_model(
     reference: Checkpoint | None,
     static: Result,
     text: HeldOut | None,
+    launch: Launch,
     options: VerifyOptions,
     compute: Compute,
     ranks: Ranks,
@@ -36,7 +41,7 @@ def verify_model(
     job = None
     try:
         job = Job.open(checkpoint, compute, options.trust_remote_code, ranks, progress)
-        return _measured(job, reference, static, text, options)
+        return _measured(job, reference, static, text, launch, options)
     except UnsupportedError as error:
         if static.observation and not options.server:
             return static.adding([Code.NOT_MEASURED.finding(f"No layer was measured: {error}")])
@@ -53,6 +58,7 @@ def _measured(
     reference: Checkpoint | None,
     result: Result,
     text: HeldOut | None,
+    launch: Launch,
     options: VerifyOptions,
 ) -> Result:
     ranks, record = job.ranks, calibration_record(job.checkpoint)
@@ -60,10 +66,14 @@ def _measured(
         text = rows_to_verify_on(job.encoder, options, job.compute.on_gpu, record)
         result = result.adding([*judge_text(text, options.max_length), *judge_content(text)])
     truth = open_reference(job, reference, text) if reference else None
-    answers = None
+    answers = exam = None
+    if options.task and result.measurable and not options.run:  # the engine has done them
+        exam = Exam.of(job.encoder, options, job.compute.on_gpu, launch.fixed_length)
     if options.server:  # first, so that a wrong URL fails before the model has run
         answers = ranks.from_leader(
             ask_server, options.server, options.served_model, job, text, options.seed
         )
     result = check_quality(Trial.of(job, text, options.max_kl, truth), result)
+    if exam:
+        result = replace(result, tasks=exam.predicted(job, truth, result.measurable))
     return ranks.from_leader(check_answers, job.alone(), result, answers) if answers else result

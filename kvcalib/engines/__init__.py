@@ -9,6 +9,7 @@ from dataclasses import replace
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.prediction import Prediction
 
+from .capacity import capacity_of
 from .engine import Launch
 from .judgement import Judgement, assess, engine_specs
 from .remedies import with_working_fixes
@@ -28,4 +29,8 @@ def judge(
     """
     judgement = assess(checkpoint, engines, launch, observed)
     findings = with_working_fixes(judgement.findings, checkpoint, engines, launch)
-    return replace(judgement, findings=findings)
+    predictions = {
+        name: replace(p, capacity=p.capacity or capacity_of(checkpoint, p, launch))
+        for name, p in judgement.predictions.items()
+    }
+    return Judgement(predictions, findings)

@@ -57,6 +57,11 @@ class Launch:
             raise OptionError(f"--tp is {self.tp}.", "Give a number of ranks, 1 or more.")
 
     @property
+    def fixed_length(self) -> int | None:
+        """`max_length`, unless the engine is left to choose."""
+        return None if self.max_length == AUTO_LENGTH else self.max_length
+
+    @property
     def other_flags(self) -> str:
         """The rest of the launch line, ready to be appended to a command."""
         return self.line.text if self.line else ""

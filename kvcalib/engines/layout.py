@@ -5,10 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
+from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.checkpoint.formats import Format, compressed_tensors, formats_to_write, quant_method
+from kvcalib.checkpoint.formats import (
+    Format,
+    compressed_tensors,
+    formats_for_nvfp4,
+    formats_to_write,
+    quant_method,
+)
 from kvcalib.checkpoint.names import Spelling
 from kvcalib.checkpoint.shards import TensorInfo, new_scale
 from kvcalib.errors import UnsupportedError
@@ -16,7 +23,7 @@ from kvcalib.findings import Code, Finding
 from kvcalib.scales import KINDS, LayerScales
 
 from .engine import Launch
-from .fixes import CORRECT, OTHER_WEIGHTS, RECALIBRATE, REPAIR
+from .fixes import CORRECT, DEFAULT_CACHE, OTHER_WEIGHTS, RECALIBRATE, REPAIR
 from .judgement import assess, parse_engines
 
 _PER_TENSOR = "Use one scale per tensor: `kvcalib calibrate --granularity tensor`."
@@ -31,8 +38,17 @@ class _Layout:
     transformers_fault: str | None
 
 
+def launch_for(gpu: str, cache: str) -> Launch:
+    """`cache` is calibrate's --cache-dtype. For fp8, kvcalib chooses the flags."""
+    return Launch(gpu=gpu, kv_cache_dtype=None if cache == "fp8" else cache)
+
+
 def place_scales(
-    checkpoint: Checkpoint, scales: Sequence[LayerScales], engines: Sequence[str], gpu: str = "h100"
+    checkpoint: Checkpoint,
+    scales: Sequence[LayerScales],
+    engines: Sequence[str],
+    gpu: str = "h100",
+    cache: str = "fp8",
 ) -> tuple[Checkpoint, list[Finding]]:
     """The best way of storing `scales` that satisfies every engine, and any caveats of that way.
 
@@ -43,10 +59,10 @@ def place_scales(
     scales = _with_shared_caches(checkpoint.decoder, scales)
     chosen = parse_engines(engines)
     objections: list[list[Finding]] = []
-    for candidate, layout in _candidates(checkpoint, scales):
+    for candidate, layout in _candidates(checkpoint, scales, cache):
         for engine, _ in chosen:
             candidate = edit.with_documents(candidate, engine.side_files(candidate, scales))
-        judgement = assess(candidate, engines, Launch(gpu=gpu))
+        judgement = assess(candidate, engines, launch_for(gpu, cache))
         errors = [finding for finding in judgement.findings if finding.severity == "error"]
         scale_routes = {prediction.scale_route for prediction in judgement.predictions.values()}
         if not errors and (layout or "side-file" in scale_routes):
@@ -57,13 +73,17 @@ def place_scales(
 
 
 def check_placeable(
-    checkpoint: Checkpoint, engines: Sequence[str], per_head: bool = False, gpu: str = "h100"
+    checkpoint: Checkpoint,
+    engines: Sequence[str],
+    per_head: bool = False,
+    gpu: str = "h100",
+    cache: str = "fp8",
 ) -> Checkpoint:
     """Place made-up scales, so as to fail now if real ones could not be placed after the run."""
     count = checkpoint.decoder.num_kv_heads if per_head else 1
     k, v, q = ((value,) * count for value in (0.5, 0.25, 0.125))
     scales = [LayerScales(layer, k, v, q) for layer in checkpoint.decoder.attention]
-    return place_scales(checkpoint, scales, engines, gpu)[0]
+    return place_scales(checkpoint, scales, engines, gpu, cache)[0]
 
 
 def _with_shared_caches(decoder: Decoder, scales: Sequence[LayerScales]) -> list[LayerScales]:
@@ -80,11 +100,11 @@ def _is_per_head(scales: Sequence[LayerScales]) -> bool:
 
 
 def _candidates(
-    checkpoint: Checkpoint, scales: Sequence[LayerScales]
+    checkpoint: Checkpoint, scales: Sequence[LayerScales], cache: str
 ) -> Iterator[tuple[Checkpoint, _Layout | None]]:
     """Best first. The last has no tensors, for engines that read a side file."""
     per_head = _is_per_head(scales)
-    formats = formats_to_write(checkpoint)
+    formats = (formats_for_nvfp4 if cache == CacheDtype.NVFP4 else formats_to_write)(checkpoint)
     if per_head:
         formats = [
             (undeclared, own) for undeclared, own in formats if own is compressed_tensors.FORMAT
@@ -184,4 +204,6 @@ def _next_step(objection: Finding, per_head: bool) -> str:
     """Writing the scales anew is the usual fix, and is what has just failed."""
     if REPAIR in objection.fix or RECALIBRATE in objection.fix:
         return _PER_TENSOR if per_head else CORRECT
+    if objection.fix == DEFAULT_CACHE:
+        return "Leave out --cache-dtype, to calibrate for fp8."
     return objection.fix

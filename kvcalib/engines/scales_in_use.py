@@ -15,7 +15,7 @@ from .fixes import DEFAULT_CACHE, RECALIBRATE, REPAIR
 
 def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator[Finding]:
     engine, cache = prediction.engine, prediction.kv_cache_dtype
-    if prediction.loads and not cache.is_fp8:
+    if prediction.loads and not cache.is_calibrated:
         yield _other_cache(prediction)
         return
     if prediction.loads and cache is CacheDtype.FP8_E5M2:
@@ -27,7 +27,8 @@ def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator
     if any(kind != "q" for _, kind in intended):
         yield from _audit_layers(checkpoint.decoder, intended, prediction)
     elif prediction.loads:
-        message = "The checkpoint has no KV scales: the fp8 cache runs at 1.0 in every layer."
+        name = "fp8" if cache.is_fp8 else cache
+        message = f"The checkpoint has no KV scales: the {name} cache runs at 1.0 in every layer."
         yield Code.UNCALIBRATED.finding(message, RECALIBRATE, engine)
 
 
@@ -37,10 +38,12 @@ def _other_cache(prediction: Prediction) -> Finding:
         message = f"This launch leaves the cache in {cache}, not fp8."
         return Code.CACHE_UNQUANTISED.finding(message, DEFAULT_CACHE, engine)
     fix = "" if prediction.observed else "To measure what it loses, add `--run`."
+    if fix and cache.is_simulated:
+        fix = "The measured check says what it loses."
     if cache.scales_itself:
         message = f"The {cache} cache scales itself, and needs no calibration."
         return Code.OTHER_CACHE.finding(message, fix, engine)
-    message = f"The {cache} cache reads the checkpoint's scales, which kvcalib judges only for fp8."
+    message = f"The {cache} cache reads the checkpoint's scales, which kvcalib does not judge."
     severity: Severity = "info" if prediction.observed else "warning"
     return Code.OTHER_CACHE.finding(message, fix, engine, severity=severity)
 

@@ -52,6 +52,7 @@ def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) ->
         layers=tuple(scales for scales in prediction.layers if scales.layer not in in_16_bits),
         skip_layers=skipped,
         serve_command=command + skip_flag(skipped, *types),
+        capacity=None,
     )
 
 

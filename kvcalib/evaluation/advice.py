@@ -11,7 +11,7 @@ from kvcalib.results import Advice, LayerCost, Quality
 from kvcalib.runtime.attention import real_tokens
 from kvcalib.runtime.job import Job
 
-from .cache import Fp8Cache, Launched
+from .cache import Launched, QuantisedCache
 from .measure import Trial, score
 from .parts import Parts
 
@@ -22,7 +22,7 @@ def advise(trial: Trial, prediction: Prediction, quality: Quality) -> Advice | N
     """The fewest of the costliest layers with which every KL passes; None if it takes all."""
     decoder = trial.job.checkpoint.decoder
     cache_kl = quality.kl - (quality.kl_weights or 0)
-    ranking = rank_layers(trial.job, Fp8Cache.of(prediction, "prefill"), trial.text, cache_kl)
+    ranking = rank_layers(trial.job, QuantisedCache.of(prediction, "prefill"), trial.text, cache_kl)
 
     def launch(count: int) -> Prediction:
         return skipping(prediction, decoder, [cost.layer for cost in ranking[:count]])
@@ -56,7 +56,7 @@ def advise(trial: Trial, prediction: Prediction, quality: Quality) -> Advice | N
     )
 
 
-def rank_layers(job: Job, cache: Fp8Cache, rows: Rows, kl: float) -> list[LayerCost]:
+def rank_layers(job: Job, cache: QuantisedCache, rows: Rows, kl: float) -> list[LayerCost]:
     """Share `kl` among the layers, costliest first, from one pass.
 
     Each layer is run on unquantised inputs with and without fp8. Its share follows the squared
@@ -70,7 +70,7 @@ def rank_layers(job: Job, cache: Fp8Cache, rows: Rows, kl: float) -> list[LayerC
     return sorted(costs, key=lambda cost: -cost.estimated_kl)
 
 
-def _changes(job: Job, cache: Fp8Cache, rows: Rows) -> dict[int, float]:
+def _changes(job: Job, cache: QuantisedCache, rows: Rows) -> dict[int, float]:
     changes: dict[int, float] = {}
     with job.forward(job.batches(job.ranks.share(rows.rows)), stage="Ranking layers") as forward:
         for layer in forward.layers():

@@ -1,4 +1,7 @@
-"""Attention as an engine does it: write K and V to a paged fp8 cache, then read them from there."""
+"""Attention as an engine does it: write K and V to a paged fp8 cache, then read them from there.
+
+The other formats have no kernel here: their K and V are rounded, and then attended to exactly.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -9,14 +12,15 @@ import torch
 from torch import Tensor
 
 from kvcalib import attention as kernels
-from kvcalib.attention import reference
+from kvcalib.attention import fp8, reference
 from kvcalib.attention.call import Call, Variant
-from kvcalib.attention.fp8 import FP8_DTYPES
+from kvcalib.attention.exact import exact_attention
 from kvcalib.attention.limits import takes_heads
-from kvcalib.cache_format import CacheDtype
+from kvcalib.attention.rounding import rounded, to_e4m3
+from kvcalib.cache_format import E4M3, FORMATS, CacheDtype, CacheFormat
 from kvcalib.errors import DeviceError
 from kvcalib.prediction import Prediction
-from kvcalib.runtime.attention import Attention
+from kvcalib.runtime.attention import Attention, Cached
 from kvcalib.runtime.compute import is_out_of_memory
 from kvcalib.scales import KINDS, Kind, LayerScales
 
@@ -28,7 +32,7 @@ MOST_DECODE_STEPS = 4096  # in one row; each step reads the row's whole cache
 
 
 @dataclass(frozen=True)
-class Fp8Cache:
+class QuantisedCache:
     """One way of running the model. Engines that agree on all of this share one stream.
 
     A layer that is not in `layers` keeps its cache in 16 bits. `model` tells apart the streams of
@@ -42,20 +46,42 @@ class Fp8Cache:
     model: str = "checkpoint"
 
     @staticmethod
-    def of(prediction: Prediction, phase: Phase) -> "Fp8Cache":
+    def of(prediction: Prediction, phase: Phase) -> "QuantisedCache":
         fp8_query = {
             "prefill": prediction.fp8_query_in_prefill,
             "decode": prediction.fp8_query_in_decode,
         }
-        return Fp8Cache(prediction.kv_cache_dtype, prediction.layers, phase, fp8_query[phase])
+        dtype = prediction.kv_cache_dtype
+        phase = phase if dtype.is_fp8 else "prefill"  # without a kernel, they are one computation
+        cache = QuantisedCache(dtype, prediction.layers, phase, fp8_query[phase])
+        return cache.unscaled() if dtype.scales_itself else cache
 
-    def unscaled(self) -> "Fp8Cache":
+    @property
+    def format(self) -> CacheFormat:
+        held = FORMATS[self.dtype]
+        return replace(held, largest=E4M3.largest) if self._widens_to_fp8 else held
+
+    @property
+    def _widens_to_fp8(self) -> bool:
+        """The kernel that reads NVFP4 with an fp8 Q has only e4m3's range, and answers in e4m3."""
+        return self.dtype is CacheDtype.NVFP4 and self.fp8_query
+
+    def unscaled(self) -> "QuantisedCache":
         return replace(self, layers=tuple(LayerScales(layer.layer) for layer in self.layers))
 
     def scales(self, attention: Attention) -> dict[Kind, Tensor]:
         own = self._by_layer[attention.layer]
         scales = {kind: _on_device(own.of(kind), attention.q.device) for kind in KINDS}
         return scales | {"v": scales["k"]} if attention.latent else scales
+
+    def rounded(self, attention: Attention) -> Cached:
+        """Q, K and V as the engine's kernel reads them."""
+        cached, scales = attention.cached, self.scales(attention)
+        k = rounded(cached.k, self.format, scales["k"])
+        v = rounded(cached.v, self.format, scales["v"])
+        if not self.fp8_query:
+            return Cached(cached.q, k, v)
+        return Cached(fp8.dequantise(fp8.quantise_query(cached.q, scales["q"]), scales["q"]), k, v)
 
     def covers(self, layer: int) -> bool:
         return layer in self._by_layer
@@ -80,6 +106,9 @@ class Fp8Cache:
 
     def attend(self, attention: Attention) -> Tensor:
         """[real tokens, heads, dim]. In decode, each token is one teacher-forced query."""
+        if not self.dtype.is_fp8:
+            attended = _exactly(self.rounded(attention), attention)
+            return to_e4m3(attended) if self._widens_to_fp8 else attended
         try:
             return self._attend(attention)
         except Exception as error:
@@ -101,7 +130,7 @@ class Fp8Cache:
             PAGE,
             k.shape[2] + (0 if v is None else v.shape[2]),
         )
-        cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(FP8_DTYPES[self.dtype])
+        cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(fp8.FP8_DTYPES[self.dtype])
         kernels.write_cache(k, v, cache, pages.slots, k_scale=scales["k"], v_scale=scales["v"])
         q = cached.q.bfloat16() if not self.fp8_query and k.dtype == torch.float32 else cached.q
         longest, q_scale = max(attention.lengths), scales["q"] if self.fp8_query else None
@@ -140,6 +169,12 @@ class Fp8Cache:
         return decoded if len(steps) == len(q) else prefill().index_copy_(0, steps, decoded)
 
 
+def _exactly(inputs: Cached, attention: Attention) -> Tensor:
+    rows = (x.split(attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
+    each = zip(*rows, attention.variants, strict=True)
+    return torch.cat([exact_attention(q, k, v, torch.arange(len(q)), own) for q, k, v, own in each])
+
+
 def needs_reference(attention: Attention) -> bool:
     """Whether the fused kernels lack something that this layer has."""
     cached = attention.cached
@@ -150,21 +185,24 @@ def needs_reference(attention: Attention) -> bool:
 class Launched:
     """The streams that one engine's figures come from."""
 
-    prefill: Fp8Cache
-    decode: Fp8Cache
-    unscaled: Fp8Cache
+    prefill: QuantisedCache
+    decode: QuantisedCache
+    unscaled: QuantisedCache
 
     @staticmethod
     def of(prediction: Prediction, unscaled_model: str = "checkpoint") -> "Launched":
-        prefill, decode = Fp8Cache.of(prediction, "prefill"), Fp8Cache.of(prediction, "decode")
+        prefill, decode = (
+            QuantisedCache.of(prediction, "prefill"),
+            QuantisedCache.of(prediction, "decode"),
+        )
         return Launched(prefill, decode, replace(prefill.unscaled(), model=unscaled_model))
 
     @property
-    def phases(self) -> tuple[Fp8Cache, Fp8Cache]:
+    def phases(self) -> tuple[QuantisedCache, QuantisedCache]:
         return self.prefill, self.decode
 
     @property
-    def coarsest(self) -> Fp8Cache:
+    def coarsest(self) -> QuantisedCache:
         """The phase that rounds the most: the one whose Q is fp8, if only one is."""
         return self.decode if self.decode.fp8_query > self.prefill.fp8_query else self.prefill
 

@@ -1,12 +1,13 @@
 """The measured check: held-out text through the fp8 cache, with the scales the engine will use."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kvcalib.checkpoint.record import identify
 from kvcalib.engines.skip import can_skip
 from kvcalib.findings import Code, Finding, spans
 from kvcalib.prediction import Prediction
-from kvcalib.results import Advice, Result, Subject
+from kvcalib.results import Advice, Quality, Result, Subject
 
 from .advice import advise
 from .gates import judge_quality
@@ -21,19 +22,19 @@ def check_quality(trial: Trial, static: Result) -> Result:
     if not predictions:
         return static
     qualities = measure(trial, predictions)
-    result = replace(static, qualities=qualities, subject=_measured(static.subject, trial))
+    result = replace(static, qualities=qualities, subject=measured_subject(static.subject, trial))
     result = result.adding(judge_model(next(iter(qualities.values()))))
     for name, prediction in predictions.items():
         quality = qualities[name]
         findings = judge_quality(quality, prediction, trial.job.checkpoint)
         result = result.adding(findings)
-        if not quality.is_nonsense and _skipping_may_help(prediction, findings):
+        if skipping_may_help(prediction, quality, findings):
             advice = advise(trial.caching_as(prediction), prediction, quality)
             result = replace(result, advice=advice).adding([_advice_finding(advice, name)])
     return result
 
 
-def _measured(subject: Subject | None, trial: Trial) -> Subject | None:
+def measured_subject(subject: Subject | None, trial: Trial) -> Subject | None:
     reference = identify(trial.reference.checkpoint)["model"] if trial.reference else None
     compute = trial.job.compute
     return subject and replace(
@@ -45,10 +46,15 @@ def _measured(subject: Subject | None, trial: Trial) -> Subject | None:
     )
 
 
-def _skipping_may_help(prediction: Prediction, findings: list[Finding]) -> bool:
+def skipping_may_help(
+    prediction: Prediction, quality: Quality, findings: Sequence[Finding]
+) -> bool:
     """Any error but the KL's has a remedy of its own, which should come first."""
     errors = {finding.code for finding in findings if finding.severity == "error"}
-    return can_skip(prediction) and bool(errors) and errors <= CACHE_KL_CODES
+    skippable = (
+        prediction.kv_cache_dtype.is_fp8 and can_skip(prediction) and not quality.is_nonsense
+    )
+    return skippable and bool(errors) and errors <= CACHE_KL_CODES
 
 
 def _advice_finding(advice: Advice | None, engine: str) -> Finding:

@@ -1,10 +1,7 @@
-"""Run held-out text as each engine would, and sum up what fp8 cost."""
+"""Run held-out text as each engine would, and sum up what its cache cost."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-
-import torch
-from torch import Tensor
 
 from kvcalib.attention import kernel_for
 from kvcalib.data.held_out import HeldOut, reaching
@@ -13,8 +10,7 @@ from kvcalib.prediction import Prediction
 from kvcalib.results import Quality
 from kvcalib.runtime.job import Job
 
-from .cache import Fp8Cache, Launched
-from .interval import confidence_interval
+from .cache import Launched, QuantisedCache
 from .layers import layer_quality
 from .parts import Parts
 from .scores import UNQUANTISED, Scores, mean
@@ -74,7 +70,7 @@ def _measure(trial: Trial, predictions: Mapping[str, Prediction]) -> dict[str, Q
     return {name: _quality(trial, launch, scores, layers) for name, launch in launches.items()}
 
 
-def score(trial: Trial, caches: Sequence[Fp8Cache]) -> Scores:
+def score(trial: Trial, caches: Sequence[QuantisedCache]) -> Scores:
     """Each token's scores alone, for several ways of running the model."""
     streams = Streams(list(dict.fromkeys(caches)), trial.reference)
     return run_streams(trial.job, trial.text, streams, "Comparing")[0]
@@ -88,11 +84,7 @@ def _quality(
     tokens, kl, kl_decode = parts.figures()
     kl_weights = mean(scores[UNQUANTISED].kl)
     on_reference = any(layers[scales.layer].on_reference for scales in launch.prefill.layers)
-
-    def interval(values: Tensor) -> tuple[float, float] | None:
-        by_row = torch.bincount(scores.rows, values)
-        return confidence_interval(by_row.numpy(), scores.lengths.numpy())
-
+    fused = launch.prefill.dtype.is_fp8 and not on_reference
     return Quality(
         tokens=tokens,
         rows=len(text.rows),
@@ -100,10 +92,10 @@ def _quality(
         kl=kl,
         kl_decode=kl_decode,
         kl_unscaled=mean(unscaled.kl),
-        kl_interval=interval(prefill.kl),
-        gain_interval=interval(unscaled.kl - prefill.kl),
+        kl_interval=parts.interval(),
+        gain_interval=parts.interval(unscaled.kl - prefill.kl),
         top1_agreement=mean(prefill.agrees),
-        kernel="reference" if on_reference else kernel_for(trial.job.compute.device),
+        kernel=kernel_for(trial.job.compute.device) if fused else "reference",
         layers=tuple(
             layer_quality(s.layer, layers[s.layer], launch) for s in launch.prefill.layers
         ),

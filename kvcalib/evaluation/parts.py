@@ -17,6 +17,7 @@ from torch import Tensor
 from kvcalib.results import KindQuality, PositionQuality
 
 from .cache import Launched
+from .interval import confidence_interval
 from .scores import UNQUANTISED, Scores, mean
 
 # All are multiples of the limit. The cap keeps a few odd tokens from failing a part, and the
@@ -46,6 +47,11 @@ class Parts:
         inside = torch.ones(self.scores.text.tokens, dtype=torch.bool) if inside is None else inside
         prefill, decode = (mean(kl[inside & counted]) for kl, counted in self.phases)
         return int(inside.sum()), prefill, decode
+
+    def interval(self, values: Tensor | None = None) -> tuple[float, float] | None:
+        """Of the mean of a figure that each token has: by default, its KL in prefill."""
+        by_row = torch.bincount(self.scores.rows, self.phases[0][0] if values is None else values)
+        return confidence_interval(by_row.numpy(), self.scores.lengths.numpy())
 
     def bands(self) -> tuple[PositionQuality, ...]:
         longest = self.scores.text.reach

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from kvcalib.attention import fp8
 from kvcalib.attention.exact import exact_attention, group
-from kvcalib.cache_format import FORMATS, QUERY_FORMAT
+from kvcalib.cache_format import QUERY_FORMAT
 from kvcalib.runtime.attention import Attention, Cached
 from kvcalib.scales import KINDS, Kind
 
-from .cache import Fp8Cache, decode_stride
+from .cache import QuantisedCache, decode_stride
 from .sums import Sums
 
 QUERIES_PER_ROW = 64
@@ -49,17 +49,17 @@ class Probe:
     attention: Attention
     weight: Tensor | None
 
-    def rounding(self, cache: Fp8Cache) -> Change:
-        """What fp8 costs."""
-        return self._change(self._attend(self._rounded(cache)), self._exact)
+    def rounding(self, cache: QuantisedCache) -> Change:
+        """What rounding costs."""
+        return self._change(self._attend(cache.rounded(self.attention)), self._exact)
 
-    def path(self, cache: Fp8Cache, attended: Tensor) -> Change:
-        """How far the attention path's output is from what its fp8 inputs should give."""
+    def path(self, cache: QuantisedCache, attended: Tensor) -> Change:
+        """How far the attention path's output is from what its rounded inputs should give."""
         sampled = torch.cat(self._sampled_rows(attended))
-        return self._change(sampled, self._attend(self._rounded(cache)))
+        return self._change(sampled, self._attend(cache.rounded(self.attention)))
 
-    def ranges(self, cache: Fp8Cache) -> Ranges:
-        rounded = self._rounded(cache)
+    def ranges(self, cache: QuantisedCache) -> Ranges:
+        rounded = cache.rounded(self.attention)
         by_kind = (self._range(cache, kind, getattr(rounded, kind)) for kind in KINDS)
         return Ranges(*map(torch.stack, zip(*by_kind, strict=True)))
 
@@ -71,24 +71,15 @@ class Probe:
         largest = torch.stack([row.abs().max() for row in scores]).max()
         return largest * self.attention.variant.softmax_scale
 
-    def _range(self, cache: Fp8Cache, kind: Kind, rounded: Tensor) -> tuple[Tensor, ...]:
+    def _range(self, cache: QuantisedCache, kind: Kind, rounded: Tensor) -> tuple[Tensor, ...]:
         cached = self.attention.cached
-        x, held = getattr(cached, kind), QUERY_FORMAT if kind == "q" else FORMATS[cache.dtype]
+        x, held = getattr(cached, kind), QUERY_FORMAT if kind == "q" else cache.format
         size = x.abs() / fp8.by_head(cache.scales(self.attention)[kind], x.shape[1])
         present, clipped = size != 0, size > held.clips_above
         flushed = present & (size <= held.smallest / 2)
         spoiled = replace(cached, **{kind: torch.where(clipped | flushed, rounded, x)})
         counts = (self._by_head(mask.sum((0, 2))) for mask in (present, clipped, flushed))
         return *counts, self._change(self._attend(spoiled), self._exact).effect
-
-    def _rounded(self, cache: Fp8Cache) -> Cached:
-        cached, scales = self.attention.cached, cache.scales(self.attention)
-        dtype = fp8.FP8_DTYPES[cache.dtype]
-        k = fp8.dequantise(fp8.quantise(cached.k, scales["k"], dtype), scales["k"])
-        v = fp8.dequantise(fp8.quantise(cached.v, scales["v"], dtype), scales["v"])
-        if not cache.fp8_query:
-            return Cached(cached.q, k, v)
-        return Cached(fp8.dequantise(fp8.quantise_query(cached.q, scales["q"]), scales["q"]), k, v)
 
     def _change(self, actual: Tensor, expected: Tensor) -> Change:
         error, size = (self._by_head(x.square().sum((0, 2))) for x in (actual - expected, expected))

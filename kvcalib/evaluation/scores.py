@@ -13,7 +13,7 @@ from kvcalib.errors import ActivationError
 from kvcalib.results import Limits
 from kvcalib.runtime.forward import Logits
 
-from .cache import Fp8Cache, is_decoded
+from .cache import QuantisedCache, is_decoded
 from .sums import Sums
 
 # The streams whose caches are not rounded: the checkpoint's own, and that of --reference.
@@ -39,7 +39,7 @@ class Scores:
     streams: dict[Hashable, StreamScores]
 
     @staticmethod
-    def empty(text: HeldOut, caches: Sequence[Fp8Cache], with_reference: bool) -> "Scores":
+    def empty(text: HeldOut, caches: Sequence[QuantisedCache], with_reference: bool) -> "Scores":
         names = [*[REFERENCE] * with_reference, UNQUANTISED, *caches]
         shape = (len(fields(StreamScores)), text.tokens)
         return Scores(text, {n: StreamScores(*torch.zeros(shape).double()) for n in names})
@@ -100,7 +100,7 @@ class Scores:
         shares = ids.unique(return_counts=True)[1] / len(ids)
         return min(_MOST_PERPLEXITY, 2 * float(torch.special.entr(shares).sum().exp()))
 
-    def counted(self, cache: Fp8Cache) -> Tensor:
+    def counted(self, cache: QuantisedCache) -> Tensor:
         """Which tokens this stream's KL is about: in decode, only those that were decode steps."""
         decoded = is_decoded(self.offsets, self.lengths[self.rows])
         return decoded if cache.phase == "decode" else torch.ones_like(decoded)

@@ -18,7 +18,7 @@ from kvcalib.runtime.forward import ForwardPass, Layer, Logits
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.maxima import finite_maxima, maxima
 
-from .cache import Fp8Cache, needs_reference
+from .cache import QuantisedCache, needs_reference
 from .probes import Change, Probe, Ranges
 from .scores import REFERENCE, UNQUANTISED, Scores
 from .sums import Sums
@@ -34,11 +34,11 @@ class Streams:
     streams `on_reference` are fp8 caches of that model.
     """
 
-    caches: Sequence[Fp8Cache]
+    caches: Sequence[QuantisedCache]
     reference: Job | None = None
-    on_reference: Sequence[Fp8Cache] = ()
-    rounding_probed: Collection[Fp8Cache] = ()
-    path_probed: Collection[Fp8Cache] = ()
+    on_reference: Sequence[QuantisedCache] = ()
+    rounding_probed: Collection[QuantisedCache] = ()
+    path_probed: Collection[QuantisedCache] = ()
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class LayerSums:
 
     amax: Tensor
     largest_score: float
-    ranges: dict[Fp8Cache, Ranges]
-    rounding: dict[Fp8Cache, Change]
-    path: dict[Fp8Cache, Change]
+    ranges: dict[QuantisedCache, Ranges]
+    rounding: dict[QuantisedCache, Change]
+    path: dict[QuantisedCache, Change]
     on_reference: bool = False  # the fused kernels cannot run it
 
     def __add__(self, other: "LayerSums") -> "LayerSums":
@@ -101,7 +101,7 @@ def _run_share(
 
 @contextmanager
 def _run_reference(
-    job: Job, batches: Sequence[Batch], caches: Sequence[Fp8Cache]
+    job: Job, batches: Sequence[Batch], caches: Sequence[QuantisedCache]
 ) -> Iterator[ForwardPass]:
     """Yields the pass with only its logits left to compute."""
     names = [REFERENCE, *caches]
@@ -132,9 +132,9 @@ class _Probes:
     on_reference: bool = False
     maxima: list[Tensor] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)
-    ranges: dict[Fp8Cache, list[Ranges]] = field(default_factory=lambda: defaultdict(list))
-    rounding: dict[Fp8Cache, list[Change]] = field(default_factory=lambda: defaultdict(list))
-    path: dict[Fp8Cache, list[Change]] = field(default_factory=lambda: defaultdict(list))
+    ranges: dict[QuantisedCache, list[Ranges]] = field(default_factory=lambda: defaultdict(list))
+    rounding: dict[QuantisedCache, list[Change]] = field(default_factory=lambda: defaultdict(list))
+    path: dict[QuantisedCache, list[Change]] = field(default_factory=lambda: defaultdict(list))
 
     def unquantised(self, attention: Attention) -> Tensor:
         """Rounding is probed here, on sound inputs, so that a fault shows in its own layer."""
@@ -147,7 +147,7 @@ class _Probes:
                 self.rounding[cache].append(probe.rounding(cache))
         return attention.unquantised()
 
-    def through(self, cache: Fp8Cache, attention: Attention) -> Tensor:
+    def through(self, cache: QuantisedCache, attention: Attention) -> Tensor:
         if cache not in self.streams.path_probed or not cache.covers(attention.layer):
             return cache.run(attention)
         attended = cache.attend(attention)
@@ -168,5 +168,5 @@ class _Probes:
         return Probe(attention, output_weight(self.layer.attention_module))
 
 
-def _totals(by_batch: Mapping[Fp8Cache, Iterable[S]]) -> dict[Fp8Cache, S]:
+def _totals(by_batch: Mapping[QuantisedCache, Iterable[S]]) -> dict[QuantisedCache, S]:
     return {cache: reduce(add, parts).on_host() for cache, parts in by_batch.items()}

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import reduce
 from importlib.resources import files
 
 import jinja2
@@ -12,8 +13,8 @@ from kvcalib.prediction import Prediction
 from kvcalib.results import Quality, Result
 from kvcalib.version import __version__
 
-from . import tables, verdict, wording
-from .plots import Plot, error_plots, range_plots
+from . import choice, tables, tasks, verdict, wording
+from .plots import Plot, capacity_plot, error_plots, range_plots
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,27 @@ def render_page(result: Result, name: str) -> str:
         verdict=verdict,
         findings=group_findings(result.findings),
         sections=[_section(result, engine) for engine, p in result.engines.items() if p.layers],
+        choice=choice,
+        overview=[*_trade_off(result), *tasks.retrieval_plots(result.tasks or ())],
+        tasks=tasks,
         tables=tables,
         wording=wording,
         version=__version__,
     )
 
 
+def _trade_off(result: Result) -> list[Plot]:
+    seen, points = result.observation or result.quality, choice.points(result)
+    return [capacity_plot(points, seen.max_kl)] if seen and points else []
+
+
 def _section(result: Result, engine: str) -> _Section:
     prediction, quality = result.engines[engine], result.qualities.get(engine)
-    layers = tables.scale_table(prediction)
+    parts = [tables.scale_table(prediction)]
     if quality:
-        layers = layers.beside(tables.amax_table(quality)).beside(tables.error_table(quality))
+        parts = [] if prediction.kv_cache_dtype.scales_itself else parts
+        parts += [tables.amax_table(quality), tables.error_table(quality)]
+    layers = reduce(tables.Table.beside, parts)
     faults = {str(n): fault for n, fault in layer_faults(result.findings, engine).items()}
     errors = error_plots(quality) if quality else []
     return _Section(

@@ -21,6 +21,7 @@ from kvcalib.prediction import Prediction
 from kvcalib.results import LayerQuality, PositionQuality, Quality
 from kvcalib.scales import KINDS
 
+from .choice import Point
 from .windows import Span, Window, element_type, windows
 
 _INK, _GREY, _GRID = "#17212f", "#5d6878", "#e8ebf0"
@@ -68,7 +69,7 @@ def range_plots(prediction: Prediction, quality: Quality | None) -> list[Plot]:
         sizes += window.some_head or ()
         sizes += [window.seen.amax] if window.seen and 0 < window.seen.amax < math.inf else []
     return [
-        _plot(
+        plot(
             f"{kind.upper()} in {dtype.removeprefix('fp8_')}",
             partial(_ranges, by_kind[kind], FORMATS[dtype].largest, (min(sizes), max(sizes))),
         )
@@ -79,13 +80,17 @@ def range_plots(prediction: Prediction, quality: Quality | None) -> list[Plot]:
 
 def error_plots(quality: Quality) -> list[Plot]:
     return [
-        _plot("Attention error by layer", partial(_attention_errors, quality.layers)),
-        _plot("Kernel error by layer", partial(_kernel_errors, quality.layers)),
-        _plot("KL by position", partial(_positions, quality.positions)),
+        plot("Attention error by layer", partial(_attention_errors, quality.layers)),
+        plot("Kernel error by layer", partial(_kernel_errors, quality.layers)),
+        plot("KL by position", partial(_positions, quality.positions)),
     ]
 
 
-def _plot(title: str, draw: Callable[[Axes], None]) -> Plot:
+def capacity_plot(points: Sequence[Point], max_kl: float) -> Plot:
+    return plot("Error against capacity", partial(_trade_off, points, max_kl))
+
+
+def plot(title: str, draw: Callable[[Axes], None]) -> Plot:
     # "default" sets a user's matplotlibrc aside, and the salt makes the SVG's ids repeatable.
     with style.context(["default", _STYLE, {"svg.hashsalt": title}]):
         figure = Figure(figsize=(3.5, 2.45))
@@ -132,10 +137,50 @@ def _ranges(found: Sequence[Window], unscaled_top: float, extent: Span, axes: Ax
     _layer_axis(axes, [w.layer for w in found])
 
 
+def _trade_off(points: Sequence[Point], max_kl: float, axes: Axes) -> None:
+    """The KL's axis is linear in log10. Zero lies on its floor, and what is not finite on top."""
+    sizes = [math.log10(kl) for kl in (max_kl, *(p.kl for p in points)) if 0 < kl < math.inf]
+    floor, top = math.floor(min(sizes, default=-2) - 0.7), max(sizes, default=-2) + 0.35
+
+    def height(kl: float) -> float:
+        return floor if kl <= 0 else min(max(math.log10(kl), floor), top) if kl < math.inf else top
+
+    axes.set_ylim(floor, top)
+    axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda y, _: "0" if y == floor else _power_of_ten(round(y)))
+    )
+    right = max(3.9, 1.1 * max(point.gain for point in points))
+    axes.set_xlim(0.8, right)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}\N{MULTIPLICATION SIGN}"))
+    axes.set_xlabel("tokens in the same memory")
+    axes.axhline(height(max_kl), color=_GREY, lw=0.8, ls=(0, (3, 2)), label="KL limit")
+    for label, colour, passes in (("passes", _BLUE, True), ("fails", _RED, False)):
+        if dots := [(p.gain, height(p.kl)) for p in points if p.passes == passes]:
+            axes.plot(*zip(*dots, strict=True), "o", ms=4, c=colour, label=label, clip_on=False)
+    taken: list[tuple[float, float]] = []
+    line = 0.075 * (top - floor)
+    for point in sorted(points, key=lambda point: height(point.kl)):
+        colour, y = _BLUE if point.passes else _RED, height(point.kl)
+        if point.interval:
+            axes.plot([point.gain] * 2, list(map(height, point.interval)), c=colour, lw=0.8)
+        # A name goes beside its dot, or just above the names that are in its way.
+        is_left = point.gain > 0.75 * right
+        x = point.gain + (-0.03 if is_left else 0.03) * right
+        near = (other + line for at, other in taken if abs(at - point.gain) < 0.3 * right)
+        taken.append((point.gain, max([y, floor + line / 2, *near])))
+        axes.text(
+            x, taken[-1][1], point.name.replace("_per_token_head", " per token"), size=7.5,
+            ha="right" if is_left else "left", va="center",
+            c=_INK if point.is_chosen else _GREY, weight="bold" if point.is_chosen else "normal",
+        )  # fmt: skip
+
+
 def _attention_errors(layers: Sequence[LayerQuality], axes: Axes) -> None:
     errors = {layer.layer: 100 * layer.attention_error for layer in layers}
     finite = {x: (0.0, y) for x, y in errors.items() if math.isfinite(y)}
-    _bars(axes, finite, _BLUE, "fp8 against unquantised inputs")
+    _bars(axes, finite, _BLUE, "rounded against unquantised inputs")
     _value_axis(axes, [errors], "%")
     _layer_axis(axes, list(errors))
 

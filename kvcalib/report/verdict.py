@@ -21,6 +21,8 @@ def scope(result: Result) -> str:
         return "dry run: nothing was measured, and no checkpoint was written"
     if result.observation:
         return ""
+    if not result.engines:
+        return "nothing was measured"
     if not result.qualities:
         if any(prediction.observed for prediction in result.engines.values()):
             return "the engine gave no answers: nothing was measured"
@@ -80,6 +82,8 @@ def source_of(prediction: Prediction) -> str:
 def launch_label(result: Result) -> str:
     if not result.ok:
         return "The launch that was judged"
+    if best := result.recommended:
+        return f"Serve {best.name}, the fastest that passes, with"
     return "Once it is written, serve with" if result.plan else "Serve with"
 
 

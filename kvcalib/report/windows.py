@@ -26,8 +26,8 @@ class Window:
 
 
 def element_type(prediction: Prediction, kind: Kind) -> CacheDtype | None:
-    """None if this tensor is not held in fp8. A quantised Q is e4m3 whatever the cache is."""
-    if not prediction.kv_cache_dtype.is_fp8:
+    """None if this tensor has no static scale. A quantised Q is e4m3 whatever the cache is."""
+    if not prediction.kv_cache_dtype.is_calibrated:
         return None
     if kind != "q":
         return prediction.kv_cache_dtype

@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 
 from kvcalib.findings import spans
-from kvcalib.prediction import Prediction
+from kvcalib.prediction import Capacity, Prediction
 from kvcalib.results import Limits, Observation, Quality
-from kvcalib.scales import KINDS
 
 # A label and its text.
 Fact = tuple[str, str]
@@ -73,6 +72,20 @@ def cache(prediction: Prediction) -> str:
     return f"{prediction.kv_cache_dtype.value} cache{but}"
 
 
+def format_name(prediction: Prediction) -> str:
+    return "fp8" if prediction.kv_cache_dtype.is_fp8 else prediction.kv_cache_dtype.value
+
+
+def capacity(held: Capacity | None) -> str:
+    if held is None:
+        return "not known for this cache or this kind of attention"
+    over = f", in a sequence of {held.length:,}" if held.has_windows and held.length else ""
+    return (
+        f"{held.bytes_per_token:,} bytes a token{over}, against {held.bytes_per_token_16bit:,} "
+        f"with 16 bits: {held.gain:.2f} times the tokens"
+    )
+
+
 def observed(seen: Observation, own: Quality | None) -> list[Fact]:
     """The engine's own figures, beside those that kvcalib's path predicts."""
     ends = f" ({interval(seen.kl_interval)})" if seen.kl_interval else ""
@@ -97,13 +110,13 @@ def text_tested(quality: Quality | Observation) -> str:
     return f"{tested}; {quality.distinct_tokens:,} distinct and held out ({minimum})"
 
 
-def perplexities(quality: Quality) -> list[str]:
+def perplexities(quality: Quality, cache: str = "fp8") -> list[str]:
     """The limit is on the model with a 16-bit cache: it tells a broken model from a bad cache."""
     most = "" if quality.max_perplexity is None else f" (limit {figure(quality.max_perplexity)})"
     # Without --reference, the reference is the 16-bit cache.
     other_model = quality.kl_weights is not None or quality.perplexity_16bit is None
     values = {
-        "in fp8": quality.perplexity,
+        f"in {cache}": quality.perplexity,
         f"with a 16-bit cache{most}": quality.perplexity_16bit,
         "for the reference": quality.reference_perplexity if other_model else None,
     }
@@ -116,14 +129,12 @@ def costs(quality: Quality) -> list[str]:
     return [f"{figure(kl)} from the {part} alone" for part, kl in values.items() if kl is not None]
 
 
-def has_scales(prediction: Prediction) -> bool:
-    return any(set(layer.of(kind)) != {1.0} for layer in prediction.layers for kind in KINDS)
-
-
 def gain(quality: Quality, prediction: Prediction) -> str:
     """What the scales do to the KL, against the same checkpoint at scale 1.0."""
     kl, unscaled, ends = quality.kl, quality.kl_unscaled, quality.gain_interval
-    if not has_scales(prediction):
+    if prediction.kv_cache_dtype.scales_itself:
+        return "This cache works out its own scales, and reads none from the checkpoint."
+    if not prediction.has_scales:
         return "The engine uses no calibrated scale: these figures are for scale 1.0."
     if not math.isfinite(kl):
         return "The KL is not finite, so no gain can be given."

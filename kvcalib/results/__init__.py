@@ -1,5 +1,6 @@
-"""The typed results of `calibrate`, `verify` and `apply`."""
+"""The typed results of `calibrate`, `verify`, `compare` and `apply`."""
 
+from .candidate import Candidate, Speed
 from .observation import Observation, ObservedLayer
 from .quality import (
     Advice,
@@ -14,9 +15,11 @@ from .quality import (
 )
 from .result import Plan, Result, Subject
 from .server import ServerGap, ServerInfo
+from .task import TaskResult, TaskScore
 
 __all__ = [
     "Advice",
+    "Candidate",
     "HeadQuality",
     "KindQuality",
     "LayerCost",
@@ -30,6 +33,9 @@ __all__ = [
     "Result",
     "ServerGap",
     "ServerInfo",
+    "Speed",
     "Subject",
+    "TaskResult",
+    "TaskScore",
     "TensorQuality",
 ]

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from kvcalib.findings import Code, Finding, passes
-from kvcalib.prediction import Prediction
+from kvcalib.prediction import Capacity, Prediction
 from kvcalib.scales import KINDS
 
+from .candidate import Candidate
 from .observation import Observation
 from .quality import Advice, Limits, Quality
 from .server import ServerGap, ServerInfo
+from .task import TaskResult
 
 SCHEMA_VERSION = 1
 
@@ -67,6 +69,8 @@ class Result:
     subject: Subject | None = None
     server_info: ServerInfo | None = None
     observation: Observation | None = None
+    tasks: tuple[TaskResult, ...] | None = None
+    candidates: tuple[Candidate, ...] | None = None
 
     @property
     def ok(self) -> bool:
@@ -95,15 +99,28 @@ class Result:
             doubts.append("what this cache loses was not measured")
         if any(finding.code == Code.FIT_UNPROVEN for finding in self.findings):
             doubts.append("no run from its source proves the fit of Q and K")
+        if any(finding.code == Code.TASK_INCONCLUSIVE for finding in self.findings):
+            doubts.append("a task tells too little")
+        if (best := self.recommended) and best.speed and best.speed.elsewhere:
+            doubts.append("the speeds are those of a benchmark on another GPU or backend")
         return doubts
+
+    @property
+    def recommended(self) -> Candidate | None:
+        return next((each for each in self.candidates or () if each.recommended), None)
 
     @property
     def quality(self) -> Quality | None:
         return next(iter(self.qualities.values()), None)
 
     @property
+    def capacity(self) -> Capacity | None:
+        """Of the first engine. None if the layout of its cache is not known."""
+        return next((prediction.capacity for prediction in self.engines.values()), None)
+
+    @property
     def measurable(self) -> dict[str, Prediction]:
-        """The launches that give an fp8 cache with scales that can be computed with."""
+        """The launches that give a cache that kvcalib rounds to, with scales that can be used."""
         return {name: p.as_e4m3 for name, p in self.engines.items() if _is_measurable(p)}
 
     def adding(self, findings: Iterable[Finding]) -> "Result":
@@ -120,9 +137,12 @@ class Result:
             "findings": [asdict(finding) for finding in self.findings],
             "engines": {name: self._engine_json(name) for name in self.engines},
             "quality": self.quality and asdict(self.quality),
+            "capacity": self.capacity and asdict(self.capacity),
             "server": self.server and [asdict(gap) for gap in self.server],
             "server_info": self.server_info and asdict(self.server_info),
             "observation": self.observation and asdict(self.observation),
+            "tasks": self.tasks and [asdict(task) for task in self.tasks],
+            "candidates": self.candidates and [asdict(each) for each in self.candidates],
             "advice": self.advice and asdict(self.advice),
             "plan": self.plan and asdict(self.plan),
             "output": self.output and str(self.output),
@@ -144,15 +164,16 @@ class Result:
             "guesses": prediction.guesses,
             "layers": [asdict(layer) for layer in prediction.layers],
             "quality": quality and asdict(quality),
+            "capacity": prediction.capacity and asdict(prediction.capacity),
         }
 
 
 def _is_measurable(prediction: Prediction) -> bool:
     values = (value for layer in prediction.layers for kind in KINDS for value in layer.of(kind))
     usable = all(0 < value < math.inf for value in values)
-    return (
-        prediction.loads and prediction.kv_cache_dtype.is_fp8 and usable and bool(prediction.layers)
-    )
+    cache = prediction.kv_cache_dtype
+    sound = usable or cache.scales_itself
+    return prediction.loads and cache.is_simulated and sound and bool(prediction.layers)
 
 
 def _strict(value: Any) -> Any:

@@ -82,7 +82,6 @@ def test_every_cache_gets_a_static_verdict(sound, cache):
     assert json.dumps(result.to_json()) and result.engines["vllm"].serve_command.endswith(cache)
     if cache.endswith("per_token_head"):
         assert result.ok and "needs no calibration" in finding(result, "other-cache").message
-        assert not kvcalib.verify(sound, kv_cache_dtype=cache).confirmed  # nothing was measured
     if cache in ("fp8_inc", "nvfp4", "fp8_ds_mla"):
         assert codes(result) == {"backend-unsupported"}
 

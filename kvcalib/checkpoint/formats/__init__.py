@@ -7,7 +7,9 @@ from .base import Format, is_fp8_scheme, quantization_config
 
 __all__ = [
     "Format",
+    "declares_nvfp4",
     "format_of",
+    "formats_for_nvfp4",
     "formats_to_write",
     "is_fp8_scheme",
     "other_cache_format",
@@ -55,6 +57,19 @@ def formats_to_write(checkpoint: Checkpoint) -> list[tuple[Checkpoint, Format | 
     ):
         return [(modelopt.with_plain_weights(checkpoint), modelopt.FORMAT), (checkpoint, own)]
     return [(checkpoint, own)]
+
+
+def formats_for_nvfp4(checkpoint: Checkpoint) -> list[tuple[Checkpoint, Format | None]]:
+    """Only ModelOpt's can declare that cache. In any other, a launch flag has to name it."""
+    usual, method = formats_to_write(checkpoint), quant_method(checkpoint)
+    kv_only = {"modelopt": modelopt.is_kv_only, "compressed-tensors": compressed_tensors.is_kv_only}
+    if method is None or (method in kv_only and kv_only[method](checkpoint)):
+        return [(modelopt.with_plain_weights(checkpoint), modelopt.NVFP4_FORMAT), *usual]
+    return [(checkpoint, modelopt.NVFP4_FORMAT), *usual] if method == "modelopt" else usual
+
+
+def declares_nvfp4(checkpoint: Checkpoint) -> bool:
+    return str(other_cache_format(checkpoint)).lower() in ("nvfp4", "4-bit float")
 
 
 def other_cache_format(checkpoint: Checkpoint) -> str | None:

@@ -1,12 +1,19 @@
 """NVIDIA ModelOpt: a block in config.json, the side file hf_quant_config.json, or both."""
 
+from dataclasses import replace
+from functools import partial
+
 from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.edit import with_documents
 
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
-_SCHEME: Json = {"dynamic": False, "num_bits": 8, "type": "float"}
+# Each cache's name in the nested form, and its scheme in the flat one.
+_SCHEMES: dict[str, Json] = {
+    name: {"dynamic": False, "num_bits": bits, "type": "float"}
+    for name, bits in (("FP8", 8), ("NVFP4", 4))
+}
 # Plain weights, declared so that engines take KV scales. transformers has no ModelOpt quantizer,
 # and so loads the weights as if there were no config.
 _PLAIN_WEIGHTS: Json = {
@@ -14,7 +21,7 @@ _PLAIN_WEIGHTS: Json = {
     "quant_method": "modelopt",
     "quant_algo": "FP8",
     "ignore": ["*"],
-    "kv_cache_scheme": _SCHEME,
+    "kv_cache_scheme": _SCHEMES["FP8"],
 }
 
 
@@ -24,7 +31,8 @@ def side_block(checkpoint: Checkpoint) -> Json | None:
 
 def is_kv_only(checkpoint: Checkpoint) -> bool:
     """ModelOpt's export that quantises no weight, which no engine is known to load, or our own."""
-    ours = quantization_config(checkpoint.config) == _PLAIN_WEIGHTS
+    block = quantization_config(checkpoint.config)
+    ours = any(block == _PLAIN_WEIGHTS | {"kv_cache_scheme": each} for each in _SCHEMES.values())
     return (ours and checkpoint.side_config is None) or not any(_algorithms(checkpoint))
 
 
@@ -69,27 +77,28 @@ def _declares(document: Json) -> bool:
     return is_fp8_scheme(scheme) or "FP8" in (str(scheme).upper(), str(algo).upper())
 
 
-def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
+def _declare(checkpoint: Checkpoint, per_head: bool, cache: str = "FP8") -> Checkpoint:
     documents = {}
     if (block := quantization_config(checkpoint.config)) is not None:
-        documents[filenames.CONFIG] = with_quantization_config(checkpoint.config, _declared(block))
+        declared = _declared(block, cache)
+        documents[filenames.CONFIG] = with_quantization_config(checkpoint.config, declared)
     if checkpoint.side_config is not None:
-        documents[filenames.SIDE_CONFIG] = _declared(checkpoint.side_config)
+        documents[filenames.SIDE_CONFIG] = _declared(checkpoint.side_config, cache)
     return with_documents(checkpoint, documents)
 
 
-def _declared(document: Json) -> Json:
+def _declared(document: Json, cache: str) -> Json:
     """Without `producer` in the nested form, or `quant_method` in the flat one, vLLM takes the
     weights for unquantised. They are added where absent."""
     if (nested := _nested(document)) is not None:
-        nested = _without_layer_map(nested) | {"kv_cache_quant_algo": "FP8"}
+        nested = _without_layer_map(nested) | {"kv_cache_quant_algo": cache}
         nested.pop("kv_cache_scheme", None)
         return {"producer": {"name": "modelopt"}} | document | {"quantization": nested}
     flat = _without_layer_map(document) | {
         "quant_method": document.get("quant_method") or "modelopt",
-        "kv_cache_scheme": _SCHEME,
+        "kv_cache_scheme": _SCHEMES[cache],
     }
-    return flat | {"kv_cache_quant_algo": "FP8"} if "kv_cache_quant_algo" in flat else flat
+    return flat | {"kv_cache_quant_algo": cache} if "kv_cache_quant_algo" in flat else flat
 
 
 def _without_layer_map(block: Json) -> Json:
@@ -101,3 +110,4 @@ def _without_layer_map(block: Json) -> Json:
 FORMAT = Format(
     "modelopt", (names.ON_PROJECTION, names.ON_MODULE, names.ON_CHILD), _declarations, _declare
 )
+NVFP4_FORMAT = replace(FORMAT, declare=partial(_declare, cache="NVFP4"))

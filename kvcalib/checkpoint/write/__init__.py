@@ -10,7 +10,7 @@ with reserved(destination):
 from .destination import Destination, check_local_path, choose_destination
 from .space import bytes_to_write, check_space
 from .staging import reserved
-from .verdict import record_verdict
+from .verdict import record_card, record_verdict
 from .writer import Draft, writing
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "check_local_path",
     "check_space",
     "choose_destination",
+    "record_card",
     "record_verdict",
     "reserved",
     "writing",

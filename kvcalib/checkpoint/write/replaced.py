@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.card import without_section
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.remote_code import remote_code
 from kvcalib.checkpoint.source.folder import Folder
@@ -33,6 +34,7 @@ def carry_over(source: Checkpoint, destination: Destination, new: Path) -> list[
         _copy_modes(old, new)
     else:
         removed, set_aside = _outdated_by_force(old)
+        removed |= _outdated_card(old / filenames.CARD, new / filenames.CARD)
     removed -= destination.data
     kept = []
     for entry in sorted(old.iterdir()):
@@ -84,6 +86,15 @@ def _outdated_by_force(old: Path) -> tuple[set[Path], set[Path]]:
     # An adapter's weights stay, and need their config. transformers must not find it.
     set_aside = {old / filenames.ADAPTER_CONFIG} if any(old.glob("adapter_model.*")) else set()
     return removed - set_aside, set_aside
+
+
+def _outdated_card(old: Path, new: Path) -> set[Path]:
+    """The old card, if all that it adds to the new one is an earlier run's section."""
+    with suppress(OSError):
+        card, fresh = old.read_bytes(), new.read_bytes() if new.exists() else b""
+        if (rest := without_section(card)) != card and rest in (fresh, b""):
+            return {old}
+    return set()
 
 
 def _copy_modes(old: Path, new: Path) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.card import without_section
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.documents import write_document
 from kvcalib.checkpoint.files import check_not_pointer, escaped
@@ -111,7 +112,10 @@ def _copy_companions(source: Checkpoint, files: list[str], folder: Path) -> None
             start = source.files.read(file, 0, min(source.files.size(file), 64))
             check_not_pointer(source.files, file, start)
         (folder / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(old / file, folder / file)
+        if file == filenames.CARD:  # what an earlier run wrote there is of other scales
+            (folder / file).write_bytes(without_section((old / file).read_bytes()))
+        else:
+            shutil.copyfile(old / file, folder / file)
 
 
 @contextmanager

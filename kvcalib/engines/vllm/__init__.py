@@ -36,8 +36,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         *start.findings,
         *caveats(release, checkpoint, quantization, architecture, launch, cache),
     )
-    in_prefill = bool(backend and backend.fp8_query_in_prefill and cache.is_fp8)
-    in_decode = bool(backend and backend.fp8_query_in_decode and cache.is_fp8)
+    in_prefill, in_decode = backend.fp8_query(cache) if backend else (False, False)
     guesses = (
         *_guesses(release, checkpoint, quantization, architecture, launch),
         *(() if architecture.backend else start.choice.guesses(backend)),

@@ -34,6 +34,7 @@ class Choice:
     gpu: str
     selector: Selector
     needs: Needs
+    on_b200: Selector | None = None  # the GPU that takes NVFP4 for the most models
 
     def select(self, asked: str | None) -> Backend:
         """The backend asked for, or else the first that takes this model and cache."""
@@ -116,7 +117,8 @@ class Choice:
 
     def _building_fault(self, backend: Backend) -> str | None:
         """A combination that passes selection, and raises as the layer is built."""
-        if self.needs.cache.is_fp8 and backend.lacks_fp8:
+        in_fp8 = self.needs.cache.is_fp8 or self.needs.cache is CacheDtype.FP8_PER_TOKEN_HEAD
+        if in_fp8 and backend.lacks_fp8:
             return f"has no fp8 on {self.gpu.upper()}"
         if self.needs.cache.is_fp8 and self.needs.alibi and backend.name == "FLASH_ATTN":
             return "turns to FlashAttention 2 for ALiBi, and that has no fp8"  # fa_utils.py
@@ -142,6 +144,9 @@ class Choice:
         usual = Needs(needs.kind, needs.head_size, features, alibi=needs.alibi, flag="fp8")
         if self._working:
             return verify_with("--backend", max(self._working, key=lambda b: b.served).name)
+        is_nvfp4 = needs.cache is CacheDtype.NVFP4
+        if is_nvfp4 and self.on_b200 and Choice("b200", self.on_b200, needs)._working:
+            return "A B200 can serve this cache: give `--gpu b200`. Or use fp8."
         if replace(needs, flag="fp8") != usual and replace(self, needs=usual)._working:
             return DEFAULT_CACHE
         if "per_head" in needs.features:

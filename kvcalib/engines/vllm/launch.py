@@ -59,10 +59,10 @@ def check_dtype(decoder: Decoder, model_dtype: CacheDtype) -> None:
         raise LoadFailure(reason, "Take --dtype off the launch line.")
 
 
-def cache_dtype(flag: str, auto_is_fp8: bool, model_dtype: CacheDtype) -> CacheDtype:
+def cache_dtype(flag: str, auto: CacheDtype) -> CacheDtype:
     """An explicit flag beats the checkpoint (utils/torch_utils.py)."""
     if flag == "auto":
-        return CacheDtype.FP8_E4M3 if auto_is_fp8 else model_dtype
+        return auto
     return CacheDtype.FP8_E4M3 if flag == "fp8" else CacheDtype(flag)
 
 

@@ -11,7 +11,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.audit import same_scale
 from kvcalib.engines.dialects import DIALECTS
 from kvcalib.findings import Code, Finding, spans
-from kvcalib.prediction import Prediction
+from kvcalib.prediction import LayerCache, Prediction
 from kvcalib.scales import KINDS, LayerScales
 
 from .launch import cache_dtype
@@ -40,7 +40,10 @@ class SeenLayer:
 
 @dataclass(frozen=True)
 class Seen:
-    """`other_flags` are those of the launch line that the run left out, such as the server's."""
+    """`other_flags` are those of the launch line that the run left out, such as the server's.
+
+    `caches` is empty, and `cache_tokens` None, for a release that does not show its allocation.
+    """
 
     version: str
     gpu: str
@@ -49,6 +52,8 @@ class Seen:
     max_length: int
     layers: tuple[SeenLayer, ...]
     other_flags: tuple[str, ...]
+    caches: tuple[LayerCache, ...] = ()
+    cache_tokens: int | None = None
 
     @property
     def cache(self) -> CacheDtype:
@@ -83,14 +88,27 @@ def seen_in(started: Mapping[str, Any], checkpoint: Checkpoint) -> Seen | None:
         SeenLayer(
             LayerScales(layer, *(joined([rank[kind] for rank in ranks]) for kind in "kvq")),
             ranks[0]["backend"],
-            cache_dtype(ranks[0]["cache"], False, CacheDtype(first["dtype"])),
+            cache_dtype(ranks[0]["cache"], CacheDtype(first["dtype"])),
         )
         for layer, ranks in sorted(by_layer.items())
         if layer in decoder.attention
     )
     about = {key: first[key] for key in ("gpu", "fnuz", "dtype", "max_length")}
+    about |= {"caches": _caches(started["ranks"]), "cache_tokens": first.get("cache_tokens")}
     others = tuple(dict.fromkeys(started["other_flags"]))
     return Seen(started["version"], **about, layers=layers, other_flags=others) if layers else None
+
+
+def _caches(ranks: Sequence[Mapping[str, Any]]) -> tuple[LayerCache, ...]:
+    """Each module's, over all ranks."""
+    shares = defaultdict(list)
+    for rank in ranks:
+        for name, share in rank.get("caches", {}).items():
+            shares[name].append(share)
+    return tuple(
+        LayerCache(sum(share["bytes_per_token"] for share in own), own[0]["window"])
+        for own in shares.values()
+    )
 
 
 def as_observed(predicted: Prediction, seen: Seen, checkpoint: Checkpoint) -> Prediction:
@@ -98,9 +116,8 @@ def as_observed(predicted: Prediction, seen: Seen, checkpoint: Checkpoint) -> Pr
     cached = [layer for layer in seen.layers if layer.cache is seen.cache]
     backends = list(dict.fromkeys(layer.backend for layer in cached))
     in_prefill, in_decode = predicted.fp8_query_in_prefill, predicted.fp8_query_in_decode
-    if backends != [predicted.backend]:
-        backend = backend_on(predicted.gpu, backends[0])
-        in_prefill, in_decode = backend.fp8_query_in_prefill, backend.fp8_query_in_decode
+    if (backends, seen.cache) != ([predicted.backend], predicted.kv_cache_dtype):
+        in_prefill, in_decode = backend_on(predicted.gpu, backends[0]).fp8_query(seen.cache)
     holds = any({*layer.scales.k_scale, *layer.scales.v_scale} != {1.0} for layer in cached)
     observed = replace(
         predicted,
@@ -150,7 +167,7 @@ def _differences(predicted: Prediction, observed: Prediction) -> Iterator[str]:
         yield f"the backend is {observed.backend}, not {predicted.backend}"
     if predicted.kv_cache_dtype is not observed.kv_cache_dtype:
         yield f"the cache is {observed.kv_cache_dtype}, not {predicted.kv_cache_dtype}"
-    elif observed.kv_cache_dtype.is_fp8:
+    elif observed.kv_cache_dtype.is_calibrated:
         ours, theirs = ({s.layer: s for s in p.layers} for p in (predicted, observed))
         alike = (
             n

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.formats.base import is_fp8_scheme
@@ -34,7 +35,7 @@ class Quantization:
 
     method: str | None = None
     parameters: Literal["float32", "model-dtype"] | None = None
-    auto_is_fp8: bool = False  # what `--kv-cache-dtype auto` gives
+    auto: CacheDtype | None = None  # the quantised cache that `--kv-cache-dtype auto` gives
     has_scheme: bool = False  # compressed-tensors declares the cache
     per_head: bool = False
     knows_head_counts: bool = True
@@ -54,7 +55,7 @@ class Quantization:
     def refuses_e5m2(self, decoder: Decoder) -> bool:
         """layers/attention/attention.py: _init_kv_cache_quant."""
         if self.parameters == "float32":
-            return self.auto_is_fp8
+            return self.auto is not None
         return any(self.has_parameters(module) for module in decoder.attention.values())
 
 
@@ -74,7 +75,7 @@ def read_quantization(checkpoint: Checkpoint, architecture: Architecture) -> Qua
     if method.startswith("modelopt"):
         found = _modelopt(block, checkpoint.side_config)
         # utils/torch_utils.py: resolve_kv_cache_dtype_string looks at the top level alone.
-        return found if on_top else replace(found, auto_is_fp8=False)
+        return found if on_top else replace(found, auto=None)
     if method in WITHOUT_SCALES:
         return Quantization(method, rules_scales_out=True, tested=method in ("awq", "gptq"))
     raise LoadFailure(
@@ -138,7 +139,7 @@ def _compressed_tensors(block: Json, needs_flag: bool) -> Quantization:
     return replace(
         weights,
         has_scheme=True,
-        auto_is_fp8=not needs_flag,
+        auto=None if needs_flag else CacheDtype.FP8_E4M3,
         per_head=scheme["strategy"] == "attn_head",
         knows_head_counts="config_groups" in block,
     )
@@ -193,7 +194,7 @@ def _quark(block: Json) -> Quantization:
 
 def _modelopt(block: Json, side: Json | None) -> Quantization:
     """modelopt.py: from_config, get_quant_method."""
-    auto_is_fp8 = _modelopt_picks_fp8(block)
+    auto = _modelopt_cache(block)
     algo = str(block.get("quantization", block).get("quant_algo") or "").upper()
     if algo == "MIXED_PRECISION" and "quantized_layers" not in block:
         # model_loader/weight_utils.py: get_quant_config turns to the side file.
@@ -226,7 +227,7 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
     return Quantization(
         "modelopt",
         None if mixed and not cache else "model-dtype",
-        auto_is_fp8=auto_is_fp8,
+        auto=auto,
         mla_parameters=not mixed,
         tested=mixed or algo == "FP8",
         fp8_weights=algo in _MODELOPT_FP8,
@@ -234,11 +235,14 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
     )
 
 
-def _modelopt_picks_fp8(block: Json) -> bool:
+def _modelopt_cache(block: Json) -> CacheDtype | None:
     """utils/torch_utils.py: get_kv_cache_quant_algo_string."""
     holders = (block.get("quantization", block), block)
     keys = ("kv_cache_scheme", "kv_cache_quant_algo")
     value = next((holder[key] for key in keys for holder in holders if holder.get(key)), None)
     if isinstance(value, dict):
-        return is_fp8_scheme(value) and value.get("dynamic") is False
-    return isinstance(value, str) and value.lower() == "fp8"
+        if is_fp8_scheme(value) and value.get("dynamic") is False:
+            return CacheDtype.FP8_E4M3
+        is_nvfp4 = (value.get("type"), value.get("num_bits")) == ("float", 4)
+        return CacheDtype.NVFP4 if is_nvfp4 else None
+    return {"fp8": CacheDtype.FP8_E4M3, "nvfp4": CacheDtype.NVFP4}.get(str(value).lower())

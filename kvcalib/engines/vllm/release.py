@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kvcalib.cache_format import CacheDtype
 from kvcalib.engines.engine import check_release
 from kvcalib.engines.startup import Settings
 from kvcalib.findings import Code, Finding
@@ -99,6 +100,13 @@ class Backend:
     fails_on_e5m2: bool = False  # it accepts e5m2, then raises at the first request
     scales_16_bit_cache: bool = False  # it applies a layer's scales even to an unquantised cache
     served: bool = False  # it was run on this GPU, and not only read
+
+    def fp8_query(self, cache: CacheDtype) -> tuple[bool, bool]:
+        """In prefill, and in decode. With NVFP4, one kernel serves both (flashinfer.py)."""
+        if cache.is_fp8:
+            return self.fp8_query_in_prefill, self.fp8_query_in_decode
+        in_both = cache is CacheDtype.NVFP4 and self.fp8_query_in_decode
+        return in_both, in_both
 
 
 @dataclass(frozen=True)

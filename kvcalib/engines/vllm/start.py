@@ -40,11 +40,12 @@ class Start:
         by_type = windowed_layers(checkpoint) if "sliding_window" in skip_types(launch) else []
         self.skipped = {*launch.skip_layers, *by_type}
         self.model_dtype = model_dtype_of(checkpoint.decoder, launch)
-        self.cache = cache_dtype(launch.kv_cache_dtype or "fp8", False, self.model_dtype)
+        self.cache = cache_dtype(launch.kv_cache_dtype or "fp8", self.model_dtype)
         self.text_only = launch.values_of("--language-model-only") is not None
         self.flat_tower = needs_text_only(checkpoint, self.architecture)
         needs = needs_of(checkpoint, self.architecture, self.text_only or self.flat_tower)
-        self.choice = Choice(launch.gpu, release.selectors[launch.gpu], needs)
+        selectors = release.selectors
+        self.choice = Choice(launch.gpu, selectors[launch.gpu], needs, selectors["b200"])
         self.quantization = Quantization()
         self.backend: Backend | None = None
         self.layers: tuple[LayerScales, ...] = ()
@@ -65,11 +66,11 @@ class Start:
     def _read_config(self) -> None:
         self.quantization = read_quantization(self.checkpoint, self.architecture)
         self.findings += check_weights(self.checkpoint, self.quantization, self.architecture)
-        auto_is_fp8 = self.quantization.auto_is_fp8 or bool(self.architecture.backend)
-        if self.is_own_command and not auto_is_fp8:
+        auto = CacheDtype.FP8_E4M3 if self.architecture.backend else self.quantization.auto
+        if self.is_own_command and not auto:
             self.launch = replace(self.launch, kv_cache_dtype="fp8")
         flag = self.launch.kv_cache_dtype or "auto"
-        self.cache = cache_dtype(flag, auto_is_fp8, self.model_dtype)
+        self.cache = cache_dtype(flag, auto or self.model_dtype)
         if self.skipped >= self.checkpoint.decoder.attention.keys():
             self.cache, self.skipped = self.model_dtype, set()
         check_dtype(self.checkpoint.decoder, self.model_dtype)

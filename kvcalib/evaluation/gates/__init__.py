@@ -27,6 +27,6 @@ def judge_quality(
     findings = [*judge_kl(quality, fixes, layers_pass=passes(in_layers)), *in_layers]
     if quality.is_nonsense:
         findings = [replace(finding, fix=_WEIGHTS_FIRST) for finding in findings]
-    else:
+    elif prediction.kv_cache_dtype.is_calibrated:
         findings += judge_gain(quality, prediction, fixes, passed=passes(findings))
     return [replace(finding, engine=prediction.engine) for finding in findings]

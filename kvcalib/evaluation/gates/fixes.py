@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kvcalib.cache_format import E4M3
+from kvcalib.cache_format import E4M3, CacheDtype
 from kvcalib.calibration.edits.write import why_not_editable
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import alignments, calibration_record, vouched_scales
@@ -16,6 +16,7 @@ from kvcalib.results import Quality, TensorQuality
 from kvcalib.scales import KINDS, LayerScales
 
 _NO_SCALES = "This launch cannot be given scales: use one that can, or a 16-bit cache."
+_COMPARE = "`kvcalib compare CHECKPOINT` shows what each other cache loses."
 _LIKE_THIS = "with --data like the text that you serve"
 # A scale that leaves this much of fp8's range unused is too large for the whole layer.
 _WASTED_RANGE = 64
@@ -29,11 +30,15 @@ class Fixes:
 
     @property
     def takes_scales(self) -> bool:
-        return self.prediction.scale_route in ("tensors", "side-file")
+        return _takes_scales(self.prediction)
+
+    @property
+    def cache_name(self) -> str:
+        return "fp8" if self._is_fp8 else self.prediction.kv_cache_dtype
 
     @property
     def high_kl(self) -> str:
-        remedies = [self.edit, "A 16-bit cache loses nothing.", self._accept]
+        remedies = [self.edit, self._other_cache, self._accept]
         return " ".join(filter(None, remedies))
 
     @property
@@ -46,19 +51,7 @@ class Fixes:
 
     @property
     def edit(self) -> str:
-        """The edits of Q and K that may lower the loss, or nothing."""
-        if not self.takes_scales or self.checkpoint.decoder.fitted_context:
-            return ""
-        if obstacle := why_not_editable(self.checkpoint):
-            quantised = obstacle[0].endswith("is quantised")
-            return (
-                "`--fit` may lower the loss, if run before the weights are quantised." * quantised
-            )
-        fit = f"{self._calibrate('--fit')} may lower the loss: it edits Q and K, nearly exactly."
-        if alignments(self.checkpoint):
-            return fit
-        align = f"{self._calibrate('--align')} is exact, and enough where RoPE turns few channels."
-        return f"{fit} {align}"
+        return edits_to_try(self.checkpoint, self.prediction)
 
     @property
     def better_scales(self) -> str:
@@ -90,7 +83,8 @@ class Fixes:
         suits_layer = len(scale) == 1 and scale[0] * E4M3.largest < _WASTED_RANGE * layer.amax
         if not self.takes_scales or not suits_layer:
             return self.better_scales
-        if self.prediction.engine == "vllm" and self.checkpoint.decoder.num_kv_heads > 1:
+        takes_heads = self._is_fp8 and self.prediction.engine == "vllm"
+        if takes_heads and self.checkpoint.decoder.num_kv_heads > 1:
             per_head = self._calibrate("--granularity head")
             return f"One scale cannot span this layer's heads. Run {per_head}."
         return "One scale cannot span this layer's values. Use a 16-bit cache."
@@ -98,12 +92,20 @@ class Fixes:
     def spare(self, layers: Collection[int]) -> str:
         """For layers that no scale suits."""
         skipped = sorted({*layers, *self.prediction.skip_layers})
-        if can_skip(self.prediction) and len(layers) < len(self.prediction.layers):
+        if self._is_fp8 and can_skip(self.prediction) and len(layers) < len(self.prediction.layers):
             flags = " ".join(f"--skip-layer {layer}" for layer in skipped)
             skip = f"To keep such layers in 16 bits, run `kvcalib verify CHECKPOINT {flags}`."
         else:
-            skip = "A 16-bit cache loses nothing."
+            skip = self._other_cache
         return f"{self.edit} {skip}".strip()
+
+    @property
+    def _is_fp8(self) -> bool:
+        return self.prediction.kv_cache_dtype.is_fp8
+
+    @property
+    def _other_cache(self) -> str:
+        return "A 16-bit cache loses nothing." if self._is_fp8 else _COMPARE
 
     @property
     def _accept(self) -> str:
@@ -111,9 +113,7 @@ class Fixes:
         return "" if limit is None else f"To accept this loss, add `--max-kl {limit:g}`."
 
     def _calibrate(self, *flags: str) -> str:
-        engine = self.prediction.engine
-        words = [*flags, *([] if engine == "vllm" else [f"--engine {engine}"])]
-        return f"`{' '.join(['kvcalib calibrate CHECKPOINT -o OUT', *words])}`"
+        return _calibrate(self.prediction, *flags)
 
     @property
     def _overshoot(self) -> float:
@@ -137,6 +137,32 @@ class Fixes:
             return {}
         recipe = (calibration_record(self.checkpoint) or {}).get("recipe")
         return recipe if isinstance(recipe, dict) else {}
+
+
+def edits_to_try(checkpoint: Checkpoint, prediction: Prediction) -> str:
+    """The edits of Q and K that may lower fp8's loss, or nothing."""
+    is_scaled_fp8 = prediction.kv_cache_dtype.is_fp8 and _takes_scales(prediction)
+    if not is_scaled_fp8 or checkpoint.decoder.fitted_context:
+        return ""
+    if obstacle := why_not_editable(checkpoint):
+        quantised = obstacle[0].endswith("is quantised")
+        return "`--fit` may lower the loss, if run before the weights are quantised." * quantised
+    fit, align = (_calibrate(prediction, flag) for flag in ("--fit", "--align"))
+    fit += " may lower the loss: it edits Q and K, nearly exactly."
+    if alignments(checkpoint):
+        return fit
+    return f"{fit} {align} is exact, and enough where RoPE turns few channels."
+
+
+def _takes_scales(prediction: Prediction) -> bool:
+    return prediction.scale_route in ("tensors", "side-file")
+
+
+def _calibrate(prediction: Prediction, *flags: str) -> str:
+    words = [*flags, *([] if prediction.engine == "vllm" else [f"--engine {prediction.engine}"])]
+    if prediction.kv_cache_dtype is CacheDtype.NVFP4:
+        words.append(f"--cache-dtype nvfp4 --gpu {prediction.gpu}")
+    return f"`{' '.join(['kvcalib calibrate CHECKPOINT -o OUT', *words])}`"
 
 
 def _same(in_use: LayerScales, measured: LayerScales) -> bool:

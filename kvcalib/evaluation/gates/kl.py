@@ -25,7 +25,9 @@ def judge_kl(quality: Quality, fixes: Fixes, *, layers_pass: bool) -> Iterator[F
     if quality.kl_weights is not None and not quality.kl_weights <= limit:
         yield weights_cost("With", quality.kl_weights)
         if quality.kl_cache is not None and not quality.kl_cache <= limit:
-            message = f"The fp8 cache by itself has a KL of {quality.kl_cache:.3g} {above}"
+            message = (
+                f"The {fixes.cache_name} cache by itself has a KL of {quality.kl_cache:.3g} {above}"
+            )
             yield Code.HIGH_KL.finding(message, fix)
     elif not (quality.kl <= limit and quality.kl_decode <= limit):
         for code, phase, kl in (

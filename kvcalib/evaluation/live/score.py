@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvcalib.data.rows import Row
-from kvcalib.evaluation.cache import Fp8Cache
+from kvcalib.evaluation.cache import QuantisedCache
 from kvcalib.runtime.job import Job
 
 from .divergence import least_kl
@@ -50,7 +50,9 @@ class Token:
         return len(self.question.prompt) - 1 + self.step
 
 
-def score(job: Job, cache: Fp8Cache, completions: Mapping[Question, Completion]) -> list[Token]:
+def score(
+    job: Job, cache: QuantisedCache, completions: Mapping[Question, Completion]
+) -> list[Token]:
     """Teacher-forced on the server's own tokens."""
     texts = [np.append(q.prompt, c.token_ids[:-1]).astype(np.int32) for q, c in completions.items()]
     passages = list(dict.fromkeys(q.passage for q in completions if q.passage))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.engines.length import check_served_length
-from kvcalib.evaluation.cache import Fp8Cache
+from kvcalib.evaluation.cache import QuantisedCache
 from kvcalib.findings import Code, Finding
 from kvcalib.results import Result, ServerGap
 from kvcalib.runtime.job import Job
@@ -61,7 +61,7 @@ def _mismatches(gaps: Sequence[ServerGap]) -> Iterator[Finding]:
             worst = max(failed, key=share_of_limit)
             others = f" This is the worst of {len(failed)} such parts." if len(failed) > 1 else ""
             yield Code.SERVER_MISMATCH.finding(
-                f"{words.format(worst.prompts, worst.gap)}. Our own fp8 path gives "
+                f"{words.format(worst.prompts, worst.gap)}. Our own path gives "
                 f"{worst.own_gap:.3g}; the limit is {worst.limit:.3g}.{others}",
                 fix,
             )
@@ -76,9 +76,9 @@ def _coverage(tokens: Sequence[Token], gaps: Sequence[ServerGap]) -> Iterator[st
         yield "The server lists no other tokens by id, so a mild fault could go unseen."
 
 
-def _own_cache(job: Job, result: Result) -> Fp8Cache:
-    """The predicted launch if it gives a working fp8 cache, else e4m3 at scale 1.0."""
+def _own_cache(job: Job, result: Result) -> QuantisedCache:
+    """The predicted launch if it gives a working quantised cache, else e4m3 at scale 1.0."""
     if prediction := next(iter(result.measurable.values()), None):
-        return Fp8Cache.of(prediction, "prefill")
+        return QuantisedCache.of(prediction, "prefill")
     layers = tuple(map(LayerScales, job.checkpoint.decoder.attention))
-    return Fp8Cache(CacheDtype.FP8_E4M3, layers, "prefill", fp8_query=True)
+    return QuantisedCache(CacheDtype.FP8_E4M3, layers, "prefill", fp8_query=True)

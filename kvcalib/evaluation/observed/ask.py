@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.data.held_out import HeldOut
 from kvcalib.data.rows import Rows
 from kvcalib.engines.command import hub_commit
 from kvcalib.engines.vllm.observed import Seen, seen_in
 from kvcalib.errors import EngineError, OptionError
+from kvcalib.evaluation.tasks.questions import Questions
 from kvcalib.progress import Note, Progress
 
 from .divergence import LISTED
@@ -34,56 +36,81 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class Answers:
-    """`decoded` has the row and the position of each decode step."""
+class Asked:
+    """What every start is given: the text, and any tasks' questions."""
+
+    text: HeldOut
+    seed: int
+    questions: Questions | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What one start showed and answered. `decoded` has each decode step's row and position."""
 
     seen: Seen
-    ours: Arrays
-    reference: Arrays
+    scores: Arrays
     decoded: NDArray[np.int64]
 
 
-def ask(
-    engine: Engine, checkpoint: Checkpoint, reference: Checkpoint | None, text: Rows, seed: int
-) -> Answers:
-    """Raises EngineFailure if the launch itself fails."""
-    decoded = _decode_steps(text, seed)
-    engine.progress(Note(f"Starting vLLM with the launch, to score {text}."))
-    seen, ours = _run(engine, checkpoint, text, decoded, {})
-    in_16_bits = {
+def ask_launch(
+    engine: Engine,
+    checkpoint: Checkpoint,
+    asked: Asked,
+    name: str = "the launch",
+    clears_scales: bool = False,
+) -> Reply:
+    """Raises EngineFailure if the launch fails."""
+    engine.progress(Note(f"Starting vLLM with {name}, to score {asked.text}."))
+    return _run(engine, checkpoint, asked, _decode_steps(asked.text, asked.seed), {}, clears_scales)
+
+
+def ask_reference(
+    engine: Engine, checkpoint: Checkpoint, reference: Checkpoint | None, asked: Asked, seen: Seen
+) -> Reply:
+    """The launch that was `seen`, with a 16-bit cache."""
+    in_16_bits: dict[str, Any] = {
         "kv_cache_dtype": "auto" if seen.dtype == "float32" else seen.dtype,
         "kv_cache_dtype_skip_layers": [],
-        "enforce_eager": True,  # a CUDA graph would keep the scales that are then cleared
     }
     if reference:
         in_16_bits |= {"revision": hub_commit(reference), "quantization": None}
-    if not seen.cache.is_fp8:  # that format's backend may take no other
+    if seen.cache.is_quantised and not seen.cache.is_fp8:  # its backend may take no other format
         in_16_bits["attention_backend"] = None
     engine.progress(Note("Starting vLLM again, with a 16-bit cache."))
+    no_steps = np.zeros((0, 2), dtype=np.int64)
     try:
-        _, truth = _run(engine, reference or checkpoint, text, decoded[:0], in_16_bits)
+        return _run(engine, reference or checkpoint, asked, no_steps, in_16_bits, True)
     except EngineFailure as failure:
         raise EngineError(
             f"The launch works, but with a 16-bit cache to compare it with, vLLM {failure}",
-            f"That cache needs more memory: try `-- --max-model-len {text.longest + 1}`. "
+            f"That cache needs more memory: try `-- --max-model-len {asked.text.longest + 1}`. "
             f"The log is {failure.log}.",
         ) from None
-    return Answers(seen, ours, truth, decoded)
 
 
 def _run(
-    engine: Engine, model: Checkpoint, text: Rows, decoded: NDArray[Any], changes: dict[str, Any]
-) -> tuple[Seen, Arrays]:
-    decoder = model.decoder
+    engine: Engine,
+    model: Checkpoint,
+    asked: Asked,
+    decoded: NDArray[np.int64],
+    changes: dict[str, Any],
+    clears_scales: bool,
+) -> Reply:
+    decoder, text, questions = model.decoder, asked.text, asked.questions
     settings = {"model": model.name, "max_logprobs": LISTED, "logprobs_mode": "raw_logprobs"}
     # An image, or a hybrid model's block, may not fit in a piece. MLA cannot do without them.
     is_hybrid = len(decoder.attention) < decoder.num_layers
     if decoder.is_mla or not (is_hybrid or "vision_config" in model.config):
         settings |= _IN_PIECES | ({"enable_prefix_caching": False} if is_hybrid else {})
+    if clears_scales:  # a CUDA graph would keep them
+        settings["enforce_eager"] = True
     job = {"flags": list(engine.flags), "settings": settings | changes, "listed": LISTED}
     lengths = np.array([len(row) for row in text.rows])
     arrays = {"ids": np.concatenate(text.rows), "lengths": lengths, "decoded": decoded}
-    job["is_reference"] = bool(changes)
+    if questions:
+        arrays |= questions.as_arrays()
+    job["clears_scales"] = clears_scales
     with running(engine.python, job, arrays, engine.seconds) as child:
         started = child.started()
         if (seen := seen_in(started, model)) is None:
@@ -93,7 +120,9 @@ def _run(
                 f"vLLM takes {seen.max_length:,} tokens, and a row has {text.longest:,}.",
                 f"Add `--max-length {seen.max_length - 1}`.",
             )
-        return seen, child.scores()
+        if questions:
+            questions.check_fit(seen.max_length)
+        return Reply(seen, child.scores(), decoded)
 
 
 def _decode_steps(text: Rows, seed: int) -> NDArray[np.int64]:

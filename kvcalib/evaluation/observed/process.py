@@ -44,6 +44,10 @@ class EngineFailure(Exception):
         super().__init__(message)
         self.log, self.version = log, version
 
+    @property
+    def where(self) -> str:
+        return f"Its log is {self.log}."
+
 
 @dataclass(frozen=True)
 class Child:

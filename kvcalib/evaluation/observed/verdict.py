@@ -6,13 +6,12 @@ import torch
 
 from kvcalib.data.held_out import HeldOut
 from kvcalib.evaluation.gates.kl import bad_parts, both_phases
-from kvcalib.evaluation.interval import confidence_interval
 from kvcalib.evaluation.parts import Parts
 from kvcalib.evaluation.scores import Scores
 from kvcalib.findings import Code, Finding
 from kvcalib.results import Observation, ObservedLayer, Quality
 
-from .ask import Answers
+from .ask import Reply
 from .divergence import estimated_kl
 
 # The engine may lose this many times what our own path does, plus its 16-bit arithmetic's noise.
@@ -20,27 +19,26 @@ _MORE, _NOISE = 1.5, 0.005
 _OTHER_BACKEND = "Try another `--backend`, or another release."
 
 
-def observation_of(answers: Answers, text: HeldOut, max_kl: float) -> Observation:
+def observation_of(ours: Reply, reference: Reply, text: HeldOut, max_kl: float) -> Observation:
     tokens = Scores(text, {})
-    truth = torch.from_numpy(answers.reference["prefill"])
-    prefill = estimated_kl(truth, torch.from_numpy(answers.ours["prefill"]))
-    steps = tokens.index_of(*torch.from_numpy(answers.decoded).unbind(1))
+    truth = torch.from_numpy(reference.scores["prefill"])
+    prefill = estimated_kl(truth, torch.from_numpy(ours.scores["prefill"]))
+    steps = tokens.index_of(*torch.from_numpy(ours.decoded).unbind(1))
     decode, decoded = torch.zeros_like(prefill), torch.zeros_like(prefill, dtype=torch.bool)
-    decode[steps] = estimated_kl(truth[steps], torch.from_numpy(answers.ours["decode"]))
+    decode[steps] = estimated_kl(truth[steps], torch.from_numpy(ours.scores["decode"]))
     decoded[steps] = True
     parts = Parts(tokens, [(prefill, torch.ones_like(decoded)), (decode, decoded)])
     _, kl, kl_decode = parts.figures()
-    by_row = torch.bincount(tokens.rows, prefill)
     perplexity, reference_perplexity = (
         float(torch.from_numpy(-each["following"]).mean().exp())
-        for each in (answers.ours, answers.reference)
+        for each in (ours.scores, reference.scores)
     )
     return Observation(
-        gpu=answers.seen.gpu,
-        dtype=answers.seen.dtype,
+        gpu=ours.seen.gpu,
+        dtype=ours.seen.dtype,
         layers=tuple(
             ObservedLayer(layer.scales.layer, layer.backend, layer.cache.value)
-            for layer in answers.seen.layers
+            for layer in ours.seen.layers
         ),
         tokens=text.tokens,
         rows=len(text.rows),
@@ -49,7 +47,7 @@ def observation_of(answers: Answers, text: HeldOut, max_kl: float) -> Observatio
         longest_position=text.longest,
         kl=kl,
         kl_decode=kl_decode,
-        kl_interval=confidence_interval(by_row.numpy(), tokens.lengths.numpy()),
+        kl_interval=parts.interval(),
         positions=parts.bands(),
         kinds=parts.kinds(),
         bad_positions=parts.bad_bands(max_kl),
@@ -69,7 +67,7 @@ def judge_observation(seen: Observation, own: Quality | None) -> Iterator[Findin
     )
     fix = "A 16-bit cache loses nothing."
     if loses_more:
-        fix = f"These scales lose far less on kvcalib's own path. {_OTHER_BACKEND}"
+        fix = f"This cache loses far less on kvcalib's own path. {_OTHER_BACKEND}"
     elif seen.passing_max_kl:
         fix += f" To accept this loss, add `--max-kl {seen.passing_max_kl:g}`."
     faults = [f"{where}, {figure}" for where, figure in _over_limit(seen)]
@@ -79,7 +77,7 @@ def judge_observation(seen: Observation, own: Quality | None) -> Iterator[Findin
     if own and loses_more and not faults:
         message = (
             f"vLLM's KL is {seen.kl:.3g} in prefill and {seen.kl_decode:.3g} in decode, where "
-            f"kvcalib's own fp8 path gives {own.kl:.3g} and {own.kl_decode:.3g}."
+            f"kvcalib's own path gives {own.kl:.3g} and {own.kl_decode:.3g}."
         )
         fix = f"Give `--dtype {seen.dtype}` to compare in the engine's precision. {_OTHER_BACKEND}"
         yield Code.ENGINE_LOSES_MORE.finding(message, fix, "vllm")

@@ -1,4 +1,4 @@
-"""Start vLLM through its `LLM` class, and score rows of tokens.
+"""Start vLLM through its `LLM` class, and score rows of tokens or time it.
 
 It reads job.json and job.npz in its own folder. There it leaves started.json and scores.npz, or
 failed.json. Once its input closes, for whatever reason, its whole process group is killed.
@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,9 @@ def engine_args(vllm: Any, base: Any, job: dict[str, Any]) -> tuple[Any, list[st
     return vllm.EngineArgs.from_cli_args(parsed), others
 
 
-def score(vllm: Any, llm: Any, listed: int) -> None:
+def score(vllm: Any, llm: Any, job: Any, listed: int) -> dict[str, Any]:
     import numpy as np
 
-    job = np.load(FOLDER / "job.npz")
     rows = [row.tolist() for row in np.split(job["ids"], job["lengths"].cumsum()[:-1])]
 
     def generate(prompts: list[list[int]], each: list[dict[str, Any]]) -> Any:
@@ -102,7 +102,33 @@ def score(vllm: Any, llm: Any, listed: int) -> None:
             raise RuntimeError("it does not choose a token whose logit_bias is 100")
         decode += [reply.outputs[0].logprobs[1] for reply in replies]
     scores = {"prefill": np.concatenate(prefill), "decode": likeliest(decode)}
-    np.savez(FOLDER / "draft.npz", following=np.array(following), **scores)
+    return scores | {"following": np.array(following)}
+
+
+def seconds_to_answer(vllm: Any, llm: Any, rows: Any, new_tokens: list[int]) -> list[float]:
+    """To all `rows` at once, with answers of each length. A first round compiles the kernels."""
+    prompts = [{"prompt_token_ids": row} for row in rows.tolist()]
+
+    def seconds(tokens: int) -> float:
+        options = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        start = time.perf_counter()
+        llm.generate(prompts, vllm.SamplingParams(max_tokens=tokens, **options), use_tqdm=False)
+        return time.perf_counter() - start
+
+    seconds(new_tokens[1])
+    return list(map(seconds, new_tokens))
+
+
+def answer(vllm: Any, llm: Any, job: dict[str, Any]) -> None:
+    import kvcalib_tasks
+    import numpy as np
+
+    arrays = np.load(FOLDER / "job.npz")
+    if "new_tokens" in job:
+        scores = {"seconds": seconds_to_answer(vllm, llm, arrays["prompts"], job["new_tokens"])}
+    else:
+        scores = score(vllm, llm, arrays, job["listed"]) | kvcalib_tasks.answer(vllm, llm, arrays)
+    np.savez(FOLDER / "draft.npz", **scores)  # type: ignore[arg-type]
     (FOLDER / "draft.npz").rename(FOLDER / "scores.npz")
 
 
@@ -121,11 +147,11 @@ def main() -> None:
         llm = start(args)
         stage = "read"
         ranks = llm.collective_rpc("kvcalib_read")
-        if job["is_reference"]:
+        if job.get("clears_scales"):
             llm.collective_rpc("kvcalib_clear_scales")
         leave("started.json", {"version": version, "ranks": ranks, "other_flags": others})
         stage = "score"
-        score(vllm, llm, job["listed"])
+        answer(vllm, llm, job)
     except BaseException as error:
         traceback.print_exc()
         sys.stderr.flush()

@@ -3,6 +3,7 @@
 vLLM has no public way to ask a layer for its scales, so this alone reads its private attributes.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,29 @@ def _attention_layers(worker: Any) -> dict[str, Any]:
     }
 
 
+def _allocation(worker: Any) -> dict[str, Any]:
+    """What the cache holds for a token in each module, and how many tokens at least.
+
+    A release that keeps these elsewhere can still be observed, with its capacity predicted.
+    """
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        config, pool = worker.vllm_config, worker.model_runner.kv_cache_config
+        modules, groups = config.compilation_config.static_forward_context, pool.kv_cache_groups
+        found["cache_tokens"] = pool.num_blocks * config.cache_config.block_size // len(groups)
+        found["caches"] = {
+            name: {
+                "bytes_per_token": -(-spec.page_size_bytes // spec.block_size),
+                "window": getattr(group.manager_config.params, "sliding_window", None),
+            }
+            for group in groups
+            for name, spec in group.kv_cache_specs.items()
+            if spec.tokens_per_state > 0  # not a state of fixed size
+            and not getattr(modules.get(name), "kv_sharing_target_layer_name", None)
+        }
+    return found
+
+
 class Reader:
     def kvcalib_read(self: Any) -> dict[str, Any]:
         from vllm.platforms import current_platform
@@ -46,6 +70,7 @@ class Reader:
             "max_length": model.max_model_len,
             "gpu": current_platform.get_device_name(),
             "fnuz": current_platform.is_fp8_fnuz(),
+            **_allocation(self),
         }
 
     @torch.inference_mode()

@@ -21,6 +21,10 @@ FAULTS = json.loads(os.environ["STAND_IN"])
 __version__ = FAULTS.get("version", "0.35.0")
 SamplingParams = Thing
 VOCABULARY = 264
+# A value's bytes, and a decode step's seconds on a clock that only this module moves.
+CACHES = {"bfloat16": (2, 0.004), "fp8": (1, 0.003), "int4_per_token_head": (0.5, 0.01)}
+CLOCK = [0.0]
+time.perf_counter = lambda: CLOCK[0]
 
 
 def note(**facts):
@@ -52,6 +56,11 @@ class LLM:
         llm.args, llm.is_reference = args, args.kv_cache_dtype == "bfloat16"
         worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
         note(pids=[os.getpid(), worker.pid], args=vars(args), environment=dict(os.environ))
+        if args.kv_cache_dtype in FAULTS.get("refuses", ()):
+            raise ValueError("No valid attention backend found")
+        llm.cache = args.kv_cache_dtype.replace("auto", "fp8")
+        llm.size, llm.seconds = CACHES.get(llm.cache, (1, 0.006))
+        llm.seconds = FAULTS.get("seconds", {}).get(llm.cache, llm.seconds)
         llm.fault("reference" if llm.is_reference else "start")
         return llm
 
@@ -74,8 +83,17 @@ class LLM:
             self.meet()
         model = Thing(dtype="torch.bfloat16", max_model_len=self.args.max_model_len)
         layers = (Thing(static_forward_context=self.layers(rank, size)) for rank in range(size))
-        configs = (Thing(compilation_config=each, model_config=model) for each in layers)
-        return [getattr(reader, method)(Thing(vllm_config=config)) for config in configs]
+        usual = {"model_config": model, "cache_config": Thing(block_size=16)}
+        configs = (Thing(compilation_config=each, **usual) for each in layers)
+        workers = (Thing(vllm_config=config, model_runner=self.runner(size)) for config in configs)
+        return [getattr(reader, method)(worker) for worker in workers]
+
+    def runner(self, ranks):
+        page = int(16 * 128 * self.size) // ranks
+        spec = Thing(page_size_bytes=page, block_size=16, tokens_per_state=1)
+        specs = dict.fromkeys(self.layers(0, ranks), spec)
+        group = Thing(kv_cache_specs=specs, manager_config=Thing(params=Thing()))
+        return Thing(kv_cache_config=Thing(num_blocks=100, kv_cache_groups=[group]))
 
     def meet(self):
         """As older releases do. The port stays free only if the store is not a TCP one."""
@@ -112,6 +130,7 @@ class LLM:
         logits, noise = random.normal(size=(2, VOCABULARY))
         if not self.is_reference:
             faulty = phase in FAULTS.get("noisy", ()) and len(tokens) > FAULTS.get("after", 0)
+            faulty |= self.cache in FAULTS.get("lossy", ())
             logits += noise * (FAULTS.get("noise", 3) if faulty else 0.02)
         logits *= FAULTS.get("sharpness", 0.5)
         logprobs = logits - np.logaddexp.reduce(logits)
@@ -119,6 +138,11 @@ class LLM:
 
     def generate(self, prompts, options, use_tqdm):
         self.fault("score")
+        if not isinstance(options, list):  # it is being timed
+            longest = max(len(prompt["prompt_token_ids"]) for prompt in prompts)
+            assert longest + options.max_tokens <= self.args.max_model_len
+            CLOCK[0] += 1 + self.seconds * (options.max_tokens - 1)
+            return []
         replies = []
         for prompt, own in zip(prompts, options, strict=True):
             row, listed = prompt["prompt_token_ids"], own.logprobs

@@ -1,0 +1,141 @@
+"""What a cache saves and what it costs: the opening of the page, and `compare`'s table."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kvcalib.results import Candidate, Result
+
+from .tables import Table
+from .wording import Fact, counted, figure, interval, percent
+
+_BENCHMARK = (
+    "Speeds are not this model's: they are the ratios of kvcalib's benchmark, with Llama 8B's "
+    "shape at 32 x 8,192 tokens on an H100. --run times your own engine."
+)
+
+
+class Tile(NamedTuple):
+    label: str
+    value: str
+    note: str
+
+
+class Point(NamedTuple):
+    """`gain` is how many times as many tokens fit as with 16 bits."""
+
+    name: str
+    gain: float
+    kl: float
+    interval: tuple[float, float] | None
+    passes: bool
+    is_chosen: bool = False
+
+
+def opening(result: Result) -> Iterator[Tile]:
+    if best := result.recommended:
+        speed = best.speed and best.speed.decode
+        source = best.speed and {"benchmark": "our benchmark", "engine": "vLLM"}[best.speed.source]
+        note = f"decodes {speed:.2f} times as fast as 16 bits, in {source}" if speed else ""
+        yield Tile("Serve", best.name, note)
+    if capacity := result.capacity:
+        ours, theirs = capacity.bytes_per_token, capacity.bytes_per_token_16bit
+        note = f"{ours:,} bytes a token, against {theirs:,} with 16 bits"
+        if capacity.has_windows and capacity.length:
+            note += f", in a sequence of {capacity.length:,}"
+        yield Tile("Cache memory saved", f"{1 - ours / theirs:.0%}", note)
+    elif result.engines:
+        yield Tile("Cache memory saved", "-", "this cache's layout is not known")
+    if (seen := result.observation or result.quality) is None:
+        yield from [Tile("Quality lost", "-", "not measured")] * bool(result.engines)
+        return
+    note = f"nats a token; limit {seen.max_kl:g}"
+    if seen.perplexity and seen.reference_perplexity:
+        change = seen.perplexity / seen.reference_perplexity - 1
+        note += f". Perplexity {'falls' if change < 0 else 'rises'} by {percent(abs(change))}"
+    yield Tile("Quality lost", f"KL {figure(seen.kl)}", note)
+
+
+def points(result: Result) -> list[Point]:
+    """The candidates or, for one launch, it beside 16 bits. Empty if nothing was measured."""
+    if result.candidates:
+        return [
+            Point(c.name, c.gain, c.kl, c.kl_interval, not c.faults, c.recommended)
+            for c in result.candidates
+            if c.gain
+        ]
+    seen, capacity, own = result.observation or result.quality, result.capacity, result.quality
+    if not (seen and capacity):
+        return []
+    name = next(iter(result.engines.values())).kv_cache_dtype.value
+    found = [Point(name, capacity.gain, seen.kl, seen.kl_interval, seen.kl <= seen.max_kl, True)]
+    if own or not (result.subject and result.subject.reference):
+        in_16_bits = (own and own.kl_weights) or 0.0
+        found.append(Point("16 bits", 1.0, in_16_bits, None, in_16_bits <= seen.max_kl))
+    return found
+
+
+def candidate_table(candidates: Sequence[Candidate]) -> Table:
+    timed = any(each.speed and each.speed.source == "engine" for each in candidates)
+    speeds = ["decode tokens/s", "prefill tokens/s"] if timed else ["decode speed", "prefill speed"]
+    headers = ["cache", "KL", "95% interval", "bytes a token", "capacity", *speeds]
+    headers += [*(task.name for task in candidates[0].tasks or ()), "verdict"]
+    rows = [
+        [
+            each.name,
+            figure(each.kl),
+            _ends(each),
+            f"{each.bytes_per_token:,}" if each.bytes_per_token else "-",
+            _times(each.gain),
+            *_speeds(each),
+            *(f"{task.score:.3f}" for task in each.tasks or ()),
+            _verdict(each),
+        ]
+        for each in candidates
+    ]
+    failed = [row for row, each in enumerate(candidates) if each.faults]
+    return Table(headers, rows, {"KL": f"{candidates[0].max_kl:g}"}, failed)
+
+
+def notes(candidates: Sequence[Candidate]) -> Iterator[Fact]:
+    """Where the table's figures come from, and what else it shows."""
+    timed = next((c.speed for c in candidates if c.speed and c.speed.source == "engine"), None)
+    if timed and timed.sequences:
+        prompts = f"{counted(timed.sequences, 'prompt')} of {timed.length:,} tokens"
+        yield "Speed", f"Timed in your vLLM, on {prompts} at once."
+    elif any(each.speed for each in candidates):
+        yield "Speed", _BENCHMARK
+    passing = [each for each in candidates if each.is_eligible and each.gain]
+    smallest = max(passing, key=lambda each: each.gain or 0, default=None)
+    best = next((each for each in candidates if each.recommended), None)
+    if smallest and best and (smallest.gain or 0) > (best.gain or math.inf):
+        yield "Smallest", f"Of those that pass, {smallest.name} holds the most tokens."
+    if guessed := [each.name for each in candidates if each.guesses]:
+        which = "every cache" if len(guessed) == len(candidates) else ", ".join(guessed)
+        yield "Guessed", f"What the engine does with {which} rests on guesses, which --json lists."
+
+
+def _ends(candidate: Candidate) -> str:
+    ends = candidate.kl_interval
+    return interval(ends).removeprefix("95% interval ") if ends and any(ends) else "-"
+
+
+def _speeds(candidate: Candidate) -> list[str]:
+    if (speed := candidate.speed) is None:
+        return ["-", "-"]
+    if speed.source == "benchmark":
+        return [_times(speed.decode), _times(speed.prefill)]
+    rates = (speed.decode_tokens_per_second, speed.prefill_tokens_per_second)
+    return [f"{rate:,.0f}" for rate in rates]
+
+
+def _verdict(candidate: Candidate) -> str:
+    if candidate.faults:
+        return candidate.faults[0]
+    if candidate.serve_command is None:
+        return "to compare"
+    return "recommended" if candidate.recommended else "passes"
+
+
+def _times(ratio: float | None) -> str:
+    return f"{ratio:.2f}x" if ratio else "-"
