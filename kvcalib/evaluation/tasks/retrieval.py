@@ -1,0 +1,166 @@
+"""The built-in task: find the values of keys that are spread through a long text.
+
+A row is generated sentences with lines such as `Remember: tiger = 48213` among them. It ends with
+those lines again, in another order. An answer is right if each token of the value is the likeliest.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, product, takewhile
+from operator import eq
+from typing import Any
+
+import numpy as np
+
+from kvcalib.errors import OptionError
+
+from .paired import Marks
+from .preflight import RETRIEVAL
+from .questions import Forced, Questions, Replies
+
+DEPTHS = ("0-20%", "20-40%", "40-60%", "60-80%", "80-100%")  # of the text, from its start
+KEYS = (
+    "anchor", "apple", "banana", "candle", "castle", "diamond", "dragon", "eagle", "guitar",
+    "hammer", "helmet", "jacket", "ladder", "lemon", "magnet", "mirror", "onion", "parrot",
+    "pencil", "piano", "rabbit", "robot", "rocket", "spider", "tiger", "tomato", "turtle",
+    "umbrella", "violin", "whale",
+)  # fmt: skip
+
+_CUE = "Remember: {key} ="
+_SENTENCE = (
+    ("The", "A", "One", "Another"),
+    ("baker", "child", "doctor", "driver", "farmer", "painter", "sailor", "teacher", "traveller"),
+    ("asked about", "came back to", "looked at", "sat beside", "waited near", "walked past"),
+    ("the busy", "the distant", "the empty", "the narrow", "the old", "the quiet", "the small"),
+    ("bridge", "field", "garden", "harbour", "market", "river", "road", "school", "station"),
+    ("after lunch", "at night", "before the rain", "for a while", "in the morning"),
+)
+_MOST_KEYS = 2 * len(DEPTHS) + 1  # the first question shows the pattern, and is not marked
+_MOST_LENGTHS, _SHORTEST = 4, 256
+_FLOOR = 0.5
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """`tokens` are its place among the scored tokens of its row."""
+
+    row: int
+    length: int
+    depth: str
+    tokens: slice
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A key and its value, which takes the tokens `value` of `ids`."""
+
+    ids: list[int]
+    value: range
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    questions: Questions
+    answers: tuple[_Answer, ...]
+
+    @staticmethod
+    def of(tokenizer: Any, longest: int, rows: int, seed: int) -> "Retrieval":
+        """So many `rows` at each length."""
+        writer = _Writer(tokenizer, random.Random(seed))
+        halved = (-(-longest // 2**n) for n in reversed(range(_MOST_LENGTHS)))
+        lengths = [length for length in halved if length >= min(longest, _SHORTEST)]
+        forced: list[Forced] = []
+        answers: list[_Answer] = []
+        for row, (length, _) in enumerate(product(lengths, range(rows))):
+            question, places = writer.row(length, first_depth=len(answers))
+            forced.append(question)
+            answers += [_Answer(row, length, depth, tokens) for depth, tokens in places]
+        return Retrieval(Questions(tuple(forced)), tuple(answers))
+
+    def mark(self, replies: Replies) -> list[list[Marks]]:
+        """The whole, each length, each depth, and each depth at each length."""
+        lengths = sorted({answer.length for answer in self.answers})
+        parts = [(None, None), *product(lengths, [None]), *product([None, *lengths], DEPTHS)]
+        return [[marks for part in parts if (marks := self._marks(replies, *part)).items]]
+
+    def _marks(self, replies: Replies, length: int | None, depth: str | None) -> Marks:
+        own = [a for a in self.answers if length in (None, a.length) and depth in (None, a.depth)]
+        words = [length and f"{length:,} tokens", depth and f"depth {depth}"]
+        return Marks(
+            name=", ".join(word for word in words if word) or RETRIEVAL,
+            metric="exact_match",
+            items=[float(replies.likeliest[a.row][a.tokens].all()) for a in own],
+            rows=[a.row for a in own],
+            floor=_FLOOR,
+            length=length,
+            depth=depth,
+        )
+
+
+class _Writer:
+    """Each line is tokenised alone, so that a key's two lines have the same tokens."""
+
+    def __init__(self, tokenizer: Any, generator: random.Random) -> None:
+        self._random = generator
+        self._encode = cache(lambda text: tokenizer.encode(text, add_special_tokens=False))
+        plain, whole = self._encode("The"), tokenizer.encode("The")
+        self._start = whole[: whole.index(plain[0])]  # a BOS, if the model has one
+
+    def row(self, length: int, first_depth: int) -> tuple[Forced, list[tuple[str, slice]]]:
+        """A row of exactly `length` tokens, with each answer's depth and place."""
+        lines = self._lines(length)
+        marked = lines[1:] or lines
+        depths = [(first_depth + n) % len(DEPTHS) for n in range(len(marked))]
+        self._random.shuffle(depths)
+        shares = [self._random.random()] * (len(lines) - len(marked))
+        shares += [(depth + self._random.random()) / len(DEPTHS) for depth in depths]
+        asked = [token for line in lines for token in line.ids]
+        text = self._text(lines, shares, length - len(self._start) - len(asked))
+        places, at = [], len(asked) - sum(len(line.ids) for line in marked)
+        for line, depth in zip(marked, depths, strict=True):
+            places.append((DEPTHS[depth], slice(at + line.value.start, at + line.value.stop)))
+            at += len(line.ids)
+        ids = np.array([*self._start, *text, *asked], np.int32)
+        return Forced(ids, length - len(asked)), places
+
+    def _lines(self, length: int) -> list[_Line]:
+        """As many as leave a third of the row to the text, and at least one."""
+        keys = self._random.sample(KEYS, _MOST_KEYS)
+        values = self._random.sample(range(10_000, 100_000), _MOST_KEYS)
+        lines = [self._line(key, value) for key, value in zip(keys, values, strict=True)]
+        if len(self._start) + 2 * len(lines[0].ids) > length:
+            enough = max(_SHORTEST, 4 * len(lines[0].ids))
+            raise OptionError(
+                f"A row of {length:,} tokens has no room for a key to retrieve.",
+                f"Allow {enough} or more, with --max-length and any --max-model-len.",
+            )
+        tokens = np.cumsum([2 * len(line.ids) for line in lines])
+        return lines[: max(1, int((tokens <= 2 / 3 * length).sum()))]
+
+    def _line(self, key: str, value: int) -> _Line:
+        cue = _CUE.format(key=key)
+        ids = self._encode(f"{cue} {value}\n")
+        start = _shared(ids, self._encode(cue))
+        stop = _shared(ids, self._encode(f"{cue} {value}"))
+        return _Line(ids, range(start, stop if stop > start else len(ids)))
+
+    def _text(self, lines: Sequence[_Line], shares: Sequence[float], length: int) -> list[int]:
+        """Sentences, with each line that share of the way through them."""
+        sentences = list(self._sentences(length - sum(len(line.ids) for line in lines)))
+        places = [*((n + 0.5) / len(sentences) for n in range(len(sentences))), *shares]
+        pieces = [*sentences, *(line.ids for line in lines)]
+        return list(chain.from_iterable(pieces[n] for n in np.argsort(places)))
+
+    def _sentences(self, tokens: int) -> Iterator[list[int]]:
+        """Exactly so many tokens: one sentence loses its start."""
+        while tokens > 0:
+            ids = self._encode(" ".join(map(self._random.choice, _SENTENCE)) + ".\n")[-tokens:]
+            tokens -= len(ids)
+            yield ids
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens at the start are the same."""
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))
