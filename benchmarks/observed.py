@@ -25,7 +25,8 @@ from .live import EAGER, MODEL, deepseek, shrunk
 from .texts import save_rows
 from .tiny_models import save_model
 
-_SHARING = "--gpu-memory-utilization 0.05 --kv-cache-memory-bytes 1500000000 --max-num-seqs 64"
+CACHE_BYTES = 1_500_000_000
+SHARING = f"--gpu-memory-utilization 0.05 --kv-cache-memory-bytes {CACHE_BYTES} --max-num-seqs 64"
 _GRAPHS = '--compilation-config {"mode":0,"cudagraph_capture_sizes":[1,16]}'
 _TRITON = f"{EAGER} --attention-backend TRITON_ATTN"
 _FAULTY = Path(__file__).with_name("faulty_engine.py")
@@ -103,7 +104,7 @@ def watch(process: subprocess.Popen[bytes], kill: bool) -> tuple[set[str], int]:
 
 def check(name: str, case: Case, logs: Path) -> bool:
     command = [sys.executable, "-m", "kvcalib", "verify", case.checkpoint, "--json", *case.flags]
-    command += ["--run", "--engine-python", case.python, "--", *f"{_SHARING} {case.line}".split()]
+    command += ["--run", "--engine-python", case.python, "--", *f"{SHARING} {case.line}".split()]
     with (logs / f"{name}.json").open("w") as out, (logs / f"{name}.err").open("w") as err:
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err)
         addresses, alive = watch(process, kill=name == "killed")

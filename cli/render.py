@@ -13,7 +13,7 @@ from kvcalib.prediction import Prediction
 from kvcalib.report import choice, tables, verdict, wording
 from kvcalib.report.tables import Table
 from kvcalib.report.wording import Fact, figure, printable
-from kvcalib.results import Candidate, Quality, Result, ServerGap
+from kvcalib.results import Quality, Result, ServerGap
 
 from .layout import Block, Line, facts, fits, grid, write
 
@@ -36,7 +36,7 @@ def render_failure(finding: Finding) -> None:
 def _blocks(result: Result) -> Iterator[Block]:
     if result.subject:
         yield facts(verdict.subject_facts(result.subject))
-    yield from _candidates(result.candidates) if result.candidates else _launches(result)
+    yield from _candidates(result) if result.candidates else _launches(result)
     if result.tasks:
         from kvcalib.report.tasks import task_table  # which imports matplotlib
 
@@ -49,9 +49,10 @@ def _blocks(result: Result) -> Iterator[Block]:
     yield _verdict(result)
 
 
-def _candidates(candidates: Sequence[Candidate]) -> Iterator[Block]:
+def _candidates(result: Result) -> Iterator[Block]:
+    candidates = result.candidates or ()
     yield grid(choice.candidate_table(candidates))
-    yield facts(choice.notes(candidates))
+    yield facts(choice.notes(result))
     served = (each for each in candidates if each.serve_command)
     yield [line for each in served for line in _commands(each.name, [str(each.serve_command)])]
 

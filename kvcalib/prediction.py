@@ -29,12 +29,14 @@ class Capacity:
     """The cache of a sequence of `length` tokens, divided by that length.
 
     The length matters only to layers with a window. Where it is not known, they count in full.
+    If `observed`, the sizes are those that the engine allocated.
     """
 
     bytes_per_token: int
     bytes_per_token_16bit: int
     length: int | None
     layers: tuple[LayerCache, ...]
+    observed: bool = False
 
     @staticmethod
     def of(

@@ -95,11 +95,12 @@ def as_seen(
         check_served_length(checkpoint.decoder, seen.max_length, "vllm")
     )
     expected = replace(expected, serve_command=predicted.serve_command, findings=own)
+    capacity = Capacity.of(seen.caches, in_16_bits.caches, seen.max_length)
     observed = as_observed(expected, seen, checkpoint)
     observed = replace(
         observed,
         guesses=(*observed.guesses, *_not_as_asked(options, seen)),
-        capacity=Capacity.of(seen.caches, in_16_bits.caches, seen.max_length),
+        capacity=capacity and replace(capacity, observed=True),
     )
     return judge(checkpoint, options.engine, launch, observed)
 

@@ -13,6 +13,10 @@ _BENCHMARK = (
     "Speeds are not this model's: they are the ratios of kvcalib's benchmark, with Llama 8B's "
     "shape at 32 x 8,192 tokens on an H100. --run times your own engine."
 )
+_FLOAT32 = (
+    "Each KL is in float32, which omits the engine's 16-bit rounding noise. --dtype bfloat16 "
+    "includes it."
+)
 
 
 class Tile(NamedTuple):
@@ -97,8 +101,11 @@ def candidate_table(candidates: Sequence[Candidate]) -> Table:
     return Table(headers, rows, {"KL": f"{candidates[0].max_kl:g}"}, failed)
 
 
-def notes(candidates: Sequence[Candidate]) -> Iterator[Fact]:
+def notes(result: Result) -> Iterator[Fact]:
     """Where the table's figures come from, and what else it shows."""
+    candidates = result.candidates or ()
+    if result.subject and result.subject.dtype == "float32":
+        yield "KL", _FLOAT32
     timed = next((c.speed for c in candidates if c.speed and c.speed.source == "engine"), None)
     if timed and timed.sequences:
         prompts = f"{counted(timed.sequences, 'prompt')} of {timed.length:,} tokens"

@@ -27,10 +27,11 @@ def time_launch(engine: Engine, checkpoint: Checkpoint, in_16_bits: Seen) -> Spe
     ids = np.random.default_rng(0).integers(1, min(checkpoint.decoder.vocab_size, 1000), 1 << 19)
     arrays = {"prompts": ids[: sequences * length].reshape(sequences, length)}
     settings = {"model": checkpoint.name, "enable_prefix_caching": False}
-    job = {"flags": list(engine.flags), "settings": settings, "new_tokens": [1, short, long]}
+    rounds = [short, 1, short, long]  # the first compiles the kernels
+    job = {"flags": list(engine.flags), "settings": settings, "new_tokens": rounds}
     with running(engine.python, job, arrays, engine.seconds) as child:
         child.started()
-        prefill, before, after = child.scores()["seconds"].tolist()
+        _, prefill, before, after = child.scores()["seconds"].tolist()
     if not (prefill > 0 and after > before):
         return None
     return Speed(

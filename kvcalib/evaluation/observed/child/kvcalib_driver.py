@@ -106,7 +106,7 @@ def score(vllm: Any, llm: Any, job: Any, listed: int) -> dict[str, Any]:
 
 
 def seconds_to_answer(vllm: Any, llm: Any, rows: Any, new_tokens: list[int]) -> list[float]:
-    """To all `rows` at once, with answers of each length. A first round compiles the kernels."""
+    """To all `rows` at once, with answers of each length."""
     prompts = [{"prompt_token_ids": row} for row in rows.tolist()]
 
     def seconds(tokens: int) -> float:
@@ -115,7 +115,6 @@ def seconds_to_answer(vllm: Any, llm: Any, rows: Any, new_tokens: list[int]) -> 
         llm.generate(prompts, vllm.SamplingParams(max_tokens=tokens, **options), use_tqdm=False)
         return time.perf_counter() - start
 
-    seconds(new_tokens[1])
     return list(map(seconds, new_tokens))
 
 

@@ -40,7 +40,9 @@ def _allocation(worker: Any) -> dict[str, Any]:
     with suppress(AttributeError):
         config, pool = worker.vllm_config, worker.model_runner.kv_cache_config
         modules, groups = config.compilation_config.static_forward_context, pool.kv_cache_groups
-        found["cache_tokens"] = pool.num_blocks * config.cache_config.block_size // len(groups)
+        # The runner's own count is only of address space, until the cache has grown to its size.
+        blocks = config.cache_config.num_gpu_blocks or pool.num_blocks
+        found["cache_tokens"] = blocks * config.cache_config.block_size // len(groups)
         found["caches"] = {
             name: {
                 "bytes_per_token": -(-spec.page_size_bytes // spec.block_size),

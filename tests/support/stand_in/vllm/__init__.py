@@ -83,7 +83,7 @@ class LLM:
             self.meet()
         model = Thing(dtype="torch.bfloat16", max_model_len=self.args.max_model_len)
         layers = (Thing(static_forward_context=self.layers(rank, size)) for rank in range(size))
-        usual = {"model_config": model, "cache_config": Thing(block_size=16)}
+        usual = {"model_config": model, "cache_config": Thing(block_size=16, num_gpu_blocks=100)}
         configs = (Thing(compilation_config=each, **usual) for each in layers)
         workers = (Thing(vllm_config=config, model_runner=self.runner(size)) for config in configs)
         return [getattr(reader, method)(worker) for worker in workers]
@@ -93,7 +93,7 @@ class LLM:
         spec = Thing(page_size_bytes=page, block_size=16, tokens_per_state=1)
         specs = dict.fromkeys(self.layers(0, ranks), spec)
         group = Thing(kv_cache_specs=specs, manager_config=Thing(params=Thing()))
-        return Thing(kv_cache_config=Thing(num_blocks=100, kv_cache_groups=[group]))
+        return Thing(kv_cache_config=Thing(kv_cache_groups=[group]))
 
     def meet(self):
         """As older releases do. The port stays free only if the store is not a TCP one."""
