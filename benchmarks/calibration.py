@@ -1,6 +1,6 @@
 """Time whole kvcalib processes on large random-weight models, beside llm-compressor.
 
-    python -m benchmarks.calibration SCRATCH [--jobs NAME...] [--peer-path DIR] [--csv FILE]
+    python -m benchmarks.calibration SCRATCH [--jobs NAME...] [--peer-path DIR] [--older DIR]
 
 SCRATCH needs 75 GB; on /dev/shm, the weights are in memory as they would be in the page cache.
 The peer's jobs need llm-compressor 0.15.0, installed or under --peer-path. Each job's output is
@@ -8,11 +8,14 @@ kept in SCRATCH/logs.
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from .process import bytes_written, measure_process
 from .random_model import write_model, write_rows
@@ -33,9 +36,11 @@ JOBS = {
     "70b": ("70b-fp8", None, 128, 2048),
     "scout": ("scout-modelopt", 12, 128, 2048),
 }
+BESIDE_OLDER = ("verify-131072", "70b", "scout")
 
 
-def run_job(name: str, scratch: Path, peer_path: str | None) -> dict[str, Any]:
+def run_job(name: str, scratch: Path, path: str | None = None, tag: str = "") -> dict[str, Any]:
+    """`path` goes on the PYTHONPATH, and `tag` on the job's name."""
     shape, layers, rows, length = JOBS[name]
     models, data = scratch / "models", scratch / "rows.jsonl"
     model, calibrated = models / shape, models / "calibrated"
@@ -44,21 +49,34 @@ def run_job(name: str, scratch: Path, peer_path: str | None) -> dict[str, Any]:
         write_model(shape, model, layers)
     write_rows(data, rows, length)
     env = os.environ | {"TRITON_CACHE_DIR": str(scratch / "triton")}
+    env |= {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"} if path else {}
     output = models / "peer" if name.startswith("peer") else calibrated
     command: tuple[object, ...]
     if name.startswith("peer"):
         command = (*PEER, name.removeprefix("peer-"), model, data, output)
-        env |= {"PYTHONPATH": peer_path} if peer_path else {}
     elif name.startswith("verify"):  # of an earlier job's output
         command = (*KVCALIB, "verify", calibrated, "--data", data, "--max-length", length, "--json")
     else:
         shutil.rmtree(output, ignore_errors=True)
         flags = AMAX_ONLY if name.startswith("amax") else ("--fit",) * (name == "fit")
         command = (*KVCALIB, "calibrate", model, "-o", output, "--data", data, "--json", *flags)
-    figures = measure_process(command, scratch / "logs" / name, env)
+    figures = measure_process(command, scratch / "logs" / f"{name}{tag}", env)
     written = 0 if name.startswith("verify") else bytes_written(model, output)
     shutil.rmtree(models / "peer", ignore_errors=True)
-    return {"job": name} | figures | {"bytes_written": written}
+    return {"job": f"{name}{tag}"} | figures | {"bytes_written": written}
+
+
+def beside_older(name: str, scratch: Path, older: str) -> list[dict[str, Any]]:
+    """The job on both, and how far the maxima that set the scales have moved."""
+    rows, maxima = [], []
+    for path, tag in ((older, "-older"), (None, "")):
+        rows.append(run_job(name, scratch, path, tag))
+        layers = json.loads((scratch / "models/calibrated/kvcalib.json").read_text())["layers"]
+        maxima.append(np.array([[layer[f"{kind}_amax"] for kind in "qkv"] for layer in layers]))
+    if not name.startswith("verify"):
+        moved = np.abs(maxima[1] / maxima[0] - 1)
+        rows[1] |= {"mean_move": round(moved.mean(), 4), "largest_move": round(moved.max(), 4)}
+    return rows
 
 
 def main() -> None:
@@ -66,13 +84,19 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--peer-path", help="a folder to put on the peer's PYTHONPATH")
+    parser.add_argument("--older", help="a folder with an older kvcalib, for the large jobs")
     parser.add_argument("--csv", type=Path, help="also write the rows here")
     options = parser.parse_args()
     (options.scratch / "logs").mkdir(parents=True, exist_ok=True)
     rows = []
     for name in options.jobs:
-        rows.append(run_job(name, options.scratch, options.peer_path))
-        print(rows[-1], flush=True)
+        if options.older and name in BESIDE_OLDER:
+            new = beside_older(name, options.scratch, options.older)
+        else:
+            path = options.peer_path if name.startswith("peer") else None
+            new = [run_job(name, options.scratch, path)]
+        print(*new, sep="\n", flush=True)
+        rows += new
         if options.csv:
             write_csv(options.csv, rows)
 

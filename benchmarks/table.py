@@ -7,8 +7,9 @@ from typing import Any
 
 
 def write_csv(file: Path, rows: Sequence[dict[str, Any]]) -> None:
-    """The first row names the columns; later ones may leave some empty."""
+    """A row may leave columns out."""
+    columns = list({name: None for row in rows for name in row})
     with file.open("w", newline="") as stream:
-        writer = csv.DictWriter(stream, list(rows[0]), lineterminator="\n")
+        writer = csv.DictWriter(stream, columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)

@@ -122,6 +122,7 @@ class Code(StrEnum):
     NO_GAIN = "no-gain", "info"
     SKIP_LAYERS = "skip-layers", "info"
     NOT_MEASURED = "not-measured", "info"
+    SLOWER_KERNEL = "slower-kernel", "info"
 
     # A live server
     SERVER_MISMATCH = "server-mismatch", "error"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kvcalib.attention.limits import specialised_faults
 from kvcalib.checkpoint.record import identify
 from kvcalib.engines.skip import can_skip
 from kvcalib.findings import Code, Finding, spans
@@ -24,6 +25,7 @@ def check_quality(trial: Trial, static: Result) -> Result:
     qualities = measure(trial, predictions)
     result = replace(static, qualities=qualities, subject=measured_subject(static.subject, trial))
     result = result.adding(judge_model(next(iter(qualities.values()))))
+    result = result.adding([_slower_kernel(fault) for fault in specialised_faults])
     for name, prediction in predictions.items():
         quality = qualities[name]
         findings = judge_quality(quality, prediction, trial.job.checkpoint)
@@ -55,6 +57,11 @@ def skipping_may_help(
         prediction.kv_cache_dtype.is_fp8 and can_skip(prediction) and not quality.is_nonsense
     )
     return skippable and bool(errors) and errors <= CACHE_KL_CODES
+
+
+def _slower_kernel(fault: str) -> Finding:
+    message = f"{fault} cannot build the faster prefill kernel, so the plain one ran."
+    return Code.SLOWER_KERNEL.finding(message, "The verdict holds. For speed, upgrade kvcalib.")
 
 
 def _advice_finding(advice: Advice | None, engine: str) -> Finding:

@@ -97,14 +97,29 @@ class Probe:
         return figures.double().view(self.attention.cached.k.shape[1], -1).sum(1)
 
     def _attend(self, inputs: Cached) -> Tensor:
-        rows = (x.split(self.attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
-        variants = self.attention.variants
+        lengths, variants = self.attention.lengths, self.attention.variants
+        if inputs.q.is_cuda and len(set(lengths)) == 1 and self.attention.bias is None:
+            return self._attend_together(inputs)
+        rows = (x.split(lengths) for x in (inputs.q, inputs.k, inputs.v))
         return torch.cat(
             [
                 exact_attention(q[some], k, v, torch.arange(len(q))[some], variant)
                 for q, k, v, some, variant in zip(*rows, self._queries, variants, strict=True)
             ]
         )
+
+    def _attend_together(self, inputs: Cached) -> Tensor:
+        """Rows of one length, as further heads of one row: apart, they would wait on launches."""
+        (length, *_), some = self.attention.lengths, self._queries[0]
+        rows, variant = len(self.attention.lengths), self.attention.variant
+        q, k, v = (
+            x.unflatten(0, (rows, length)).transpose(0, 1) for x in (inputs.q, inputs.k, inputs.v)
+        )
+        if variant.sinks is not None:
+            variant = replace(variant, sinks=variant.sinks.repeat(rows))
+        q, k, v = (x.flatten(1, 2) for x in (q[some], k, v))
+        out = exact_attention(q, k, v, torch.arange(length)[some], variant)
+        return out.view(len(out), rows, -1, out.shape[2]).transpose(0, 1).flatten(0, 1)
 
     def _sampled_rows(self, x: Tensor) -> list[Tensor]:
         rows = zip(x.split(self.attention.lengths), self._queries, strict=True)

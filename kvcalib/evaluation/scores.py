@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvcalib.attention import kernel_for
 from kvcalib.data.held_out import HeldOut
 from kvcalib.errors import ActivationError
 from kvcalib.results import Limits
@@ -108,16 +109,19 @@ class Scores:
     def record(self, rows: Tensor, logits: Logits) -> None:
         """`rows` gives the row of each token in `logits`."""
         tokens = self.index_of(rows, logits.positions)
-        truth = _sound(logits, self.truth)
-        own = truth if self.truth == UNQUANTISED else _sound(logits, UNQUANTISED)
-        best, next_ids = truth.argmax(-1), self.next_ids[tokens, None].to(truth.device)
+        truth, own = logits.streams[self.truth], logits.streams[UNQUANTISED]
+        best, next_ids = truth.argmax(-1), self.next_ids[tokens].to(truth.device)
         for name, scores in self.streams.items():
-            guess = logits.streams[name].float().log_softmax(-1)
-            kl = _kl(truth, guess)
-            scores.kl[tokens] = kl
-            scores.own_kl[tokens] = kl if own is truth else _kl(own, guess)
+            guess = logits.streams[name]
+            kl, loss = kl_and_loss(truth, guess, next_ids)
+            if name in (REFERENCE, UNQUANTISED) and loss.isnan().any():
+                raise ActivationError(
+                    f"The logits of {name} hold nan, with no fp8 in use.",
+                    "Check the last layer's weights. For a float16 model, try --dtype float32.",
+                )
+            scores.kl[tokens], scores.loss[tokens] = kl, loss
+            scores.own_kl[tokens] = kl if own is truth else kl_and_loss(own, guess, next_ids)[0]
             scores.agrees[tokens] = (guess.argmax(-1) == best).cpu().double()
-            scores.loss[tokens] = -guess.gather(1, next_ids)[:, 0].cpu().double()
 
 
 def mean(values: Tensor) -> float:
@@ -125,16 +129,13 @@ def mean(values: Tensor) -> float:
     return float(values.sum()) / max(len(values), 1)
 
 
-def _sound(logits: Logits, stream: Hashable) -> Tensor:
-    log_probabilities = logits.streams[stream].float().log_softmax(-1)
-    if log_probabilities.isnan().any():
-        raise ActivationError(
-            f"The logits of {stream} hold nan, with no fp8 in use.",
-            "Check the last layer's weights. For a float16 model, try --dtype float32.",
-        )
-    return log_probabilities
+def kl_and_loss(truth: Tensor, guess: Tensor, next_ids: Tensor) -> Tensor:
+    """From [tokens, vocab] logits to [2, tokens] on the host. A NaN in `guess` spoils both."""
+    if kernel_for(truth.device) == "triton":
+        from . import kernel
 
-
-def _kl(truth: Tensor, guess: Tensor) -> Tensor:
+        return kernel.kl_and_loss(truth, guess, next_ids).cpu().double()
+    truth, guess = (logits.float().log_softmax(-1) for logits in (truth, guess))
     weights = truth.exp()
-    return torch.where(weights > 0, weights * (truth - guess), 0).sum(-1).cpu().double()
+    kl = torch.where(weights > 0, weights * (truth - guess), 0).sum(-1)
+    return torch.stack([kl, -guess.gather(1, next_ids[:, None])[:, 0]]).cpu().double()

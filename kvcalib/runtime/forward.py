@@ -30,7 +30,7 @@ from .offload import offload_budget
 from .outer_model import LayerCall, OuterModel, Outputs
 from .runner import Runner
 
-_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 26}
+_LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.gc_pause import gc_paused
-from kvcalib.options import RunOptions
+from kvcalib.options import CalibrateOptions, RunOptions
 
 from .ranks import Ranks
+from .read_ahead import reading_ahead
 
 if TYPE_CHECKING:
     from .compute import Compute
@@ -23,7 +24,9 @@ def starting_device(
 
     Only the leader prints, so a device that fails on any rank raises on all.
     """
-    with gc_paused(), ThreadPoolExecutor(1) as pool:
+    is_dry = isinstance(options, CalibrateOptions) and options.dry_run
+    reading = nullcontext() if is_dry else reading_ahead(checkpoint)
+    with gc_paused(), reading, ThreadPoolExecutor(1) as pool:
         from .compute import choose_compute, start_device
 
         choice = (checkpoint, options.device, options.dtype, ranks.local_rank)

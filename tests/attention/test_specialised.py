@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from benchmarks.paged import make_problem, relative_error
+from kvcalib.attention.limits import specialised_faults
 from tests.attention import test_kernel_faults as faults
+from tests.support.models import save_model
 from tests.support.paged import TOLERANCE, pytorch_attention
+from tests.support.runs import all_codes, calibrated, verified
 
 pytestmark = pytest.mark.gpu
 
@@ -75,3 +78,15 @@ def test_calls_that_it_does_not_cover_take_the_plain_kernel(launched):
         expected = pytorch_attention(problem, **changes)
         assert relative_error(problem.attend(**changes), expected) < TOLERANCE["cuda"]
     assert launched == []
+
+
+def test_a_triton_that_cannot_build_it_gets_the_plain_kernel_and_says_so(tmp_path, monkeypatch):
+    sound = calibrated(save_model(tmp_path / "model", head_dim=64), tmp_path / "out")
+    assert "slower-kernel" not in all_codes(verified(sound, device="cuda"))
+    monkeypatch.delattr("kvcalib.attention.kernels.specialised.launch")
+    try:
+        result = verified(sound, device="cuda")
+    finally:
+        specialised_faults.clear()
+    assert result.ok and result.quality.kernel == "triton"
+    assert "slower-kernel" in all_codes(result)

@@ -10,7 +10,7 @@ from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
 from kvcalib.calibration import sampling
 from kvcalib.calibration.search import search_mantissas, searched_scales
-from kvcalib.calibration.sensitivity import Sensitivity, rounding_error
+from kvcalib.calibration.sensitivity import Sensitivity, rounding_error, rounding_errors
 from kvcalib.scales import LayerScales
 from tests.support.models import save_model
 from tests.support.runs import calibrated, layers_with, written_scales
@@ -114,3 +114,11 @@ def test_a_chosen_scale_of_one_is_no_placeholder(tmp_path, monkeypatch, engine, 
     assert kvcalib.verify(out, static=True, strict=True, engine=engine).ok
     (out / "kvcalib.json").unlink()
     assert layers_with(kvcalib.verify(out, static=True, engine=engine), "placeholder-scales") == {0}
+
+
+@pytest.mark.gpu
+def test_the_kernel_gives_torchs_rounding_errors():
+    x = 30 * torch.randn(3, 77, 80, generator=torch.Generator().manual_seed(0))
+    scales = (1 + torch.arange(32) / 32)[5:12, None, None, None]
+    expected = rounding_errors(x, scales).bfloat16()
+    assert torch.equal(rounding_errors(x.cuda(), scales.cuda()).cpu(), expected)
