@@ -38,7 +38,7 @@ def fused_steps(layers: nn.Module) -> Iterator[None]:
             ):
                 stock = source.apply_rotary_pos_emb
                 undo.callback(setattr, source, "apply_rotary_pos_emb", stock)
-                source.apply_rotary_pos_emb = wraps(stock)(partial(_rope, stock))
+                source.apply_rotary_pos_emb = wraps(stock, updated=())(partial(_rope, stock))
         yield
 
 
@@ -72,6 +72,8 @@ def _rope(
 
 def _same_code(function: Any, reference: Any) -> bool:
     def body(function: Any) -> tuple[object, ...] | None:
+        if isinstance(function, nn.Module):  # as the `kernels` package wraps one, if installed
+            function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
         function = inspect.unwrap(function)
         code = getattr(function, "__code__", None)
         return code and (

@@ -54,7 +54,16 @@ def build_meta_model(checkpoint: Checkpoint, compute: Compute, trust_remote_code
             if remote_code and known and not foreign
             else f"Check the config, and that transformers supports the model. {STATIC_ONLY}",
         ) from error
+    _group_experts(model)
     return model.eval().requires_grad_(False)
+
+
+def _group_experts(model: Any) -> None:
+    """The other implementations copy an expert's weights, or multiply where we cannot round."""
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "_experts_implementation", None) not in (None, "eager"):
+            config._experts_implementation_internal = "grouped_mm"
 
 
 def output_head(model: Any) -> Any:

@@ -62,14 +62,13 @@ def test_every_fp4_byte():
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (7, 3), (16, 32), (33, 65)])
-def test_packed_integers_unpack_as_in_compressed_tensors(shape, bits, axis, device):
+def test_integers_that_compressed_tensors_packs_unpack_unchanged(shape, bits, axis, device):
     library = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
     random, half = torch.Generator().manual_seed(0), 2 ** (bits - 1)
     values = torch.randint(-half, half, shape, generator=random, dtype=torch.int8)
     packed = library.pack_to_int32(values, bits, packed_dim=axis)
-    theirs = library.unpack_from_int32(packed, bits, torch.Size(shape), packed_dim=axis)
     ours = unpack_integers(packed.to(device), bits, shape, axis).cpu()
-    assert ours.dtype == torch.int8 and ours.tolist() == theirs.tolist() == values.tolist()
+    assert ours.dtype == torch.int8 and ours.tolist() == values.tolist()
 
 
 def test_fp8_blocks_decode_as_transformers_does(tmp_path):

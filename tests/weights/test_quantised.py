@@ -341,3 +341,12 @@ def test_modelopt_may_have_its_side_file_alone(base, data, tmp_path):
     expected = calibrated(source, tmp_path / "both", data)
     edit_json(source / "config.json", lambda config: config.pop("quantization_config"))
     assert (calibrated(source, tmp_path / "side", data) == expected).all()
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "eager"])
+def test_experts_are_rounded_whichever_implementation_is_chosen(implementation, data, tmp_path):
+    """On a GPU, transformers chooses batched_mm for a small batch."""
+    folder = quantise(base_model("mixtral"), tmp_path, "fp8-static").folder
+    expected = calibrated(folder, tmp_path / "default", data)
+    edit_json(folder / "config.json", lambda c: c.update(experts_implementation=implementation))
+    assert distance(calibrated(folder, tmp_path / "out", data), expected) < ROUNDED
