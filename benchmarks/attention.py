@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvcalib.attention import fp8, paged_attention, reference
+from kvcalib.attention.kernels.common import FUSE
 
 from .paged import Problem, make_problem, relative_error
 from .table import write_csv
@@ -108,7 +109,7 @@ def plain_read(cache: Tensor) -> Callable[[], object]:
     """One pass over the cache's bytes in memory order: what this card can do at this size."""
     words = cache.transpose(1, 2).view(torch.int32).view(-1, 8192)
     sums = words.new_empty(len(words))
-    return partial(_sum_words[(len(words),)], words, sums, words.shape[1], num_warps=8)
+    return partial(_sum_words[(len(words),)], words, sums, words.shape[1], num_warps=8, **FUSE)
 
 
 def setup(phase: str, shape: Shape) -> tuple[Problem, dict[str, Any]]:

@@ -87,10 +87,13 @@ class Probe:
         lost, whole = (self.attention.expanded(x).flatten(1) for x in (actual - expected, expected))
         if self.weight is None or self.weight.shape[1] != whole.shape[1]:
             return Change(error, size, error, size.sum())
-        weight = self.weight.float()
+        # Sums of squares need few digits, and a GPU multiplies bfloat16 ten times as fast.
+        coarse = torch.bfloat16 if whole.is_cuda else torch.float32
+        lost, whole, weight = (x.to(coarse) for x in (lost, whole, self.weight))
         by_head = zip(lost.chunk(heads, 1), weight.chunk(heads, 1), strict=True)
-        effect = torch.stack([(x @ columns.T).square().sum() for x, columns in by_head])
-        return Change(error, size, effect.double(), (whole @ weight.T).square().sum().double())
+        effect = torch.stack([(x @ columns.T).float().square().sum() for x, columns in by_head])
+        output = (whole @ weight.T).float().square().sum()
+        return Change(error, size, effect.double(), output.double())
 
     def _by_head(self, figures: Tensor) -> Tensor:
         """Query heads count towards the KV head that they read."""

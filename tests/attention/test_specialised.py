@@ -20,10 +20,10 @@ def launched(monkeypatch):
     """The arguments of each launch of the kernel."""
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
-    from kvcalib.attention.kernels import specialised
+    from kvcalib.attention.kernels.specialised import Specialised
 
-    launch, given = specialised.launch, []
-    monkeypatch.setattr(specialised, "launch", lambda *args: (given.append(args), launch(*args)))
+    launch, given = Specialised.__call__, []
+    monkeypatch.setattr(Specialised, "__call__", lambda *args: (given.append(args), launch(*args)))
     return given
 
 
@@ -83,7 +83,7 @@ def test_calls_that_it_does_not_cover_take_the_plain_kernel(launched):
 def test_a_triton_that_cannot_build_it_gets_the_plain_kernel_and_says_so(tmp_path, monkeypatch):
     sound = calibrated(save_model(tmp_path / "model", head_dim=64), tmp_path / "out")
     assert "slower-kernel" not in all_codes(verified(sound, device="cuda"))
-    monkeypatch.delattr("kvcalib.attention.kernels.specialised.launch")
+    monkeypatch.delattr("kvcalib.attention.kernels.specialised.Specialised.__call__")
     try:
         result = verified(sound, device="cuda")
     finally:

@@ -33,18 +33,25 @@ def hardware(device: torch.device) -> Any:
 
 
 class Prepared:
-    """A compiled kernel, with all but its `leading` arguments settled.
+    """A kernel with all but its leading arguments settled. It ignores those that it does not take.
 
     Triton's own launcher examines every argument on every call, which takes longer than a short
-    decode step. Later leading arguments must have these ones' dtypes and alignment.
+    kernel runs. So the leading arguments must always have the same dtypes and alignment.
     """
 
-    def __init__(self, kernel: Any, *leading: object, **settled: object) -> None:
-        self._compiled = kernel.warmup(*leading, **settled, **FUSE, grid=(1,))
-        self._settled = [settled[name] for name in kernel.arg_names[len(leading) :]]
+    def __init__(self, kernel: Any, settled: dict[str, Any], **options: object) -> None:
+        self._kernel, self._options = kernel, options
+        self._settled = {name: settled[name] for name in kernel.arg_names if name in settled}
+        self._compiled: Any = None
+
+    def compile(self, *leading: object) -> None:
+        named = self._settled | self._options | FUSE
+        self._compiled = self._kernel.warmup(*leading, **named, grid=(1,))
 
     def __call__(self, columns: int, rows: int, *leading: object) -> None:
-        self._compiled[columns, rows, 1](*leading, *self._settled)
+        if self._compiled is None:
+            self.compile(*leading)
+        self._compiled[columns, rows, 1](*leading, *self._settled.values())
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -56,28 +63,36 @@ def scale_stride(scale: Tensor | None) -> int:
     return 0 if scale is None or scale.numel() == 1 else scale.stride(0)
 
 
-def variant_arguments(call: Call) -> dict[str, Any]:
-    """The arguments that prefill and decode take alike."""
-    variant, kv_heads = call.variant, call.cache.shape[1]
+def shared_tensors(call: Call, out: Tensor) -> tuple[Tensor | None, ...]:
+    """The first arguments of every attention kernel."""
+    return call.q, out, call.variant.sinks, call.q_scale, call.k_scale, call.v_scale
+
+
+def shared_settings(call: Call) -> dict[str, Any]:
+    """The arguments that follow from a call's layouts and variant alone."""
+    variant, (_, kv_heads, page, _) = call.variant, call.cache.shape
+    block_stride, head_stride, slot_stride, _ = call.cache.stride()
     return {
-        "q_ptr": call.q,
         "q_token_stride": call.q.stride(0),
         "q_head_stride": call.q.stride(1),
-        "q_scale_ptr": call.q_scale,
-        "k_scale_ptr": call.k_scale,
-        "v_scale_ptr": call.v_scale,
         "q_scale_stride": scale_stride(call.q_scale),
         "k_scale_stride": scale_stride(call.k_scale),
         "v_scale_stride": scale_stride(call.v_scale),
-        "sinks_ptr": variant.sinks,
+        "table_stride": call.block_table.stride(0),
+        "block_stride": block_stride,
+        "head_stride": head_stride,
+        "slot_stride": slot_stride,
         "softmax_scale": variant.softmax_scale,
         "softcap": variant.softcap and float(variant.softcap),
         "window": min(variant.window or _NO_LIMIT, _NO_LIMIT),
         "chunk": min(variant.chunk or _NO_LIMIT, _NO_LIMIT),
+        "LOCAL": bool(variant.window or variant.chunk),
         "KV_HEADS": kv_heads,
         "GROUP": call.q.shape[1] // kv_heads,
+        "PAGE": page,
         "K_DIM": call.q.shape[2],
         "V_DIM": call.value_dim,
+        "BLOCK_K": padded(call.q.shape[2]),
         "BLOCK_V": padded(call.value_dim),
     }
 

@@ -26,12 +26,14 @@ from .common import (
     hardware,
     padded,
     round_query,
+    shared_settings,
+    shared_tensors,
     tile_offsets,
-    variant_arguments,
 )
 
 MAX_SPLITS = 128
 HEADS_PER_PROGRAM = 16
+_MERGED_CHANNELS = 32  # by one program
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class _Plan:
     """The launch of every call that shares a `memo`."""
 
     def __init__(self, call: Call, out: Tensor) -> None:
-        shared, gpu = variant_arguments(call), hardware(out.device)
+        shared, gpu = shared_settings(call), hardware(out.device)
         tiling, (tokens, heads, v_dim) = TILINGS[shared["BLOCK_V"]], out.shape
         per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
         self.programs = call.seq_lens.numel() * per_sequence
@@ -67,42 +69,34 @@ class _Plan:
             MAX_SPLITS,
         )
         self.floats_per_split = tokens * heads * (v_dim + 1)
-        self.merge_grid = tokens * heads, ceil_div(v_dim, 32)
+        self.merge_grid = tokens * heads, ceil_div(v_dim, _MERGED_CHANNELS)
         # From Hopper on, the merge can be launched while the splits still run.
-        overlap, parts = gpu.major >= 9, out.new_empty(0, dtype=torch.float32)
-        block_stride, head_stride, slot_stride, _ = call.cache.stride()
-        self.decode = Prepared(
-            _decode, *_tensors(call), out, parts,
-            **{name: value for name, value in shared.items() if not name.endswith("_ptr")},
-            table_stride=call.block_table.stride(0), block_stride=block_stride,
-            head_stride=head_stride, slot_stride=slot_stride, tokens=tokens,
-            PAGE=call.cache.shape[2], BLOCK_M=HEADS_PER_PROGRAM, BLOCK_N=tiling.keys,
-            V_START=0 if call.latent_dim else shared["K_DIM"],
-            BLOCK_R=padded(shared["K_DIM"] - v_dim),
-            OVERLAP=overlap, num_warps=tiling.warps, num_stages=tiling.stages,
-        )  # fmt: skip
-        self.merge = Prepared(
-            _merge, parts, out, MAX_SPLITS, V_DIM=v_dim, BLOCK_S=MAX_SPLITS, BLOCK_V=32,
-            OVERLAP=overlap, launch_pdl=overlap,
-        )  # fmt: skip
+        overlap = gpu.major >= 9
+        shared |= {"tokens": tokens, "BLOCK_M": HEADS_PER_PROGRAM, "BLOCK_N": tiling.keys}
+        shared |= {"V_START": 0 if call.latent_dim else shared["K_DIM"], "OVERLAP": overlap}
+        shared |= {"BLOCK_R": padded(shared["K_DIM"] - v_dim), "BLOCK_S": MAX_SPLITS}
+        self.decode = Prepared(_decode, shared, num_warps=tiling.warps, num_stages=tiling.stages)
+        self.merge = Prepared(_merge, shared | {"BLOCK_V": _MERGED_CHANNELS}, launch_pdl=overlap)
+        # Both are compiled now, so that no later length has to wait for one.
+        parts = out.new_empty(0, dtype=torch.float32)
+        self.decode.compile(*_tensors(call, out), parts)
+        self.merge.compile(parts, out, MAX_SPLITS)
 
 
 def launch(call: Call, out: Tensor) -> None:
     plan = call.memo.get("decode") or call.memo.setdefault("decode", _Plan(call, out))
     splits = min(plan.most_splits, ceil_div(call.max_seq_len, plan.keys_per_split))
     if splits <= 1:
-        plan.decode(plan.programs, 1, *_tensors(call), out, None)
+        plan.decode(plan.programs, 1, *_tensors(call, out), None)
     else:
         parts = out.new_empty(plan.floats_per_split * splits, dtype=torch.float32)
-        plan.decode(plan.programs, splits, *_tensors(call), out, parts)
+        plan.decode(plan.programs, splits, *_tensors(call, out), parts)
         plan.merge(*plan.merge_grid, parts, out, splits)
 
 
-def _tensors(call: Call) -> tuple[Tensor | None, ...]:
-    return (
-        call.q, call.cache, call.block_table, call.cu_seqlens_q, call.seq_lens,
-        call.variant.sinks, call.q_scale, call.k_scale, call.v_scale,
-    )  # fmt: skip
+def _tensors(call: Call, out: Tensor) -> tuple[Tensor | None, ...]:
+    pages = call.cache, call.block_table, call.cu_seqlens_q, call.seq_lens
+    return shared_tensors(call, out) + pages
 
 
 @triton.jit
@@ -115,9 +109,10 @@ def _load_query(q_ptr: Value, mask: Value, scale_ptr: Value, offset: Value) -> t
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _decode(
-    q_ptr: Value, cache_ptr: Value, table_ptr: Value,
-    cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
-    q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value, out_ptr: Value, parts_ptr: Value,
+    q_ptr: Value, out_ptr: Value, sinks_ptr: Value,
+    q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
+    cache_ptr: Value, table_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value,
+    parts_ptr: Value,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
     q_token_stride: Value, q_head_stride: Value, table_stride: Value,
     block_stride: Value, head_stride: Value, slot_stride: Value, tokens: Value,

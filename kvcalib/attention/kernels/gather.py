@@ -4,10 +4,28 @@ The fp8 matrix units need V with the keys contiguous, and the cache holds it the
 tile is read by many query blocks, so transposing it once into scratch beats doing so in the loop.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .common import UNSPECIALISED, Value, first_visible, tile_offsets
+from .common import UNSPECIALISED, Value, ceil_div, first_visible, tile_offsets
+
+
+class Gathered(NamedTuple):
+    """Some sequences' tiles. `places` are the arguments by which a kernel finds a block's."""
+
+    k: Tensor
+    v: Tensor
+    tickets: Tensor | None
+    sequences: int
+    most_queries: int
+    places: tuple[Tensor, Tensor, int, int]
+
+    def blocks(self, rows: int, settings: dict[str, Any]) -> int:
+        """Of so many rows each, for the longest sequence, over all its KV heads."""
+        return int(ceil_div(self.most_queries * settings["GROUP"], rows) * settings["KV_HEADS"])
 
 
 @triton.jit
@@ -36,9 +54,9 @@ def regroup_channels(x: Value) -> Value:
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def gather_tiles(
     cache_ptr: Value, table_ptr: Value, cu_seqlens_ptr: Value, seq_lens_ptr: Value,
-    k_ptr: Value, v_ptr: Value, tickets_ptr: Value, table_stride: Value,
+    k_ptr: Value, v_ptr: Value, tickets_ptr: Value, tiles: Value, table_stride: Value,
     block_stride: Value, head_stride: Value, slot_stride: Value,
-    tiles: Value, window: Value, chunk: Value,
+    window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ) -> None:  # fmt: skip

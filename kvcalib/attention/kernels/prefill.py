@@ -1,5 +1,6 @@
 """Prefill: gather the pages into tiles once, then run flash attention on fp8 tensor cores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +14,9 @@ from kvcalib.attention.call import Call
 from kvcalib.attention.limits import specialised_faults
 
 from .common import (
-    FUSE,
     NO_SCORE,
     UNSPECIALISED,
+    Prepared,
     Value,
     cap_scores,
     ceil_div,
@@ -23,9 +24,10 @@ from .common import (
     hardware,
     padded,
     round_query,
-    variant_arguments,
+    shared_settings,
+    shared_tensors,
 )
-from .gather import gather_tiles, interleave_keys
+from .gather import Gathered, gather_tiles, interleave_keys
 from .softmax import add_sinks, locate_block, weigh
 
 # A ragged batch is padded to its longest sequence, so large ones go a few sequences at a time.
@@ -76,53 +78,75 @@ def can_specialise(call: Call) -> bool:
 def launch(call: Call, out: Tensor) -> None:
     if can_specialise(call):
         try:
-            return _launch(call, out, call.cache.new_empty(1, dtype=torch.int32))
+            return _plan(call, "specialised").launch(call, out)
         except (ImportError, AttributeError, TypeError, triton.CompilationError) as error:
             # Gluon is experimental, and a later Triton may change it.
             specialised_faults.append(f"Triton {triton.__version__} ({type(error).__name__})")
-    _launch(call, out, None)
+    _plan(call, "plain").launch(call, out)
 
 
-def _launch(call: Call, out: Tensor, tickets: Tensor | None) -> None:
-    """With `tickets`, its count of blocks, the specialised kernel runs."""
-    shared = variant_arguments(call)
-    shared |= {"out_ptr": out, "BLOCK_K": padded(call.q.shape[2])}
-    shared["LOCAL"] = bool(call.variant.window or call.variant.chunk)
-    cache, gpu = call.cache, hardware(out.device)
-    kv_heads, block_k, block_v = shared["KV_HEADS"], shared["BLOCK_K"], shared["BLOCK_V"]
-    # A 16-bit Q meets 16-bit tiles, which hold every fp8 value exactly.
-    dtype = call.q.dtype if call.q_scale is None else cache.dtype
-    tiling = _tiling(block_k, dtype.itemsize, gpu)
-    tiles, rows = ceil_div(call.max_seq_len, tiling.keys), call.max_query_len * shared["GROUP"]
-    keys = kv_heads * tiles * tiling.keys
-    sequence_bytes = keys * (block_k + block_v) * dtype.itemsize
-    step = min(len(call.seq_lens), max(1, SCRATCH_BYTES // sequence_bytes), 65535)
-    # Heads run side by side while their tiles fit in the L2 cache together, else one at a time.
-    heads_at_once = kv_heads if sequence_bytes < gpu.L2_cache_size else 1
-    k_tiles = cache.new_empty(step * keys, block_k, dtype=dtype)
-    v_tiles = cache.new_empty(step * keys, block_v, dtype=dtype).view(-1, tiling.keys)
-    sizes = {name: shared[name] for name in ("KV_HEADS", "K_DIM", "V_DIM", "BLOCK_K", "BLOCK_V")}
-    for start in range(0, len(call.seq_lens), step):
-        table, lengths = call.block_table[start : start + step], call.seq_lens[start : start + step]
-        starts = call.cu_seqlens_q[start:]
-        gather_tiles[(tiles * kv_heads, len(lengths))](
-            cache, table, starts, lengths, k_tiles, v_tiles, tickets,
-            table.stride(0), *cache.stride()[:3], tiles, shared["window"], shared["chunk"],
-            **sizes, PAGE=cache.shape[2], BLOCK_N=tiling.keys, **FUSE,
-        )  # fmt: skip
-        arguments = shared | {"cu_seqlens_ptr": starts, "seq_lens_ptr": lengths}
-        arguments |= {"tiles": tiles, "heads_at_once": heads_at_once}
-        if tickets is not None:
-            from . import specialised
+class _Plan:
+    """The launch of every call that shares a `memo`."""
 
-            specialised.launch(k_tiles, v_tiles, tickets, rows, len(lengths), arguments)
+    def __init__(self, call: Call, is_specialised: bool) -> None:
+        settings, self._gpu = shared_settings(call), hardware(call.q.device)
+        self._widths = settings["BLOCK_K"], settings["BLOCK_V"]
+        # A 16-bit Q meets 16-bit tiles, which hold every fp8 value exactly.
+        self._dtype = call.q.dtype if call.q_scale is None else call.cache.dtype
+        tiling = _tiling(settings["BLOCK_K"], self._dtype.itemsize, self._gpu)
+        settings |= {"BLOCK_M": tiling.rows, "BLOCK_N": tiling.keys}
+        self._keys, self._is_specialised = tiling.keys, is_specialised
+        self._gather = Prepared(gather_tiles, settings)
+        self._attend: Callable[[Gathered, tuple[Tensor | None, ...]], None]
+        if is_specialised:
+            from .specialised import Specialised
+
+            self._attend = Specialised(settings, self._gpu.multi_processor_count)
         else:
-            _prefill[(ceil_div(rows, tiling.rows) * kv_heads, len(lengths))](
-                k_tiles=TensorDescriptor.from_tensor(k_tiles, [tiling.keys, block_k]),
-                v_tiles=TensorDescriptor.from_tensor(v_tiles, [block_v, tiling.keys]),
-                **arguments, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, **FUSE,
-                num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+            self._attend = _Plain(settings, tiling)
+
+    def launch(self, call: Call, out: Tensor) -> None:
+        cache, kv_heads, sequences = call.cache, call.cache.shape[1], call.seq_lens.numel()
+        tiles = ceil_div(call.max_seq_len, self._keys)
+        keys = kv_heads * tiles * self._keys
+        sequence_bytes = keys * sum(self._widths) * self._dtype.itemsize
+        step = min(sequences, max(1, SCRATCH_BYTES // sequence_bytes), 65535)
+        # Heads run side by side while their tiles fit in the L2 cache together, else one at a time.
+        heads_at_once = kv_heads if sequence_bytes < self._gpu.L2_cache_size else 1
+        k, v = (cache.new_empty(step * keys, width, dtype=self._dtype) for width in self._widths)
+        tickets = cache.new_empty(1, dtype=torch.int32) if self._is_specialised else None
+        for start in range(0, sequences, step):
+            table, starts = call.block_table[start:], call.cu_seqlens_q[start:]
+            lengths, count = call.seq_lens[start:], min(step, sequences - start)
+            self._gather(
+                tiles * kv_heads, count, cache, table, starts, lengths, k, v, tickets, tiles
+            )
+            gathered = Gathered(
+                k, v.view(-1, self._keys), tickets, count, call.max_query_len,
+                (starts, lengths, tiles, heads_at_once),
             )  # fmt: skip
+            self._attend(gathered, shared_tensors(call, out))
+
+
+def _plan(call: Call, kernel: str) -> _Plan:
+    if kernel not in call.memo:
+        call.memo[kernel] = _Plan(call, kernel == "specialised")
+    return call.memo[kernel]  # type: ignore[no-any-return]
+
+
+class _Plain:
+    def __init__(self, settings: dict[str, Any], tiling: Tiling) -> None:
+        self._settings, self._rows = settings, tiling.rows
+        self._tiles = [tiling.keys, settings["BLOCK_K"]], [settings["BLOCK_V"], tiling.keys]
+        self._kernel = Prepared(
+            _prefill, settings,
+            num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+        )  # fmt: skip
+
+    def __call__(self, gathered: Gathered, tensors: tuple[Tensor | None, ...]) -> None:
+        k, v = map(TensorDescriptor.from_tensor, (gathered.k, gathered.v), self._tiles)
+        blocks = gathered.blocks(self._rows, self._settings)
+        self._kernel(blocks, gathered.sequences, *tensors, k, v, *gathered.places)
 
 
 @triton.jit
@@ -158,11 +182,12 @@ def _attend_tiles(
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _prefill(
-    q_ptr: Value, k_tiles: Value, v_tiles: Value, out_ptr: Value,
-    cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
+    q_ptr: Value, out_ptr: Value, sinks_ptr: Value,
     q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
+    k_tiles: Value, v_tiles: Value,
+    cu_seqlens_ptr: Value, seq_lens_ptr: Value, tiles: Value, heads_at_once: Value,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
-    q_token_stride: Value, q_head_stride: Value, tiles: Value, heads_at_once: Value,
+    q_token_stride: Value, q_head_stride: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,

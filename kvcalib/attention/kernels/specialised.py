@@ -14,17 +14,15 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .common import (
-    FUSE,
     NO_SCORE,
     UNSPECIALISED,
+    Prepared,
     Value,
     cap_scores,
-    ceil_div,
     first_visible,
-    hardware,
     round_query,
 )
-from .gather import interleave_keys, regroup_channels
+from .gather import Gathered, interleave_keys, regroup_channels
 from .ring import (
     KEYS,
     Ring,
@@ -68,20 +66,21 @@ class Block(NamedTuple):
     length: Value
 
 
-def launch(
-    k_tiles: Tensor, v_tiles: Tensor, tickets: Tensor, rows: int, sequences: int,
-    arguments: dict[str, Any],
-) -> None:  # fmt: skip
-    tiles = [KEYS.value, arguments["BLOCK_K"]], [arguments["BLOCK_V"], KEYS.value]
-    k, v = (
-        TensorDescriptor.from_tensor(x, tile, _in_shared_memory(tile))
-        for x, tile in zip((k_tiles, v_tiles), tiles, strict=True)
-    )
-    shape = Shape(*(gl.constexpr(arguments[name]) for name in Shape._fields))
-    blocks = ceil_div(rows, BLOCK_M.value) * arguments["KV_HEADS"]
-    programs = min(blocks * sequences, hardware(k_tiles.device).multi_processor_count)
-    own = {name: value for name, value in arguments.items() if name in _prefill.arg_names}
-    _prefill[(programs,)](k, v, tickets, blocks, sequences, shape, **own, **FUSE, maxnreg=128)
+class Specialised:
+    def __init__(self, settings: dict[str, Any], multiprocessors: int) -> None:
+        self._settings, self._multiprocessors = settings, multiprocessors
+        self._tiles = [KEYS.value, settings["BLOCK_K"]], [settings["BLOCK_V"], KEYS.value]
+        self._layouts = [_in_shared_memory(tile) for tile in self._tiles]
+        shape = Shape(*(gl.constexpr(settings[name]) for name in Shape._fields))
+        self._kernel = Prepared(_prefill, settings | {"shape": shape}, maxnreg=128)
+
+    def __call__(self, gathered: Gathered, tensors: tuple[Tensor | None, ...]) -> None:
+        k, v = map(TensorDescriptor.from_tensor, gathered[:2], self._tiles, self._layouts)
+        blocks, sequences = gathered.blocks(BLOCK_M.value, self._settings), gathered.sequences
+        programs = min(blocks * sequences, self._multiprocessors)
+        self._kernel(
+            programs, 1, *tensors, k, v, *gathered.places, gathered.tickets, blocks, sequences
+        )
 
 
 @gluon.constexpr_function
@@ -303,12 +302,13 @@ def _attend(
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def _prefill(
-    k_tiles: Value, v_tiles: Value, tickets_ptr: Value, blocks: Value, sequences: Value,
-    shape: Shape, q_ptr: Value, out_ptr: Value,
-    cu_seqlens_ptr: Value, seq_lens_ptr: Value, sinks_ptr: Value,
+    q_ptr: Value, out_ptr: Value, sinks_ptr: Value,
     q_scale_ptr: Value, k_scale_ptr: Value, v_scale_ptr: Value,
+    k_tiles: Value, v_tiles: Value,
+    cu_seqlens_ptr: Value, seq_lens_ptr: Value, tiles: Value, heads_at_once: Value,
+    tickets_ptr: Value, blocks: Value, sequences: Value, shape: Shape,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
-    q_token_stride: Value, q_head_stride: Value, tiles: Value, heads_at_once: Value,
+    q_token_stride: Value, q_head_stride: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
 ) -> None:  # fmt: skip
     width: gl.constexpr = k_tiles.block_shape[1]

@@ -12,7 +12,7 @@ class _Uncached(Call):
     """Its cache holds K and V as they are, so the checks of an fp8 one do not apply."""
 
     def __post_init__(self) -> None:
-        pass
+        self.memo = {}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> Tensor:
