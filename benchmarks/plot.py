@@ -14,20 +14,29 @@ CEILINGS = {"prefill": 1384, "decode": 3.08}
 KERNELS = {"kvcalib": ("kvcalib", "#1f6feb"), "fa3": ("vLLM's FlashAttention-3", "#9aa4af")}
 
 
+def label(row: dict[str, str]) -> str:
+    heads = "/".join(filter(None, (row["head_dim"], row["v_head_dim"])))
+    variants = [f"window {int(row['window']):,}"] if row["window"] else []
+    variants += [name for name in ("softcap", "sinks", "latent") if row[name] not in ("", "False")]
+    return ", ".join([f"{row['batch']} x {int(row['length']):,}", f"head {heads}", *variants])
+
+
 def main(source: str, target: str) -> None:
     rows = [row for row in csv.DictReader(Path(source).read_text().splitlines()) if row["rate"]]
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
-    for axes, phase in zip(figure.subplots(1, 2, width_ratios=[2, 1.1]), CEILINGS, strict=True):
-        for offset, (kernel, (label, colour)) in zip((-0.2, 0.2), KERNELS.items(), strict=True):
-            mine = [row for row in rows if (row["phase"], row["kernel"]) == (phase, kernel)]
-            places = [index + offset for index in range(len(mine))]
+    figure = Figure(figsize=(9, 8), layout="constrained")
+    for axes, phase in zip(figure.subplots(2, 1, height_ratios=[15, 4]), CEILINGS, strict=True):
+        own = [row for row in rows if row["phase"] == phase]
+        names = list(dict.fromkeys(map(label, own)))
+        for offset, (kernel, (name, colour)) in zip((-0.2, 0.2), KERNELS.items(), strict=True):
+            mine = [row for row in own if row["kernel"] == kernel]
+            places = [names.index(label(row)) + offset for row in mine]
             rates = [float(row["rate"]) for row in mine]
-            bars = axes.bar(places, rates, 0.4, label=label, color=colour)
-            axes.bar_label(bars, fmt="{:,.0f}" if phase == "prefill" else "{:.2f}")
-        names = [f"{r['batch']} x {int(r['length']):,}\nhead {r['head_dim']}" for r in mine]
-        axes.set_xticks(range(len(names)), names)
-        axes.axhline(CEILINGS[phase], color="black", linestyle="--", label="ceiling")
-        axes.set(title=f"{phase.title()}, {mine[0]['unit']}", ylim=(0, CEILINGS[phase] * 1.06))
+            bars = axes.barh(places, rates, 0.4, label=name, color=colour)
+            axes.bar_label(bars, fmt="{:,.0f}" if phase == "prefill" else "{:.2f}", fontsize=8)
+        axes.set_yticks(range(len(names)), names)
+        axes.axvline(CEILINGS[phase], color="black", linestyle="--", label="ceiling")
+        axes.set(title=f"{phase.title()}, {own[0]['unit']}", xlim=(0, CEILINGS[phase] * 1.06))
+        axes.set_ylim(len(names) - 0.4, -0.6)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(target, dpi=110)
