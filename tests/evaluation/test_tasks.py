@@ -19,7 +19,7 @@ from kvcalib.evaluation.tasks.verdict import judge_tasks
 from kvcalib.report.document import render_page
 from kvcalib.report.tasks import task_table
 from tests.support.runs import codes, enough_rows, finding, rescaled
-from tests.support.tasks import engine, save_retrieving_model, task_codes, with_tasks
+from tests.support.tasks import VALUES, engine, save_retrieving_model, task_codes, with_tasks
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_bad_options_are_refused(sound, options, cause):
         kvcalib.verify(sound, **options)
 
 
-@pytest.mark.parametrize("longest", [64, 97, 300, 1023, 5000])
+@pytest.mark.parametrize("longest", [128, 197, 300, 1023, 5000])
 def test_each_answer_is_a_value_that_stands_once_in_the_text_at_its_depth(tokenizer, longest):
     task = Retrieval.of(tokenizer, longest, rows=5, seed=longest)
     assert max(len(row.ids) for row in task.questions.forced) == longest
@@ -102,8 +102,8 @@ def test_each_answer_is_a_value_that_stands_once_in_the_text_at_its_depth(tokeni
         row = task.questions.forced[answer.row]
         text, asked = map(tokenizer.decode, np.split(row.ids, [row.start]))
         value = tokenizer.decode(row.ids[row.start :][answer.tokens])
-        (line,) = re.findall(rf"Remember: \w+ ={value}\n", asked)
-        assert re.fullmatch(r" \d{5}", value) and text.count(value) == text.count(line) == 1
+        (line,) = re.findall(rf"The .* is(?: the)?{value}\.\n", asked)
+        assert value[1:] in VALUES and text.count(f"{value}.") == text.count(line) == 1
         assert len(row.ids) == answer.length and text.startswith("<s>")
         if answer.length > 2000:
             middle = (DEPTHS.index(answer.depth) + 0.5) / len(DEPTHS)
@@ -167,6 +167,10 @@ def one(ours, reference, margin=0.05, metric="acc", **how):
 def test_a_drop_has_to_be_beyond_both_noise_and_margin(count, lost, gained, outcome):
     reference = [1] * (count - gained) + [0] * gained
     assert one([0] * lost + [1] * (count - lost), reference).outcome == outcome
+
+
+def test_the_interval_of_an_accuracy_stays_within_what_is_possible():
+    assert one([0, 1], [1, 1]).interval == (-1, 1)
 
 
 def test_the_advised_margin_accepts_the_drop():

@@ -69,7 +69,8 @@ def our_scores(result):
 
 def test_16_bit_scores_equal_those_of_lm_evals_own_backend(sound, tiny_llama, tmp_path):
     """With a token a byte, some texts are longer than the context, and have to be cut alike."""
-    rows = [*documents(5), *documents(1, pairs=30)]
+    rows = list(documents(6))
+    rows[0]["text"] *= 5
     odd = [{"text": text, "answer": "ab é"} for text in ("", "<s>x", "space ", "long " * 120)]
     configs = [
         task_config(tmp_path, "few", rows, **CHOICE, num_fewshot=2, fewshot_split="test"),

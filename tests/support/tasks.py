@@ -10,21 +10,22 @@ import yaml
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import kvcalib
-from kvcalib.evaluation.tasks.retrieval import KEYS
+from kvcalib.evaluation.tasks.words import FACTS
 from tests.support.copying_model import save_copying_model
 from tests.support.runs import calibrated, write_rows
 
-VALUES = [str(value) for value in range(10, 100)]
+KEYS = [key.split()[1] for key in FACTS]
+VALUES = " ".join(FACTS.values()).split()
 
 
 def save_retrieving_model(folder):
-    """The copying model, calibrated. To its tokenizer, a key's line is the key and one value."""
+    """The copying model, calibrated. Its tokenizer cuts a key to the one word that matters."""
     source = save_copying_model(folder / "source")
     words = ["?", *KEYS, *VALUES, "stop"]
     words += [f"word{n}" for n in range(len(words), 256)] + ["<s>", "</s>"]
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
-    core.normalizer = normalizers.Replace(Regex(r"Remember:|=|(?<=\d\d)\d{3}"), "")
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.normalizer = normalizers.Replace(Regex(r" that \w+ \w+ is( the)?"), "")
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>"
@@ -54,11 +55,11 @@ def engine(folder, reach=512, **faults):
     return {"run": True, "engine_python": python}
 
 
-def documents(count, pairs=6, seed=0):
+def documents(count, seed=0):
     """Keys with values, and then one key again. A fifth of the answers on file are wrong."""
     generator = random.Random(seed)
     for _ in range(count):
-        keys, values = generator.sample(KEYS, pairs), generator.sample(VALUES, pairs)
+        keys, values = generator.sample(KEYS, 6), generator.sample(VALUES, 6)
         asked = generator.randrange(3)
         label = asked if generator.random() < 0.8 else (asked + 1) % 3
         text = " ".join(f"{key} {value} stop" for key, value in zip(keys, values, strict=True))

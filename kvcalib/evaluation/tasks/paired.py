@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from numbers import Real
 from statistics import fmean
 from typing import Any
 
@@ -123,7 +124,13 @@ class _Change:
         if _is_ratio(self.marks):
             factor = math.exp(min(noise, 700))
             return self.score / factor - self.reference, self.score * factor - self.reference
-        return self.score - self.reference - noise, self.score - self.reference + noise
+        change, most = self.score - self.reference, 1.0 if _is_share(self.marks) else math.inf
+        return max(change - noise, -most), min(change + noise, most)
+
+
+def _is_share(marks: Marks) -> bool:
+    """Such as an accuracy, which cannot change by more than 1."""
+    return all(isinstance(item, Real) and 0 <= float(item) <= 1 for item in marks.items)
 
 
 def _is_ratio(marks: Marks) -> bool:

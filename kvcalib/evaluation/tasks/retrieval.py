@@ -1,7 +1,8 @@
 """The built-in task: find the values of keys that are spread through a long text.
 
-A row is generated sentences with lines such as `Remember: tiger = 48213` among them. It ends with
-those lines again, in another order. An answer is right if each token of the value is the likeliest.
+A row is generated sentences, with facts such as "The metal that Zoe collects is zinc." among them.
+It ends with the facts again, in another order. An answer is right if each token of its value is the
+likeliest. The first of them only shows the model the pattern, and is not marked.
 """
 
 import random
@@ -19,25 +20,9 @@ from kvcalib.errors import OptionError
 from .paired import Marks
 from .preflight import RETRIEVAL
 from .questions import Forced, Questions, Replies
+from .words import FACTS, NAMES, SENTENCE
 
 DEPTHS = ("0-20%", "20-40%", "40-60%", "60-80%", "80-100%")  # of the text, from its start
-KEYS = (
-    "anchor", "apple", "banana", "candle", "castle", "diamond", "dragon", "eagle", "guitar",
-    "hammer", "helmet", "jacket", "ladder", "lemon", "magnet", "mirror", "onion", "parrot",
-    "pencil", "piano", "rabbit", "robot", "rocket", "spider", "tiger", "tomato", "turtle",
-    "umbrella", "violin", "whale",
-)  # fmt: skip
-
-_CUE = "Remember: {key} ="
-_SENTENCE = (
-    ("The", "A", "One", "Another"),
-    ("baker", "child", "doctor", "driver", "farmer", "painter", "sailor", "teacher", "traveller"),
-    ("asked about", "came back to", "looked at", "sat beside", "waited near", "walked past"),
-    ("the busy", "the distant", "the empty", "the narrow", "the old", "the quiet", "the small"),
-    ("bridge", "field", "garden", "harbour", "market", "river", "road", "school", "station"),
-    ("after lunch", "at night", "before the rain", "for a while", "in the morning"),
-)
-_MOST_KEYS = 2 * len(DEPTHS) + 1  # the first question shows the pattern, and is not marked
 _MOST_LENGTHS, _SHORTEST = 4, 256
 _FLOOR = 0.5
 
@@ -127,9 +112,11 @@ class _Writer:
 
     def _lines(self, length: int) -> list[_Line]:
         """As many as leave a third of the row to the text, and at least one."""
-        keys = self._random.sample(KEYS, _MOST_KEYS)
-        values = self._random.sample(range(10_000, 100_000), _MOST_KEYS)
-        lines = [self._line(key, value) for key, value in zip(keys, values, strict=True)]
+        keys, names = (self._random.sample(list(each), len(FACTS)) for each in (FACTS, NAMES))
+        lines = [
+            self._line(key.format(name=name), self._random.choice(FACTS[key].split()))
+            for key, name in zip(keys, names, strict=True)
+        ]
         if len(self._start) + 2 * len(lines[0].ids) > length:
             enough = max(_SHORTEST, 4 * len(lines[0].ids))
             raise OptionError(
@@ -139,11 +126,10 @@ class _Writer:
         tokens = np.cumsum([2 * len(line.ids) for line in lines])
         return lines[: max(1, int((tokens <= 2 / 3 * length).sum()))]
 
-    def _line(self, key: str, value: int) -> _Line:
-        cue = _CUE.format(key=key)
-        ids = self._encode(f"{cue} {value}\n")
-        start = _shared(ids, self._encode(cue))
-        stop = _shared(ids, self._encode(f"{cue} {value}"))
+    def _line(self, key: str, value: str) -> _Line:
+        ids = self._encode(f"{key} {value}.\n")
+        start = _shared(ids, self._encode(key))
+        stop = _shared(ids, self._encode(f"{key} {value}"))
         return _Line(ids, range(start, stop if stop > start else len(ids)))
 
     def _text(self, lines: Sequence[_Line], shares: Sequence[float], length: int) -> list[int]:
@@ -156,7 +142,7 @@ class _Writer:
     def _sentences(self, tokens: int) -> Iterator[list[int]]:
         """Exactly so many tokens: one sentence loses its start."""
         while tokens > 0:
-            ids = self._encode(" ".join(map(self._random.choice, _SENTENCE)) + ".\n")[-tokens:]
+            ids = self._encode(" ".join(map(self._random.choice, SENTENCE)) + ".\n")[-tokens:]
             tokens -= len(ids)
             yield ids
 
