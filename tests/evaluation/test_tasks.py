@@ -93,7 +93,7 @@ def test_bad_options_are_refused(sound, options, cause):
         kvcalib.verify(sound, **options)
 
 
-@pytest.mark.parametrize("longest", [128, 197, 300, 1023, 5000])
+@pytest.mark.parametrize("longest", [160, 197, 300, 1023, 5000])
 def test_each_answer_is_a_value_that_stands_once_in_the_text_at_its_depth(tokenizer, longest):
     task = Retrieval.of(tokenizer, longest, rows=5, seed=longest)
     assert max(len(row.ids) for row in task.questions.forced) == longest
@@ -102,7 +102,7 @@ def test_each_answer_is_a_value_that_stands_once_in_the_text_at_its_depth(tokeni
         row = task.questions.forced[answer.row]
         text, asked = map(tokenizer.decode, np.split(row.ids, [row.start]))
         value = tokenizer.decode(row.ids[row.start :][answer.tokens])
-        (line,) = re.findall(rf"The .* is(?: the)?{value}\.\n", asked)
+        (line,) = re.findall(rf"Remember: .* is(?: the)?{value}\.\n", asked)
         assert value[1:] in VALUES and text.count(f"{value}.") == text.count(line) == 1
         assert len(row.ids) == answer.length and text.startswith("<s>")
         if answer.length > 2000:

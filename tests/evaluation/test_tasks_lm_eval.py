@@ -1,6 +1,7 @@
 """lm-eval's tasks from local files, against lm-eval's own Hugging Face backend."""
 
 import logging
+import math
 import random
 import sys
 from importlib import import_module
@@ -12,6 +13,7 @@ from lm_eval.tasks import TaskManager
 
 from kvcalib.errors import DataError, OptionError
 from kvcalib.evaluation import tasks
+from kvcalib.evaluation.cache import QuantisedCache
 from tests.support.runs import finding, rescaled
 from tests.support.tasks import (
     documents,
@@ -124,6 +126,15 @@ def test_an_engine_generates_as_lm_evals_own_backend_does(retriever, tmp_path):
     assert 0.6 < written.reference_score == theirs["written", "exact_match,plain"] < 1
     assert chosen.reference_score == written.reference_score and retrieval.reference_score == 1
     assert written.observed and written.outcome == "dropped" and not result.ok
+
+
+def test_a_cache_that_gives_nan_fails_where_the_first_choice_is_always_right(
+    retriever, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(QuantisedCache, "run", lambda _, attention: attention.q * math.nan)
+    rows = (row for row in documents(30) if row["label"] == 0)
+    file = saved(tmp_path, task_config(tmp_path, "first", rows, **CHOICE))
+    assert task_codes(with_tasks(retriever, tmp_path, file)) == ["task-drop"]
 
 
 def test_lm_eval_prints_nothing_and_leaves_the_process_as_it_was(retriever, tmp_path, capfd):

@@ -24,7 +24,7 @@ def save_retrieving_model(folder):
     words = ["?", *KEYS, *VALUES, "stop"]
     words += [f"word{n}" for n in range(len(words), 256)] + ["<s>", "</s>"]
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
-    core.normalizer = normalizers.Replace(Regex(r" that \w+ \w+ is( the)?"), "")
+    core.normalizer = normalizers.Replace(Regex(r"Remember: the| that \w+ \w+ is( the)?"), "")
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
     transformers.PreTrainedTokenizerFast(

@@ -9,6 +9,8 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from .harness import contained
 from .harness_text import Tokens
 from .paired import Marks
@@ -54,6 +56,9 @@ class HarnessTask:
         for request, numbers in self.asked:
             request.resps = self._responses(request, numbers, replies)
         by_task = [_marks(task, self.margin) for task in self.tasks]
+        # lm-eval would take a NaN for the best choice, and in some tasks the first is always right.
+        if any(np.isnan(logprobs).any() for logprobs in replies.logprobs):
+            by_task = [[replace(m, aggregate=lambda _: math.nan) for m in own] for own in by_task]
         if self.group is None:
             return by_task
         parts = [marks for own in by_task for marks in own]

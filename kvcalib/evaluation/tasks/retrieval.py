@@ -1,8 +1,8 @@
 """The built-in task: find the values of keys that are spread through a long text.
 
-A row is generated sentences, with facts such as "The metal that Zoe collects is zinc." among them.
-It ends with the facts again, in another order. An answer is right if each token of its value is the
-likeliest. The first of them only shows the model the pattern, and is not marked.
+A row is generated sentences, among which stand facts such as "Remember: the metal that Zoe collects
+is zinc." It ends with the facts again, in another order. An answer is right if each token of its
+value is the likeliest. The first one only shows the model the pattern, and is not marked.
 """
 
 import random
@@ -25,6 +25,7 @@ from .words import FACTS, NAMES, SENTENCE
 DEPTHS = ("0-20%", "20-40%", "40-60%", "60-80%", "80-100%")  # of the text, from its start
 _MOST_LENGTHS, _SHORTEST = 4, 256
 _FLOOR = 0.5
+_MARK = "Remember: "
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class _Writer:
         """As many as leave a third of the row to the text, and at least one."""
         keys, names = (self._random.sample(list(each), len(FACTS)) for each in (FACTS, NAMES))
         lines = [
-            self._line(key.format(name=name), self._random.choice(FACTS[key].split()))
+            self._line(_MARK + key.format(name=name), self._random.choice(FACTS[key].split()))
             for key, name in zip(keys, names, strict=True)
         ]
         if len(self._start) + 2 * len(lines[0].ids) > length:

@@ -8,37 +8,37 @@ NAMES = (
 # Each key, and the values that it may have. In a row, each is of another kind: among values of one
 # kind, a small model misses distant ones even with a 16-bit cache, and any rounding tips it.
 FACTS = {
-    "The animal that {name} keeps is the": (
+    "the animal that {name} keeps is the": (
         "camel dolphin eagle giraffe leopard otter parrot penguin squirrel tiger turtle zebra"
     ),
-    "The colour that {name} likes is": (
+    "the colour that {name} likes is": (
         "beige brown crimson indigo maroon pink purple scarlet teal turquoise violet yellow"
     ),
-    "The country that {name} visited is": (
+    "the country that {name} visited is": (
         "Belgium Brazil Chile Egypt Iceland Kenya Mexico Morocco Nepal Peru Portugal Thailand"
     ),
-    "The dish that {name} cooks is": (
+    "the dish that {name} cooks is": (
         "chili curry noodles pancakes pasta pizza porridge salad soup stew sushi tacos"
     ),
-    "The flower that {name} picked is the": (
+    "the flower that {name} picked is the": (
         "carnation daisy iris jasmine lavender lilac lily lotus orchid poppy sunflower tulip"
     ),
-    "The fruit that {name} grows is the": (
+    "the fruit that {name} grows is the": (
         "avocado banana cherry coconut grape lemon mango melon peach pear pineapple plum"
     ),
-    "The instrument that {name} plays is the": (
+    "the instrument that {name} plays is the": (
         "accordion banjo cello clarinet drum flute guitar harp piano saxophone trumpet violin"
     ),
-    "The language that {name} speaks is": (
+    "the language that {name} speaks is": (
         "Arabic Danish Dutch Finnish Greek Hebrew Hindi Hungarian Korean Polish Russian Turkish"
     ),
-    "The metal that {name} collects is": (
+    "the metal that {name} collects is": (
         "aluminum brass bronze chromium cobalt copper nickel platinum steel titanium tungsten zinc"
     ),
-    "The sport that {name} enjoys is": (
+    "the sport that {name} enjoys is": (
         "baseball boxing cricket cycling golf hockey rugby skiing surfing tennis volleyball polo"
     ),
-    "The subject that {name} studies is": (
+    "the subject that {name} studies is": (
         "algebra anatomy astronomy biology chemistry economics geology geometry law philosophy "
         "physics psychology"
     ),
