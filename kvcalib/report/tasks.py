@@ -17,12 +17,14 @@ _OUTCOMES = {
     "dropped": "drops",
     "unable": "tells nothing",
     "unclear": "too few to tell",
-    "held": "no drop found",
+    "noisy": "within noise",
+    "held": "within margin",
 }
 _HEADERS = ("questions", "score", "16-bit", "change", "95% interval", "outcome")
 # Of a cell of the plot: its colour, and its entry in the legend.
 _CELLS = {
-    "held": ("#dde8f9", "no drop found"),
+    "held": ("#dde8f9", "within margin"),
+    "noisy": ("#faf1cf", "within noise"),
     "unclear": ("#f7d9a8", "may drop"),
     "dropped": ("#f0a9a9", "drops"),
     "unable": ("#e8ebf0", "tells nothing"),

@@ -7,8 +7,9 @@ from typing import Literal
 # dropped  the score fell by more than both the noise and the margin
 # unable   the 16-bit model cannot do it either, so it tells nothing
 # unclear  there are too few questions to tell
-# held     no such drop was found
-Outcome = Literal["dropped", "unable", "unclear", "held"]
+# noisy    of a part only: it fell by more than the margin, but chance could explain that
+# held     it fell by no more than the margin
+Outcome = Literal["dropped", "unable", "unclear", "noisy", "held"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -139,6 +139,15 @@ def test_a_drop_fails_even_where_the_16_bit_model_is_weak(long_task):
     assert error.code == "task-drop"
 
 
+def test_a_part_that_falls_within_the_noise_is_not_said_to_hold(long_task):
+    def finds(answer):
+        return (answer.length, answer.depth) != (8192, DEPTHS[0]) or answer.row % 8
+
+    result, findings = judged(long_task, finds, lambda _: True)
+    fallen = [(part.name, part.outcome) for part in result.parts if part.outcome != "held"]
+    assert fallen == [("8,192 tokens, depth 0-20%", "noisy")] and not findings
+
+
 def test_chance_seldom_fails_one_of_many_parts(long_task):
     random = np.random.default_rng(0)
     trials = (judged(long_task, *[lambda _: random.random() < 0.8] * 2) for _ in range(20))

@@ -109,7 +109,7 @@ class _Change:
             return "unable"
         least, most = self._drops(_RISK)
         if among:  # a part is seldom large enough to rule a drop out
-            return "unclear" if least > self.margin else "held"
+            return "unclear" if least > self.margin else "noisy" if drop > self.margin else "held"
         return "unclear" if most - max(drop, 0) > self.margin or drop > self.margin else "held"
 
     def _drops(self, risk: float) -> Interval:
