@@ -21,11 +21,10 @@ from kvcalib.engines.layout import place_scales
 from kvcalib.errors import CheckpointError
 from kvcalib.findings import Code, Finding, spans
 from kvcalib.options import ApplyOptions, Source, takes
-from kvcalib.report.card import plain
 from kvcalib.results import Result
 from kvcalib.scales import KINDS, LayerScales
 
-from .subject import subject_of, write_card
+from .subject import subject_of
 
 _CALIBRATE = "Run `kvcalib calibrate` on the model instead."
 
@@ -56,17 +55,14 @@ def apply(source: Source, model: Source, output: Source | None = None, **flags: 
         check_space(bytes_to_write(target, edited, destination, copy), destination)
         with writing(target, edited, destination, copy=copy) as draft:
             draft.record = _record(scale_source, target, engines)
-        folder = Path(destination.name)
-        written = open_checkpoint(folder)
-        judgement = judge(written, engines, Launch())
-        findings += [*draft.findings, *_transfer_caveats(scale_source, target), *judgement.findings]
-        result = Result(
-            tuple(findings), judgement.predictions, output=folder, subject=subject_of(written)
-        )
-        write_card(
-            result, engines, Launch(), f"copied from {plain(identify(scale_source)['model'])}"
-        )
-    return result
+    findings += [*draft.findings, *_transfer_caveats(scale_source, target)]
+    folder = Path(destination.name)
+    written = open_checkpoint(folder)
+    judgement = judge(written, engines, Launch())
+    findings += judgement.findings
+    return Result(
+        tuple(findings), judgement.predictions, output=folder, subject=subject_of(written)
+    )
 
 
 def read_scales(checkpoint: Checkpoint) -> list[LayerScales]:

@@ -24,7 +24,7 @@ def card_section(result: Result, how: str, commands: Iterable[str]) -> str:
         f"| Verdict | {verdict.word(result)}{f' ({scope})' if scope else ''} |",
         *(f"| {label} | {plain(text)} |" for label, text in _facts(result, name)),
         "",
-        f"{verdict.launch_label(result)}, where `MODEL` is this checkpoint:",
+        f"`MODEL` stands for this checkpoint. {verdict.launch_label(result)}:",
         "",
         *(f"    {command}" for command in commands),
     ]

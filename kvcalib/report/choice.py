@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvcalib.results import Candidate, Result
 
 from .tables import Table
-from .wording import Fact, counted, figure, interval, percent
+from .wording import Fact, counted, figure, percent
 
 _BENCHMARK = (
     "Speeds are not this model's: they are the ratios of kvcalib's benchmark, with Llama 8B's "
@@ -54,7 +54,7 @@ def opening(result: Result) -> Iterator[Tile]:
         yield from [Tile("Quality lost", "-", "not measured")] * bool(result.engines)
         return
     note = f"nats a token; limit {seen.max_kl:g}"
-    if seen.perplexity and seen.reference_perplexity:
+    if seen.kl and seen.perplexity and seen.reference_perplexity:
         change = seen.perplexity / seen.reference_perplexity - 1
         note += f". Perplexity {'falls' if change < 0 else 'rises'} by {percent(abs(change))}"
     yield Tile("Quality lost", f"KL {figure(seen.kl)}", note)
@@ -72,7 +72,7 @@ def points(result: Result) -> list[Point]:
     if not (seen and capacity):
         return []
     name = next(iter(result.engines.values())).kv_cache_dtype.value
-    found = [Point(name, capacity.gain, seen.kl, seen.kl_interval, seen.kl <= seen.max_kl, True)]
+    found = [Point(name, capacity.gain, seen.kl, seen.kl_interval, result.ok, True)]
     if own or not (result.subject and result.subject.reference):
         in_16_bits = (own and own.kl_weights) or 0.0
         found.append(Point("16 bits", 1.0, in_16_bits, None, in_16_bits <= seen.max_kl))
@@ -124,7 +124,7 @@ def notes(result: Result) -> Iterator[Fact]:
 
 def _ends(candidate: Candidate) -> str:
     ends = candidate.kl_interval
-    return interval(ends).removeprefix("95% interval ") if ends and any(ends) else "-"
+    return " to ".join(figure(max(end, 0.0)) for end in ends) if ends and any(ends) else "-"
 
 
 def _speeds(candidate: Candidate) -> list[str]:

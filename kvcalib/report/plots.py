@@ -27,6 +27,7 @@ from .windows import Span, Window, element_type, windows
 _INK, _GREY, _GRID = "#17212f", "#5d6878", "#e8ebf0"
 _BLUE, _PALE, _PALEST = "#2f66c4", "#a9c4ee", "#dde8f9"
 _ORANGE, _RED = "#d9820b", "#c62f2f"
+_BEHIND_TEXT = {"fc": "white", "lw": 0, "pad": 0.3, "alpha": 0.85}
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 8.5,
@@ -164,15 +165,17 @@ def _trade_off(points: Sequence[Point], max_kl: float, axes: Axes) -> None:
     for point in sorted(points, key=lambda point: height(point.kl)):
         colour, y = _BLUE if point.passes else _RED, height(point.kl)
         if point.interval:
-            axes.plot([point.gain] * 2, list(map(height, point.interval)), c=colour, lw=0.8)
+            ends = list(map(height, point.interval))
+            axes.plot([point.gain] * 2, ends, c=colour, lw=1.6, alpha=0.2)
         # A name goes beside its dot, or just above the names that are in its way.
         is_left = point.gain > 0.75 * right
-        x = point.gain + (-0.03 if is_left else 0.03) * right
+        beside = [other.gain for other in points if 0 <= other.gain - point.gain < 0.05 * right]
+        x = point.gain - 0.03 * right if is_left else max(beside) + 0.03 * right
         near = (other + line for at, other in taken if abs(at - point.gain) < 0.3 * right)
         taken.append((point.gain, max([y, floor + line / 2, *near])))
         axes.text(
             x, taken[-1][1], point.name.replace("_per_token_head", " per token"), size=7.5,
-            ha="right" if is_left else "left", va="center",
+            ha="right" if is_left else "left", va="center", bbox=_BEHIND_TEXT,
             c=_INK if point.is_chosen else _GREY, weight="bold" if point.is_chosen else "normal",
         )  # fmt: skip
 

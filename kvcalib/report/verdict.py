@@ -83,7 +83,7 @@ def launch_label(result: Result) -> str:
     if not result.ok:
         return "The launch that was judged"
     if best := result.recommended:
-        return f"Serve {best.name}, the fastest that passes, with"
+        return f"The fastest that passes is {best.name}. Serve it with"
     return "Once it is written, serve with" if result.plan else "Serve with"
 
 

@@ -23,9 +23,10 @@ def test_the_card_has_the_figures_and_a_command_without_a_path(tiny_llama, tmp_p
         assert fact in section
     assert "    vllm serve MODEL\n" in section and str(tmp_path) not in section
 
-    kvcalib.apply(tmp_path / "out", tmp_path / "out", in_place=True)
-    card = (tmp_path / "out/README.md").read_bytes()
-    assert card.startswith(CARD) and card.count(b"## fp8") == 1 and b"| KL |" not in card
+    kvcalib.apply(result.output, result.output, tmp_path / "moved")
+    kvcalib.apply(result.output, result.output, in_place=True)
+    for folder in (tmp_path / "moved", result.output):
+        assert [file.read_bytes() for file in folder.glob("README*")] == [CARD]
 
 
 def test_force_sets_an_old_card_aside_only_for_its_authors_text(tiny_llama, tmp_path):
@@ -37,7 +38,7 @@ def test_force_sets_an_old_card_aside_only_for_its_authors_text(tiny_llama, tmp_
     with (output / "README.md").open("a") as card:
         card.write("My notes.")
     calibrated(model, output, force=True)
-    assert (output / "README.md.old").read_text().endswith("My notes.")
+    assert (output / "README.md.old").read_bytes().endswith(b"My notes.")
 
 
 def test_a_section_comes_and_goes_without_touching_the_rest():

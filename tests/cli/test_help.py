@@ -8,7 +8,7 @@ from kvcalib.cli import main
 PAGE = Path(__file__).parents[2] / "docs/commands.md"
 
 
-@pytest.fixture(params=["calibrate", "verify", "apply"])
+@pytest.fixture(params=["calibrate", "verify", "compare", "apply"])
 def flags(request, capsys):
     """Each flag of a command's --help, with the value that is shown beside it."""
     assert main.run([request.param, "--help"]) == 0

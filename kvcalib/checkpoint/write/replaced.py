@@ -34,7 +34,7 @@ def carry_over(source: Checkpoint, destination: Destination, new: Path) -> list[
         _copy_modes(old, new)
     else:
         removed, set_aside = _outdated_by_force(old)
-        removed |= _outdated_card(old / filenames.CARD, new / filenames.CARD)
+    removed |= _outdated_card(old / filenames.CARD, new / filenames.CARD)
     removed -= destination.data
     kept = []
     for entry in sorted(old.iterdir()):

@@ -56,7 +56,7 @@ def writing(
         outcomes = _write_shards(source, edited, folder, copy=copy)
         for file, document in edited.documents.items():
             write_document(folder / file, document)
-        draft = Draft(folder)
+        draft, others = Draft(folder), _with_card_cleared(source, others, folder)
         if destination.in_place:
             with _linked(destination.path, others, folder):
                 yield draft
@@ -112,10 +112,17 @@ def _copy_companions(source: Checkpoint, files: list[str], folder: Path) -> None
             start = source.files.read(file, 0, min(source.files.size(file), 64))
             check_not_pointer(source.files, file, start)
         (folder / file).parent.mkdir(exist_ok=True)
-        if file == filenames.CARD:  # what an earlier run wrote there is of other scales
-            (folder / file).write_bytes(without_section((old / file).read_bytes()))
-        else:
-            shutil.copyfile(old / file, folder / file)
+        shutil.copyfile(old / file, folder / file)
+
+
+def _with_card_cleared(source: Checkpoint, files: list[str], folder: Path) -> list[str]:
+    """An earlier run's section is about other scales. Returns the files still to be placed."""
+    card = source.files.fetch(()) / filenames.CARD
+    if filenames.CARD not in files or (rest := without_section(old := card.read_bytes())) == old:
+        return files
+    if rest:
+        (folder / filenames.CARD).write_bytes(rest)
+    return [file for file in files if file != filenames.CARD]
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""How fast each cache is against 16 bits: `python -m benchmarks.formats speed`, on an H100.
+"""How fast each cache is against 16 bits, on an H100.
 
-docs/caches.md gives the method.
+docs/caches.md gives the method, and `python -m benchmarks.formats speed` measures it again.
 """
 
 from typing import NamedTuple
