@@ -7,8 +7,9 @@ import os
 import sys
 
 # transformers imports each of these wherever it is installed, which takes seconds, and offers no
-# switch. A text model needs none of them, but a checkpoint's own code might.
+# switch. A text model needs none of them, but a checkpoint's own code or a task might.
 _UNUSED_BY_TEXT_MODELS = ("accelerate", "scipy", "sklearn", "torchaudio", "torchvision")
+_RUN_OTHER_CODE = {"--trust-remote-code", "--task"}
 
 
 def speed_up(arguments: list[str]) -> None:
@@ -17,6 +18,6 @@ def speed_up(arguments: list[str]) -> None:
         gc.disable()  # the job is short, and holds no tensors
     # Otherwise pydantic reads the metadata of every installed package, to look for plugins.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    if "--trust-remote-code" not in arguments:
+    if _RUN_OTHER_CODE.isdisjoint(argument.partition("=")[0] for argument in arguments):
         for name in _UNUSED_BY_TEXT_MODELS:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
