@@ -1,8 +1,11 @@
 """lm-eval's tasks from local files, against lm-eval's own Hugging Face backend."""
 
+import json
 import logging
 import math
+import os
 import random
+import subprocess
 import sys
 from importlib import import_module
 
@@ -184,3 +187,11 @@ def test_without_lm_eval_only_its_tasks_are_refused(retriever, tmp_path, monkeyp
     with pytest.raises(OptionError, match="needs lm-eval") as refusal:
         with_tasks(retriever, tmp_path, "gsm8k")
     assert "[eval]" in refusal.value.fix
+
+
+def test_the_program_does_not_hide_what_a_metric_imports(sound, tmp_path):
+    config = task_config(tmp_path, "few", documents(3), **CHOICE) | metrics("mcc")
+    flags = ["--task", saved(tmp_path, config), "--samples", "1", "--max-length", "32", "--json"]
+    command = [sys.executable, "-m", "kvcalib", "verify", sound, *flags]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert json.loads(done.stdout)["tasks"][0]["metric"] == "mcc"
