@@ -163,7 +163,7 @@ def host_microseconds(run: Callable[[], object], calls: int = 100) -> float:
 
 def timed(run: Callable[[], object], tera: float) -> dict[str, float]:
     """Rates at the median time, and at its 20th and 80th percentiles."""
-    times = triton.testing.do_bench(run, warmup=50, rep=600, quantiles=[0.5, 0.2, 0.8])
+    times = triton.testing.do_bench(run, warmup=30, rep=250, quantiles=[0.5, 0.2, 0.8])
     rates = (float(f"{tera / ms * 1e3:.4g}") for ms in times)
     return dict(zip(("rate", "rate_fast", "rate_slow"), rates, strict=True))
 
