@@ -114,7 +114,7 @@ def notes(result: Result) -> Iterator[Fact]:
         yield "Speed", _BENCHMARK
     passing = [each for each in candidates if each.is_eligible and each.gain]
     smallest = max(passing, key=lambda each: each.gain or 0, default=None)
-    best = next((each for each in candidates if each.recommended), None)
+    best = result.recommended
     if smallest and best and (smallest.gain or 0) > (best.gain or math.inf):
         yield "Smallest", f"Of those that pass, {smallest.name} holds the most tokens."
     if guessed := [each.name for each in candidates if each.guesses]:

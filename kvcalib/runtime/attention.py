@@ -21,14 +21,10 @@ from kvcalib.attention.limits import WIDEST_IN_PREFILL
 from kvcalib.checkpoint import projections
 
 _WIDEST_FLASH_HEAD = 256
+USUAL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN's is the fastest, but builds a plan for each new shape, which only a long row repays.
-_CUDNN_TOKENS = 16384
-_BACKENDS = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
+_LONG_ROW_BACKENDS = [SDPBackend.CUDNN_ATTENTION, *USUAL_BACKENDS]
+_LONG_ROW = 16384
 
 
 @dataclass(frozen=True)
@@ -129,7 +125,8 @@ class Attention:
         in_reach = q.dtype != torch.float32 and v.shape[3] == q.shape[3] <= _WIDEST_FLASH_HEAD
         if q.is_cuda and not in_reach and k.shape[1] != q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scale, backends = self.variant.softmax_scale, _BACKENDS[q.shape[2] < _CUDNN_TOKENS :]
+        scale = self.variant.softmax_scale
+        backends = USUAL_BACKENDS if q.shape[2] < _LONG_ROW else _LONG_ROW_BACKENDS
         with sdpa_kernel(backends, set_priority=True) if q.is_cuda else nullcontext():
             out = scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=scale, enable_gqa=True

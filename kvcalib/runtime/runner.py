@@ -4,21 +4,19 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from kvcalib.attention import kernel_for
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.quiet import quiet_transformers
 from kvcalib.errors import DeviceError, KvcalibError, UnsupportedError
 
+from .attention import USUAL_BACKENDS
 from .compute import Compute, is_out_of_memory
 from .experts import routed_experts
 from .loader import WeightLoader
 from .mask import STATIC_ONLY
 from .meta_model import build_meta_model, output_head, rebuild_buffers
-
-# Not cuDNN's, which builds a plan for each new shape: ragged batches would wait on every one.
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Runner:
@@ -59,7 +57,7 @@ class Runner:
             if compute.on_gpu:
                 stack.enter_context(torch.cuda.device(compute.device))
                 torch.cuda.empty_cache()  # an earlier pass's blocks are of other sizes
-                stack.enter_context(sdpa_kernel(_ATTENTION_BACKENDS))
+                stack.enter_context(sdpa_kernel(USUAL_BACKENDS))
             if kernel_for(compute.device) == "triton" and compute.dtype != torch.float32:
                 from .fused import fused_steps  # Triton comes only with CUDA builds of torch
 
