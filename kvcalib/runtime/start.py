@@ -1,5 +1,6 @@
 """The boundary between a command's preflight and its model: torch is first imported here."""
 
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -25,7 +26,8 @@ def starting_device(
     Only the leader prints, so a device that fails on any rank raises on all.
     """
     is_dry = isinstance(options, CalibrateOptions) and options.dry_run
-    reading = nullcontext() if is_dry else reading_ahead(checkpoint)
+    must_import = "transformers" not in sys.modules
+    reading = reading_ahead(checkpoint) if must_import and not is_dry else nullcontext()
     with gc_paused(), reading, ThreadPoolExecutor(1) as pool:
         from .compute import choose_compute, start_device
 
