@@ -9,6 +9,7 @@ cache tensor's own dtype alone decides how its bytes are read.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -83,7 +84,15 @@ def paged_attention(
     )  # fmt: skip
     if kernel_for(cache.device) == "reference":
         return reference.attend(call)
+    if cache.get_device() == torch.cuda.current_device():
+        return _fused()(call)
+    with torch.cuda.device(cache.device):
+        return _fused()(call)
+
+
+@functools.cache
+def _fused() -> Callable[[Call], Tensor]:
+    """Triton comes only with CUDA builds of torch, and even a repeated import takes time."""
     from .kernels import attend
 
-    with torch.cuda.device(cache.device):
-        return attend(call)
+    return attend

@@ -35,6 +35,8 @@ def launched(monkeypatch):
         (7, 80, 80, torch.float32, {"chunk": 320}),
         (8, 64, 64, torch.bfloat16, {"window": 128, "sinks": True}),
         (1, 192, 128, torch.bfloat16, {"window": 5, "softcap": 1.5}),
+        (2, 256, 256, torch.bfloat16, {"window": 1024}),
+        (3, 160, 160, torch.float16, {"softcap": 30.0}),
     ],
 )
 def test_ragged_batches_match_pytorch(launched, group, k, v, dtype, variant):
@@ -70,7 +72,7 @@ def test_known_faults(launched, fault):
 
 def test_calls_that_it_does_not_cover_take_the_plain_kernel(launched):
     for shape, changes in (
-        ({"head_dim": 256}, {}),
+        ({"head_dim": 32}, {}),
         ({"cache_dtype": torch.float8_e5m2}, {}),
         ({}, {"q_scale": None}),
     ):

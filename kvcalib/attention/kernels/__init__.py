@@ -12,7 +12,9 @@ from . import decode, prefill
 
 
 def attend(call: Call) -> Tensor:
-    _check(call)
+    if "fits" not in call.memo:
+        _check(call)
+        call.memo["fits"] = True
     out = call.new_output()
     if not out.numel():
         return out

@@ -85,7 +85,7 @@ def shared_settings(call: Call) -> dict[str, Any]:
         "softmax_scale": variant.softmax_scale,
         "softcap": variant.softcap and float(variant.softcap),
         "window": min(variant.window or _NO_LIMIT, _NO_LIMIT),
-        "chunk": min(variant.chunk or _NO_LIMIT, _NO_LIMIT),
+        "chunk": variant.chunk and min(variant.chunk, _NO_LIMIT),
         "LOCAL": bool(variant.window or variant.chunk),
         "KV_HEADS": kv_heads,
         "GROUP": call.q.shape[1] // kv_heads,
@@ -107,7 +107,7 @@ UNSPECIALISED = [
 
 @triton.jit
 def first_visible(position: Value, window: Value, chunk: Value) -> Value:
-    return tl.maximum(position - window + 1, position - position % chunk)
+    return tl.maximum(position - window + 1, 0 if chunk is None else position - position % chunk)
 
 
 @triton.jit

@@ -63,9 +63,10 @@ class _Plan:
         per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
         self.programs = call.seq_lens.numel() * per_sequence
         self.keys_per_split = 2 * tiling.keys
+        reach = min(shared["window"], shared["chunk"] or shared["window"])
         self.most_splits = min(
             gpu.multi_processor_count * tiling.programs_per_sm // self.programs,
-            ceil_div(min(shared["window"], shared["chunk"]), self.keys_per_split),
+            ceil_div(reach, self.keys_per_split),
             MAX_SPLITS,
         )
         self.floats_per_split = tokens * heads * (v_dim + 1)

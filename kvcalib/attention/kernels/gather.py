@@ -23,9 +23,10 @@ class Gathered(NamedTuple):
     most_queries: int
     places: tuple[Tensor, Tensor, int, int]
 
-    def blocks(self, rows: int, settings: dict[str, Any]) -> int:
-        """Of so many rows each, for the longest sequence, over all its KV heads."""
-        return int(ceil_div(self.most_queries * settings["GROUP"], rows) * settings["KV_HEADS"])
+    def blocks(self, settings: dict[str, Any]) -> int:
+        """For the longest sequence, over all its KV heads."""
+        rows = self.most_queries * settings["GROUP"]
+        return int(ceil_div(rows, settings["BLOCK_M"]) * settings["KV_HEADS"])
 
 
 @triton.jit

@@ -68,7 +68,7 @@ def can_specialise(call: Call) -> bool:
     """Whether the warp-specialised kernel covers this call."""
     return (
         hardware(call.q.device).major == 9
-        and padded(call.value_dim) in (64, 128)
+        and padded(call.value_dim) > 32
         and call.cache.dtype == torch.float8_e4m3fn
         and call.q_scale is not None
         and not specialised_faults
@@ -136,7 +136,7 @@ def _plan(call: Call, kernel: str) -> _Plan:
 
 class _Plain:
     def __init__(self, settings: dict[str, Any], tiling: Tiling) -> None:
-        self._settings, self._rows = settings, tiling.rows
+        self._settings = settings
         self._tiles = [tiling.keys, settings["BLOCK_K"]], [settings["BLOCK_V"], tiling.keys]
         self._kernel = Prepared(
             _prefill, settings,
@@ -145,7 +145,7 @@ class _Plain:
 
     def __call__(self, gathered: Gathered, tensors: tuple[Tensor | None, ...]) -> None:
         k, v = map(TensorDescriptor.from_tensor, (gathered.k, gathered.v), self._tiles)
-        blocks = gathered.blocks(self._rows, self._settings)
+        blocks = gathered.blocks(self._settings)
         self._kernel(blocks, gathered.sequences, *tensors, k, v, *gathered.places)
 
 

@@ -18,29 +18,22 @@ from .common import (
     UNSPECIALISED,
     Prepared,
     Value,
-    cap_scores,
     first_visible,
     round_query,
 )
-from .gather import Gathered, interleave_keys, regroup_channels
+from .gather import Gathered, regroup_channels
 from .ring import (
     KEYS,
     Ring,
-    free_stage,
     load_tiles,
     new_ring,
     post_note,
     read_note,
     send_no_tiles,
-    wait_for_tiles,
 )
-from .softmax import add_sinks, locate_block, weigh
+from .softmax import add_sinks, locate_block
+from .warpgroup import CHANNELS, EACH_ROW, ROWS, attend_tiles, by_row, pass_over, product_layout
 
-ROWS = gl.constexpr(64)  # of a warpgroup
-WARPGROUPS = gl.constexpr(3)
-BLOCK_M = gl.constexpr(3 * 64)
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-EACH_ROW = gl.constexpr(gl.SliceLayout(1, SCORES.value))
 COALESCED = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
 
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name on Triton 3.6
@@ -54,6 +47,7 @@ class Shape(NamedTuple):
     K_DIM: gl.constexpr
     V_DIM: gl.constexpr
     LOCAL: gl.constexpr
+    BLOCK_M: gl.constexpr
 
 
 class Block(NamedTuple):
@@ -68,15 +62,18 @@ class Block(NamedTuple):
 
 class Specialised:
     def __init__(self, settings: dict[str, Any], multiprocessors: int) -> None:
+        # The sums of a wider V leave registers for only two warpgroups.
+        warpgroups, registers = (3, 128) if settings["BLOCK_V"] <= CHANNELS.value else (2, 168)
+        settings = settings | {"BLOCK_M": warpgroups * ROWS.value}
         self._settings, self._multiprocessors = settings, multiprocessors
         self._tiles = [KEYS.value, settings["BLOCK_K"]], [settings["BLOCK_V"], KEYS.value]
         self._layouts = [_in_shared_memory(tile) for tile in self._tiles]
         shape = Shape(*(gl.constexpr(settings[name]) for name in Shape._fields))
-        self._kernel = Prepared(_prefill, settings | {"shape": shape}, maxnreg=128)
+        self._kernel = Prepared(_prefill, settings | {"shape": shape}, maxnreg=registers)
 
     def __call__(self, gathered: Gathered, tensors: tuple[Tensor | None, ...]) -> None:
         k, v = map(TensorDescriptor.from_tensor, gathered[:2], self._tiles, self._layouts)
-        blocks, sequences = gathered.blocks(BLOCK_M.value, self._settings), gathered.sequences
+        blocks, sequences = gathered.blocks(self._settings), gathered.sequences
         programs = min(blocks * sequences, self._multiprocessors)
         self._kernel(
             programs, 1, *tensors, k, v, *gathered.places, gathered.tickets, blocks, sequences
@@ -86,11 +83,6 @@ class Specialised:
 @gluon.constexpr_function
 def _in_shared_memory(shape: Any) -> Any:
     return gl.NVMMASharedLayout(swizzle_byte_width=min(shape[1], 128), element_bitwidth=8)
-
-
-@gluon.constexpr_function
-def _product(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
 
 
 @gluon.constexpr_function
@@ -113,8 +105,25 @@ def _keys_seen(block: Block, reach: Value, row: Value, shape: Shape) -> tuple[Va
 def _tiles_seen(block: Block, reach: Value, shape: Shape) -> tuple[Value, Value]:
     """The run of tiles that any row of a block sees."""
     first, _ = _keys_seen(block, reach, 0, shape)
-    _, last = _keys_seen(block, reach, BLOCK_M - 1, shape)
+    _, last = _keys_seen(block, reach, shape.BLOCK_M - 1, shape)
     return first // KEYS, last // KEYS + 1
+
+
+@gluon.jit
+def _prefetch_query(query: Value, block: Block, shape: Shape) -> None:
+    """Into the L2 cache, where the warpgroups will find it when they reach this block."""
+    q_ptr, token_stride, head_stride = query
+    line: gl.constexpr = 1024 // q_ptr.dtype.element_ty.primitive_bitwidth
+    for row in range(
+        0, gl.minimum(shape.BLOCK_M, block.queries * shape.GROUP - block.first_row), 32
+    ):
+        rows = row + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+        token, head, real = _place_rows(block, rows, shape)
+        rows_ptr = q_ptr + gl.where(real, token * token_stride + head * head_stride, 0)
+        for d in gl.static_range(0, shape.K_DIM, line):
+            gl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1];", "=r,l", [rows_ptr + d], gl.int32, False, 1
+            )
 
 
 @gluon.jit
@@ -124,19 +133,20 @@ def _deal_blocks(ring: Ring, batch: Value, source: Value, reach: Value, shape: S
     Tickets number the `blocks` that the longest sequence has, over all KV heads, for each sequence.
     """
     tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once = batch
-    k_tiles, v_tiles, tiles = source
+    query, k_tiles, v_tiles, tiles = source
     step, ticket = 0, gl.atomic_add(tickets_ptr, 1, sem="relaxed")
     while ticket < blocks * sequences:
         sequence = ticket // blocks
         kv_head, number, first_token, queries = locate_block(
             cu_seqlens_ptr + sequence, ticket % blocks, blocks, heads_at_once,
-            shape.KV_HEADS, shape.GROUP, BLOCK_M,
+            shape.KV_HEADS, shape.GROUP, shape.BLOCK_M,
         )  # fmt: skip
         length = gl.load(seq_lens_ptr + sequence).to(gl.int32)
-        block = Block(kv_head, number * BLOCK_M, first_token.to(gl.int32), queries, length)
+        block = Block(kv_head, number * shape.BLOCK_M, first_token.to(gl.int32), queries, length)
         if number >= 0:
             start, end = _tiles_seen(block, reach, shape)
             origin = (sequence * shape.KV_HEADS + kv_head) * tiles
+            _prefetch_query(query, block, shape)
             post_note(ring, step, block)
             for tile in range(start, end):
                 load_tiles(ring, step, k_tiles, v_tiles, origin + tile)
@@ -153,72 +163,6 @@ def _deal_blocks(ring: Ring, batch: Value, source: Value, reach: Value, shape: S
 def _next_block(ring: Ring, step: Value) -> Block:
     kv_head, first_row, first_token, queries, length = read_note(ring, step, 5)
     return Block(kv_head, first_row, first_token, queries, length)
-
-
-@gluon.jit
-def _start_product(a: Value, b: Value) -> Value:
-    """a · bᵀ, from zero: left to carry a sum from tile to tile, the fp8 units drift."""
-    unused = gl.full([ROWS, b.shape[0]], 0, gl.float32, _product(b.shape[0]))
-    return hopper.warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _start_weighing(p: Value, b: Value) -> Value:
-    layout: gl.constexpr = gl.DotOperandLayout(0, _product(b.shape[0]), 4)
-    return _start_product(gl.convert_layout(p, layout, assert_trivial=True), b)
-
-
-@gluon.jit
-def _either(a: Value, b: Value) -> Value:
-    """Reduces equal values at no cost."""
-    return a
-
-
-@gluon.jit
-def _by_row(x: Value, like: Value) -> Value:
-    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def _attend_tiles(
-    sums: Value, run: Value, start: Value, end: Value, softcap: Value, firsts: Value, lasts: Value
-) -> Value:
-    """Add a run of tiles to the running sums: `acc` of weighted values, `total` of weights.
-
-    Each row sees only the keys from its entry in `firsts` to that in `lasts`, if they are given.
-    """
-    acc, total, base, top = sums
-    ring, origin, q, ones, scale = run
-    for tile in range(start, end):
-        keys, values = wait_for_tiles(ring, origin + tile)
-        scores = hopper.warpgroup_mma_wait(0, [_start_product(q, keys)])
-        scores, factor = cap_scores(scores, scale, softcap)
-        if lasts is not None:
-            # A column is a thread's own offset plus a constant. Apart, they take no registers.
-            columns = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :]
-            offset, constant = tile * KEYS + (columns & 6), columns & ~6
-            visible = constant <= lasts[:, None] - offset
-            if firsts is not None:
-                visible &= constant >= firsts[:, None] - offset
-            scores = gl.where(visible, scores, -float("inf"))
-        p, carry, base, top = weigh(scores, gl.max(scores, 1), factor, base, top)
-        p = interleave_keys(p.to(gl.float8e4nv))
-        # The matrix units sum the weights too, which spares the busier units an addition a score.
-        # Widening `p` to sum it instead gives NaN here: ptxas moves the rounding past that use.
-        products = [_start_weighing(p, values), _start_weighing(p, ones)]
-        weighted, weights = hopper.warpgroup_mma_wait(0, products)
-        free_stage(ring, origin + tile)
-        acc = gl.fma(acc, _by_row(carry, acc), weighted)
-        total = gl.fma(total, carry, gl.convert_layout(gl.reduce(weights, 1, _either), EACH_ROW))
-    return acc, total, base, top
-
-
-@gluon.jit
-def _pass_over(ring: Ring, origin: Value, start: Value, end: Value) -> None:
-    """Tiles that only the other warpgroups' rows see."""
-    for tile in range(start, end):
-        wait_for_tiles(ring, origin + tile)
-        free_stage(ring, origin + tile)
 
 
 @gluon.jit
@@ -241,11 +185,13 @@ def _load_query(query: Value, block: Block, row: Value, q: Value, shape: Shape) 
 
 
 @gluon.jit
-def _store_output(out_ptr: Value, out: Value, block: Block, row: Value, shape: Shape) -> None:
+def _store_output(
+    out_ptr: Value, out: Value, block: Block, row: Value, channel: Value, shape: Shape
+) -> None:
     out = regroup_channels(out.to(out_ptr.dtype.element_ty))
     out = gl.convert_layout(out, _regrouped(out.shape[1]), assert_trivial=True)
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))[:, None]
-    d = gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
+    d = channel + gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
     token, head, real = _place_rows(block, rows, shape)
     out_ptr += (token * (shape.KV_HEADS * shape.GROUP) + head) * shape.V_DIM + d
     gl.store(out_ptr, out, real & (d < shape.V_DIM))
@@ -259,7 +205,7 @@ def _attend(
     """One warpgroup: its part of each block that is dealt to this program."""
     query, out_ptr, scale_ptrs, strides, softmax_scale, queries, ones = job
     row: gl.constexpr = PART * ROWS
-    width: gl.constexpr = ring.v.shape[1]
+    width: gl.constexpr = min(ring.v.shape[1], CHANNELS)
     q, step, block = queries.index(PART), 0, _next_block(ring, 0)
     upcoming = _load_query(query, block, row, q, shape)
     while block.queries > 0:
@@ -278,17 +224,17 @@ def _attend(
         rows = row + gl.arange(0, ROWS, EACH_ROW)
         firsts, lasts = _keys_seen(block, reach, rows, shape)
         origin, nothing = step - first, gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW)
-        acc = gl.zeros([ROWS, width], gl.float32, _product(width))
-        sums = (acc, gl.zeros([ROWS], gl.float32, EACH_ROW), nothing, nothing)
+        acc = gl.zeros([ROWS, width], gl.float32, product_layout(width))
+        sums = (acc, acc, gl.zeros([ROWS], gl.float32, EACH_ROW), nothing, nothing)
         run = (ring, origin, q, ones, scale)
         if shape.LOCAL:
-            _pass_over(ring, origin, first, start)
-            sums = _attend_tiles(sums, run, start, inner, softcap, firsts, lasts)
-        sums = _attend_tiles(sums, run, inner, diagonal, softcap, None, None)
-        acc, total, base, _top = _attend_tiles(
+            pass_over(ring, origin, first, start)
+            sums = attend_tiles(sums, run, start, inner, softcap, firsts, lasts)
+        sums = attend_tiles(sums, run, inner, diagonal, softcap, None, None)
+        acc, upper, total, base, _top = attend_tiles(
             sums, run, diagonal, end, softcap, firsts if shape.LOCAL else None, lasts
         )
-        _pass_over(ring, origin, end, last)
+        pass_over(ring, origin, end, last)
 
         # The next block's Q is on its way while this one's output is stored.
         step = origin + last
@@ -296,7 +242,9 @@ def _attend(
         upcoming = _load_query(query, following, row, q, shape)
         total = add_sinks(total, base, sinks_ptr, _place_rows(block, rows, shape)[1])
         factor = gl.load(scale_ptrs[2] + block.kv_head * strides[2]) / total
-        _store_output(out_ptr, acc * _by_row(factor, acc), block, row, shape)
+        _store_output(out_ptr, acc * by_row(factor, acc), block, row, 0, shape)
+        if ring.v.shape[1] > width:
+            _store_output(out_ptr, upper * by_row(factor, acc), block, row, width, shape)
         block = following
 
 
@@ -312,10 +260,11 @@ def _prefill(
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
 ) -> None:  # fmt: skip
     width: gl.constexpr = k_tiles.block_shape[1]
-    queries = gl.allocate_shared_memory(gl.float8e4nv, [WARPGROUPS, ROWS, width], k_tiles.layout)
+    warpgroups: gl.constexpr = shape.BLOCK_M // ROWS
+    queries = gl.allocate_shared_memory(gl.float8e4nv, [warpgroups, ROWS, width], k_tiles.layout)
     ones = gl.full([8, KEYS], 0x38, gl.int8, COALESCED).to(gl.float8e4nv, bitcast=True)  # 1.0
     ones = gl.allocate_shared_memory(gl.float8e4nv, [8, KEYS], v_tiles.layout, ones)
-    ring = new_ring(k_tiles, v_tiles, 3 if width > 128 else 4, WARPGROUPS)
+    ring = new_ring(k_tiles, v_tiles, 3 if width > 128 else 4, warpgroups)
     hopper.fence_async_shared()
 
     batch = (tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once)
@@ -324,13 +273,25 @@ def _prefill(
         (q_ptr, q_token_stride, q_head_stride), out_ptr, (q_scale_ptr, k_scale_ptr, v_scale_ptr),
         (q_scale_stride, k_scale_stride, v_scale_stride), softmax_scale, queries, ones,
     )  # fmt: skip
-    gl.warp_specialize(
-        [
-            (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 0)),
-            (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 1)),
-            (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 2)),
-            (_deal_blocks, (ring, batch, (k_tiles, v_tiles, tiles), reach, shape)),
-        ],
-        worker_num_warps=[4, 4, 1],
-        worker_num_regs=[160, 160, 32],
-    )
+    source = (job[0], k_tiles, v_tiles, tiles)
+    if warpgroups == 3:
+        gl.warp_specialize(
+            [
+                (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 0)),
+                (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 1)),
+                (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 2)),
+                (_deal_blocks, (ring, batch, source, reach, shape)),
+            ],
+            worker_num_warps=[4, 4, 1],
+            worker_num_regs=[160, 160, 32],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 0)),
+                (_attend, (ring, reach, job, softcap, sinks_ptr, shape, 1)),
+                (_deal_blocks, (ring, batch, source, reach, shape)),
+            ],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[232, 40],
+        )
