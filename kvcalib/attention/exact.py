@@ -6,6 +6,7 @@ from torch import Tensor
 from .call import Variant
 
 _SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
+_LONG_SUM = 16384  # cuBLAS spreads one over the whole GPU, but not if it is in a batch
 
 
 def exact_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant: Variant) -> Tensor:
@@ -21,8 +22,14 @@ def exact_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant:
         rows = slice(start, start + step)
         low, high = min(lowest[rows]), max(highest[rows]) + 1
         weights = attention_weights(q[rows], k[low:high], positions[rows], variant, low)
-        out[rows] = ungroup(weights @ values[:, low:high], heads)
+        out[rows] = ungroup(_weighted(weights, values[:, low:high]), heads)
     return out
+
+
+def _weighted(weights: Tensor, values: Tensor) -> Tensor:
+    if values.is_cuda and values.shape[1] >= _LONG_SUM:
+        return torch.stack([head @ own for head, own in zip(weights, values, strict=True)])
+    return weights @ values
 
 
 def attention_weights(

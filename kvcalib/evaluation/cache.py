@@ -66,6 +66,10 @@ class QuantisedCache:
         """The kernel that reads NVFP4 with an fp8 Q has only e4m3's range, and answers in e4m3."""
         return self.dtype is CacheDtype.NVFP4 and self.fp8_query
 
+    @cached_property
+    def in_prefill(self) -> "QuantisedCache":
+        return replace(self, phase="prefill")
+
     def unscaled(self) -> "QuantisedCache":
         return replace(self, layers=tuple(LayerScales(layer.layer) for layer in self.layers))
 
@@ -74,9 +78,9 @@ class QuantisedCache:
         scales = {kind: _on_device(own.of(kind), attention.q.device) for kind in KINDS}
         return scales | {"v": scales["k"]} if attention.latent else scales
 
-    def rounded(self, attention: Attention) -> Cached:
-        """Q, K and V as the engine's kernel reads them."""
-        cached, scales = attention.cached, self.scales(attention)
+    def rounded(self, attention: Attention, part: Cached | None = None) -> Cached:
+        """Q, K and V, or a `part` of them, as the engine's kernel reads them."""
+        cached, scales = part or attention.cached, self.scales(attention)
         k = rounded(cached.k, self.format, scales["k"])
         v = rounded(cached.v, self.format, scales["v"])
         if not self.fp8_query:
@@ -104,13 +108,16 @@ class QuantisedCache:
             return attention.unquantised()
         return attention.output(self.attend(attention))
 
-    def attend(self, attention: Attention) -> Tensor:
-        """[real tokens, heads, dim]. In decode, each token is one teacher-forced query."""
+    def attend(self, attention: Attention, prefilled: Tensor | None = None) -> Tensor:
+        """[real tokens, heads, dim]. In decode, each token is one teacher-forced query.
+
+        Of a long row only some are. They are written into `prefilled`, or into a new prefill.
+        """
         if not self.dtype.is_fp8:
             attended = _exactly(self.rounded(attention), attention)
             return to_e4m3(attended) if self._widens_to_fp8 else attended
         try:
-            return self._attend(attention)
+            return self._attend(attention, prefilled)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -119,7 +126,7 @@ class QuantisedCache:
                 "kvcalib never falls back by itself; --device cpu runs the reference.",
             ) from error
 
-    def _attend(self, attention: Attention) -> Tensor:
+    def _attend(self, attention: Attention, prefilled: Tensor | None) -> Tensor:
         cached, scales = attention.cached, self.scales(attention)
         pages = _pages(attention.lengths, cached.q.device)
         k, v = cached.k.contiguous(), None if attention.latent else cached.v.contiguous()
@@ -166,7 +173,9 @@ class QuantisedCache:
         one_each = torch.arange(len(steps) + 1, dtype=torch.int32, device=steps.device)
         tables = pages.table[pages.rows[steps]]
         decoded = call(q[steps], tables, one_each, pages.positions[steps] + 1, 1)
-        return decoded if len(steps) == len(q) else prefill().index_copy_(0, steps, decoded)
+        if len(steps) == len(q):
+            return decoded
+        return (prefill() if prefilled is None else prefilled).index_copy_(0, steps, decoded)
 
 
 def _exactly(inputs: Cached, attention: Attention) -> Tensor:

@@ -51,15 +51,15 @@ class Probe:
 
     def rounding(self, cache: QuantisedCache) -> Change:
         """What rounding costs."""
-        return self._change(self._attend(cache.rounded(self.attention)), self._exact)
+        return self._change(self._attend(self._rounded(cache)), self._exact)
 
     def path(self, cache: QuantisedCache, attended: Tensor) -> Change:
         """How far the attention path's output is from what its rounded inputs should give."""
         sampled = torch.cat(self._sampled_rows(attended))
-        return self._change(sampled, self._attend(cache.rounded(self.attention)))
+        return self._change(sampled, self._attend(self._rounded(cache)))
 
     def ranges(self, cache: QuantisedCache) -> Ranges:
-        rounded = cache.rounded(self.attention)
+        rounded = self._rounded(cache)
         by_kind = (self._range(cache, kind, getattr(rounded, kind)) for kind in KINDS)
         return Ranges(*map(torch.stack, zip(*by_kind, strict=True)))
 
@@ -72,14 +72,24 @@ class Probe:
         return largest * self.attention.variant.softmax_scale
 
     def _range(self, cache: QuantisedCache, kind: Kind, rounded: Tensor) -> tuple[Tensor, ...]:
-        cached = self.attention.cached
-        x, held = getattr(cached, kind), QUERY_FORMAT if kind == "q" else cache.format
-        size = x.abs() / fp8.by_head(cache.scales(self.attention)[kind], x.shape[1])
-        present, clipped = size != 0, size > held.clips_above
-        flushed = present & (size <= held.smallest / 2)
-        spoiled = replace(cached, **{kind: torch.where(clipped | flushed, rounded, x)})
-        counts = (self._by_head(mask.sum((0, 2))) for mask in (present, clipped, flushed))
+        held = QUERY_FORMAT if kind == "q" else cache.format
+        whole, sampled = getattr(self.attention.cached, kind), getattr(self._sampled, kind)
+        scale = fp8.by_head(cache.scales(self.attention)[kind], whole.shape[1])
+
+        def fit(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            size = x.abs() / scale
+            present = size != 0
+            return present, size > held.clips_above, present & (size <= held.smallest / 2)
+
+        masks = fit(whole)
+        # A sum first copies its input to its own dtype.
+        counts = [self._by_head(mask.sum(2, dtype=torch.int16).sum(0)) for mask in masks]
+        _, clipped, flushed = masks if sampled is whole else fit(sampled)
+        spoiled = replace(self._sampled, **{kind: torch.where(clipped | flushed, rounded, sampled)})
         return *counts, self._change(self._attend(spoiled), self._exact).effect
+
+    def _rounded(self, cache: QuantisedCache) -> Cached:
+        return cache.rounded(self.attention, self._sampled)
 
     def _change(self, actual: Tensor, expected: Tensor) -> Change:
         error, size = (self._by_head(x.square().sum((0, 2))) for x in (actual - expected, expected))
@@ -100,27 +110,25 @@ class Probe:
         return figures.double().view(self.attention.cached.k.shape[1], -1).sum(1)
 
     def _attend(self, inputs: Cached) -> Tensor:
+        """Of `_sampled`, or of something made from it."""
         lengths, variants = self.attention.lengths, self.attention.variants
         if inputs.q.is_cuda and len(set(lengths)) == 1 and self.attention.bias is None:
             return self._attend_together(inputs)
-        rows = (x.split(lengths) for x in (inputs.q, inputs.k, inputs.v))
-        return torch.cat(
-            [
-                exact_attention(q[some], k, v, torch.arange(len(q))[some], variant)
-                for q, k, v, some, variant in zip(*rows, self._queries, variants, strict=True)
-            ]
-        )
+        positions = [torch.arange(n)[some] for n, some in zip(lengths, self._queries, strict=True)]
+        queries = inputs.q.split([len(at) for at in positions])
+        rows = (queries, inputs.k.split(lengths), inputs.v.split(lengths), positions, variants)
+        return torch.cat([exact_attention(*row) for row in zip(*rows, strict=True)])
 
     def _attend_together(self, inputs: Cached) -> Tensor:
         """Rows of one length, as further heads of one row: apart, they would wait on launches."""
         (length, *_), some = self.attention.lengths, self._queries[0]
         rows, variant = len(self.attention.lengths), self.attention.variant
         q, k, v = (
-            x.unflatten(0, (rows, length)).transpose(0, 1) for x in (inputs.q, inputs.k, inputs.v)
+            x.unflatten(0, (rows, -1)).transpose(0, 1).flatten(1, 2)
+            for x in (inputs.q, inputs.k, inputs.v)
         )
         if variant.sinks is not None:
             variant = replace(variant, sinks=variant.sinks.repeat(rows))
-        q, k, v = (x.flatten(1, 2) for x in (q[some], k, v))
         out = exact_attention(q, k, v, torch.arange(length)[some], variant)
         return out.view(len(out), rows, -1, out.shape[2]).transpose(0, 1).flatten(0, 1)
 
@@ -130,7 +138,13 @@ class Probe:
 
     @cached_property
     def _exact(self) -> Tensor:
-        return self._attend(self.attention.cached)
+        return self._attend(self._sampled)
+
+    @cached_property
+    def _sampled(self) -> Cached:
+        """The sampled queries, with every key and value."""
+        cached = self.attention.cached
+        return replace(cached, q=torch.cat(self._sampled_rows(cached.q)))
 
     @cached_property
     def _queries(self) -> list[slice]:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
+from itertools import pairwise
 from operator import add
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from kvcalib.runtime.forward import ForwardPass, Layer, Logits
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.maxima import finite_maxima, maxima
 
-from .cache import QuantisedCache, needs_reference
+from .cache import QuantisedCache, decode_stride, needs_reference
 from .probes import Change, Probe, Ranges
 from .scores import REFERENCE, UNQUANTISED, Scores
 from .sums import Sums
@@ -39,6 +40,12 @@ class Streams:
     on_reference: Sequence[QuantisedCache] = ()
     rounding_probed: Collection[QuantisedCache] = ()
     path_probed: Collection[QuantisedCache] = ()
+
+    @cached_property
+    def followed_by_decode(self) -> set[QuantisedCache]:
+        """The prefill streams from which the next stream takes the tokens it does not decode."""
+        probed = [cache for cache in self.caches if cache in self.path_probed]
+        return {a for a, b in pairwise(probed) if a == b.in_prefill}
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,7 @@ class _Probes:
     layer: Layer
     streams: Streams
     on_reference: bool = False
+    prefilled: dict[QuantisedCache, Tensor] = field(default_factory=dict)
     maxima: list[Tensor] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)
     ranges: dict[QuantisedCache, list[Ranges]] = field(default_factory=lambda: defaultdict(list))
@@ -150,7 +158,10 @@ class _Probes:
     def through(self, cache: QuantisedCache, attention: Attention) -> Tensor:
         if cache not in self.streams.path_probed or not cache.covers(attention.layer):
             return cache.run(attention)
-        attended = cache.attend(attention)
+        prefilled = self.prefilled.pop(cache.in_prefill, None)
+        attended = cache.attend(attention, prefilled)
+        if cache in self.streams.followed_by_decode and decode_stride(max(attention.lengths)) > 1:
+            self.prefilled[cache] = attended.clone()
         self.path[cache].append(self._probe(attention).path(cache, attended))
         return attention.output(attended)
 

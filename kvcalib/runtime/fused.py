@@ -22,6 +22,8 @@ from transformers.models.llama import modeling_llama as llama
 
 from . import elementwise
 
+_MLP_TOKENS = 16384  # of one row at a time: its activations are most of a long row's memory
+
 
 @contextmanager
 def fused_steps(layers: nn.Module) -> Iterator[None]:
@@ -58,6 +60,8 @@ def _rms_norm(module: Any, x: Tensor) -> Tensor:
 
 
 def _swiglu_mlp(module: Any, x: Tensor) -> Any:
+    if x.shape[-2] > _MLP_TOKENS:
+        return torch.cat([_swiglu_mlp(module, piece) for piece in x.split(_MLP_TOKENS, -2)], -2)
     return module.down_proj(elementwise.swiglu(module.gate_proj(x), module.up_proj(x)))
 
 

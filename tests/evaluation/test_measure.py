@@ -9,6 +9,7 @@ import kvcalib
 from kvcalib.errors import DataError, OptionError
 from kvcalib.evaluation import cache
 from kvcalib.evaluation.interval import confidence_interval
+from kvcalib.evaluation.streams import Streams
 from tests.support.families import stock_logits
 from tests.support.models import edit_tensors, save_model
 from tests.support.runs import calibrated, codes, rescaled, verified, write_rows
@@ -60,6 +61,23 @@ def test_long_rows_are_reported_by_position_and_decoded_in_part(sound, tmp_path,
     assert result.quality.kl_decode == pytest.approx(result.quality.kl, rel=0.3)
     assert result.ok and codes(result, "warning") == {"length-not-reached", "too-little-text"}
     assert not kvcalib.Result(result.findings, strict=True).ok
+
+
+def test_decode_takes_a_long_rows_other_tokens_from_prefill(sound, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(cache, "MOST_DECODE_STEPS", 100)
+    attend, queries = cache.kernels.paged_attention, []
+
+    def counted(q, *args, **options):
+        queries.append(len(q))
+        return attend(q, *args, **options)
+
+    monkeypatch.setattr(cache.kernels, "paged_attention", counted)
+    rows = {"data": write_rows(tmp_path / "rows.jsonl", [400, 400]), "max_length": 400}
+    shared = verified(sound, device=device, **rows).quality
+    assert queries == [800, 200, 800] * len(shared.layers)  # prefill, decode, and unscaled
+    monkeypatch.setattr(Streams, "followed_by_decode", ())
+    apart = verified(sound, device=device, **rows).quality
+    assert shared.kl == apart.kl and shared.kl_decode == pytest.approx(apart.kl_decode, rel=0.2)
 
 
 def test_the_built_in_text_is_never_repeated_to_fill_a_length(tmp_path):

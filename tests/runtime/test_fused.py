@@ -21,9 +21,12 @@ pytestmark = pytest.mark.gpu
         ("gemma2", {}, 0),
     ],
 )
-def test_same_logits_and_nothing_left_behind(tmp_path, model_type, overrides, replaced):
+def test_same_logits_and_nothing_left_behind(
+    tmp_path, model_type, overrides, replaced, monkeypatch
+):
     from kvcalib.runtime.fused import fused_steps
 
+    monkeypatch.setattr("kvcalib.runtime.fused._MLP_TOKENS", 50)  # so that a row goes in pieces
     folder = save_model(tmp_path, model_type, **overrides)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model, exact = (load(folder, dtype=dtype).cuda() for dtype in (torch.bfloat16, torch.float32))
