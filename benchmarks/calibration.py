@@ -4,7 +4,7 @@
 
 SCRATCH needs 75 GB; on /dev/shm, the weights are in memory as they would be in the page cache.
 The peer's jobs need llm-compressor 0.15.0, installed or under --peer-path. Each job's output is
-kept in SCRATCH/logs.
+kept in SCRATCH/logs. A first run with `--layers 4` is quick, and leaves the kernels compiled.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from .table import write_csv
 KVCALIB = (sys.executable, "-m", "kvcalib")
 PEER = (sys.executable, Path(__file__).with_name("peer_calibration.py"))
 AMAX_ONLY = ("--method", "amax", "--no-verify")
-# name: (shape, layers, rows, row length). The first of all finds Triton's cache empty.
+# name: (shape, layers, rows, row length)
 JOBS = {
     "amax-cold": ("8b", None, 512, 2048),
     "amax": ("8b", None, 512, 2048),
@@ -39,16 +39,20 @@ JOBS = {
 BESIDE_OLDER = ("verify-131072", "70b", "scout")
 
 
-def run_job(name: str, scratch: Path, path: str | None = None, tag: str = "") -> dict[str, Any]:
+def run_job(
+    name: str, scratch: Path, depth: int | None, path: str | None = None, tag: str = ""
+) -> dict[str, Any]:
     """`path` goes on the PYTHONPATH, and `tag` on the job's name."""
     shape, layers, rows, length = JOBS[name]
-    models, data = scratch / "models", scratch / "rows.jsonl"
-    model, calibrated = models / shape, models / "calibrated"
+    layers, models, data = depth or layers, scratch / "models", scratch / "rows.jsonl"
+    model, calibrated = models / f"{shape}-{layers or 'all'}", models / "calibrated"
     if not model.exists():
         shutil.rmtree(models, ignore_errors=True)  # there may be room for only one
         write_model(shape, model, layers)
     write_rows(data, rows, length)
-    env = os.environ | {"TRITON_CACHE_DIR": str(scratch / "triton")}
+    shutil.rmtree(scratch / "cold", ignore_errors=True)
+    kernels = scratch / ("cold" if name.endswith("cold") else "triton")
+    env = os.environ | {"TRITON_CACHE_DIR": str(kernels)}
     env |= {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"} if path else {}
     output = models / "peer" if name.startswith("peer") else calibrated
     command: tuple[object, ...]
@@ -66,11 +70,11 @@ def run_job(name: str, scratch: Path, path: str | None = None, tag: str = "") ->
     return {"job": f"{name}{tag}"} | figures | {"bytes_written": written}
 
 
-def beside_older(name: str, scratch: Path, older: str) -> list[dict[str, Any]]:
+def beside_older(name: str, scratch: Path, depth: int | None, older: str) -> list[dict[str, Any]]:
     """The job on both, and how far the maxima that set the scales have moved."""
     rows, maxima = [], []
     for path, tag in ((older, "-older"), (None, "")):
-        rows.append(run_job(name, scratch, path, tag))
+        rows.append(run_job(name, scratch, depth, path, tag))
         layers = json.loads((scratch / "models/calibrated/kvcalib.json").read_text())["layers"]
         maxima.append(np.array([[layer[f"{kind}_amax"] for kind in "qkv"] for layer in layers]))
     if not name.startswith("verify"):
@@ -83,6 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--layers", type=int, help="cut every model to so many")
     parser.add_argument("--peer-path", help="a folder to put on the peer's PYTHONPATH")
     parser.add_argument("--older", help="a folder with an older kvcalib, for the large jobs")
     parser.add_argument("--csv", type=Path, help="also write the rows here")
@@ -91,10 +96,10 @@ def main() -> None:
     rows = []
     for name in options.jobs:
         if options.older and name in BESIDE_OLDER:
-            new = beside_older(name, options.scratch, options.older)
+            new = beside_older(name, options.scratch, options.layers, options.older)
         else:
             path = options.peer_path if name.startswith("peer") else None
-            new = [run_job(name, options.scratch, path)]
+            new = [run_job(name, options.scratch, options.layers, path)]
         print(*new, sep="\n", flush=True)
         rows += new
         if options.csv:

@@ -76,7 +76,10 @@ def cases_in(scratch: Path, model: str, setup: str, older: str | None) -> dict[s
         "in-decode-only": Case(sound, faulty["in-decode"], "engine-kl"),
         "deepseek": Case(mla, new, "scales-ignored", f"{EAGER} --kv-cache-dtype fp8", ids),
         "bloom": Case(alibi, new, line=_TRITON, flags=ids),
-        "int8": Case(sound, new, line=f"{EAGER} --kv-cache-dtype int8_per_token_head"),
+        "turboquant": Case(sound, new, line=f"{EAGER} --kv-cache-dtype turboquant_k8v4"),
+        "turboquant-3bit": Case(
+            sound, new, "engine-kl", f"{EAGER} --kv-cache-dtype turboquant_3bit_nc"
+        ),
         "no-start": Case(sound, new, "engine-failure", "--attention-backend FLEX_ATTENTION"),
         "killed": Case(sound, new),
     }
