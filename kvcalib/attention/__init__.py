@@ -10,6 +10,7 @@ cache tensor's own dtype alone decides how its bytes are read.
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Literal
 
 import torch
@@ -84,15 +85,16 @@ def paged_attention(
     )  # fmt: skip
     if kernel_for(cache.device) == "reference":
         return reference.attend(call)
+    attend: Callable[[Call], Tensor] = _kernels().attend
     if cache.get_device() == torch.cuda.current_device():
-        return _fused()(call)
+        return attend(call)
     with torch.cuda.device(cache.device):
-        return _fused()(call)
+        return attend(call)
 
 
 @functools.cache
-def _fused() -> Callable[[Call], Tensor]:
+def _kernels() -> ModuleType:
     """Triton comes only with CUDA builds of torch, and even a repeated import takes time."""
-    from .kernels import attend
+    from . import kernels
 
-    return attend
+    return kernels
