@@ -13,7 +13,7 @@ _RUN_OTHER_CODE = {"--trust-remote-code", "--task"}
 
 
 def speed_up(arguments: list[str]) -> None:
-    atexit.register(gc.freeze)  # spares the interpreter a last second of scanning torch's objects
+    atexit.register(_skip_last_collection)
     if "--static" in arguments:
         gc.disable()  # the job is short, and holds no tensors
     # Otherwise pydantic reads the metadata of every installed package, to look for plugins.
@@ -21,3 +21,10 @@ def speed_up(arguments: list[str]) -> None:
     if _RUN_OTHER_CODE.isdisjoint(argument.partition("=")[0] for argument in arguments):
         for name in _UNUSED_BY_TEXT_MODELS:
             sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
+def _skip_last_collection() -> None:
+    """Scanning torch's objects takes a second. Triton would then list its own as leaks."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -36,6 +36,18 @@ def test_a_closed_or_full_stdout_is_status_2_and_one_message(sound, redirect, fl
     assert done.stderr.count(b"\n") == 2
 
 
+def test_what_libraries_say_as_the_interpreter_ends_is_not_shown():
+    """Triton 3.9 lists every object that the last collection did not free."""
+    script = """
+import atexit, os
+from kvcalib.cli.main import main
+atexit.register(os.write, 2, b"leaked")
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, "no-such-command"], capture_output=True)
+    assert b"no-such-command" in done.stderr and b"leaked" not in done.stderr
+
+
 def test_a_reader_that_has_left_is_no_failed_check_and_loses_no_checkpoint(sound, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
