@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import driver
 
 from kvcalib.attention.call import Call
 
@@ -20,6 +21,7 @@ NO_SCORE = tl.constexpr(-1.0e30)
 # For every launch. Triton 3.9 warns without it, and later releases no longer fuse a * b + c.
 FUSE = {"enable_fp_fusion": True}
 _NO_LIMIT = 1 << 30
+_NO_HOOKS = (None, None, None)  # a profiler's metadata, and its calls before and after a launch
 
 
 def padded(head_dim: int) -> int:
@@ -47,11 +49,16 @@ class Prepared:
     def compile(self, *leading: object) -> None:
         named = self._settled | self._options | FUSE
         self._compiled = self._kernel.warmup(*leading, **named, grid=(1,))
+        self._device = driver.active.get_current_device()
 
     def __call__(self, columns: int, rows: int, *leading: object) -> None:
         if self._compiled is None:
             self.compile(*leading)
-        self._compiled[columns, rows, 1](*leading, *self._settled.values())
+        kernel, stream = self._compiled, driver.active.get_current_stream(self._device)
+        kernel.run(  # whose first look-up loads `function`
+            columns, rows, 1, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS,
+            *leading, *self._settled.values(),
+        )  # fmt: skip
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -110,30 +110,13 @@ def _tiles_seen(block: Block, reach: Value, shape: Shape) -> tuple[Value, Value]
 
 
 @gluon.jit
-def _prefetch_query(query: Value, block: Block, shape: Shape) -> None:
-    """Into the L2 cache, where the warpgroups will find it when they reach this block."""
-    q_ptr, token_stride, head_stride = query
-    line: gl.constexpr = 1024 // q_ptr.dtype.element_ty.primitive_bitwidth
-    for row in range(
-        0, gl.minimum(shape.BLOCK_M, block.queries * shape.GROUP - block.first_row), 32
-    ):
-        rows = row + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
-        token, head, real = _place_rows(block, rows, shape)
-        rows_ptr = q_ptr + gl.where(real, token * token_stride + head * head_stride, 0)
-        for d in gl.static_range(0, shape.K_DIM, line):
-            gl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1];", "=r,l", [rows_ptr + d], gl.int32, False, 1
-            )
-
-
-@gluon.jit
 def _deal_blocks(ring: Ring, batch: Value, source: Value, reach: Value, shape: Shape) -> None:
     """The loading warp: draw the ticket of a block, send that block with its tiles, and so on.
 
     Tickets number the `blocks` that the longest sequence has, over all KV heads, for each sequence.
     """
     tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once = batch
-    query, k_tiles, v_tiles, tiles = source
+    k_tiles, v_tiles, tiles = source
     step, ticket = 0, gl.atomic_add(tickets_ptr, 1, sem="relaxed")
     while ticket < blocks * sequences:
         sequence = ticket // blocks
@@ -146,7 +129,6 @@ def _deal_blocks(ring: Ring, batch: Value, source: Value, reach: Value, shape: S
         if number >= 0:
             start, end = _tiles_seen(block, reach, shape)
             origin = (sequence * shape.KV_HEADS + kv_head) * tiles
-            _prefetch_query(query, block, shape)
             post_note(ring, step, block)
             for tile in range(start, end):
                 load_tiles(ring, step, k_tiles, v_tiles, origin + tile)
@@ -273,7 +255,7 @@ def _prefill(
         (q_ptr, q_token_stride, q_head_stride), out_ptr, (q_scale_ptr, k_scale_ptr, v_scale_ptr),
         (q_scale_stride, k_scale_stride, v_scale_stride), softmax_scale, queries, ones,
     )  # fmt: skip
-    source = (job[0], k_tiles, v_tiles, tiles)
+    source = (k_tiles, v_tiles, tiles)
     if warpgroups == 3:
         gl.warp_specialize(
             [
