@@ -64,7 +64,7 @@ class Specialised:
     def __init__(self, settings: dict[str, Any], multiprocessors: int) -> None:
         # The sums of a wider V leave registers for only two warpgroups.
         warpgroups, registers = (3, 128) if settings["BLOCK_V"] <= CHANNELS.value else (2, 168)
-        settings = settings | {"BLOCK_M": warpgroups * ROWS.value}
+        settings = settings | {"BLOCK_M": warpgroups * ROWS.value, "head_dim": settings["K_DIM"]}
         self._settings, self._multiprocessors = settings, multiprocessors
         self._tiles = [KEYS.value, settings["BLOCK_K"]], [settings["BLOCK_V"], KEYS.value]
         self._layouts = [_in_shared_memory(tile) for tile in self._tiles]
@@ -158,12 +158,15 @@ def _place_rows(block: Block, rows: Value, shape: Shape) -> tuple[Value, Value, 
 
 @gluon.jit
 def _load_query(query: Value, block: Block, row: Value, q: Value, shape: Shape) -> Value:
-    q_ptr, token_stride, head_stride = query
+    q_ptr, token_stride, head_stride, head_dim = query
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, COALESCED))[:, None]
     d = gl.arange(0, q.shape[1], gl.SliceLayout(0, COALESCED))[None, :]
     token, head, real = _place_rows(block, rows, shape)
     q_ptr += token * token_stride + head * head_stride + d
-    return gl.load(q_ptr, real & (d < shape.K_DIM), 0.0)
+    if shape.K_DIM < q.shape[1]:
+        # Not K_DIM: ptxas 12.8 rounds padding that it knows to be zero into stray bytes, some NaN.
+        real &= d < head_dim
+    return gl.load(q_ptr, real, 0.0)
 
 
 @gluon.jit
@@ -238,7 +241,7 @@ def _prefill(
     cu_seqlens_ptr: Value, seq_lens_ptr: Value, tiles: Value, heads_at_once: Value,
     tickets_ptr: Value, blocks: Value, sequences: Value, shape: Shape,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
-    q_token_stride: Value, q_head_stride: Value,
+    q_token_stride: Value, q_head_stride: Value, head_dim: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
 ) -> None:  # fmt: skip
     width: gl.constexpr = k_tiles.block_shape[1]
@@ -252,7 +255,8 @@ def _prefill(
     batch = (tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once)
     reach = (window, chunk)
     job = (
-        (q_ptr, q_token_stride, q_head_stride), out_ptr, (q_scale_ptr, k_scale_ptr, v_scale_ptr),
+        (q_ptr, q_token_stride, q_head_stride, head_dim), out_ptr,
+        (q_scale_ptr, k_scale_ptr, v_scale_ptr),
         (q_scale_stride, k_scale_stride, v_scale_stride), softmax_scale, queries, ones,
     )  # fmt: skip
     source = (k_tiles, v_tiles, tiles)
