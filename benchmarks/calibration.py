@@ -4,7 +4,8 @@
 
 SCRATCH needs 75 GB; on /dev/shm, the weights are in memory as they would be in the page cache.
 The peer's jobs need llm-compressor 0.15.0, installed or under --peer-path. Each job's output is
-kept in SCRATCH/logs. A first run with `--layers 4` is quick, and leaves the kernels compiled.
+kept in SCRATCH/logs. A first run with `--layers 4` is quick, and leaves the kernels and Python's
+modules compiled.
 """
 
 import argparse
@@ -53,6 +54,8 @@ def run_job(
     shutil.rmtree(scratch / "cold", ignore_errors=True)
     kernels = scratch / ("cold" if name.endswith("cold") else "triton")
     env = os.environ | {"TRITON_CACHE_DIR": str(kernels)}
+    # pip compiles what it installs. On a host without that bytecode, imports take thrice as long.
+    env |= {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
     env |= {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"} if path else {}
     output = models / "peer" if name.startswith("peer") else calibrated
     command: tuple[object, ...]
@@ -79,7 +82,7 @@ def beside_older(name: str, scratch: Path, depth: int | None, older: str) -> lis
         maxima.append(np.array([[layer[f"{kind}_amax"] for kind in "qkv"] for layer in layers]))
     if not name.startswith("verify"):
         moved = np.abs(maxima[1] / maxima[0] - 1)
-        rows[1] |= {"mean_move": round(moved.mean(), 4), "largest_move": round(moved.max(), 4)}
+        rows[1] |= {"mean_move": f"{moved.mean():.4f}", "largest_move": f"{moved.max():.4f}"}
     return rows
 
 
