@@ -163,7 +163,7 @@ def _load_query(query: Value, block: Block, row: Value, q: Value, shape: Shape) 
     d = gl.arange(0, q.shape[1], gl.SliceLayout(0, COALESCED))[None, :]
     token, head, real = _place_rows(block, rows, shape)
     q_ptr += token * token_stride + head * head_stride + d
-    if shape.K_DIM < q.shape[1]:
+    if q.shape[1] > shape.K_DIM:
         # Not K_DIM: ptxas 12.8 rounds padding that it knows to be zero into stray bytes, some NaN.
         real &= d < head_dim
     return gl.load(q_ptr, real, 0.0)
