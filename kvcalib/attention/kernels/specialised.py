@@ -1,8 +1,8 @@
-"""Prefill on Hopper, in Gluon: one warp loads tiles, and three warpgroups share them.
+"""Prefill on Hopper, in Gluon: one warp loads tiles, and two or three warpgroups share them.
 
-That is a third of the plain kernel's traffic from the L2 cache. The warpgroups drift apart, so that
-one's softmax overlaps another's products. A program stays on its multiprocessor and takes one block
-of rows after another, so that a block's first tiles arrive while the last block is still at work.
+That spares the L2 cache. The warpgroups drift apart, so that one's softmax overlaps another's
+products. A program stays on its multiprocessor and takes one block of rows after another, so that a
+block's first tiles arrive while the last block is still at work.
 """
 
 from typing import Any, NamedTuple
