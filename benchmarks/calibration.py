@@ -54,7 +54,7 @@ def run_job(
     shutil.rmtree(scratch / "cold", ignore_errors=True)
     kernels = scratch / ("cold" if name.endswith("cold") else "triton")
     env = os.environ | {"TRITON_CACHE_DIR": str(kernels)}
-    # pip compiles what it installs. On a host without that bytecode, imports take thrice as long.
+    # pip compiles what it installs. On a host without that bytecode, every import compiles anew.
     env |= {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
     env |= {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"} if path else {}
     output = models / "peer" if name.startswith("peer") else calibrated
