@@ -10,7 +10,7 @@ from kvcalib.engines.vllm.speed import benchmark_speed
 from kvcalib.errors import UnsupportedError
 from kvcalib.evaluation.advice import advise
 from kvcalib.evaluation.candidates import Trying, judged, with_scale_one
-from kvcalib.evaluation.check import measured_subject, skipping_may_help
+from kvcalib.evaluation.check import measured_subject, skipping_may_help, slower_kernels
 from kvcalib.evaluation.comparison import Tried, conclude
 from kvcalib.evaluation.gates import judge_quality
 from kvcalib.evaluation.gates.evidence import judge_content, judge_model, judge_text
@@ -61,7 +61,7 @@ def compare_model(
     result = replace(result, subject=measured_subject(result.subject, trial))
     result = result.adding([*judge_text(text, options.max_length), *judge_content(text)])
     result = conclude(result, checkpoint, tried)
-    return result.adding(judge_model(result.qualities["vllm"]))
+    return result.adding([*judge_model(result.qualities["vllm"]), *slower_kernels()])
 
 
 def _obstacle(trying: Trying) -> Finding | None:

@@ -1,6 +1,6 @@
 """The measured check: held-out text through the fp8 cache, with the scales the engine will use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvcalib.attention.limits import specialised_faults
@@ -24,8 +24,7 @@ def check_quality(trial: Trial, static: Result) -> Result:
         return static
     qualities = measure(trial, predictions)
     result = replace(static, qualities=qualities, subject=measured_subject(static.subject, trial))
-    result = result.adding(judge_model(next(iter(qualities.values()))))
-    result = result.adding([_slower_kernel(fault) for fault in specialised_faults])
+    result = result.adding([*judge_model(next(iter(qualities.values()))), *slower_kernels()])
     for name, prediction in predictions.items():
         quality = qualities[name]
         findings = judge_quality(quality, prediction, trial.job.checkpoint)
@@ -59,9 +58,10 @@ def skipping_may_help(
     return skippable and bool(errors) and errors <= CACHE_KL_CODES
 
 
-def _slower_kernel(fault: str) -> Finding:
-    message = f"{fault} cannot build the faster prefill kernel, so the plain one ran."
-    return Code.SLOWER_KERNEL.finding(message, "The verdict holds. For speed, upgrade kvcalib.")
+def slower_kernels() -> Iterator[Finding]:
+    for fault in specialised_faults:
+        message = f"{fault} cannot build the faster prefill kernel, so the plain one ran."
+        yield Code.SLOWER_KERNEL.finding(message, "The verdict holds. For speed, upgrade kvcalib.")
 
 
 def _advice_finding(advice: Advice | None, engine: str) -> Finding:

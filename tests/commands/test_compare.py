@@ -11,7 +11,7 @@ from kvcalib.errors import OptionError
 from kvcalib.report.document import render_page
 from kvcalib.runtime.loader import WeightLoader
 from tests.evaluation.test_run import Stage
-from tests.support.runs import SHORT, codes, finding, rescaled, verified
+from tests.support.runs import SHORT, all_codes, codes, finding, rescaled, verified
 
 FEW = ["bfloat16", "fp8", "int4_per_token_head"]
 
@@ -54,6 +54,14 @@ def test_each_row_is_what_verify_measures_of_its_command(sound):
     assert int8.bytes_per_token == alone.capacity.bytes_per_token
     assert "does not take heads of size 32" in left_out(result)["nvfp4"].message
     assert "not this model&#39;s" in render_page(result, "model")
+
+
+def test_a_slower_kernel_is_reported_as_verify_reports_it(sound, monkeypatch):
+    assert "slower-kernel" not in all_codes(compared(sound, cache=FEW))
+    monkeypatch.setattr("kvcalib.evaluation.check.specialised_faults", ["Triton 9 (TypeError)"])
+    result = compared(sound, cache=FEW)
+    assert result.ok and "Triton 9" in finding(result, "slower-kernel").message
+    assert finding(result, "slower-kernel") == finding(verified(sound), "slower-kernel")
 
 
 def test_when_fp8_loses_too_much_layers_are_skipped_and_a_fit_is_named(sound):
