@@ -1,12 +1,13 @@
 """How much a mean over tokens could owe to the choice of rows."""
 
 import math
+from functools import cache
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-# Student's t at 97.5%, by degrees of freedom. Beyond the table, a series in their reciprocal.
-_T = (12.706, 4.303, 3.182, 2.776)
+RISK = 0.05  # that an interval misses the truth
 
 
 def confidence_interval(sums: NDArray[Any], tokens: NDArray[Any]) -> tuple[float, float] | None:
@@ -19,5 +20,16 @@ def confidence_interval(sums: NDArray[Any], tokens: NDArray[Any]) -> tuple[float
         return None
     mean, freedom = sums.sum() / tokens.sum(), rows - 1
     spread = math.sqrt(((sums - mean * tokens) ** 2).sum() * rows / freedom) / tokens.sum()
-    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.372 / freedom + 3.4 / freedom**2
+    t = student_t(RISK, freedom)
     return float(mean - t * spread), float(mean + t * spread)
+
+
+@cache
+def student_t(risk: float, freedom: int) -> float:
+    """The size that Student's t exceeds with this probability.
+
+    Written as sqrt(freedom) * tan(angle), the angle has a density of cos(angle) ** (freedom - 1).
+    """
+    edges = np.linspace(np.pi / 2, 0, 100_001)
+    tail = np.append(0, np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
+    return math.sqrt(freedom) * math.tan(np.interp(risk, tail / tail[-1], edges))

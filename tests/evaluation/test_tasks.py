@@ -11,8 +11,9 @@ from scipy import stats
 
 import kvcalib
 from kvcalib.errors import OptionError
+from kvcalib.evaluation.interval import student_t
 from kvcalib.evaluation.tasks import forward
-from kvcalib.evaluation.tasks.paired import Marks, compared, student_t
+from kvcalib.evaluation.tasks.paired import Marks, compared
 from kvcalib.evaluation.tasks.questions import Replies
 from kvcalib.evaluation.tasks.retrieval import DEPTHS, Retrieval
 from kvcalib.evaluation.tasks.verdict import judge_tasks

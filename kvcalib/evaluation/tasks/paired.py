@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from numbers import Real
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from kvcalib.evaluation.interval import RISK, student_t
 from kvcalib.results.task import Outcome, TaskResult, TaskScore
 
-_RISK = 0.05  # that an interval misses the truth
 _MOST_FOLDS = 64
 
 Interval = tuple[float, float]
@@ -89,7 +88,7 @@ class _Change:
             questions=len(marks.items),
             score=self.score,
             reference_score=self.reference,
-            interval=self._interval(_RISK),
+            interval=self._interval(RISK),
             higher_is_better=marks.higher_is_better,
             margin=self.margin,
             outcome=self._outcome(among),
@@ -102,12 +101,12 @@ class _Change:
         if not math.isfinite(self.reference):
             return "unable"
         drop = (self.reference - self.score) * (1 if self.marks.higher_is_better else -1)
-        beyond_noise = self._drops(_RISK / (among or 1))[0] > 0
+        beyond_noise = self._drops(RISK / (among or 1))[0] > 0
         if not math.isfinite(drop) or (drop > self.margin and beyond_noise):
             return "dropped"
         if self.marks.floor is not None and self.reference <= self.marks.floor:
             return "unable"
-        least, most = self._drops(_RISK)
+        least, most = self._drops(RISK)
         if among:  # a part is seldom large enough to rule a drop out
             return "unclear" if least > self.margin else "noisy" if drop > self.margin else "held"
         return "unclear" if most - max(drop, 0) > self.margin or drop > self.margin else "held"
@@ -142,14 +141,3 @@ def _difference(marks: Marks, score: float, reference: float) -> float:
     if _is_ratio(marks):
         return math.log(score) - math.log(reference) if min(score, reference) > 0 else math.nan
     return score - reference
-
-
-@cache
-def student_t(risk: float, freedom: int) -> float:
-    """The size that Student's t exceeds with this probability.
-
-    Written as sqrt(freedom) * tan(angle), the angle has a density of cos(angle) ** (freedom - 1).
-    """
-    edges = np.linspace(np.pi / 2, 0, 100_001)
-    tail = np.append(0, np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
-    return math.sqrt(freedom) * math.tan(np.interp(risk, tail / tail[-1], edges))
