@@ -1,6 +1,5 @@
 """A model that is ready to run, with its tokenizer, this process's rank and where progress goes."""
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -71,8 +70,8 @@ class Job:
         self, doing: str, rows: Rows, token_passes: float, more_seconds: float = 0
     ) -> None:
         """Say what is used, and roughly how long the weights' arithmetic and the rest will take."""
-        compute, tensors = self.compute, self.checkpoint.weights.values()
-        work = token_passes * sum(math.prod(tensor.shape) for tensor in tensors) / self.ranks.size
+        compute = self.compute
+        work = token_passes * self.runner.weights_per_token / self.ranks.size
         seconds = more_seconds + work / (_EFFICIENCY * multiply_rate(compute))
         time = "under a minute" if seconds < 60 else f"about {seconds / 60:.0f} min"
         self.progress(Note(f"{doing} on {rows}, in {compute.name} on {compute.device}: {time}."))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 import torch
 from torch.nn.attention import sdpa_kernel
@@ -13,6 +14,7 @@ from kvcalib.errors import DeviceError, KvcalibError, UnsupportedError
 
 from .attention import USUAL_BACKENDS
 from .compute import Compute, is_out_of_memory
+from .cost import TokenCost, count_weights
 from .experts import routed_experts
 from .loader import WeightLoader
 from .mask import STATIC_ONLY
@@ -36,17 +38,22 @@ class Runner:
         """The most weights in memory at once: two layers, the embeddings and the output head."""
         ends = (self.model.get_input_embeddings(), output_head(self.model))
         outer = sum(weight.numel() for weight in {module.weight for module in ends})
-        return (2 * self._largest_layer + outer) * self.compute.dtype.itemsize
-
-    @property
-    def _largest_layer(self) -> int:
-        return max(sum(p.numel() for p in layer.parameters()) for layer in self.layers)
+        return (2 * max(map(count_weights, self.layers)) + outer) * self.compute.dtype.itemsize
 
     @property
     def bytes_per_token(self) -> int:
-        """A generous guess at a token's activations: twice the widths that a layer projects to."""
-        widths = self._largest_layer // self.checkpoint.decoder.hidden_size
-        return 2 * widths * self.compute.dtype.itemsize
+        """Of activations, in the layer that has the most."""
+        most = max(cost.activations(self.checkpoint.decoder.hidden_size) for cost in self._costs)
+        return most * self.compute.dtype.itemsize
+
+    @property
+    def weights_per_token(self) -> int:
+        return sum(cost.weights for cost in self._costs) + count_weights(output_head(self.model))
+
+    @cached_property
+    def _costs(self) -> list[TokenCost]:
+        config = self.model.config.get_text_config()
+        return [TokenCost.of(layer, config) for layer in self.layers]
 
     @contextmanager
     def running(self) -> Iterator[None]:
