@@ -13,6 +13,7 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ import numpy as np
 from .process import bytes_written, measure_process
 from .random_model import write_model, write_rows
 from .table import write_csv
+
+Row = dict[str, Any]
 
 KVCALIB = (sys.executable, "-m", "kvcalib")
 PEER = (sys.executable, Path(__file__).with_name("peer_calibration.py"))
@@ -35,14 +38,16 @@ JOBS = {
     "peer-tuned": ("8b", None, 512, 2048),
     "peer-default": ("8b", None, 512, 2048),
     "70b": ("70b-fp8", None, 128, 2048),
+    "70b-noise": ("70b-fp8", None, 4, 2048),
     "scout": ("scout-modelopt", 12, 128, 2048),
+    "scout-noise": ("scout-modelopt", 12, 4, 2048),
 }
-BESIDE_OLDER = ("verify-131072", "70b", "scout")
+BESIDE_OLDER = ("verify", "70b", "scout")
 
 
 def run_job(
     name: str, scratch: Path, depth: int | None, path: str | None = None, tag: str = ""
-) -> dict[str, Any]:
+) -> Row:
     """`path` goes on the PYTHONPATH, and `tag` on the job's name."""
     shape, layers, rows, length = JOBS[name]
     layers, models, data = depth or layers, scratch / "models", scratch / "rows.jsonl"
@@ -65,25 +70,42 @@ def run_job(
         command = (*KVCALIB, "verify", calibrated, "--data", data, "--max-length", length, "--json")
     else:
         shutil.rmtree(output, ignore_errors=True)
-        flags = AMAX_ONLY if name.startswith("amax") else ("--fit",) * (name == "fit")
+        flags = [*AMAX_ONLY] if name.startswith("amax") or name.endswith("noise") else []
+        flags += ["--fit"] * (name == "fit") + ["--dtype=float32"] * tag.endswith("float32")
         command = (*KVCALIB, "calibrate", model, "-o", output, "--data", data, "--json", *flags)
-    figures = measure_process(command, scratch / "logs" / f"{name}{tag}", env)
+    log = scratch / "logs" / f"{name}{tag}"
+    figures = measure_process(command, log, env)
+    if figures["status"]:
+        sys.exit(f"{log.name} ended with status {figures['status']}: see {log}.out and .err.")
     written = 0 if name.startswith("verify") else bytes_written(model, output)
     shutil.rmtree(models / "peer", ignore_errors=True)
     return {"job": f"{name}{tag}"} | figures | {"bytes_written": written}
 
 
-def beside_older(name: str, scratch: Path, depth: int | None, older: str) -> list[dict[str, Any]]:
-    """The job on both, and how far the maxima that set the scales have moved."""
-    rows, maxima = [], []
-    for path, tag in ((older, "-older"), (None, "")):
-        rows.append(run_job(name, scratch, depth, path, tag))
+def beside_older(name: str, scratch: Path, depth: int | None, older: str) -> Iterator[Row]:
+    """The job on both, and how far the maxima that set the scales are from the older one's.
+
+    A noise job also runs the older one in float32, to show how far the dtype alone moves them.
+    """
+    runs = [(older, "-older"), *[(older, "-older-float32")] * name.endswith("noise"), (None, "")]
+    maxima = []
+    for path, tag in runs:
+        row = run_job(name, scratch, depth, path, tag)
         layers = json.loads((scratch / "models/calibrated/kvcalib.json").read_text())["layers"]
         maxima.append(np.array([[layer[f"{kind}_amax"] for kind in "qkv"] for layer in layers]))
-    if not name.startswith("verify"):
-        moved = np.abs(maxima[1] / maxima[0] - 1)
-        rows[1] |= {"mean_move": f"{moved.mean():.4f}", "largest_move": f"{moved.max():.4f}"}
-    return rows
+        if len(maxima) > 1 and not name.startswith("verify"):
+            moved = np.abs(maxima[-1] / maxima[0] - 1)
+            row |= {"mean_move": f"{moved.mean():.4f}", "largest_move": f"{moved.max():.4f}"}
+        yield row
+
+
+def run_jobs(options: argparse.Namespace) -> Iterator[Row]:
+    for name in options.jobs:
+        if options.older and name.startswith(BESIDE_OLDER):
+            yield from beside_older(name, options.scratch, options.layers, options.older)
+        else:
+            path = options.peer_path if name.startswith("peer") else None
+            yield run_job(name, options.scratch, options.layers, path)
 
 
 def main() -> None:
@@ -97,14 +119,9 @@ def main() -> None:
     options = parser.parse_args()
     (options.scratch / "logs").mkdir(parents=True, exist_ok=True)
     rows = []
-    for name in options.jobs:
-        if options.older and name in BESIDE_OLDER:
-            new = beside_older(name, options.scratch, options.layers, options.older)
-        else:
-            path = options.peer_path if name.startswith("peer") else None
-            new = [run_job(name, options.scratch, options.layers, path)]
-        print(*new, sep="\n", flush=True)
-        rows += new
+    for row in run_jobs(options):
+        print(row, flush=True)
+        rows.append(row)
         if options.csv:
             write_csv(options.csv, rows)
 
