@@ -28,28 +28,28 @@ Row = dict[str, Any]
 KVCALIB = (sys.executable, "-m", "kvcalib")
 PEER = (sys.executable, Path(__file__).with_name("peer_calibration.py"))
 AMAX_ONLY = ("--method", "amax", "--no-verify")
-# name: (shape, layers, rows, row length)
+# name: (shape, layers, rows, row length, calibrate's flags)
 JOBS = {
-    "amax-cold": ("8b", None, 512, 2048),
-    "amax": ("8b", None, 512, 2048),
-    "verify-131072": ("8b", None, 1, 131072),
-    "default": ("8b", None, 512, 2048),
-    "fit": ("8b", None, 512, 2048),
-    "peer-tuned": ("8b", None, 512, 2048),
-    "peer-default": ("8b", None, 512, 2048),
-    "70b": ("70b-fp8", None, 128, 2048),
-    "70b-noise": ("70b-fp8", None, 4, 2048),
-    "scout": ("scout-modelopt", 12, 128, 2048),
-    "scout-noise": ("scout-modelopt", 12, 4, 2048),
+    "amax-cold": ("8b", None, 512, 2048, AMAX_ONLY),
+    "amax": ("8b", None, 512, 2048, AMAX_ONLY),
+    "verify-131072": ("8b", None, 1, 131072, ()),
+    "default": ("8b", None, 512, 2048, ()),
+    "fit": ("8b", None, 512, 2048, ("--fit",)),
+    "peer-tuned": ("8b", None, 512, 2048, ()),
+    "peer-default": ("8b", None, 512, 2048, ()),
+    "70b": ("70b-fp8", None, 128, 2048, ()),
+    "70b-noise": ("70b-fp8", None, 4, 2048, AMAX_ONLY),
+    "scout": ("scout-modelopt", 12, 128, 2048, ()),
+    "scout-noise": ("scout-modelopt", 12, 4, 2048, AMAX_ONLY),
 }
 BESIDE_OLDER = ("verify", "70b", "scout")
 
 
 def run_job(
-    name: str, scratch: Path, depth: int | None, path: str | None = None, tag: str = ""
+    name: str, scratch: Path, depth: int | None, path: str | None = None, tag: str = "", *more: str
 ) -> Row:
-    """`path` goes on the PYTHONPATH, and `tag` on the job's name."""
-    shape, layers, rows, length = JOBS[name]
+    """`path` goes on the PYTHONPATH, `tag` on the job's name, and `more` after its flags."""
+    shape, layers, rows, length, flags = JOBS[name]
     layers, models, data = depth or layers, scratch / "models", scratch / "rows.jsonl"
     model, calibrated = models / f"{shape}-{layers or 'all'}", models / "calibrated"
     if not model.exists():
@@ -70,8 +70,7 @@ def run_job(
         command = (*KVCALIB, "verify", calibrated, "--data", data, "--max-length", length, "--json")
     else:
         shutil.rmtree(output, ignore_errors=True)
-        flags = [*AMAX_ONLY] if name.startswith("amax") or name.endswith("noise") else []
-        flags += ["--fit"] * (name == "fit") + ["--dtype=float32"] * tag.endswith("float32")
+        flags = (*flags, *more)
         command = (*KVCALIB, "calibrate", model, "-o", output, "--data", data, "--json", *flags)
     log = scratch / "logs" / f"{name}{tag}"
     figures = measure_process(command, log, env)
@@ -87,10 +86,10 @@ def beside_older(name: str, scratch: Path, depth: int | None, older: str) -> Ite
 
     A noise job also runs the older one in float32, to show how far the dtype alone moves them.
     """
-    runs = [(older, "-older"), *[(older, "-older-float32")] * name.endswith("noise"), (None, "")]
+    in_float32 = [(older, "-older-float32", "--dtype=float32")] if name.endswith("noise") else []
     maxima = []
-    for path, tag in runs:
-        row = run_job(name, scratch, depth, path, tag)
+    for run in [(older, "-older"), *in_float32, (None, "")]:
+        row = run_job(name, scratch, depth, *run)
         layers = json.loads((scratch / "models/calibrated/kvcalib.json").read_text())["layers"]
         maxima.append(np.array([[layer[f"{kind}_amax"] for kind in "qkv"] for layer in layers]))
         if len(maxima) > 1 and not name.startswith("verify"):
