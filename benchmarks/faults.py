@@ -23,7 +23,7 @@ from itertools import cycle, islice, product
 from multiprocessing import get_context
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -32,7 +32,7 @@ from safetensors.torch import load_file, save_file
 
 import kvcalib
 from kvcalib.commands import verify_model
-from kvcalib.evaluation import check, streams
+from kvcalib.evaluation import check, parts, streams
 from kvcalib.evaluation.live.gaps import share_of_limit
 from kvcalib.options import DEFAULT_LENGTH, MAX_KL
 from kvcalib.runtime.attention import Attention
@@ -81,22 +81,29 @@ class Subject:
         return min(DEFAULT_LENGTH, _context(self))
 
 
+class Checked(NamedTuple):
+    """`largest_excess` is over any run of positions. The check fails above `parts.MOST_EXCESS`."""
+
+    result: kvcalib.Result
+    largest_excess: int | None = None
+
+
 def plant(subject: Subject, kind: str, strength: float, seed: int) -> list[Row]:
     """One row for each place where this fault is planted."""
     model, rows = _model(subject), _outside_rows(subject)
     with mock.patch.object(check, "advise", return_value=None):  # slow, and no part of the verdict
         if kind in SCALE_FAULTS:
             checkpoint, name = _with_bad_scale(subject, kind, strength, seed)
-            fault, results = SOUND, {"checkpoint": kvcalib.verify(checkpoint, **subject.flags)}
+            fault, checks = SOUND, {"checkpoint": _measure(checkpoint, subject.flags)}
         else:
             checkpoint = subject.per_tensor
             fault = MAKERS[kind](model.shape(subject.length), strength, seed)
-            name, results = fault.name, {"server": _live_alone(subject, fault)}
+            name, checks = fault.name, {"server": Checked(_live_alone(subject, fault))}
             if not fault.keeps_first:  # which no mask of ours can express
                 with _planted(fault):
-                    results["cache"] = kvcalib.verify(checkpoint, **subject.flags)
+                    checks["cache"] = _measure(checkpoint, subject.flags)
     kl = true_kl(model, scales_of(checkpoint), fault, rows, rows_at_once=2)
-    return [_row(subject, place, kind, name, kl, result) for place, result in results.items()]
+    return [_row(subject, place, kind, name, kl, checked) for place, checked in checks.items()]
 
 
 def run_sound(subject: Subject, seed: int) -> list[Row]:
@@ -118,10 +125,11 @@ def run_sound(subject: Subject, seed: int) -> list[Row]:
     kvcalib.calibrate(subject.per_tensor, checkpoint, **options, **sources[0])
     place, flags = "server" if seed % 3 == 0 else "checkpoint", subject.flags | sources[1]
     if place == "server":
-        result = live_check(checkpoint, _model(subject), **flags)
+        checked = Checked(live_check(checkpoint, _model(subject), **flags))
     else:
-        result = kvcalib.verify(checkpoint, **flags)
-    return [_row(subject, place, "sound", result.subject.data, result.quality.kl, result)]
+        checked = _measure(checkpoint, flags)
+    result = checked.result
+    return [_row(subject, place, "sound", result.subject.data, result.quality.kl, checked)]
 
 
 def summary(rows: list[Row], max_kl: float = MAX_KL) -> dict[str, list[int]]:
@@ -136,6 +144,16 @@ def summary(rows: list[Row], max_kl: float = MAX_KL) -> dict[str, list[int]]:
     classes = ("harmful", "over the limit", "within it", "sound")
     members = {name: [row for row in rows if class_of(row) == name] for name in classes}
     return {name: [sum(not r["passed"] for r in some), len(some)] for name, some in members.items()}
+
+
+def _measure(checkpoint: Path, flags: dict[str, Any]) -> Checked:
+    real, limit = parts.Parts.bad_bands, flags["max_kl"]
+    with mock.patch.object(parts.Parts, "bad_bands", autospec=True, side_effect=real) as spy:
+        result = kvcalib.verify(checkpoint, **flags)
+    judged = spy.call_args_list[0].args[0]
+    by_position = (torch.bincount(judged.scores.positions, e) for e in judged._excess(limit))
+    excess, _, _ = max(map(parts._largest_run, by_position))
+    return Checked(result, round(excess / limit))
 
 
 def _live_alone(subject: Subject, fault: Fault) -> kvcalib.Result:
@@ -184,11 +202,13 @@ def _with_bad_scale(subject: Subject, kind: str, strength: float, seed: int) -> 
     return folder, f"{place}: {tensor}_scale times {factor:.3g}"
 
 
-def _row(subject: Subject, place: str, kind: str, name: str, kl: float, result: Any) -> Row:
+def _row(subject: Subject, place: str, kind: str, name: str, kl: float, checked: Checked) -> Row:
+    result = checked.result
     errors = sorted({finding.code for finding in result.findings if finding.severity == "error"})
     row = {"model": subject.name, "place": place, "kind": kind, "fault": name, "kl": round(kl, 4)}
     margins = {
         "passing_max_kl": result.quality and result.quality.passing_max_kl,
+        "largest_excess": checked.largest_excess,
         "share_of_limit": result.server and round(max(map(share_of_limit, result.server)), 2),
     }
     return row | {"passed": result.ok, "errors": " ".join(errors)} | margins

@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.faults import SCALE_FAULTS, Subject, plant, run_sound, summary
+from kvcalib.evaluation.parts import MOST_EXCESS
 from tests.support.models import save_model
 
 KINDS = ("layer", "band", "start corrupted", *SCALE_FAULTS)
@@ -24,3 +25,9 @@ def test_every_harmful_fault_fails(subject):
 def test_no_sound_run_fails(subject):
     rows = [row for seed in (0, 1) for row in run_sound(subject, seed)]
     assert summary(rows, subject.max_kl)["sound"] == [0, 2], rows
+
+
+def test_the_recorded_excess_is_what_the_gate_on_positions_judges(subject):
+    _, faulty = plant(subject, "band", strength=1.0, seed=2)
+    (sound,) = run_sound(subject, seed=1)
+    assert sound["largest_excess"] <= MOST_EXCESS < faulty["largest_excess"], (sound, faulty)
