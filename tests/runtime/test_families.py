@@ -143,6 +143,8 @@ def test_bfloat16_calibrates_and_verifies(name, device, tmp_path):
     source = save_family(tmp_path / "source", FAMILIES[name], torch.bfloat16)
     data = save_rows(tmp_path / "rows.jsonl", [*ROWS[:3], *(row[::-1] for row in ROWS[:2])])
     options = {"data": data, "samples": 3, "method": "amax"}
+    if device == "cpu":  # which may have no bfloat16 units; these still outrun every window
+        options["max_length"] = 128
     result = kvcalib.calibrate(source, tmp_path / "a", device=device, dtype="bfloat16", **options)
     assert result.ok, result.findings
     assert result.quality.kernel == {"cpu": "reference", "cuda": "triton"}[device]
