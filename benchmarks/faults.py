@@ -151,8 +151,7 @@ def _measure(checkpoint: Path, flags: dict[str, Any]) -> Checked:
     with mock.patch.object(parts.Parts, "bad_bands", autospec=True, side_effect=real) as spy:
         result = kvcalib.verify(checkpoint, **flags)
     judged = spy.call_args_list[0].args[0]
-    by_position = (torch.bincount(judged.scores.positions, e) for e in judged._excess(limit))
-    excess, _, _ = max(map(parts._largest_run, by_position))
+    excess, _, _ = max(map(parts._largest_run, judged._excess_by_position(limit)))
     return Checked(result, round(excess / limit))
 
 

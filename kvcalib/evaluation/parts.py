@@ -63,7 +63,7 @@ class Parts:
 
     def bad_bands(self, limit: float) -> tuple[PositionQuality, ...]:
         """The runs of positions with the most excess, in either phase."""
-        by_position = [torch.bincount(self.scores.positions, e) for e in self._excess(limit)]
+        by_position = self._excess_by_position(limit)
         bands: list[PositionQuality] = []
         while len(bands) < _MOST_BAD_BANDS:
             excess, start, end = max(map(_largest_run, by_position))
@@ -99,6 +99,9 @@ class Parts:
         most = MOST_KL_A_TOKEN * limit
         capped = ((kl.nan_to_num(most).clamp(max=most), counted) for kl, counted in self.phases)
         return [(kl - ALLOWANCE * limit) * counted for kl, counted in capped]
+
+    def _excess_by_position(self, limit: float) -> list[Tensor]:
+        return [torch.bincount(self.scores.positions, e) for e in self._excess(limit)]
 
     def _band(self, start: int, end: int) -> PositionQuality:
         inside = (start <= self.scores.positions) & (self.scores.positions < end)
