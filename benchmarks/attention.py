@@ -23,8 +23,8 @@ from torch import Tensor
 
 from kvcalib.attention import fp8, paged_attention, reference
 from kvcalib.attention.kernels.common import FUSE
+from testkit.paged import Problem, make_problem, relative_error
 
-from .paged import Problem, make_problem, relative_error
 from .table import write_csv
 
 

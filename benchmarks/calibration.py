@@ -19,8 +19,9 @@ from typing import Any
 
 import numpy as np
 
+from testkit.models.large import write_model, write_rows
+
 from .process import bytes_written, measure_process
-from .random_model import write_model, write_rows
 from .table import write_csv
 
 Row = dict[str, Any]

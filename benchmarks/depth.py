@@ -15,8 +15,7 @@ from pathlib import Path
 import torch
 
 import kvcalib
-
-from .tiny_models import save_model
+from testkit.models.tiny import save_model
 
 DEPTHS = (32, 320)
 

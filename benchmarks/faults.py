@@ -36,10 +36,10 @@ from kvcalib.evaluation import check, parts, streams
 from kvcalib.evaluation.live.gaps import share_of_limit
 from kvcalib.options import DEFAULT_LENGTH, MAX_KL
 from kvcalib.runtime.attention import Attention
+from testkit.engines.faulty_model import Model
+from testkit.engines.faulty_server import live_check, scales_of, true_kl
+from testkit.engines.server_faults import MAKERS, SOUND, Fault
 
-from .faulty_model import Model
-from .faulty_server import live_check, scales_of, true_kl
-from .server_faults import MAKERS, SOUND, Fault
 from .table import write_csv
 from .texts import cut, outside_texts, save_rows
 

@@ -27,12 +27,12 @@ import numpy as np
 from kvcalib.engines.vllm.speed import TIMINGS
 from kvcalib.evaluation.observed.process import LOCAL_ONLY
 from kvcalib.evaluation.observed.timing import LENGTH, NEW_TOKENS, SEQUENCES
+from testkit.models.tiny import save_model
 
 from .live import EAGER, MODEL
 from .observed import CACHE_BYTES, SHARING, interpreter
 from .table import write_csv
 from .texts import save_rows
-from .tiny_models import save_model
 
 CACHES = ("fp8", "fp8_per_token_head", "int8_per_token_head", "int4_per_token_head")
 _TOLERANCE = 0.2

@@ -24,9 +24,9 @@ import torch
 
 import kvcalib
 from kvcalib.evaluation.live.gaps import share_of_limit
+from testkit.models.tiny import edit_tensors, save_model
 
 from .servers import Served, serving
-from .tiny_models import edit_tensors, save_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EAGER = "--enforce-eager"

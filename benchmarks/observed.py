@@ -20,16 +20,16 @@ import numpy as np
 import psutil
 
 import kvcalib
+from testkit.models.tiny import save_model
 
 from .live import EAGER, MODEL, deepseek, shrunk
 from .texts import save_rows
-from .tiny_models import save_model
 
 CACHE_BYTES = 1_500_000_000
 SHARING = f"--gpu-memory-utilization 0.05 --kv-cache-memory-bytes {CACHE_BYTES} --max-num-seqs 64"
 _GRAPHS = '--compilation-config {"mode":0,"cudagraph_capture_sizes":[1,16]}'
 _TRITON = f"{EAGER} --attention-backend TRITON_ATTN"
-_FAULTY = Path(__file__).with_name("faulty_engine.py")
+_FAULTY = Path(__file__).parents[1] / "testkit/engines/faulty_engine.py"
 
 
 @dataclass(frozen=True)

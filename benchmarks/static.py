@@ -10,7 +10,7 @@ import tempfile
 import timeit
 from pathlib import Path
 
-from .hollow import write_hollow_checkpoint
+from testkit.models.hollow import write_hollow_checkpoint
 
 RUNS = 7
 

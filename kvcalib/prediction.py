@@ -65,8 +65,8 @@ class Prediction:
 
     `layers` holds the scales in use after the engine's renaming, fallbacks and reductions, by KV
     head across all ranks. It leaves out `skip_layers`, whose caches stay in 16 bits, and is empty
-    if the checkpoint does not load. `findings` are those particular to the engine; `judge` adds
-    the ones that all engines share.
+    if the checkpoint does not load. `findings` are those particular to the engine; `static_check`
+    adds the ones that all engines share.
 
     `guesses` names each thing that is assumed rather than modelled. `basis` is "run" if there is
     none, and cases of this kind are tested against the engine's own code. Even then no engine ran

@@ -24,7 +24,7 @@ import kvcalib.commands.calibrate_model  # once, and not in each child
 from kvcalib.engines.vllm import surveys
 from kvcalib.errors import UnsupportedError
 from kvcalib.findings import Code
-from tests.support.families import ROWS, runner_logits, save_rows
+from testkit.models.families import ROWS, runner_logits, save_rows
 
 from .build import first_line, plain_name
 from .loader import WORKERS

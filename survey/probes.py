@@ -13,7 +13,7 @@ from pathlib import Path
 import kvcalib
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import compressed_tensors
-from tests.support import checkpoints
+from testkit.models import checkpoints
 
 COMPRESSED = compressed_tensors.FORMAT.name
 Scales = dict[int, dict[str, float]]

@@ -7,8 +7,8 @@ from typing import Any
 from kvcalib import KvcalibError
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
 from kvcalib.checkpoint.formats import compressed_tensors
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.sglang import surveyed
 from kvcalib.engines.sglang.v1_0 import SGLANG_1_0
 
@@ -84,7 +84,9 @@ def _entry(loader: Loader, source: Checkpoint) -> dict[str, Any]:
 def _confirm(loader: Loader, source: Checkpoint) -> str | None:
     """The printed command, on kvcalib's own output or, where it writes none, on the source."""
     with own_output(source, "sglang") as result:
-        engines = result.engines if result else judge(source, ["sglang"], Launch()).predictions
+        engines = (
+            result.engines if result else static_check(source, ["sglang"], Launch()).predictions
+        )
         ours = engines["sglang"]
         words = shlex.split(ours.serve_command)
         report = loader(words[words.index("--model-path") :])

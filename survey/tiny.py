@@ -7,8 +7,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from benchmarks.tiny_models import save_tokenizer
-from tests.support.families import enliven, stock_logits
+from testkit.models.families import enliven, stock_logits
+from testkit.models.tiny import save_tokenizer
 
 from .build import checked_config, first_line, rename_as_published
 

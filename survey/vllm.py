@@ -8,8 +8,8 @@ from typing import Any
 from kvcalib.checkpoint import names
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.formats import quant_method
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch, minor_of
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch, minor_of
 from kvcalib.engines.launch_line import with_line
 from kvcalib.engines.vllm import surveys
 from kvcalib.engines.vllm.weights import activation_of
@@ -112,14 +112,14 @@ def _confirm(loader: Loader, subject: Subject, engine: str) -> str | None:
         words = ["--kv-cache-dtype", "fp8", "--model-impl", "transformers"]
         words += ["--language-model-only"] * ("language_model_only" in subject.flags)
         with probe(source, COMPRESSED, names.ON_MODULE) as folder:
-            judgement = judge(
+            judgement = static_check(
                 open_checkpoint(folder), [engine], with_line(Launch(), [engine], words)
             )
             return disagreement(subject, loader, folder, judgement.predictions["vllm"])
     with own_output(source, engine) as result:
         if result:
             return disagreement(subject, loader, result.output, result.engines["vllm"])
-    ours = judge(source, [engine], Launch()).predictions["vllm"]
+    ours = static_check(source, [engine], Launch()).predictions["vllm"]
     return disagreement(subject, loader, source.name, ours)
 
 
@@ -131,7 +131,7 @@ def _doubts(loaders: list[Loader], scratch: Path, engine: str) -> dict[str, str]
     for case in cases:
         vllm_cases.build(case, folder := scratch / str(case))
         checkpoint = open_checkpoint(folder)
-        judgement = judge(checkpoint, [engine], Launch(kv_cache_dtype=case.flag))
+        judgement = static_check(checkpoint, [engine], Launch(kv_cache_dtype=case.flag))
         if passes(judgement.findings) and not (ours := judgement.predictions["vllm"]).guesses:
             passed[case] = quant_method(checkpoint), ours
 

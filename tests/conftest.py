@@ -3,7 +3,7 @@ import torch
 
 from kvcalib.attention import kernel_for
 from kvcalib.calibration.edits import fit
-from tests.support.models import save_model
+from testkit.models.tiny import save_model
 from tests.support.runs import calibrated
 
 

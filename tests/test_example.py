@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from tests.support.checkpoints import read_tensors
-from tests.support.models import save_model
+from testkit.models.checkpoints import read_tensors
+from testkit.models.tiny import save_model
 from tests.support.peer import needs_peer, run_with_peer
 from tests.support.runs import enough_rows, write_rows
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.faulty_model import Model
-from benchmarks.faulty_server import live_check_fails, scales_of, true_kl
-from benchmarks.server_faults import MAKERS, SOUND
-from tests.support.models import save_model
+from testkit.engines.faulty_model import Model
+from testkit.engines.faulty_server import live_check_fails, scales_of, true_kl
+from testkit.engines.server_faults import MAKERS, SOUND
+from testkit.models.tiny import save_model
 from tests.support.runs import SHORT, calibrated, write_rows
 
 LENGTH = SHORT["max_length"]

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.faults import SCALE_FAULTS, Subject, plant, run_sound, summary
 from kvcalib.evaluation.parts import MOST_EXCESS
-from tests.support.models import save_model
+from testkit.models.tiny import save_model
 
 KINDS = ("layer", "band", "start corrupted", *SCALE_FAULTS)
 

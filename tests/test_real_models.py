@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
+from testkit.models.families import runner_logits
 from tests.oracles.vllm import loaded_scales, vllm_load
-from tests.support.families import runner_logits
 from tests.support.fixtures import FIXTURES
 from tests.support.peer import needs_peer, run_with_peer
 from tests.support.runs import scale_weights

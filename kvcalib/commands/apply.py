@@ -14,9 +14,9 @@ from kvcalib.checkpoint.write import (
     reserved,
     writing,
 )
-from kvcalib.engines import engine_specs, judge
+from kvcalib.engines import engine_specs, static_check
 from kvcalib.engines.audit import audit_values, by_kv_head, cached_kinds, intended_scales
-from kvcalib.engines.engine import Launch
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import CheckpointError
 from kvcalib.findings import Code, Finding, spans
@@ -58,7 +58,7 @@ def apply(source: Source, model: Source, output: Source | None = None, **flags: 
     findings += [*draft.findings, *_transfer_caveats(scale_source, target)]
     folder = Path(destination.name)
     written = open_checkpoint(folder)
-    judgement = judge(written, engines, Launch())
+    judgement = static_check(written, engines, Launch())
     findings += judgement.findings
     return Result(
         tuple(findings), judgement.predictions, output=folder, subject=subject_of(written)

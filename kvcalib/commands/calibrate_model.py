@@ -13,8 +13,8 @@ from kvcalib.checkpoint.write import record_verdict, writing
 from kvcalib.data.held_out import HeldOut, rows_to_prove_on
 from kvcalib.data.rows import Rows
 from kvcalib.data.select import calibration_rows
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import launch_for, place_scales
 from kvcalib.errors import KvcalibError
 from kvcalib.evaluation.check import check_quality
@@ -103,7 +103,7 @@ def _how(options: CalibrateOptions, rows: Rows) -> str:
 
 
 def _judged(checkpoint: Checkpoint, options: CalibrateOptions, findings: list[Finding]) -> Result:
-    judgement = judge(checkpoint, options.engine, _launch(options))
+    judgement = static_check(checkpoint, options.engine, _launch(options))
     return Result(
         (*findings, *judgement.findings),
         judgement.predictions,

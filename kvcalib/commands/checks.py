@@ -5,8 +5,8 @@ from typing import TypeVar
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.sources import resolve
 from kvcalib.engines import engine_specs
-from kvcalib.engines.engine import Launch
 from kvcalib.engines.judgement import parse_engines
+from kvcalib.engines.launch import Launch
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.fit_record import judge_fit
 from kvcalib.evaluation.tasks.preflight import check_tasks

@@ -10,7 +10,7 @@ from kvcalib.evaluation.observed.ask import Asked, Reply, ask_launch, ask_refere
 from kvcalib.evaluation.observed.process import EngineFailure
 from kvcalib.evaluation.observed.timing import time_launch
 from kvcalib.evaluation.observed.verdict import judge_observation, observation_of
-from kvcalib.evaluation.tasks.exam import Exam
+from kvcalib.evaluation.tasks.exam import TaskSet
 from kvcalib.options import CompareOptions
 from kvcalib.progress import Progress
 from kvcalib.results import Result, Speed
@@ -50,7 +50,7 @@ class _Observer:
     checkpoint: Checkpoint
     reference: Checkpoint | None
     asked: Asked
-    exam: Exam
+    exam: TaskSet
     options: CompareOptions
     progress: Progress
     truth: Reply | None = None

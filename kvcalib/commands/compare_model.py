@@ -16,7 +16,7 @@ from kvcalib.evaluation.gates import judge_quality
 from kvcalib.evaluation.gates.evidence import judge_content, judge_model, judge_text
 from kvcalib.evaluation.measure import Trial, measure
 from kvcalib.evaluation.reference import open_reference
-from kvcalib.evaluation.tasks.exam import Exam
+from kvcalib.evaluation.tasks.exam import TaskSet
 from kvcalib.findings import Finding
 from kvcalib.options import CompareOptions
 from kvcalib.progress import Progress
@@ -47,7 +47,7 @@ def compare_model(
         text = rows_to_verify_on(job.encoder, options, compute.on_gpu, record)
         truth = open_reference(job, reference, text) if reference else None
         trial = Trial.of(job, text, options.max_kl, truth)
-        exam = Exam.of(job.encoder, options, compute.on_gpu, wanted[0].launch.fixed_length)
+        exam = TaskSet.of(job.encoder, options, compute.on_gpu, wanted[0].launch.fixed_length)
         tried = _measured(trial, list(with_scale_one(usable)))
         if not options.skip_layer:
             tried += _measured(trial, _advised(trial, tried, options))

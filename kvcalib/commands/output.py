@@ -7,7 +7,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import alignments
 from kvcalib.checkpoint.write import Destination, bytes_to_write, check_space
 from kvcalib.engines.fixes import OBSERVE
-from kvcalib.engines.judgement import assess
+from kvcalib.engines.judgement import predict_all
 from kvcalib.engines.layout import check_placeable, launch_for
 from kvcalib.errors import UnsupportedError
 from kvcalib.options import CalibrateOptions
@@ -52,7 +52,7 @@ def plan_output(
 def _check_cached_alike(preview: Checkpoint, options: CalibrateOptions) -> bool:
     """One set of scales must suit what every engine caches. Returns whether that is expanded."""
     launch = launch_for(options.gpu, options.cache_dtype)
-    judged = assess(preview, options.engine, launch).predictions.values()
+    judged = predict_all(preview, options.engine, launch).predictions.values()
     if not (scaled := [p for p in judged if not p.kv_cache_dtype.scales_itself]):
         first = next(iter(judged))
         raise UnsupportedError(

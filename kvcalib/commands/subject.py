@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.record import identify, weights_fingerprint
 from kvcalib.checkpoint.write import record_card
-from kvcalib.engines.engine import Launch
-from kvcalib.engines.judgement import assess
+from kvcalib.engines.judgement import predict_all
+from kvcalib.engines.launch import Launch
 from kvcalib.report.card import card_section
 from kvcalib.results import Result, Subject
 
@@ -40,7 +40,7 @@ def write_card(result: Result, engines: Sequence[str], launch: Launch, how: str)
     """The commands are those for the output under another name, so that they hold no path."""
     assert result.output is not None
     nameless = replace(open_checkpoint(result.output), name="MODEL")
-    predictions = assess(nameless, engines, launch).predictions.values()
+    predictions = predict_all(nameless, engines, launch).predictions.values()
     section = card_section(result, how, [prediction.serve_command for prediction in predictions])
     record_card(result.output, section)
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.tasks.verdict import judge_tasks
 from kvcalib.findings import Code
@@ -88,7 +88,7 @@ def _checked(options: VerifyOptions) -> VerifyOptions:
 
 
 def _static_check(checkpoint: Checkpoint, launch: Launch, options: VerifyOptions) -> Result:
-    judgement = judge(checkpoint, options.engine, launch)
+    judgement = static_check(checkpoint, options.engine, launch)
     return Result(
         judgement.findings,
         judgement.predictions,

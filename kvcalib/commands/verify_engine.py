@@ -8,16 +8,16 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import calibration_record, identify
 from kvcalib.data.encode import Encoder
 from kvcalib.data.held_out import HeldOut, rows_to_verify_on
-from kvcalib.engines import Judgement, judge
-from kvcalib.engines.engine import Launch, is_release
+from kvcalib.engines import Judgement, static_check
+from kvcalib.engines.launch import Launch, is_release
 from kvcalib.engines.length import check_served_length
-from kvcalib.engines.vllm.observed import Seen, as_failed, as_observed
+from kvcalib.engines.vllm.observed import EngineState, as_failed, as_observed
 from kvcalib.evaluation.gates.evidence import judge_content, judge_text
 from kvcalib.evaluation.observed.ask import Asked, Engine, ask_launch, ask_reference
 from kvcalib.evaluation.observed.process import EngineFailure
 from kvcalib.evaluation.observed.verdict import observation_of
 from kvcalib.evaluation.reference import check_reference
-from kvcalib.evaluation.tasks.exam import Exam
+from kvcalib.evaluation.tasks.exam import TaskSet
 from kvcalib.findings import Code, Finding
 from kvcalib.options import CheckOptions, VerifyOptions
 from kvcalib.prediction import Capacity, Prediction
@@ -46,7 +46,7 @@ def verify_engine(
     except EngineFailure as failure:
         finding = Code.ENGINE_FAILURE.finding(f"vLLM {failure}", failure.where, "vllm")
         failed = as_failed(predicted, finding, failure.version)
-        return with_judgement(judge(checkpoint, options.engine, launch, failed)), text
+        return with_judgement(static_check(checkpoint, options.engine, launch, failed)), text
 
     truth = ask_reference(engine, checkpoint, reference, asked, ours.seen)
     result = with_judgement(as_seen(checkpoint, launch, predicted, ours.seen, truth.seen, options))
@@ -58,7 +58,7 @@ def verify_engine(
 
 def what_to_ask(
     checkpoint: Checkpoint, reference: Checkpoint | None, launch: Launch, options: CheckOptions
-) -> tuple[Asked, Exam, list[Finding]]:
+) -> tuple[Asked, TaskSet, list[Finding]]:
     """The held-out rows and the tasks, and the findings on those rows."""
     encoder = Encoder(checkpoint, options.trust_remote_code)
     text = rows_to_verify_on(encoder, options, True, calibration_record(checkpoint))
@@ -68,7 +68,7 @@ def what_to_ask(
     # The engine answers with one more token, which has to fit.
     limit = launch.fixed_length or checkpoint.decoder.context
     rows = tuple(row[: limit - 1] if limit else row for row in text.rows)
-    exam = Exam.of(encoder, options, True, launch.fixed_length)
+    exam = TaskSet.of(encoder, options, True, launch.fixed_length)
     questions = exam.questions if exam.tasks else None
     return Asked(replace(text, rows=rows), options.seed, questions), exam, evidence
 
@@ -84,13 +84,13 @@ def as_seen(
     checkpoint: Checkpoint,
     launch: Launch,
     predicted: Prediction,
-    seen: Seen,
-    in_16_bits: Seen,
+    seen: EngineState,
+    in_16_bits: EngineState,
     options: CheckOptions,
 ) -> Judgement:
     """The static check again, on what the engine showed."""
     there = replace(launch, gpu=seen.known_gpu or launch.gpu)
-    expected = judge(checkpoint, [f"vllm=={seen.version}"], there).predictions["vllm"]
+    expected = static_check(checkpoint, [f"vllm=={seen.version}"], there).predictions["vllm"]
     own = expected.findings + tuple(
         check_served_length(checkpoint.decoder, seen.max_length, "vllm")
     )
@@ -102,7 +102,7 @@ def as_seen(
         guesses=(*observed.guesses, *_not_as_asked(options, seen)),
         capacity=capacity and replace(capacity, observed=True),
     )
-    return judge(checkpoint, options.engine, launch, observed)
+    return static_check(checkpoint, options.engine, launch, observed)
 
 
 def with_text(result: Result, text: HeldOut, reference: Checkpoint | None) -> Result:
@@ -111,7 +111,7 @@ def with_text(result: Result, text: HeldOut, reference: Checkpoint | None) -> Re
     return replace(result, subject=subject)
 
 
-def _not_as_asked(options: CheckOptions, seen: Seen) -> list[str]:
+def _not_as_asked(options: CheckOptions, seen: EngineState) -> list[str]:
     """--engine and --gpu may name another place than the one that was observed."""
     version = options.engine[0].partition("==")[2].strip()
     guesses = []

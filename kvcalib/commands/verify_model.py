@@ -5,15 +5,15 @@ from dataclasses import replace
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import calibration_record
 from kvcalib.data.held_out import HeldOut, rows_to_verify_on
-from kvcalib.engines.engine import Launch
 from kvcalib.engines.fixes import OBSERVE
+from kvcalib.engines.launch import Launch
 from kvcalib.errors import UnsupportedError
 from kvcalib.evaluation.check import check_quality
 from kvcalib.evaluation.gates.evidence import judge_content, judge_text
 from kvcalib.evaluation.live import ask_server, check_answers
 from kvcalib.evaluation.measure import Trial
 from kvcalib.evaluation.reference import open_reference
-from kvcalib.evaluation.tasks.exam import Exam
+from kvcalib.evaluation.tasks.exam import TaskSet
 from kvcalib.findings import Code, passes
 from kvcalib.options import VerifyOptions
 from kvcalib.progress import Progress
@@ -68,7 +68,7 @@ def _measured(
     truth = open_reference(job, reference, text) if reference else None
     answers = exam = None
     if options.task and result.measurable and not options.run:  # the engine has done them
-        exam = Exam.of(job.encoder, options, job.compute.on_gpu, launch.fixed_length)
+        exam = TaskSet.of(job.encoder, options, job.compute.on_gpu, launch.fixed_length)
     if options.server:  # first, so that a wrong URL fails before the model has run
         answers = ranks.from_leader(
             ask_server, options.server, options.served_model, job, text, options.seed

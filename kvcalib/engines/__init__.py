@@ -1,6 +1,6 @@
 """What an engine's release does with a checkpoint, predicted without starting it.
 
-`judge` is the way in. `layout` asks the same models which names and config to write.
+`static_check` is the way in. `layout` asks the same models which names and config to write.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.prediction import Prediction
 
 from .capacity import capacity_of
-from .engine import Launch
-from .judgement import Judgement, assess, engine_specs
+from .judgement import Judgement, engine_specs, predict_all
+from .launch import Launch
 from .remedies import with_working_fixes
 
-__all__ = ["Judgement", "engine_specs", "judge"]
+__all__ = ["Judgement", "engine_specs", "static_check"]
 
 
-def judge(
+def static_check(
     checkpoint: Checkpoint,
     engines: Sequence[str],
     launch: Launch,
@@ -27,7 +27,7 @@ def judge(
 
     What was `observed` of a lone engine takes the prediction's place.
     """
-    judgement = assess(checkpoint, engines, launch, observed)
+    judgement = predict_all(checkpoint, engines, launch, observed)
     findings = with_working_fixes(judgement.findings, checkpoint, engines, launch)
     predictions = {
         name: replace(p, capacity=p.capacity or capacity_of(checkpoint, p, launch))

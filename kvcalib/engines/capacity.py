@@ -10,7 +10,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import text_config
 from kvcalib.prediction import Capacity, LayerCache, Prediction
 
-from .engine import Launch
+from .launch import Launch
 from .vllm.needs import windowed_layers
 
 # v1/kv_cache_interface.py: DS_MLA_STATE_CONTENT_BYTES

@@ -13,8 +13,8 @@ from kvcalib.prediction import Prediction
 
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint
-from .engine import Engine, Launch
 from .fixes import REPAIR
+from .launch import Engine, Launch
 from .scales_in_use import audit_prediction
 from .sglang.v1_0 import SGLANG_1_0
 from .skip import layers_to_skip
@@ -56,7 +56,7 @@ def engine_specs(engine: str | Sequence[str]) -> list[str]:
     return specs
 
 
-def assess(
+def predict_all(
     checkpoint: Checkpoint,
     engines: Sequence[str],
     launch: Launch,

@@ -8,9 +8,9 @@ from typing import TypeVar
 from kvcalib.errors import OptionError
 
 from .dialects import DIALECTS, Setting
-from .engine import AUTO_LENGTH, TITLES, Launch, LaunchLine
 from .judgement import parse_engines
-from .words import Given, flags_in
+from .launch import AUTO_LENGTH, TITLES, Launch, LaunchLine
+from .words import LineFlag, flags_in
 
 T = TypeVar("T")
 # vLLM compares a layer's number as text, so 01 names no layer.
@@ -74,7 +74,7 @@ def _agreed(own_flag: str, ours: T | None, theirs: T | None) -> T | None:
 
 
 def _named(
-    own_flag: str, ours: str | None, given: Mapping[Setting, Given], setting: Setting
+    own_flag: str, ours: str | None, given: Mapping[Setting, LineFlag], setting: Setting
 ) -> str | None:
     """Two spellings of one cache or backend do not clash."""
 
@@ -89,13 +89,13 @@ def _backend(engine: str, name: str | None) -> str | None:
     return None if engine == "vllm" and name and name.lower() == "auto" else name
 
 
-def _value(flag: Given | None) -> str | None:
+def _value(flag: LineFlag | None) -> str | None:
     if flag and (len(flag.values) != 1 or not flag.values[0]):
         raise OptionError(f"{flag.spelling} takes one value.", "Correct the launch line.")
     return flag.values[0] if flag else None
 
 
-def _trust(ours: bool, flag: Given | None) -> bool:
+def _trust(ours: bool, flag: LineFlag | None) -> bool:
     """This is the engine's leave to run the checkpoint's code. It gives kvcalib none."""
     if flag is None:
         return ours
@@ -104,7 +104,7 @@ def _trust(ours: bool, flag: Given | None) -> bool:
     return bool(_agreed("--trust-remote-code", ours or None, not flag.name.startswith("--no-")))
 
 
-def _skipped(flag: Given | None) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
+def _skipped(flag: LineFlag | None) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
     """The layers' numbers, and the other words."""
     if flag is None:
         return None, ()
@@ -114,13 +114,13 @@ def _skipped(flag: Given | None) -> tuple[tuple[int, ...] | None, tuple[str, ...
     return tuple(sorted(numbers)), tuple(word for word in flag.values if not _LAYER.fullmatch(word))
 
 
-def _length(engine: str, flag: Given | None) -> int | None:
+def _length(engine: str, flag: LineFlag | None) -> int | None:
     if engine == "vllm" and (_value(flag) or "").lower() in ("-1", "auto"):
         return AUTO_LENGTH
     return _count(flag, DIALECTS[engine].units, f" that {TITLES[engine]} reads")
 
 
-def _count(flag: Given | None, units: Mapping[str, int], reader: str = "") -> int | None:
+def _count(flag: LineFlag | None, units: Mapping[str, int], reader: str = "") -> int | None:
     """A whole number, or one with a unit. Only a decimal unit takes a fraction, as in 25.6k."""
     if flag is None:
         return None

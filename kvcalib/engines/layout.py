@@ -22,9 +22,9 @@ from kvcalib.errors import UnsupportedError
 from kvcalib.findings import Code, Finding
 from kvcalib.scales import KINDS, LayerScales
 
-from .engine import Launch
 from .fixes import CORRECT, DEFAULT_CACHE, OTHER_WEIGHTS, RECALIBRATE, REPAIR
-from .judgement import assess, parse_engines
+from .judgement import parse_engines, predict_all
+from .launch import Launch
 
 _PER_TENSOR = "Use one scale per tensor: `kvcalib calibrate --granularity tensor`."
 
@@ -62,7 +62,7 @@ def place_scales(
     for candidate, layout in _candidates(checkpoint, scales, cache):
         for engine, _ in chosen:
             candidate = edit.with_documents(candidate, engine.side_files(candidate, scales))
-        judgement = assess(candidate, engines, launch_for(gpu, cache))
+        judgement = predict_all(candidate, engines, launch_for(gpu, cache))
         errors = [finding for finding in judgement.findings if finding.severity == "error"]
         scale_routes = {prediction.scale_route for prediction in judgement.predictions.values()}
         if not errors and (layout or "side-file" in scale_routes):

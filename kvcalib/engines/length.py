@@ -9,7 +9,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder, text_config
 from kvcalib.findings import Code, Finding
 
-from .engine import AUTO_LENGTH, LENGTH_FLAGS, Launch
+from .launch import AUTO_LENGTH, LENGTH_FLAGS, Launch
 
 # Besides the usual two, which give `Decoder.context`.
 _LENGTH_KEYS = (

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.prediction import Prediction
 
-from .engine import Launch
+from .launch import Launch
 from .length import default_length
 
 

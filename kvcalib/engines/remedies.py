@@ -9,9 +9,9 @@ from kvcalib.errors import KvcalibError
 from kvcalib.findings import Code, Finding
 
 from .audit import has_whole_scales, intended_scales
-from .engine import Launch
 from .fixes import CHECK_LIVE, DEFAULT_CACHE, RECALIBRATE, REPAIR
 from .judgement import parse_engines
+from .launch import Launch
 from .layout import check_placeable
 
 _CHECKED_LIVE = "The check of the server shows whether it answers as the model does."

@@ -39,7 +39,7 @@ def skip_flag(
 
 
 def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) -> Prediction:
-    """The same launch with more layers skipped, for a search. `judge` audits a user's own."""
+    """The same launch with more layers skipped, for a search. A user's own gets `static_check`."""
     if not can_skip(prediction):
         raise OptionError(
             f"{prediction.engine} cannot skip layers on {prediction.backend}.", "Drop --skip-layer."

@@ -7,8 +7,8 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder, text_config
 from kvcalib.findings import Code, Finding
 
-from .engine import TITLES
 from .fixes import CORRECT, REPAIR, verify_with
+from .launch import TITLES
 
 # Config keys, and the only values that an engine's model class accepts for each.
 Settings = Mapping[str, tuple[str | bool, ...]]

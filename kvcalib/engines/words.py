@@ -20,7 +20,7 @@ _HOLDS_SECRET = re.compile(rf"(?<![a-z])(?:{_SECRET})[\"']?\s*[:=]|://[^/\s]*@",
 
 
 @dataclass(frozen=True)
-class Given:
+class LineFlag:
     """One flag as it was typed, and its values. `joined` is the form `--flag=value`."""
 
     spelling: str
@@ -51,9 +51,9 @@ class Given:
         return f"{self.spelling}{gap}{' '.join(values)}" if values else self.spelling
 
 
-def flags_in(words: Sequence[str], dialect: Dialect) -> list[Given]:
+def flags_in(words: Sequence[str], dialect: Dialect) -> list[LineFlag]:
     """A flag takes every word up to the next flag. No message quotes a value."""
-    flags: list[Given] = []
+    flags: list[LineFlag] = []
     for word in words:
         flag = _flag(word)
         if flag and not (flags and _is_secret_of(flags[-1], flag, dialect)):
@@ -68,14 +68,14 @@ def flags_in(words: Sequence[str], dialect: Dialect) -> list[Given]:
     return flags
 
 
-def _flag(word: str) -> Given | None:
+def _flag(word: str) -> LineFlag | None:
     if not _FLAG.match(word):
         return None
     spelling, equals, value = word.partition("=")
-    return Given(spelling, (value,) if equals else (), joined=bool(equals))
+    return LineFlag(spelling, (value,) if equals else (), joined=bool(equals))
 
 
-def _is_secret_of(last: Given, flag: Given, dialect: Dialect) -> bool:
+def _is_secret_of(last: LineFlag, flag: LineFlag, dialect: Dialect) -> bool:
     """A random key may start with a dash."""
     is_flag = flag.name.startswith("--") or flag.name in dialect.settings
     return last.is_secret and not last.values and not is_flag and not dialect.passes(flag.name)

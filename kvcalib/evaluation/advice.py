@@ -11,7 +11,7 @@ from kvcalib.results import Advice, LayerCost, Quality
 from kvcalib.runtime.attention import real_tokens
 from kvcalib.runtime.job import Job
 
-from .cache import Launched, QuantisedCache
+from .cache import PhaseCaches, QuantisedCache
 from .measure import Trial, score
 from .parts import Parts
 
@@ -35,7 +35,7 @@ def advise(trial: Trial, prediction: Prediction, quality: Quality) -> Advice | N
     counts: Sequence[int] = range(guess - 1, guess - 1 + _SETS_PER_PASS)
     while meets - fails > 1:
         counts = sorted({min(max(count, fails + 1), meets - 1) for count in counts})
-        launches = {count: Launched.of(launch(count)) for count in counts}
+        launches = {count: PhaseCaches.of(launch(count)) for count in counts}
         scores = score(trial, [cache for each in launches.values() for cache in each.phases])
         measured |= {count: Parts.of(scores, each) for count, each in launches.items()}
         meets = min([meets, *(count for count in counts if measured[count].meet(trial.max_kl))])

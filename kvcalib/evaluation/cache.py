@@ -191,7 +191,7 @@ def needs_reference(attention: Attention) -> bool:
 
 
 @dataclass(frozen=True)
-class Launched:
+class PhaseCaches:
     """The streams that one engine's figures come from."""
 
     prefill: QuantisedCache
@@ -199,12 +199,12 @@ class Launched:
     unscaled: QuantisedCache
 
     @staticmethod
-    def of(prediction: Prediction, unscaled_model: str = "checkpoint") -> "Launched":
+    def of(prediction: Prediction, unscaled_model: str = "checkpoint") -> "PhaseCaches":
         prefill, decode = (
             QuantisedCache.of(prediction, "prefill"),
             QuantisedCache.of(prediction, "decode"),
         )
-        return Launched(prefill, decode, replace(prefill.unscaled(), model=unscaled_model))
+        return PhaseCaches(prefill, decode, replace(prefill.unscaled(), model=unscaled_model))
 
     @property
     def phases(self) -> tuple[QuantisedCache, QuantisedCache]:

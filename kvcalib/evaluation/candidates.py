@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import declares_nvfp4
-from kvcalib.engines import Judgement, judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import Judgement, static_check
 from kvcalib.engines.fixes import RECALIBRATE
 from kvcalib.engines.judgement import parse_engines
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.vllm.launch import model_dtype_of
 from kvcalib.engines.vllm.release import NAME
 from kvcalib.engines.vllm.surveys import nearest_release
@@ -106,10 +106,10 @@ def launches(
 
 def judged(checkpoint: Checkpoint, engines: Sequence[str], launch: Launch) -> Trying:
     """FlashInfer misreads a 16-bit cache beside a checkpoint's scales, so another takes over."""
-    trying = Trying.of(launch, judge(checkpoint, engines, launch))
+    trying = Trying.of(launch, static_check(checkpoint, engines, launch))
     if launch.backend is None and trying.error and trying.error.code == Code.CACHE_MISREAD:
         others = (replace(launch, backend=name) for name in ("FLASH_ATTN", "TRITON_ATTN"))
-        tried = (Trying.of(other, judge(checkpoint, engines, other)) for other in others)
+        tried = (Trying.of(other, static_check(checkpoint, engines, other)) for other in others)
         return next((other for other in tried if not other.error), trying)
     return trying
 

@@ -6,12 +6,12 @@ from torch import Tensor
 from kvcalib.results import HeadQuality, LayerQuality, TensorQuality
 from kvcalib.scales import KINDS
 
-from .cache import Launched
+from .cache import PhaseCaches
 from .probes import Change
 from .streams import LayerSums
 
 
-def layer_quality(layer: int, sums: LayerSums, launch: Launched) -> LayerQuality:
+def layer_quality(layer: int, sums: LayerSums, launch: PhaseCaches) -> LayerQuality:
     q, k, v = _tensors(sums, launch, slice(None))
     prefill, decode = (sums.path[cache] for cache in launch.phases)
     return LayerQuality(
@@ -27,7 +27,7 @@ def layer_quality(layer: int, sums: LayerSums, launch: Launched) -> LayerQuality
     )
 
 
-def _head(head: int, sums: LayerSums, launch: Launched) -> HeadQuality:
+def _head(head: int, sums: LayerSums, launch: PhaseCaches) -> HeadQuality:
     heads = slice(head, head + 1)
     q, k, v = _tensors(sums, launch, heads)
     errors = {cache: sums.path[cache].error[head] for cache in launch.phases}
@@ -46,7 +46,7 @@ def _head(head: int, sums: LayerSums, launch: Launched) -> HeadQuality:
     )
 
 
-def _tensors(sums: LayerSums, launch: Launched, heads: slice) -> list[TensorQuality]:
+def _tensors(sums: LayerSums, launch: PhaseCaches, heads: slice) -> list[TensorQuality]:
     """Q, K and V, over these heads."""
     ranges, output = sums.ranges[launch.coarsest], sums.rounding[launch.coarsest].output
     values = ranges.values[:, heads].sum(1).clamp(min=1)

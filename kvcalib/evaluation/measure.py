@@ -10,7 +10,7 @@ from kvcalib.prediction import Prediction
 from kvcalib.results import Quality
 from kvcalib.runtime.job import Job
 
-from .cache import Launched, QuantisedCache
+from .cache import PhaseCaches, QuantisedCache
 from .layers import layer_quality
 from .parts import Parts
 from .scores import UNQUANTISED, Scores, mean
@@ -53,7 +53,7 @@ def measure(trial: Trial, predictions: Mapping[str, Prediction]) -> dict[str, Qu
 
 def _measure(trial: Trial, predictions: Mapping[str, Prediction]) -> dict[str, Quality]:
     model = "reference" if trial.unscaled_reference else "checkpoint"
-    launches = {name: Launched.of(prediction, model) for name, prediction in predictions.items()}
+    launches = {name: PhaseCaches.of(prediction, model) for name, prediction in predictions.items()}
     phases = [cache for launch in launches.values() for cache in launch.phases]
     caches = dict.fromkeys([*phases, *(launch.unscaled for launch in launches.values())])
     streams = Streams(
@@ -77,7 +77,7 @@ def score(trial: Trial, caches: Sequence[QuantisedCache]) -> Scores:
 
 
 def _quality(
-    trial: Trial, launch: Launched, scores: Scores, layers: Mapping[int, LayerSums]
+    trial: Trial, launch: PhaseCaches, scores: Scores, layers: Mapping[int, LayerSums]
 ) -> Quality:
     text, parts = trial.text, Parts.of(scores, launch)
     prefill, unscaled = scores[launch.prefill], scores[launch.unscaled]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvcalib.results import KindQuality, PositionQuality
 
-from .cache import Launched
+from .cache import PhaseCaches
 from .interval import confidence_interval
 from .scores import UNQUANTISED, Scores, mean
 
@@ -39,7 +39,7 @@ class Parts:
     phases: Sequence[tuple[Tensor, Tensor]]
 
     @staticmethod
-    def of(scores: Scores, launch: Launched) -> "Parts":
+    def of(scores: Scores, launch: PhaseCaches) -> "Parts":
         return Parts(scores, [(scores[cache].kl, scores.counted(cache)) for cache in launch.phases])
 
     def figures(self, inside: Tensor | None = None) -> tuple[int, float, float]:

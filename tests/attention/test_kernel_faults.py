@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.paged import make_problem, relative_error
 from kvcalib.attention import fp8, write_cache
-from tests.support.paged import TOLERANCE, pytorch_attention
+from testkit.paged import TOLERANCE, make_problem, pytorch_attention, relative_error
 
 LATENT = 48
 # name: (the problem's shape, the call's options). Windows and chunks still reach far back.

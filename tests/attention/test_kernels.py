@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.paged import make_problem, relative_error
 from kvcalib.attention import kernel_for, reference
+from testkit.paged import make_problem, relative_error
 from tests.support.runs import verified
 
 pytestmark = pytest.mark.gpu

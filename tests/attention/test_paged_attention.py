@@ -5,9 +5,8 @@ import random
 import pytest
 import torch
 
-from benchmarks.paged import make_problem, relative_error
 from kvcalib.attention import write_cache
-from tests.support.paged import TOLERANCE, pytorch_attention
+from testkit.paged import TOLERANCE, make_problem, pytorch_attention, relative_error
 
 PHASES = {"prefill": None, "decode": [1, 1, 1]}
 VARIANTS = {

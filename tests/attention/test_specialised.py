@@ -5,11 +5,10 @@ import random
 import pytest
 import torch
 
-from benchmarks.paged import make_problem, relative_error
 from kvcalib.attention.limits import specialised_faults
+from testkit.models.tiny import save_model
+from testkit.paged import TOLERANCE, make_problem, pytorch_attention, relative_error
 from tests.attention import test_kernel_faults as faults
-from tests.support.models import save_model
-from tests.support.paged import TOLERANCE, pytorch_attention
 from tests.support.runs import all_codes, calibrated, verified
 
 pytestmark = pytest.mark.gpu

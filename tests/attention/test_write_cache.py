@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.paged import make_problem
 from kvcalib.attention import reference, write_cache
+from testkit.paged import make_problem
 
 FORMATS = {torch.float8_e4m3fn: ml_dtypes.float8_e4m3fn, torch.float8_e5m2: ml_dtypes.float8_e5m2}
 

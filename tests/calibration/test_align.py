@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 import kvcalib
 from kvcalib.calibration.edits import write as edit
 from kvcalib.errors import CheckpointError, UnsupportedError
-from tests.support.checkpoints import read_tensors
-from tests.support.families import FAMILIES, load_stock, save_family, save_rows, stock_logits
+from testkit.models.checkpoints import read_tensors
+from testkit.models.families import FAMILIES, load_stock, save_family, save_rows, stock_logits
+from testkit.models.tiny import edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_tensors, save_model
 from tests.support.runs import calibrated, codes
 
 PROJECTIONS = {"q_proj.weight", "k_proj.weight"}

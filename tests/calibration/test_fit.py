@@ -23,10 +23,10 @@ from kvcalib.data.quotes import with_quotes
 from kvcalib.errors import DataError, OptionError, UnsupportedError
 from kvcalib.evaluation.gates import judge_quality
 from kvcalib.runtime.attention import Attention
-from tests.support.checkpoints import read_tensors
-from tests.support.families import load_stock, stock_logits
+from testkit.models.checkpoints import read_tensors
+from testkit.models.families import load_stock, stock_logits
+from testkit.models.tiny import edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_tensors, save_model
 from tests.support.runs import calibrated, codes, finding, gated, verified, write_rows
 
 SLOW_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7}}

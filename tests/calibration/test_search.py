@@ -12,7 +12,7 @@ from kvcalib.calibration import sampling
 from kvcalib.calibration.search import search_mantissas, searched_scales
 from kvcalib.calibration.sensitivity import Sensitivity, rounding_error, rounding_errors
 from kvcalib.scales import LayerScales
-from tests.support.models import save_model
+from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, layers_with, written_scales
 
 VARIANT = Variant(0.25)

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.support.checkpoints import INDEX, KV_ONLY, write_json
+from testkit.models.checkpoints import INDEX, KV_ONLY, write_json
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

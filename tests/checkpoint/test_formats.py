@@ -10,8 +10,8 @@ from kvcalib.checkpoint.formats import (
     quantization_config,
 )
 from kvcalib.checkpoint.names import parse_scale_name
-from tests.support import checkpoints as ck
-from tests.support.models import edit_json
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import edit_json
 
 CONFIG, SIDE = "config.json", "hf_quant_config.json"
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import kvcalib
+from testkit.models.checkpoints import formats, write_json
 from tests.checkpoint import folders
-from tests.support.checkpoints import formats, write_json
 
 RUNS = int(os.environ.get("KVCALIB_FUZZ_RUNS", "20"))
 ENGINES = ["vllm", "sglang", "trtllm"]

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from testkit.models.checkpoints import write_json
+from testkit.models.tiny import edit_json
 from tests.checkpoint.folders import (
     CONFIG,
     FIRST,
@@ -21,8 +23,6 @@ from tests.checkpoint.folders import (
     save_sparse,
 )
 from tests.checkpoint.mock_hub import COMMIT, TOKEN, Hub
-from tests.support.checkpoints import write_json
-from tests.support.models import edit_json
 
 SCRIPT = """
 import json, sys, time, kvcalib

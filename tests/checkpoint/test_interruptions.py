@@ -15,8 +15,8 @@ import kvcalib
 from kvcalib.checkpoint.source import folder as source_folder
 from kvcalib.checkpoint.write import record_verdict, staging, writer
 from kvcalib.errors import CheckpointError, KvcalibError, OutputError
+from testkit.models.checkpoints import base_model
 from tests.checkpoint.folders import SECOND, calibrated, contents, k_scale, lone
-from tests.support.checkpoints import base_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 

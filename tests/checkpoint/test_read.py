@@ -14,6 +14,8 @@ import kvcalib
 from kvcalib.checkpoint import documents, fingerprint, shards
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.errors import CheckpointError, UnsupportedError
+from testkit.models.checkpoints import INDEX, KV_ONLY, add_shard, write_json
+from testkit.models.tiny import edit_json
 from tests.checkpoint.folders import (
     CONFIG,
     FIRST,
@@ -24,8 +26,6 @@ from tests.checkpoint.folders import (
     save_raw,
     save_sparse,
 )
-from tests.support.checkpoints import INDEX, KV_ONLY, add_shard, write_json
-from tests.support.models import edit_json
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
 JSON_FILES = ["config.json", INDEX, "hf_quant_config.json", "kvcalib.json"]

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import kvcalib
-from benchmarks.hollow import write_hollow_checkpoint
 from kvcalib.checkpoint import fingerprint
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record, vouched_scales, weights_fingerprint
@@ -19,10 +18,11 @@ from kvcalib.checkpoint.source.folder import Folder
 from kvcalib.checkpoint.write import record_verdict
 from kvcalib.errors import CheckpointError
 from kvcalib.scales import LayerScales
+from testkit.models.hollow import write_hollow_checkpoint
+from testkit.models.tiny import edit_json, edit_tensors, save_model
 from tests.checkpoint.folders import CONFIG, FIRST, calibrated, contents, save, scales
 from tests.support import runs
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_json, edit_tensors, save_model
 
 PEERS = FIXTURES / "checkpoints"
 VERDICT = {"ok": True, "confirmed": True}

@@ -21,6 +21,7 @@ from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.edit import with_scale_tensors
 from kvcalib.checkpoint.write import bytes_to_write, choose_destination, reserved, writing
+from testkit.models.checkpoints import INDEX, KV_ONLY, base_model, read_tensors, write_json
 from tests.checkpoint.folders import (
     CONFIG,
     FIRST,
@@ -30,7 +31,6 @@ from tests.checkpoint.folders import (
     contents,
     read_raw,
 )
-from tests.support.checkpoints import INDEX, KV_ONLY, base_model, read_tensors, write_json
 
 
 @pytest.fixture

@@ -7,15 +7,15 @@ from safetensors.torch import load_file
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.commands.apply import apply
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.errors import CheckpointError, OptionError, OutputError, UnsupportedError
 from kvcalib.findings import passes
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import edit_json, save_model
 from tests.engines.vllm_cases import TEXT, Case, build
 from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
-from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_json, save_model
 
 REPAIRABLE = [
     Case(form="none"),
@@ -44,7 +44,7 @@ def read_json(file):
 
 
 def is_sound(folder):
-    return passes(judge(open_checkpoint(folder), ["vllm"], Launch()).findings)
+    return passes(static_check(open_checkpoint(folder), ["vllm"], Launch()).findings)
 
 
 @pytest.mark.parametrize("case", REPAIRABLE, ids=str)
@@ -111,7 +111,7 @@ def test_every_weight_byte_and_config_key_stays(tmp_path, name):
 def test_per_head_scales_carry_over_with_the_same_effect(tmp_path):
     source = FIXTURES / "checkpoints/llmc-qkv-head"
     result = apply(source, (FIXTURES / "checkpoints/base"), tmp_path / "out")
-    expected = judge(open_checkpoint(source), ["vllm"], Launch()).predictions["vllm"].layers
+    expected = static_check(open_checkpoint(source), ["vllm"], Launch()).predictions["vllm"].layers
     assert result.ok and result.engines["vllm"].layers == expected
 
 

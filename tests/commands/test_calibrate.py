@@ -13,7 +13,7 @@ from kvcalib.commands.recipe import shipped_recipes
 from kvcalib.errors import ActivationError, DeviceError, OptionError, OutputError
 from kvcalib.runtime import forward, offload
 from kvcalib.runtime.job import Job
-from tests.support.models import save_model
+from testkit.models.tiny import save_model
 from tests.support.runs import (
     SHORT,
     calibrated,

@@ -7,7 +7,7 @@ import kvcalib
 from kvcalib.commands.recipe import check_tokens, load_recipe, recipe_json, shipped_recipes
 from kvcalib.errors import OptionError
 from kvcalib.options import Recipe
-from tests.support.checkpoints import base_model
+from testkit.models.checkpoints import base_model
 
 SHIPPED = {
     "best": Recipe(align=True),

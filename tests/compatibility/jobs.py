@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import kvcalib
-from benchmarks.tiny_models import edit_tensors, save_model
+from testkit.engines.server import Engine, serve
+from testkit.models.tiny import edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
-from tests.support.server import Engine, serve
 
 RELEASED = Path(__file__).with_name("released")
 CHECKPOINTS = FIXTURES / "checkpoints"

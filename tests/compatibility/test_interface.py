@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import kvcalib
-from tests.support.server import Engine, serve
+from testkit.engines.server import Engine, serve
 
 from . import jobs
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvcalib
-from tests.support.checkpoints import read_tensors
+from testkit.models.checkpoints import read_tensors
 
 from . import jobs
 

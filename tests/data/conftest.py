@@ -8,8 +8,8 @@ from kvcalib.commands.recipe import load_recipe
 from kvcalib.data.encode import Encoder
 from kvcalib.data.select import calibration_rows
 from kvcalib.errors import KvcalibError
-from tests.support.checkpoints import base_model
-from tests.support.models import save_tokenizer
+from testkit.models.checkpoints import base_model
+from testkit.models.tiny import save_tokenizer
 
 
 @pytest.fixture(scope="session")

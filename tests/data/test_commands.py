@@ -10,8 +10,8 @@ import pytest
 import kvcalib
 from kvcalib.cli import main
 from kvcalib.errors import OptionError
+from testkit.models.checkpoints import base_model
 from tests.data.samples import ASSISTANT, BATCH, CHAT, USER, as_csv, zstd
-from tests.support.checkpoints import base_model
 
 ROW = {"messages": [USER, ASSISTANT]}
 LINE = json.dumps(ROW).encode() + b"\n"

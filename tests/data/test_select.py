@@ -16,8 +16,8 @@ from kvcalib.data.held_out import rows_to_prove_on, rows_to_verify_on
 from kvcalib.data.select import calibration_rows
 from kvcalib.errors import DataError
 from kvcalib.options import Recipe
-from tests.support.checkpoints import base_model
-from tests.support.models import save_model
+from testkit.models.checkpoints import base_model
+from testkit.models.tiny import save_model
 
 
 def numbered(count, tag=0):

@@ -1,6 +1,6 @@
 """Edits of config.json that both differential tests make: weight groups, and model settings."""
 
-from tests.support.models import edit_json
+from testkit.models.tiny import edit_json
 
 _FP8 = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True}
 _INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": True}

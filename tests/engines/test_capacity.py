@@ -11,11 +11,11 @@ import torch
 import kvcalib
 from kvcalib.prediction import Capacity, LayerCache
 from survey.loader import Loader
+from testkit.models.families import FAMILIES, WINDOW, save_family
+from testkit.models.quantise import quantise
+from testkit.models.served import save_served
 from tests.oracles.vllm import loaded_scales, loader_command
-from tests.support.families import FAMILIES, WINDOW, save_family
-from tests.support.quantise import quantise
 from tests.support.runs import calibrated
-from tests.support.served import save_served
 
 PER_TOKEN = ("fp8_per_token_head", "int8_per_token_head", "int4_per_token_head")
 

@@ -9,8 +9,8 @@ from kvcalib.checkpoint.edit import with_fitted_context
 from kvcalib.cli import main
 from kvcalib.engines.length import check_served_length
 from kvcalib.errors import CheckpointError
-from tests.support import checkpoints as ck
-from tests.support.models import edit_json
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import edit_json
 
 FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}

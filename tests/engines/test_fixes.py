@@ -16,15 +16,15 @@ import kvcalib
 from kvcalib import engines
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.formats import modelopt
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.launch_line import with_line
-from kvcalib.engines.vllm.observed import Seen, SeenLayer, as_observed
+from kvcalib.engines.vllm.observed import EngineState, LayerState, as_observed
 from kvcalib.errors import UnsupportedError
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import edit_json, save_model
 from tests.engines import vllm_cases
 from tests.oracles.sglang.cases import W8A8
-from tests.support import checkpoints as ck
-from tests.support.models import edit_json, save_model
 
 QUICK = {"method": "amax", "no_verify": True, "samples": 2, "max_length": 32, "device": "cpu"}
 COMMAND = re.compile(r"`kvcalib ([^`]*)`(?: without (--[\w-]+))?")
@@ -216,7 +216,7 @@ FAULTS = [
 
 
 def findings_of(folder, engine, launch):
-    return judge(open_checkpoint(folder), [engine], launch).findings
+    return static_check(open_checkpoint(folder), [engine], launch).findings
 
 
 def follow(fix, folder, base, engine, launch, scratch):
@@ -225,12 +225,12 @@ def follow(fix, folder, base, engine, launch, scratch):
     for advised, dropped in COMMAND.findall(fix):
         if advised.endswith("--run"):  # an engine that does as predicted
             checkpoint = open_checkpoint(folder)
-            predicted = judge(checkpoint, [engine], launch).predictions["vllm"]
+            predicted = static_check(checkpoint, [engine], launch).predictions["vllm"]
             layers = tuple(
-                SeenLayer(s, "FLASH_ATTN", predicted.kv_cache_dtype) for s in predicted.layers
+                LayerState(s, "FLASH_ATTN", predicted.kv_cache_dtype) for s in predicted.layers
             )
-            seen = Seen("0.35.0", "H100", False, "bfloat16", 512, layers, ())
-            return judge(
+            seen = EngineState("0.35.0", "H100", False, "bfloat16", 512, layers, ())
+            return static_check(
                 checkpoint, [engine], launch, as_observed(predicted, seen, checkpoint)
             ).findings
         ours, _, theirs = advised.partition(" -- ")
@@ -386,7 +386,7 @@ def test_per_head_scales_that_an_engine_refuses_lead_to_one_scale_per_tensor(tmp
 
 def test_a_repair_names_every_engine_that_was_checked(tmp_path):
     folder = ck.make_checkpoint(tmp_path / "model", "qwen2")
-    findings = judge(open_checkpoint(folder), ["vllm", "sglang==1.0.1"], Launch()).findings
+    findings = static_check(open_checkpoint(folder), ["vllm", "sglang==1.0.1"], Launch()).findings
     assert {f.fix for f in findings if f.code == "scale-dropped"} == {
         "Run `kvcalib apply CHECKPOINT CHECKPOINT -o OUT --engine vllm --engine sglang==1.0.1`."
     }

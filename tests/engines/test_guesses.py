@@ -4,9 +4,9 @@ import pytest
 
 from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
-from tests.support import checkpoints as ck
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
+from testkit.models import checkpoints as ck
 
 NOVEL = {"architectures": ["NovelForCausalLM"]}
 
@@ -18,7 +18,7 @@ def configured(checkpoint, **keys):
 
 
 def predicted(checkpoint, engine, **flags):
-    (prediction,) = judge(checkpoint, [engine], Launch(**flags)).predictions.values()
+    (prediction,) = static_check(checkpoint, [engine], Launch(**flags)).predictions.values()
     return prediction
 
 

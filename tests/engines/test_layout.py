@@ -9,15 +9,15 @@ import transformers
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.formats import quant_method
 from kvcalib.commands.apply import apply
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import check_placeable, place_scales
 from kvcalib.errors import UnsupportedError
 from kvcalib.scales import LayerScales
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import save_model
 from tests.engines.vllm_cases import Case, build
-from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
-from tests.support.models import save_model
 
 
 def place(folder, engines=("vllm",), heads=1):
@@ -46,7 +46,7 @@ def test_scales_go_on_the_text_decoders_own_modules(family):
 @pytest.mark.parametrize("form", sorted(set(ck.formats()) - {"awq", "gptq", "quark-excluded"}))
 def test_every_format_ends_up_sound(tmp_path, form):
     placed, _ = place(ck.make_checkpoint(tmp_path / "old", form=form))
-    judgement = judge(placed, ["vllm"], Launch())
+    judgement = static_check(placed, ["vllm"], Launch())
     assert judgement.findings == ()
     assert judgement.predictions["vllm"].layers[1] == LayerScales(1, (0.5,), (0.25,), (0.125,))
     assert len(placed.scales) == 6
@@ -67,7 +67,7 @@ def test_per_head_q_has_a_value_for_each_query_head():
     assert stored["q_scale"].values == (0.125, 0.125, 0.25, 0.25)
     assert stored["k_scale"].tensor.shape == (2, 1, 1)
     for tp in (1, 2, 4):
-        judgement = judge(placed, ["vllm"], Launch(tp=tp))
+        judgement = static_check(placed, ["vllm"], Launch(tp=tp))
         assert not judgement.findings
         assert judgement.predictions["vllm"].layers[0].q_scale == (0.125, 0.25)
 
@@ -81,7 +81,7 @@ def test_per_head_scales_need_compressed_tensors(tmp_path):
 def test_a_sharing_layer_gets_the_cache_owners_k_and_v_and_keeps_its_q():
     scales = [LayerScales(i, (i + 2.0,), (i + 10.0,), (i + 20.0,)) for i in range(4)]
     placed, _ = place_scales(open_checkpoint(ck.base_model("gemma3n")), scales, ["vllm"])
-    layers = judge(placed, ["vllm"], Launch()).predictions["vllm"].layers
+    layers = static_check(placed, ["vllm"], Launch()).predictions["vllm"].layers
     assert layers[2:] == (
         LayerScales(2, (2.0,), (10.0,), (22.0,)),
         LayerScales(3, (3.0,), (11.0,), (23.0,)),
@@ -106,7 +106,7 @@ def test_a_peers_attention_group_and_zero_points_go():
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3", "gpt2"])
 def test_one_layout_for_vllm_and_sglang(family):
     placed, caveats = place(ck.base_model(family), ["vllm", "sglang"])
-    judgement = judge(placed, ["vllm", "sglang"], Launch())
+    judgement = static_check(placed, ["vllm", "sglang"], Launch())
     assert caveats == []
     assert [f for f in judgement.findings if f.severity == "error"] == []
     for prediction in judgement.predictions.values():
@@ -125,7 +125,9 @@ def test_awq_on_sglang_takes_the_side_file_alone(tmp_path):
     placed, _ = place(folder, ["sglang"])
     assert placed.scales == ()
     assert placed.config == json.loads((folder / "config.json").read_text())
-    assert judge(placed, ["sglang"], Launch()).predictions["sglang"].layers[0].k_scale == (0.5,)
+    assert static_check(placed, ["sglang"], Launch()).predictions["sglang"].layers[0].k_scale == (
+        0.5,
+    )
     with pytest.raises(UnsupportedError, match="vLLM takes no"):
         place(folder, ["vllm", "sglang"])
 
@@ -189,7 +191,7 @@ def test_quantised_weights_never_move_to_modelopt(tmp_path):
 def test_a_placeholder_that_claims_the_embedding_is_repaired(tmp_path, family):
     build(Case(family, fault="empty-target"), tmp_path / "source")
     assert (
-        not judge(open_checkpoint(tmp_path / "source"), ["vllm"], Launch())
+        not static_check(open_checkpoint(tmp_path / "source"), ["vllm"], Launch())
         .predictions["vllm"]
         .loads
     )

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
+from kvcalib.engines import static_check
 from kvcalib.engines.command import quote
-from kvcalib.engines.engine import Launch
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.skip import skipping
 from tests.checkpoint.mock_hub import COMMIT, Hub
 from tests.oracles.sglang.cases import Case, build
@@ -45,7 +45,7 @@ def arguments(command, environment=None):
 
 
 def predicted(checkpoint, engine, **flags):
-    return judge(checkpoint, [engine], Launch(**flags)).predictions[engine]
+    return static_check(checkpoint, [engine], Launch(**flags)).predictions[engine]
 
 
 def on_hub(checkpoint):

@@ -6,8 +6,8 @@ import pytest
 
 from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.scales import LayerScales
@@ -25,7 +25,7 @@ def make(tmp_path):
 
 
 def verdict(checkpoint, launch=None, engine="sglang"):
-    judgement = judge(checkpoint, [engine], launch or Launch())
+    judgement = static_check(checkpoint, [engine], launch or Launch())
     codes = {finding.code for finding in judgement.findings if finding.severity != "info"}
     return judgement.predictions["sglang"], codes
 
@@ -208,6 +208,6 @@ def test_a_malformed_config_never_passes_at_scale_one(make, case):
 )
 def test_a_kv_key_in_the_side_file_alone_counts_only_for_mixed_precision(tmp_path, form, severity):
     checkpoint = open_checkpoint(build(Case(format=form), tmp_path / "model"))
-    findings = judge(checkpoint, ["sglang"], Launch()).findings
+    findings = static_check(checkpoint, ["sglang"], Launch()).findings
     assert [f.severity for f in findings if f.code == "config-conflict"] == [severity]
     assert all(f.severity == "info" for f in findings) == (severity == "info")

@@ -17,13 +17,13 @@ import pytest
 
 from kvcalib import apply
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.sglang.v1_0 import SGLANG_1_0
+from testkit.models import checkpoints as ck
 from tests.engines import config_edits
 from tests.oracles.sglang import cases
 from tests.oracles.sglang.cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
-from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
 
 PYTHON = os.environ.get("KVCALIB_SGLANG_PYTHON")
@@ -144,7 +144,7 @@ def outcomes(request, tmp_path_factory):
     judged, jobs = [], []
     for number, case in enumerate(selected):
         checkpoint = open_checkpoint(build(case, root / str(number)))
-        judgement = judge(checkpoint, ["sglang"], getattr(case, "launch", Launch()))
+        judgement = static_check(checkpoint, ["sglang"], getattr(case, "launch", Launch()))
         judged.append((checkpoint, judgement))
         jobs.append(json.dumps(shlex.split(judgement.predictions["sglang"].serve_command)[2:]))
     script = Path(cases.__file__).with_name("load.py")

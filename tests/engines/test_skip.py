@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.skip import can_skip, skipping
 from kvcalib.errors import OptionError
 from kvcalib.findings import passes
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import save_model
 from tests.engines.vllm_cases import Case, build
 from tests.oracles.vllm import loaded_scales, loader_command
-from tests.support import checkpoints as ck
-from tests.support.models import save_model
 
 # The faults of `Case` lie in the last layer, which is 1.
 HARMLESS = ("none", "no-k", "no-v", "no-kv", "k=nan", "kv=zero", "kv=one", "alias-unequal")
@@ -35,7 +35,7 @@ SKIPPING_LOADER = """if True:
 
 
 def verdict(folder, *layers, engine="vllm", **flags):
-    judgement = judge(open_checkpoint(folder), [engine], Launch(skip_layers=layers, **flags))
+    judgement = static_check(open_checkpoint(folder), [engine], Launch(skip_layers=layers, **flags))
     return judgement.predictions[engine], judgement.findings
 
 

@@ -12,9 +12,9 @@ from kvcalib.engines.vllm import surveys
 from kvcalib.errors import UnsupportedError
 from survey import vllm_classes
 from survey.loader import Loader, run_module
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import edit_json, save_model
 from tests.oracles.vllm import loader_command
-from tests.support import checkpoints as ck
-from tests.support.models import edit_json, save_model
 from tests.support.runs import calibrated, codes, finding, verified
 
 NAMED = """

@@ -3,13 +3,13 @@ import pytest
 import kvcalib
 from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.scales import LayerScales
+from testkit.models import checkpoints as ck
 from tests.oracles.sglang.cases import AUTO_FP8, FORMATS, W8A8, Case, build, mutations
-from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
 
 IGNORED = {"scales-ignored"}
@@ -21,7 +21,7 @@ def make(tmp_path):
 
 
 def verdict(checkpoint, launch=None, engine="trtllm"):
-    judgement = judge(checkpoint, [engine], launch or Launch())
+    judgement = static_check(checkpoint, [engine], launch or Launch())
     codes = {finding.code for finding in judgement.findings if finding.severity != "info"}
     return judgement.predictions["trtllm"], codes
 
@@ -110,7 +110,7 @@ def test_scales_are_placed_only_beside_weights_that_it_loads(make):
     assert "on the unquantised model" in refusal.value.fix and verdict(plain)[1] == IGNORED
     placed, _ = place_scales(with_block(plain, W8A8), scales, ["sglang", "trtllm"])
     assert placed.side_config is None and verdict(placed)[1] == IGNORED
-    assert judge(placed, ["sglang"], Launch()).predictions["sglang"].layers == tuple(scales)
+    assert static_check(placed, ["sglang"], Launch()).predictions["sglang"].layers == tuple(scales)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -166,7 +166,7 @@ def test_a_side_file_without_a_quant_algo_stops_it(make):
 
 
 def test_no_finding_sends_its_users_to_the_live_check(make):
-    findings = judge(make(Case("gpt2", "fp8")), ["trtllm==1.2.1"], Launch()).findings
+    findings = static_check(make(Case("gpt2", "fp8")), ["trtllm==1.2.1"], Launch()).findings
     assert {"unmodelled-version", "unmodelled-architecture", "load-uncertain"} <= {
         finding.code for finding in findings
     }

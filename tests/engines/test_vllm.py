@@ -10,24 +10,24 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.hollow import write_hollow_checkpoint
 from kvcalib import engines
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.findings import Code, passes
+from testkit.models import checkpoints as ck
+from testkit.models.hollow import write_hollow_checkpoint
+from testkit.models.tiny import edit_json, edit_tensors
 from tests.engines.vllm_cases import Case, build
-from tests.support import checkpoints as ck
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_json, edit_tensors
 
 LAST = "model.layers.1.self_attn"
 
 
 def verdict(folder, engine="vllm", **flags):
-    judgement = judge(open_checkpoint(folder), [engine], Launch(**flags))
+    judgement = static_check(open_checkpoint(folder), [engine], Launch(**flags))
     return judgement.predictions["vllm"], judgement.findings
 
 
@@ -242,7 +242,7 @@ def test_unknown_flags_are_refused(make, flags):
 
 def test_no_engine_is_not_a_pass(make):
     with pytest.raises(OptionError):
-        judge(open_checkpoint(make()), [], Launch())
+        static_check(open_checkpoint(make()), [], Launch())
 
 
 _NVFP4 = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*"]}

@@ -8,12 +8,12 @@ from collections import defaultdict
 import pytest
 
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.engines import judge
-from kvcalib.engines.engine import Launch
+from kvcalib.engines import static_check
+from kvcalib.engines.launch import Launch
 from kvcalib.findings import passes
+from testkit.models.checkpoints import FAMILIES
 from tests.engines.vllm_cases import MULTIMODAL, Case, all_cases, build
 from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
-from tests.support.checkpoints import FAMILIES
 from tests.support.fixtures import FIXTURES
 
 # One refusal of each kind, and the configs that kvcalib writes for experts and for Llama 4.
@@ -72,7 +72,9 @@ def outcomes(request, tmp_path_factory):
 @pytest.mark.parametrize("case", PEERS, ids=lambda folder: folder.name)
 def test_prediction_equals_the_loader_on_the_peers_checkpoints(case, outcomes):
     report = outcomes[case]
-    prediction = judge(open_checkpoint(case), ["vllm"], Launch(None, "auto")).predictions["vllm"]
+    prediction = static_check(open_checkpoint(case), ["vllm"], Launch(None, "auto")).predictions[
+        "vllm"
+    ]
     assert prediction.loads == report["loaded"]
     assert loaded_scales(report) == predicted_scales(prediction)
     if prediction.loads:
@@ -85,7 +87,7 @@ def test_prediction_equals_the_loader_and_wrong_scales_never_pass(case, outcomes
         pytest.skip("vLLM needs torchvision to build multimodal models")
     folder, sound, report = outcomes[case]
     launch = Launch(kv_cache_dtype=case.flag, tp=case.tp)
-    judgement = judge(open_checkpoint(folder), ["vllm"], launch)
+    judgement = static_check(open_checkpoint(folder), ["vllm"], launch)
     prediction = judgement.predictions["vllm"]
     assert prediction.loads == report["loaded"], (report["error"], prediction.findings)
     if not report["loaded"]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from testkit.models import checkpoints as ck
+from testkit.models.tiny import edit_json
 from tests.engines import config_edits
-from tests.support import checkpoints as ck
-from tests.support.models import edit_json
 
 MULTIMODAL = tuple(name for name, family in ck.FAMILIES.items() if family.vision)
 TEXT = tuple(name for name in ck.FAMILIES if name not in MULTIMODAL)

@@ -9,8 +9,8 @@ import torch
 
 import kvcalib
 from kvcalib.errors import OptionError
-from tests.support.families import load_stock, stock_logits
-from tests.support.models import edit_json, save_model
+from testkit.models.families import load_stock, stock_logits
+from testkit.models.tiny import edit_json, save_model
 from tests.support.runs import (
     calibrated,
     codes,

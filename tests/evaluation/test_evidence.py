@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kvcalib
 from kvcalib.data.novelty import distinct_tokens
 from kvcalib.errors import OptionError
-from tests.support.models import edit_json
+from testkit.models.tiny import edit_json
 from tests.support.runs import calibrated, codes, enough_rows, finding, gated, write_rows
 
 

@@ -7,7 +7,7 @@ import torch
 
 from kvcalib import attention
 from kvcalib.errors import DeviceError
-from tests.support.models import edit_tensors, save_model
+from testkit.models.tiny import edit_tensors, save_model
 from tests.support.runs import (
     calibrated,
     codes,

@@ -9,9 +9,9 @@ import torch
 
 import kvcalib
 from kvcalib.cli.parse import parse
+from testkit.models.tiny import edit_tensors, save_model
 from tests.evaluation.test_worst_part import negate_v, spoil, with_quiet_head
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_tensors, save_model
 from tests.support.runs import (
     SHORT,
     calibrated,

@@ -11,8 +11,8 @@ from kvcalib.attention.rounding import rounded
 from kvcalib.cache_format import FORMATS, CacheDtype
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.report.document import render_page
+from testkit.models.tiny import save_model
 from tests.oracles.vllm import loader_command
-from tests.support.models import save_model
 from tests.support.runs import calibrated, codes, finding, rescaled, verified, written_scales
 
 PER_TOKEN = ("int8_per_token_head", "fp8_per_token_head", "int4_per_token_head")

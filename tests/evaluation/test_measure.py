@@ -10,8 +10,8 @@ from kvcalib.errors import DataError, OptionError
 from kvcalib.evaluation import cache
 from kvcalib.evaluation.interval import confidence_interval
 from kvcalib.evaluation.streams import Streams
-from tests.support.families import stock_logits
-from tests.support.models import edit_tensors, save_model
+from testkit.models.families import stock_logits
+from testkit.models.tiny import edit_tensors, save_model
 from tests.support.runs import calibrated, codes, rescaled, verified, write_rows
 
 

@@ -18,7 +18,7 @@ from kvcalib.evaluation.observed.divergence import LISTED, estimated_kl
 from kvcalib.report.document import render_page
 from tests.support.runs import calibrated, codes, enough_rows, finding, layers_with
 
-STAND_IN = Path(__file__).parents[1] / "support/stand_in"
+STAND_IN = Path(__file__).parents[2] / "testkit/engines/stand_in"
 
 
 class Stage:

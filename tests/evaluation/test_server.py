@@ -11,10 +11,10 @@ import torch
 import kvcalib
 from kvcalib.evaluation.live import ask, prompts
 from kvcalib.evaluation.live.divergence import least_kl
-from tests.support.copying_model import save_copying_model
-from tests.support.models import save_model
+from testkit.engines.server import Engine, canned, serve
+from testkit.models.copying import save_copying_model
+from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, codes, rescaled, verified
-from tests.support.server import Engine, canned, serve
 
 KINDS = ["short", "long", "shared prefix"]
 

@@ -12,9 +12,9 @@ import pytest
 from kvcalib.errors import OptionError, ServerError
 from kvcalib.evaluation.live import ask, client
 from kvcalib.evaluation.live.published import server_info
+from testkit.engines.server import canned, serve
 from tests.support.fixtures import FIXTURES
 from tests.support.runs import verified
-from tests.support.server import canned, serve
 
 KEY = "sk-not-a-real-key"
 MODELS = {"data": [{"id": "tiny"}]}

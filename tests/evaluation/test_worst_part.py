@@ -11,7 +11,7 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.evaluation import streams
 from kvcalib.evaluation.gates import judge_quality
 from kvcalib.evaluation.parts import _largest_run
-from tests.support.models import edit_tensors, save_model
+from testkit.models.tiny import edit_tensors, save_model
 from tests.support.runs import (
     calibrated,
     codes,

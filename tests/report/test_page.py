@@ -13,8 +13,8 @@ import kvcalib
 from kvcalib.errors import OutputError
 from kvcalib.report import document
 from kvcalib.report.page import check_report_path, with_report
+from testkit.models.checkpoints import make_checkpoint
 from tests.report import results
-from tests.support.checkpoints import make_checkpoint
 
 WRITTEN = replace(results.static(layers=()), output=Path("out"))
 

@@ -9,7 +9,7 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.runtime.compute import Compute
 from kvcalib.runtime.cost import TokenCost, count_weights
 from kvcalib.runtime.runner import Runner
-from tests.support.models import save_model
+from testkit.models.tiny import save_model
 
 # The model types whose default config is a published model, and its makers' "active parameters".
 PUBLISHED = {"mixtral": 12.9e9, "deepseek_v3": 37e9, "llama4_text": 17e9, "qwen2_moe": 2.7e9}

@@ -13,8 +13,8 @@ import kvcalib
 from benchmarks.depth import commands
 from kvcalib.runtime import shard_reader
 from kvcalib.runtime.meta_model import rebuild_buffers
-from tests.support.families import FAMILIES, runner_logits, save_family
-from tests.support.models import save_model
+from testkit.models.families import FAMILIES, runner_logits, save_family
+from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, written_scales
 
 SHALLOW, DEEP = 3, 12

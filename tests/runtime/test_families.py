@@ -22,8 +22,7 @@ from kvcalib.runtime.attention import Attention
 from kvcalib.runtime.compute import choose_compute
 from kvcalib.runtime.loader import WeightLoader
 from kvcalib.runtime.runner import Runner
-from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
-from tests.support.families import (
+from testkit.models.families import (
     FAMILIES,
     ROWS,
     load_stock,
@@ -34,7 +33,8 @@ from tests.support.families import (
     stock_logits,
     stock_run,
 )
-from tests.support.models import edit_json, edit_tensors
+from testkit.models.tiny import edit_json, edit_tensors
+from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
 from tests.support.runs import all_codes
 
 each_family = pytest.mark.parametrize("name", FAMILIES)

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.paged import relative_error
 from kvcalib.attention.call import Variant
 from kvcalib.runtime.attention import Attention, real_tokens
-from tests.support.models import save_model
+from testkit.models.tiny import save_model
+from testkit.paged import relative_error
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ import torch
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.runtime.read_ahead import reading_ahead
-from tests.support.families import runner_logits
+from testkit.models.families import runner_logits
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ import transformers
 
 import kvcalib
 from kvcalib.errors import CheckpointError, UnsupportedError
-from tests.support.families import (
+from testkit.models.families import (
     FAMILIES,
     Family,
     load_stock,
@@ -22,7 +22,7 @@ from tests.support.families import (
     stock_logits,
     stock_run,
 )
-from tests.support.models import edit_json, edit_tensors, save_tokenizer
+from testkit.models.tiny import edit_json, edit_tensors, save_tokenizer
 
 UNLISTED = {
     "granite": {"attention_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},

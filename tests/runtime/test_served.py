@@ -6,9 +6,9 @@ import pytest
 
 import kvcalib
 from kvcalib.errors import UnsupportedError
-from tests.support.families import ROWS, recorded_layers, save_rows
+from testkit.models.families import ROWS, recorded_layers, save_rows
+from testkit.models.served import save_served
 from tests.support.runs import all_codes
-from tests.support.served import save_served
 
 # The backend, the layers with a cache, and whether vLLM's class takes their scales.
 CALIBRATED = {

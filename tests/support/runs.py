@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 import kvcalib
-from tests.support.models import edit_tensors
+from testkit.models.tiny import edit_tensors
 
 SCALE_SHARD = "model-kv-scales.safetensors"
 SHORT = {"samples": 4, "max_length": 96}

@@ -11,7 +11,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 
 import kvcalib
 from kvcalib.evaluation.tasks.words import FACTS
-from tests.support.copying_model import save_copying_model
+from testkit import engines
+from testkit.models.copying import save_copying_model
 from tests.support.runs import calibrated, write_rows
 
 KEYS = [key.split()[1] for key in FACTS]
@@ -46,7 +47,7 @@ def task_codes(result):
 
 def engine(folder, reach=512, **faults):
     """The options of --run, with an engine whose cache holds only the last `reach` tokens."""
-    support, python = Path(__file__).parent, folder / "python"
+    support, python = Path(engines.__file__).parent, folder / "python"
     settings = json.dumps(faults | {"notes": str(folder / "notes.jsonl")})
     variables = f"STAND_IN='{settings}' PYTHONPATH='{support / 'stand_in'}'"
     script = f"{sys.executable} {support / 'task_engine.py'} {reach}"

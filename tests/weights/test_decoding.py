@@ -14,9 +14,9 @@ from kvcalib.weights.activations import round_inputs
 from kvcalib.weights.decode import unpack_fp4, unpack_integers
 from kvcalib.weights.rounding import Rounding
 from kvcalib.weights.scheme import Inputs
-from tests.support.checkpoints import base_model
-from tests.support.models import edit_json, edit_tensors, save_model
-from tests.support.quantise import E2M1, FORMS, quantise
+from testkit.models.checkpoints import base_model
+from testkit.models.quantise import E2M1, FORMS, quantise
+from testkit.models.tiny import edit_json, edit_tensors, save_model
 
 UP = "model.layers.1.mlp.up_proj"
 

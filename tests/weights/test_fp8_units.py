@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from benchmarks.paged import relative_error
 from kvcalib.weights.rounding import Rounding
 from kvcalib.weights.scheme import Inputs
-from tests.support.families import runner_logits
-from tests.support.models import save_model
-from tests.support.quantise import quantise
+from testkit.models.families import runner_logits
+from testkit.models.quantise import quantise
+from testkit.models.tiny import save_model
+from testkit.paged import relative_error
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.weights import stored_weights
-from tests.oracles.vllm import loader_command
-from tests.support.families import (
+from testkit.models.families import (
     FAMILIES,
     load_stock,
     runner_logits,
@@ -18,8 +17,9 @@ from tests.support.families import (
     save_rows,
     stock_logits,
 )
-from tests.support.models import edit_tensors, save_model
-from tests.support.quantise import MXFP4, quantise
+from testkit.models.quantise import MXFP4, quantise
+from testkit.models.tiny import edit_tensors, save_model
+from tests.oracles.vllm import loader_command
 
 UP = "model.layers.1.mlp.up_proj"
 PACK_IN_VLLM = """

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 import kvcalib
 from kvcalib.errors import ActivationError, CheckpointError, UnsupportedError
-from tests.support.checkpoints import base_model, read_tensors
+from testkit.models.checkpoints import base_model, read_tensors
+from testkit.models.quantise import E4M3, FORMS, quantise
+from testkit.models.tiny import edit_json, edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
-from tests.support.models import edit_json, edit_tensors, save_model
-from tests.support.quantise import E4M3, FORMS, quantise
 
 ROWS = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (30, 26)]
 # A last-bit difference between two float32 runs can flip an 8-bit rounding.

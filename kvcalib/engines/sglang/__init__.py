@@ -7,7 +7,7 @@ from functools import partial
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.engine import Engine, Launch, is_release
+from kvcalib.engines.launch import Engine, Launch, is_release
 from kvcalib.engines.startup import LoadFailure, check_settings
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.engine import check_release
 from kvcalib.engines.fixes import CHECK_LIVE, MEASURE_AT_ONE, OTHER_WEIGHTS, REPAIR
+from kvcalib.engines.launch import check_release
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import ScaleRoute
 

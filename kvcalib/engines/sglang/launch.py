@@ -6,8 +6,8 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.command import command_line, hub_commit, model_argument, quote
-from kvcalib.engines.engine import LENGTH_FLAGS, Launch
 from kvcalib.engines.fixes import OTHER_WEIGHTS, verify_with
+from kvcalib.engines.launch import LENGTH_FLAGS, Launch
 from kvcalib.engines.startup import LoadFailure, check_heads, fewer_ranks
 from kvcalib.errors import OptionError
 

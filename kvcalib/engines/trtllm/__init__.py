@@ -9,8 +9,8 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import other_cache_format
 from kvcalib.engines.command import command_line, hub_commit, model_argument
-from kvcalib.engines.engine import LENGTH_FLAGS, Engine, Launch
 from kvcalib.engines.fixes import MEASURE_AT_ONE
+from kvcalib.engines.launch import LENGTH_FLAGS, Engine, Launch
 from kvcalib.engines.startup import LoadFailure, check_heads
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code, Finding

@@ -6,7 +6,7 @@ from functools import partial
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import text_config
-from kvcalib.engines.engine import Engine, Launch, is_release
+from kvcalib.engines.launch import Engine, Launch, is_release
 from kvcalib.prediction import Prediction
 
 from .caveats import caveats, scale_route_of

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.engine import Launch
 from kvcalib.engines.fixes import MEASURE_AT_ONE, OBSERVE, REPAIR
+from kvcalib.engines.launch import Launch
 from kvcalib.findings import Code, Finding
 from kvcalib.prediction import ScaleRoute
 

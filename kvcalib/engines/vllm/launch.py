@@ -7,7 +7,7 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.command import command_line, hub_commit, model_argument
-from kvcalib.engines.engine import LENGTH_FLAGS, Launch
+from kvcalib.engines.launch import LENGTH_FLAGS, Launch
 from kvcalib.engines.skip import skip_flag
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.engine import Launch
 from kvcalib.engines.fixes import DEFAULT_CACHE
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import Code
 from kvcalib.prediction import Prediction

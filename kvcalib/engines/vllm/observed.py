@@ -32,14 +32,14 @@ _ABOUT_SCALES = {
 
 
 @dataclass(frozen=True)
-class SeenLayer:
+class LayerState:
     scales: LayerScales
     backend: str
     cache: CacheDtype
 
 
 @dataclass(frozen=True)
-class Seen:
+class EngineState:
     """`other_flags` are those of the launch line that the run left out, such as the server's.
 
     `caches` is empty, and `cache_tokens` None, for a release that does not show its allocation.
@@ -50,7 +50,7 @@ class Seen:
     fnuz: bool
     dtype: str
     max_length: int
-    layers: tuple[SeenLayer, ...]
+    layers: tuple[LayerState, ...]
     other_flags: tuple[str, ...]
     caches: tuple[LayerCache, ...] = ()
     cache_tokens: int | None = None
@@ -66,7 +66,7 @@ class Seen:
         return next((name for name, ours in _GPUS.items() if re.search(ours, self.gpu)), None)
 
 
-def seen_in(started: Mapping[str, Any], checkpoint: Checkpoint) -> Seen | None:
+def seen_in(started: Mapping[str, Any], checkpoint: Checkpoint) -> EngineState | None:
     """From every rank's report. None if there is no layer in them."""
     decoder, first = checkpoint.decoder, started["ranks"][0]
     by_layer = defaultdict(list)
@@ -85,7 +85,7 @@ def seen_in(started: Mapping[str, Any], checkpoint: Checkpoint) -> Seen | None:
         return values if per_head or len(set(values)) > 1 else values[:1]
 
     layers = tuple(
-        SeenLayer(
+        LayerState(
             LayerScales(layer, *(joined([rank[kind] for rank in ranks]) for kind in "kvq")),
             ranks[0]["backend"],
             cache_dtype(ranks[0]["cache"], CacheDtype(first["dtype"])),
@@ -96,7 +96,11 @@ def seen_in(started: Mapping[str, Any], checkpoint: Checkpoint) -> Seen | None:
     about = {key: first[key] for key in ("gpu", "fnuz", "dtype", "max_length")}
     about |= {"caches": _caches(started["ranks"]), "cache_tokens": first.get("cache_tokens")}
     others = tuple(dict.fromkeys(started["other_flags"]))
-    return Seen(started["version"], **about, layers=layers, other_flags=others) if layers else None
+    return (
+        EngineState(started["version"], **about, layers=layers, other_flags=others)
+        if layers
+        else None
+    )
 
 
 def _caches(ranks: Sequence[Mapping[str, Any]]) -> tuple[LayerCache, ...]:
@@ -111,7 +115,7 @@ def _caches(ranks: Sequence[Mapping[str, Any]]) -> tuple[LayerCache, ...]:
     )
 
 
-def as_observed(predicted: Prediction, seen: Seen, checkpoint: Checkpoint) -> Prediction:
+def as_observed(predicted: Prediction, seen: EngineState, checkpoint: Checkpoint) -> Prediction:
     """`predicted` is for the release and the GPU that were seen."""
     cached = [layer for layer in seen.layers if layer.cache is seen.cache]
     backends = list(dict.fromkeys(layer.backend for layer in cached))
@@ -151,7 +155,7 @@ def as_failed(predicted: Prediction, failure: Finding, version: str | None) -> P
     return replace(predicted, version=version or predicted.version, **seen)  # type: ignore[arg-type]
 
 
-def _guesses(seen: Seen, checkpoint: Checkpoint) -> Iterator[str]:
+def _guesses(seen: EngineState, checkpoint: Checkpoint) -> Iterator[str]:
     if unseen := checkpoint.decoder.attention.keys() - {s.scales.layer for s in seen.layers}:
         yield f"the cache of layers {spans(unseen)}, which it does not show"
     for flag in seen.other_flags:

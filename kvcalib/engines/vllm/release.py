@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvcalib.cache_format import CacheDtype
-from kvcalib.engines.engine import check_release
+from kvcalib.engines.launch import check_release
 from kvcalib.engines.startup import Settings
 from kvcalib.findings import Code, Finding
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.engine import Launch
 from kvcalib.engines.fixes import DEFAULT_CACHE
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import Code, Finding
 from kvcalib.scales import LayerScales

@@ -11,7 +11,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.held_out import HeldOut
 from kvcalib.data.rows import Rows
 from kvcalib.engines.command import hub_commit
-from kvcalib.engines.vllm.observed import Seen, seen_in
+from kvcalib.engines.vllm.observed import EngineState, seen_in
 from kvcalib.errors import EngineError, OptionError
 from kvcalib.evaluation.tasks.questions import Questions
 from kvcalib.progress import Note, Progress
@@ -48,7 +48,7 @@ class Asked:
 class Reply:
     """What one start showed and answered. `decoded` has each decode step's row and position."""
 
-    seen: Seen
+    seen: EngineState
     scores: Arrays
     decoded: NDArray[np.int64]
 
@@ -66,7 +66,11 @@ def ask_launch(
 
 
 def ask_reference(
-    engine: Engine, checkpoint: Checkpoint, reference: Checkpoint | None, asked: Asked, seen: Seen
+    engine: Engine,
+    checkpoint: Checkpoint,
+    reference: Checkpoint | None,
+    asked: Asked,
+    seen: EngineState,
 ) -> Reply:
     """The launch that was `seen`, with a 16-bit cache."""
     in_16_bits: dict[str, Any] = {

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.vllm.observed import Seen
+from kvcalib.engines.vllm.observed import EngineState
 from kvcalib.progress import Note
 from kvcalib.results import Speed
 
@@ -16,7 +16,7 @@ NEW_TOKENS = (40, 240)
 _SHARE_OF_CACHE = 0.8  # CUDA graphs take some of the memory that the eager reference had
 
 
-def time_launch(engine: Engine, checkpoint: Checkpoint, in_16_bits: Seen) -> Speed | None:
+def time_launch(engine: Engine, checkpoint: Checkpoint, in_16_bits: EngineState) -> Speed | None:
     """The prompts fit the cache `in_16_bits`, so that none is preempted. None if noise wins."""
     most = min(in_16_bits.max_length, LENGTH + NEW_TOKENS[1])
     short, long = NEW_TOKENS if most >= 2 * NEW_TOKENS[1] else (1, most // 2)

@@ -9,7 +9,7 @@ from typing import Protocol
 from kvcalib.data.encode import Encoder
 from kvcalib.data.select import row_length
 from kvcalib.errors import OptionError
-from kvcalib.evaluation.cache import Launched
+from kvcalib.evaluation.cache import PhaseCaches
 from kvcalib.options import DEFAULT_LENGTH, CheckOptions
 from kvcalib.prediction import Prediction
 from kvcalib.results.task import TaskResult
@@ -34,7 +34,7 @@ class Task(Protocol):
 
 
 @dataclass(frozen=True)
-class Exam:
+class TaskSet:
     """`tasks` are by the name that the user gave."""
 
     tasks: Mapping[str, Task]
@@ -43,7 +43,7 @@ class Exam:
     @staticmethod
     def of(
         encoder: Encoder, options: CheckOptions, on_gpu: bool, max_model_len: int | None = None
-    ) -> "Exam":
+    ) -> "TaskSet":
         """`max_model_len` is the launch's, if it sets one."""
         context = max_model_len or encoder.checkpoint.decoder.context
         context = context or max(DEFAULT_LENGTH, options.max_length or 0)
@@ -57,7 +57,7 @@ class Exam:
                 tasks[name] = Retrieval.of(encoder.tokenizer, length, rows, options.seed)
             else:
                 tasks[name] = _from_harness(name, encoder, options, context, longest)
-        return Exam(tasks, options.task_margin)
+        return TaskSet(tasks, options.task_margin)
 
     @cached_property
     def questions(self) -> Questions:
@@ -72,7 +72,7 @@ class Exam:
         results: list[TaskResult] = []
         for expands in dict.fromkeys(p.expands_latent for p in predictions.values()):
             alike = {name: p for name, p in predictions.items() if p.expands_latent == expands}
-            caches = {name: Launched.of(p).coarsest for name, p in alike.items()}
+            caches = {name: PhaseCaches.of(p).coarsest for name, p in alike.items()}
             streams: list[Cache] = [*([] if truth else [None]), *dict.fromkeys(caches.values())]
             replies = replies_of(replace(job, expands_latent=expands), forced, streams)
             truth = truth or replies[None]

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.edit import with_documents
-from kvcalib.engines.engine import Launch
+from kvcalib.engines.launch import Launch
 
 WIDTH = 256
 DENSE = {

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from kvcalib.engines.engine import minor_of
+from kvcalib.engines.launch import minor_of
 from kvcalib.engines.vllm import source
 from kvcalib.engines.vllm.release import Architecture, Release, Selector
 

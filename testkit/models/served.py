@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from survey.build import rename_as_published
-from tests.support.families import ALTERNATING, EXPERTS, FAMILIES, Family, heads, save_family
-from tests.support.quantise import MXFP4, quantise
+
+from .families import ALTERNATING, EXPERTS, FAMILIES, Family, heads, save_family
+from .quantise import MXFP4, quantise
 
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 2}

@@ -1,6 +1,6 @@
 """Write a checkpoint of a published model's shape with random weights, and token ids to go with it.
 
-python -m benchmarks.random_model {8b,70b-fp8,scout-modelopt} DIR [--layers N]
+python -m testkit.models.large {8b,70b-fp8,scout-modelopt} DIR [--layers N]
 """
 
 import argparse
@@ -19,7 +19,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .tiny_models import save_tokenizer
+from .tiny import save_tokenizer
 
 _LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _LLAMA |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}}

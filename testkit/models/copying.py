@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.models import edit_tensors, save_model
+from .tiny import edit_tensors, save_model
 
 WIDTH = 48
 TOKEN, PLACE, PLACE_BEFORE, TOKEN_BEFORE, ANSWER = (

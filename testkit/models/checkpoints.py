@@ -14,7 +14,7 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from .models import SIZES, edit_tensors, save_model, save_tokenizer
+from .tiny import SIZES, edit_tensors, save_model, save_tokenizer
 
 INDEX = "model.safetensors.index.json"
 SCALES = "scales.safetensors"

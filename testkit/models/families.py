@@ -10,12 +10,13 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks import tiny_models
-from benchmarks.tiny_models import SIZES, edit_tensors, save_tokenizer
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.runtime.batches import make_batches
 from kvcalib.runtime.compute import choose_compute
 from kvcalib.runtime.job import Job
+
+from . import tiny
+from .tiny import SIZES, edit_tensors, save_tokenizer
 
 WINDOW = 12
 # The first three share a padded batch, and all but the last outrun every window and chunk.
@@ -169,7 +170,7 @@ FAMILIES = {
 
 
 def save_family(folder, family, dtype=torch.float32, **overrides):
-    settings = tiny_models.FAMILIES["gpt2"] if family.model_type == "gpt2" else SIZES
+    settings = tiny.FAMILIES["gpt2"] if family.model_type == "gpt2" else SIZES
     settings = json.loads(json.dumps(settings | family.settings | overrides))
     settings["model_type"] = family.model_type
     if family.wrapper:

@@ -1,5 +1,6 @@
 """Real architectures made tiny, with random weights, saved as real files."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -80,3 +81,9 @@ def edit_tensors(file: Path, change: Callable[[dict[str, torch.Tensor]], object]
     change(tensors)
     Path(file).unlink()
     save_file(tensors, file, metadata={"format": "pt"})
+
+
+def edit_json(file: Path | str, change: Callable[[Any], object]) -> None:
+    document = json.loads(Path(file).read_text())
+    change(document)
+    Path(file).write_text(json.dumps(document))

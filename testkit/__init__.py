@@ -1,0 +1,1 @@
+"""Models and mock engines that the tests, the benchmarks and the surveys share. Not installed."""

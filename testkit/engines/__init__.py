@@ -1,0 +1,1 @@
+"""Stand-ins for engines and servers, sound or with a planted fault."""
