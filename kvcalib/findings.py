@@ -58,6 +58,7 @@ class Code(StrEnum):
     UNLISTED_SHARD = "unlisted-shard", "error"
     CONFIG_CONFLICT = "config-conflict", "error", "warning", "info"
     PLACEHOLDER_SCALES = "placeholder-scales", "warning"
+    STALE_RECORD = "stale-record", "warning"
     MISSING_Q_SCALE = "missing-q-scale", "info"
     DRAFT_LAYER = "draft-layer", "info"
 

@@ -268,7 +268,10 @@ class OutputOptions(Options):
     force: Annotated[Switch, Flag("Output", "Replace a checkpoint at the output.")] = False
     # pydantic's models have a method named `copy`.
     copy_weights: Annotated[
-        Switch, Field(alias="copy"), Flag("Output", "Copy weight files instead of linking them.")
+        Switch, Field(alias="copy"), Flag("Output", "Copy weight files. This is the default.")
+    ] = False
+    link: Annotated[
+        Switch, Flag("Output", "Hard-link unchanged weight files: editing one then edits both.")
     ] = False
 
 
