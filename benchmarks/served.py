@@ -22,7 +22,7 @@ import transformers
 from numpy.typing import NDArray
 
 import kvcalib
-from kvcalib.data.quotes import with_quotes
+from kvcalib.data.positions import with_quotes
 
 from .servers import Served, serving
 from .table import write_csv

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcalib.checkpoint import filenames
-from kvcalib.data.json_files import unique_keys
+from kvcalib.data.records import unique_keys
 from kvcalib.data.sources import HUB, public_name, resolve
 from kvcalib.engines import engine_specs
 from kvcalib.errors import OptionError

@@ -33,7 +33,7 @@ def documents(encoder: Encoder, part: Part, length: int, in_full: bool) -> list[
     Beyond the default length, they are joined end to end. No row holds one twice, which would make
     the text easy and hide what fp8 costs.
     """
-    with as_file(files("kvcalib.data.corpus") / f"{part}.jsonl") as path:
+    with as_file(files("kvcalib.data") / "corpus" / f"{part}.jsonl") as path:
         found = [
             Document(record.fields["kind"], encoder.encode(content, plain_chat=True))
             for record in read_json_lines(path)

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,7 +11,6 @@ from typing import Any
 
 from kvcalib.errors import DataError, KvcalibError
 
-from .python_rows import read_rows
 from .records import Record, columns_to_load
 from .sources import HUB_SPELLING, IN_MEMORY, hub_id
 from .text_files import not_utf8
@@ -48,7 +47,9 @@ def read_hub(source: str, text_column: str | None) -> Iterator[Record]:
         yield from _records(source, rows, text_column)
 
 
-def read_dataset(dataset: Any, text_column: str | None) -> Iterator[Record]:
+def read_dataset(
+    dataset: Any, text_column: str | None, read_rows: Callable[[Any], Iterator[Record]]
+) -> Iterator[Record]:
     with _quiet_datasets(IN_MEMORY, "Check that the data set can be iterated."):
         rows = _one_split("The DatasetDict", dataset, "Give one of its splits.")
         if getattr(rows, "format", {}).get("type") == "custom":

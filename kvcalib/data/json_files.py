@@ -1,13 +1,11 @@
 """JSON Lines and JSON. Not read through Arrow, which turns date-like text into timestamps."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from kvcalib.errors import DataError
 
-from .records import Record
+from .records import Record, parse_json
 from .sources import FORMATS
 from .text_files import open_text, read_lines, refuse_nul
 
@@ -42,23 +40,6 @@ def read_json(path: Path) -> Iterator[Record]:
     document = parse_json(str(path), text, _FIX)
     for number, row in enumerate(document if isinstance(document, list) else [document], 1):
         yield _record(f"{path}, row {number}", {"text": row} if isinstance(row, str) else row)
-
-
-def parse_json(where: str, text: str, fix: str) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=unique_keys)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{where} is not JSON: {error}. It starts {text[:40]!r}.", fix) from error
-
-
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """`json` would keep the last of two equal keys, and say nothing."""
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"the key {key!r} is given twice")
-        fields[key] = value
-    return fields
 
 
 def _record(where: str, fields: object) -> Record:

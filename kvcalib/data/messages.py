@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcalib.errors import DataError
 
-from .json_files import parse_json
+from .records import parse_json
 
 Message = dict[str, Any]
 

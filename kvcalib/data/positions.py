@@ -1,4 +1,4 @@
-"""Long rows from short ones: joined end to end, and at positions that jump ahead."""
+"""Long distances from short rows: by joining them, by jumps in position, and by quotes."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,6 +10,7 @@ from .rows import Row
 
 _JUMPS = 3
 _JOINED_LENGTH = 8192
+_QUOTE_EVERY, _QUOTED = 96, 24
 
 
 def joined(rows: Sequence[Row], context: int) -> list[Row]:
@@ -48,3 +49,12 @@ def stands_for(positions: Row) -> NDArray[np.float64]:
     )
     counts: NDArray[np.float64] = 1 + np.diff(shifts, append=shifts[-1]) / sizes
     return counts[pieces]
+
+
+def with_quotes(row: Row, random: np.random.Generator) -> Row:
+    """Short passages are replaced with earlier ones, more often from near the row's start."""
+    quoting = row.copy()
+    for at in range(_QUOTE_EVERY, len(row) - _QUOTED + 1, _QUOTE_EVERY):
+        start = 1 + int((at - _QUOTED) * random.random() ** 2)
+        quoting[at : at + _QUOTED] = quoting[start : start + _QUOTED]
+    return quoting

@@ -1,19 +1,20 @@
 """Send each source to the reader of its format."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from kvcalib.errors import DataError
 
 from .csv_files import read_csv
 from .hf_datasets import read_dataset, read_hub, read_saved
 from .json_files import read_json, read_json_lines
-from .python_rows import read_rows
 from .records import Record
 from .sources import (
     FORMATS,
     HUB,
     HUB_SPELLING,
+    IN_MEMORY,
     NOT_DATA,
     DataSource,
     check_in_memory,
@@ -32,7 +33,10 @@ def read_records(
     """Every row in stored order, blank ones too. `source` is as `sources.resolve` gives it."""
     if not isinstance(source, str):
         check_in_memory(source)
-        yield from read_dataset(source, text_column) if is_dataset(source) else read_rows(source)
+        if is_dataset(source):
+            yield from read_dataset(source, text_column, _read_rows)
+        else:
+            yield from _read_rows(source)
     elif source.startswith(HUB):
         yield from read_hub(source, text_column)
     else:
@@ -86,3 +90,25 @@ def _read_folder(folder: Path, text_column: str | None) -> Iterator[Record]:
             )
     for path in entries:
         yield from _read_path(path, text_column)
+
+
+def _read_rows(rows: Iterable[object]) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        where = f"{IN_MEMORY}, row {number}"
+        if not isinstance(row, Mapping | None):
+            raise DataError(
+                f"{where} is {type(row).__name__}, not a dictionary.",
+                'Give each row as a dictionary, such as {"text": "..."}.',
+            )
+        yield Record(where, _as_json(row or {}))
+
+
+def _as_json(value: Any) -> Any:
+    """A copy with the types that a JSON file would give: tuples, arrays and tensors are lists."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else _as_json(item) for item in value]
+    return value

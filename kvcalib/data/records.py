@@ -1,8 +1,9 @@
-"""A row as it is stored, and which of its columns are read."""
+"""A row as it is stored, and where in it the content is."""
 
+import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -55,6 +56,23 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
+def parse_json(where: str, text: str, fix: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is not JSON: {error}. It starts {text[:40]!r}.", fix) from error
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` would keep the last of two equal keys, and say nothing."""
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {key!r} is given twice")
+        fields[key] = value
+    return fields
+
+
 def without_nulls(value: Any) -> Any:
     """Arrow gives each object the keys of all its peers, as nulls, which a template would print."""
     if isinstance(value, dict):
@@ -66,7 +84,7 @@ def without_nulls(value: Any) -> Any:
 
 def find_columns(where: str, names: tuple[str, ...], text_column: str | None) -> Mapping[str, str]:
     """The stored name of each column that has a meaning, by that meaning."""
-    if not has_content_column(where, names, text_column):
+    if not _has_content_column(where, names, text_column):
         raise DataError(
             f"{where} has no {text_column or 'known'} column, only {', '.join(names):.300}.",
             NAME_A_COLUMN,
@@ -78,7 +96,7 @@ def columns_to_load(where: str, names: tuple[str, ...], text_column: str | None)
     """The others may hold images or audio, which are slow to read."""
     if text_column or REQUEST not in names:
         return list(dict.fromkeys(find_columns(where, names, text_column).values()))
-    if not has_content_column(where, names, None):
+    if not _has_content_column(where, names, None):
         return list(names)  # a batch file, or one to refuse with all its columns' names
     known = {name for found in _matches(names, None).values() for name in found}
     return [name for name in names if name in known or name in (REQUEST, "custom_id")]
@@ -86,10 +104,10 @@ def columns_to_load(where: str, names: tuple[str, ...], text_column: str | None)
 
 def is_header(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
     is_batch = not text_column and {REQUEST, "custom_id"} <= set(names)
-    return has_content_column(where, names, text_column) or is_batch
+    return _has_content_column(where, names, text_column) or is_batch
 
 
-def has_content_column(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
+def _has_content_column(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
     matches = _matches(names, text_column)
     for found in matches.values():
         if len(found) > 1:
@@ -101,7 +119,7 @@ def has_content_column(where: str, names: tuple[str, ...], text_column: str | No
     return bool(have & {TEXT_COLUMN, *WHOLE_ROW} or (have & PROMPTS and have & RESPONSES))
 
 
-def same_name(one: str, other: str) -> bool:
+def _same_name(one: str, other: str) -> bool:
     return one.strip().lower() == other.strip().lower()
 
 
@@ -110,7 +128,7 @@ def _matches(names: tuple[str, ...], text_column: str | None) -> Mapping[str, li
     """The columns that have each meaning."""
     chosen = _chosen(names, text_column) if text_column else []
     matches = {
-        meaning: [name for name in names if same_name(name, meaning) and name not in chosen]
+        meaning: [name for name in names if _same_name(name, meaning) and name not in chosen]
         for meaning in (_EXTRAS if text_column else _KNOWN)
     }
     return {meaning: found for meaning, found in (matches | {TEXT_COLUMN: chosen}).items() if found}
@@ -120,7 +138,69 @@ def _chosen(names: tuple[str, ...], path: str) -> list[str]:
     """The column that is the longest start of a dotted path. Its exact spelling wins."""
     while path:
         exact = [name for name in names if name == path]
-        if found := exact or [name for name in names if same_name(name, path)]:
+        if found := exact or [name for name in names if _same_name(name, path)]:
             return found
         path = path.rpartition(".")[0]
     return []
+
+
+def unwrap(record: Record, text_column: str | None) -> tuple[Record, str | None]:
+    """The object that holds the content, as a row, and the column of it to read."""
+    return _follow_path(record, text_column) if text_column else _open_request(record)
+
+
+def _follow_path(record: Record, path: str) -> tuple[Record, str]:
+    """Tools, a system prompt and a response are taken from each level, and the innermost win."""
+    while not all(map(is_blank, record.fields.values())):
+        columns = dict(find_columns(record.where, tuple(record.fields), path))
+        name = columns.pop(TEXT_COLUMN)
+        if _same_name(name, path):
+            break
+        path, where = path.split(".", name.count(".") + 1)[-1], f"{record.where}, {name}"
+        inner = _members(where, record.fields[name], path)
+        given = {key.strip().lower() for key, value in inner.items() if not is_blank(value)}
+        step = path.split(".")[0].strip().lower()
+        outer = {
+            meaning: record.fields[column]
+            for meaning, column in columns.items()
+            if given and meaning not in given and meaning != step
+        }
+        record = replace(record, where=where, fields=inner | outer)
+    return record, path
+
+
+def _members(where: str, value: Any, path: str) -> dict[str, Any]:
+    """A list's items are named by their index. A table's cell holds an object as JSON."""
+    fix = "Correct the path in --text-column."
+    if is_blank(value):
+        return {}
+    if isinstance(value, str):
+        value = parse_json(where, value, fix)
+    if isinstance(value, list):
+        return {str(index): item for index, item in enumerate(value)}
+    if not isinstance(value, dict):
+        raise DataError(f"{where} has no {path}: it is {value!r:.40}.", fix)
+    return value
+
+
+def _open_request(record: Record) -> tuple[Record, str | None]:
+    """A request's body is the row, unless the row has content of its own."""
+    body = record.fields.get(REQUEST)
+    if is_blank(body):
+        return record, None
+    filled = tuple(name for name, value in record.fields.items() if not is_blank(value))
+    if _has_content_column(record.where, filled, None):
+        return record, None
+    where = f"{record.where}, {REQUEST}"
+    if isinstance(body, str) and body.lstrip().startswith("{") and "custom_id" in record.fields:
+        body = parse_json(where, body, "Correct that row.")
+    if not isinstance(body, dict):
+        return record, None
+    fields = {name: value for name, value in body.items() if value is not None}
+    if "messages" in fields or not fields.keys() & {"prompt", "input"}:
+        return replace(record, where=where, fields=body), None
+    if "input" in fields and fields.keys() & {"instructions", "tools"}:  # the Responses API
+        said = fields["input"]
+        turns = [{"role": "user", "content": said}] if isinstance(said, str) else said
+        fields |= {"input": turns, "system": fields.get("instructions")}
+    return replace(record, where=where, fields=fields), "input" if "input" in fields else "prompt"

@@ -18,8 +18,7 @@ from kvcalib.calibration.edits.rope import Rope, multiply_pairs, probe_positions
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.data.held_out import HeldOut, reaching
 from kvcalib.data.novelty import distinct_tokens
-from kvcalib.data.positions import joined, stands_for, to_the_end, with_jumps
-from kvcalib.data.quotes import with_quotes
+from kvcalib.data.positions import joined, stands_for, to_the_end, with_jumps, with_quotes
 from kvcalib.errors import DataError, OptionError, UnsupportedError
 from kvcalib.evaluation.gates import judge_quality
 from kvcalib.runtime.attention import Attention

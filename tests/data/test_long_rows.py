@@ -17,7 +17,7 @@ from kvcalib.data.records import Record
 pytestmark = pytest.mark.hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROSE = (files("kvcalib.data.corpus") / "heldout.jsonl").read_text("utf-8")
+PROSE = (files("kvcalib.data") / "corpus" / "heldout.jsonl").read_text("utf-8")
 # Prints the growth of the peak resident size, in MiB, once the tokenizer is loaded.
 MEASURE = """
 import re, resource, sys

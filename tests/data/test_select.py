@@ -110,7 +110,7 @@ def test_memory_does_not_grow_with_the_file(read, save):
 def test_the_corpus_is_varied_and_its_halves_share_no_text():
     passages = []
     for part in ("calibration", "heldout"):
-        text = (files("kvcalib.data.corpus") / f"{part}.jsonl").read_text("utf-8")
+        text = (files("kvcalib.data") / "corpus" / f"{part}.jsonl").read_text("utf-8")
         rows = [json.loads(line) for line in text.split("\n") if line]
         assert {r["kind"] for r in rows} == {
             "prose",
@@ -141,7 +141,7 @@ def test_the_corpus_is_large_enough():
 @pytest.mark.parametrize("lead", ["", " " * 40_000], ids=["dense", "few tokens in its start"])
 def test_a_long_text_starts_with_the_tokens_of_the_whole(lead, read, save):
     encoder = Encoder(open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    text = lead + (files("kvcalib.data.corpus") / "heldout.jsonl").read_text("utf-8")
+    text = lead + (files("kvcalib.data") / "corpus" / "heldout.jsonl").read_text("utf-8")
     rows = read(save([{"text": text}]), encoder=encoder)
     assert (rows.rows[0].tolist(), rows.cut) == (encoder.tokenizer(text)["input_ids"][:2048], 1)
 

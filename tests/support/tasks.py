@@ -10,7 +10,7 @@ import yaml
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import kvcalib
-from kvcalib.evaluation.tasks.words import FACTS
+from kvcalib.evaluation.tasks.retrieval import FACTS
 from testkit import engines
 from testkit.models.copying import save_copying_model
 from tests.support.runs import calibrated, write_rows

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from kvcalib.calibration import sampling
-from kvcalib.data.positions import joined, to_the_end
-from kvcalib.data.quotes import with_quotes
+from kvcalib.data.positions import joined, to_the_end, with_quotes
 from kvcalib.data.rows import Row, Rows
 from kvcalib.errors import DataError
 from kvcalib.runtime.batches import Batch

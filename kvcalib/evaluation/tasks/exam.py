@@ -120,9 +120,8 @@ def _from_harness(
             f"{generating[0]} generates text, which takes an engine.",
             "Add --run, or choose a task that is scored by likelihood.",
         )
-    # These two import lm-eval, which is now known to be there.
-    from .harness_task import HarnessTask
-    from .harness_text import Tokens
+    # This imports lm-eval, which is now known to be there.
+    from .harness_task import HarnessTask, Tokens
 
     tokens = Tokens(encoder.tokenizer, context, longest)
     margin, seed = options.task_margin, options.seed

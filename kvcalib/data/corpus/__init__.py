@@ -1,1 +1,0 @@
-"""The built-in corpus. Its texts are model-written, for this project: see docs/data.md."""
