@@ -7,6 +7,7 @@ from typing import Literal
 from kvcalib.cache_format import CacheDtype
 from kvcalib.findings import Finding
 from kvcalib.scales import KINDS, LayerScales
+from kvcalib.serve_command import ServeCommand
 
 # How scales could reach this engine, given the architecture and weight format at hand:
 #   tensors    from the checkpoint, under the right names and config
@@ -61,7 +62,7 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Prediction:
-    """What `serve_command` does.
+    """What `command` does.
 
     `layers` holds the scales in use after the engine's renaming, fallbacks and reductions, by KV
     head across all ranks. It leaves out `skip_layers`, whose caches stay in 16 bits, and is empty
@@ -77,7 +78,7 @@ class Prediction:
     version: str
     loads: bool
     kv_cache_dtype: CacheDtype
-    serve_command: str
+    command: ServeCommand
     layers: tuple[LayerScales, ...]
     backend: str
     basis: Literal["run", "source"]
@@ -98,6 +99,11 @@ class Prediction:
     capacity: Capacity | None = field(default=None, compare=False)  # it follows from the rest
 
     @property
+    def serve_command(self) -> str:
+        """The command as it is shown, with no secret in it."""
+        return self.command.shell()
+
+    @property
     def as_e4m3(self) -> "Prediction":
         """A launch that rounds alike, in the encoding that kvcalib's kernels have."""
         if not self.fnuz:
@@ -109,8 +115,3 @@ class Prediction:
         """Whether any scale that takes effect is other than 1.0."""
         values = {value for layer in self.layers for kind in KINDS for value in layer.of(kind)}
         return bool(values - {1.0}) and not self.kv_cache_dtype.scales_itself
-
-    @property
-    def intake(self) -> ScaleRoute:
-        """`scale_route`, under the name that release 0.1 gave it."""
-        return self.scale_route

@@ -1,6 +1,5 @@
 """Survey SGLang's model classes, as far as they are built on a CPU."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +87,7 @@ def _confirm(loader: Loader, source: Checkpoint) -> str | None:
             result.engines if result else static_check(source, ["sglang"], Launch()).predictions
         )
         ours = engines["sglang"]
-        words = shlex.split(ours.serve_command)
-        report = loader(words[words.index("--model-path") :])
+        report = loader(["--model-path", ours.command.model, *ours.command.arguments()])
     if report["loads"] != ours.loads:
         return f"it {'loads' if report['loads'] else 'stops'}: {reason(report['error'] or '')}"
     if not ours.loads or (source.decoder.is_mla and ours.scale_route == "ignored"):

@@ -10,7 +10,7 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.formats import quant_method
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch, minor_of
-from kvcalib.engines.launch_line import with_line
+from kvcalib.engines.line import with_line
 from kvcalib.engines.vllm import surveys
 from kvcalib.engines.vllm.weights import activation_of
 from kvcalib.findings import passes

@@ -136,7 +136,7 @@ def _caches(report: Report) -> set[str]:
 
 def disagreement(subject: Subject, loader: Loader, folder: object, ours: Prediction) -> str | None:
     """Between the loader and a prediction, for the command that kvcalib prints."""
-    flag = "fp8" if "--kv-cache-dtype" in ours.serve_command else "auto"
+    flag = "fp8" if "--kv-cache-dtype" in ours.command.arguments() else "auto"
     report = replace(subject, loader=loader).load(folder, flag)
     if report["loaded"] != ours.loads:
         return f"it {'loads' if report['loaded'] else 'stops'}: {reason(report['error'] or '')}"

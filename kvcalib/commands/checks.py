@@ -62,7 +62,7 @@ def launch_of(
     )
     if options.engine_args is None:
         return launch, options.revision
-    from kvcalib.engines.launch_line import with_line
+    from kvcalib.engines.line import with_line
 
     tp = options.tp if "tp" in options.model_fields_set else None
     launch = with_line(launch, options.engine, options.engine_args, tp, options.revision)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines.dialects import DIALECTS
-from kvcalib.engines.words import flags_in
+from kvcalib.engines.line import flags_in
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.candidates import launches
 from kvcalib.options import CompareOptions, Source, takes

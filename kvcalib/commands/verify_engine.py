@@ -1,6 +1,5 @@
 """The part of `verify` that starts the user's vLLM. It comes first, while the GPU is free."""
 
-import shlex
 import sys
 from dataclasses import replace
 
@@ -74,10 +73,8 @@ def what_to_ask(
 
 
 def engine_of(predicted: Prediction, options: CheckOptions, progress: Progress) -> Engine:
-    # The printed command hides a line's secrets. Given again, they count in place of those.
-    flags = [*shlex.split(predicted.serve_command)[3:], *(options.engine_args or ())]
     python = str(options.engine_python or sys.executable)
-    return Engine(python, flags, options.engine_timeout, progress)
+    return Engine(python, predicted.command.arguments(), options.engine_timeout, progress)
 
 
 def as_seen(
@@ -94,7 +91,7 @@ def as_seen(
     own = expected.findings + tuple(
         check_served_length(checkpoint.decoder, seen.max_length, "vllm")
     )
-    expected = replace(expected, serve_command=predicted.serve_command, findings=own)
+    expected = replace(expected, command=predicted.command, findings=own)
     capacity = Capacity.of(seen.caches, in_16_bits.caches, seen.max_length)
     observed = as_observed(expected, seen, checkpoint)
     observed = replace(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from .skip import FLAG as SKIP_FLAG
+from .launch import SKIP_FLAG
 
 Setting = Literal["model", "revision", "trust", "cache", "backend", "tp", "skip", "length"]
 
@@ -26,7 +26,7 @@ class Dialect:
     units: Mapping[str, int]
     followed: Collection[tuple[str, ...]] = ()
 
-    def passes(self, flag: str, values: Sequence[str] = ()) -> bool:
+    def passes(self, flag: str, values: Sequence[object] = ()) -> bool:
         """Whether it bears on neither the cache's contents nor the length, or is judged apart."""
         positive = flag.replace("--no-", "--", 1)
         passed = any(fnmatchcase(positive, pattern) for pattern in self.passed.split())

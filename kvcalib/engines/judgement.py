@@ -14,10 +14,10 @@ from kvcalib.prediction import Prediction
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint
 from .fixes import REPAIR
-from .launch import Engine, Launch
+from .launch import Engine, Launch, layers_to_skip
+from .length import audit_length, capped, default_length
 from .scales_in_use import audit_prediction
 from .sglang.v1_0 import SGLANG_1_0
-from .skip import layers_to_skip
 
 # For each engine, the modelled release that is nearest to a version.
 ENGINES: dict[str, Callable[[str | None], Engine]] = {
@@ -69,15 +69,12 @@ def predict_all(
         skipped = layers_to_skip(engine.name, checkpoint.decoder, launch.skip_layers)
         flags = replace(launch, version=version, skip_layers=skipped)
         if checkpoint.decoder.fitted_context:
-            from .length import audit_length, capped
-
             flags = capped(checkpoint, engine.name, flags)
             findings += audit_length(checkpoint, engine.name, flags)
-        prediction = _on_gpu(engine.predict(checkpoint, flags), launch.gpu)
-        if launch.line:
-            from .line_guesses import with_guesses
-
-            prediction = with_guesses(prediction, checkpoint, launch)
+        prediction = engine.predict(checkpoint, flags)
+        if more := tuple(_guesses(prediction, checkpoint, launch)):
+            guesses = prediction.guesses + more
+            prediction = replace(prediction, gpu=launch.gpu, guesses=guesses, basis="source")
         prediction = observed or prediction
         predictions[engine.name] = prediction
         findings += _audit_conflict(checkpoint, engine, flags)
@@ -97,12 +94,21 @@ def _suits_declared_cache(checkpoint: Checkpoint, prediction: Prediction) -> boo
     return prediction.loads and (is_own or cache.scales_itself)
 
 
-def _on_gpu(prediction: Prediction, gpu: str) -> Prediction:
-    """Only vLLM is modelled on other GPUs than an H100."""
-    if prediction.gpu == gpu:
-        return prediction
-    guesses = (*prediction.guesses, f"that it behaves on {gpu.upper()} as on H100")
-    return replace(prediction, gpu=gpu, guesses=guesses, basis="source")
+def _guesses(prediction: Prediction, checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
+    """What any engine's prediction leaves open about the GPU and the user's launch line."""
+    if prediction.gpu != launch.gpu:  # only vLLM is modelled on other GPUs
+        yield f"that it behaves on {launch.gpu.upper()} as on H100"
+    if not launch.line:
+        return
+    for flag in launch.line.unmodelled:
+        yield f"that {flag}, which is not modelled, changes neither the cache nor the length"
+    for name in launch.skip_types:
+        if name != "sliding_window":
+            yield f"which layers are skipped as {name!r}"
+    if set(prediction.skip_layers) - {*launch.skip_layers, *prediction.skipped_by_type}:
+        yield "skipping only some of the layers that share a cache"
+    if (launch.max_length or 0) > default_length(checkpoint, prediction.engine):
+        yield "that it starts, and answers well, with a length beyond the model's context"
 
 
 def _audit_conflict(checkpoint: Checkpoint, engine: Engine, launch: Launch) -> Iterator[Finding]:
@@ -126,7 +132,7 @@ def _audit_conflict(checkpoint: Checkpoint, engine: Engine, launch: Launch) -> I
         outcome = f"so {engine.name} leaves the cache in {prediction.kv_cache_dtype}"
     elif repr(prediction.layers) != repr(agreed.layers):  # so that NaN equals NaN
         outcome = f"so {engine.name} drops the scales"
-    elif prediction.serve_command != agreed.serve_command and not published:
+    elif prediction.command != agreed.command and not published:
         outcome = f"so {engine.name} leaves the cache unquantised unless a flag overrides it"
     else:
         severity = "info" if published else "warning"

@@ -1,32 +1,34 @@
 """An engine as kvcalib models it, and the launch that it is asked about."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.errors import OptionError
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import Code, Finding, spans
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
+from kvcalib.serve_command import LineFlag, ServeCommand, Word
 
 from .fixes import CHECK_LIVE
 
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
+SKIP_FLAG = "--kv-cache-dtype-skip-layers"  # only vLLM can leave some caches in 16 bits
 AUTO_LENGTH = -1  # vLLM: as much of the model's context as memory holds
 
 
 class LaunchLine(NamedTuple):
-    """The flags that `Launch` has no field for. Nothing here holds a secret.
+    """The flags that `Launch` has no field for.
 
-    `text` spells them for a shell, each after a space. `unmodelled` names those that may bear on
-    the cache or the length. `skip_types` are the skipped layers that are not given by number.
+    `unmodelled` names those that may bear on the cache or the length. `skip_types` are the skipped
+    layers that are not given by number.
     """
 
-    text: str
-    values: Mapping[str, tuple[str, ...]]
+    flags: tuple[LineFlag, ...]
     unmodelled: tuple[str, ...]
     skip_types: tuple[str, ...]
     revision: str | None
@@ -62,13 +64,22 @@ class Launch:
         return None if self.max_length == AUTO_LENGTH else self.max_length
 
     @property
-    def other_flags(self) -> str:
-        """The rest of the launch line, ready to be appended to a command."""
-        return self.line.text if self.line else ""
+    def skip_types(self) -> tuple[str, ...]:
+        return self.line.skip_types if self.line else ()
 
-    def values_of(self, flag: str) -> tuple[str, ...] | None:
-        """What follows one of those other flags, or None if it is not given."""
-        return self.line.values.get(flag) if self.line else None
+    def values_of(self, name: str) -> tuple[Word, ...] | None:
+        """What follows one of the line's other flags, or None if it is not given."""
+        flags = self.line.flags if self.line else ()
+        return {flag.name: flag.values for flag in flags}.get(name)
+
+    def command(
+        self, program: str, checkpoint: Checkpoint, flags: Mapping[str, object]
+    ) -> ServeCommand:
+        """The judged commit, then `flags`, then the rest of the line."""
+        name = checkpoint.name  # it must not pass for a flag
+        bare = ServeCommand(tuple(program.split()), f"./{name}" if name.startswith("-") else name)
+        own = bare.with_flags({"--revision": hub_commit(checkpoint), **flags})
+        return replace(own, flags=(*own.flags, *self.line.flags)) if self.line else own
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,12 @@ class Engine:
     version: str | None
     predict: Callable[[Checkpoint, Launch], Prediction]
     side_files: Callable[[Checkpoint, Sequence[LayerScales]], dict[str, Json]] = lambda *_: {}
+
+
+def hub_commit(checkpoint: Checkpoint) -> str | None:
+    """The commit that was judged. A planned output reads its source's files, but is a folder."""
+    commit = checkpoint.files.revision
+    return commit if commit and checkpoint.name == checkpoint.files.name else None
 
 
 def is_release(version: str, modelled: str | None) -> bool:
@@ -102,3 +119,48 @@ def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]
         )
         fix = f"{CHECK_LIVE} Or serve with {TITLES[engine]} {modelled}."
         yield Code.UNMODELLED_VERSION.finding(message, fix, engine)
+
+
+def can_skip(prediction: Prediction) -> bool:
+    """Whether skipping layers is sound advice for this launch."""
+    return prediction.engine == "vllm" and not prediction.misreads_skipped_layers
+
+
+def layers_to_skip(engine: str, decoder: Decoder, wanted: Collection[int]) -> tuple[int, ...]:
+    """The layers that --skip-layer names, checked, and any that share their caches."""
+    if not wanted:
+        return ()
+    if engine != "vllm":
+        raise OptionError(f"{engine} cannot skip layers.", "Drop --skip-layer.")
+    skipped = _with_shared_caches(decoder, wanted)
+    if len(skipped) == len(decoder.attention):
+        raise OptionError("--skip-layer leaves no fp8 cache to check.", "Skip fewer layers.")
+    return skipped
+
+
+def skipping(prediction: Prediction, decoder: Decoder, layers: Iterable[int]) -> Prediction:
+    """The same launch with more layers skipped, for a search. A user's own gets `static_check`."""
+    if not can_skip(prediction):
+        raise OptionError(
+            f"{prediction.engine} cannot skip layers on {prediction.backend}.", "Drop --skip-layer."
+        )
+    skipped = _with_shared_caches(decoder, {*layers, *prediction.skip_layers})
+    numbered = (layer for layer in skipped if layer not in prediction.skipped_by_type)
+    return replace(
+        prediction,
+        layers=tuple(scales for scales in prediction.layers if scales.layer not in skipped),
+        skip_layers=skipped,
+        command=prediction.command.with_flags({SKIP_FLAG: (*prediction.skip_types, *numbered)}),
+        capacity=None,
+    )
+
+
+def _with_shared_caches(decoder: Decoder, wanted: Collection[int]) -> tuple[int, ...]:
+    if unknown := set(wanted) - set(decoder.attention):
+        raise OptionError(
+            f"There is no cache to skip in layer {spans(unknown)}.",
+            f"Choose from {spans(decoder.attention)}.",
+        )
+    owner = {layer: decoder.kv_sharing.get(layer, layer) for layer in decoder.attention}
+    owners = {owner[layer] for layer in wanted}
+    return tuple(layer for layer in decoder.attention if owner[layer] in owners)

@@ -5,7 +5,7 @@ from itertools import accumulate
 from operator import sub
 
 from kvcalib.data.rows import Rows
-from kvcalib.engines.skip import skipping
+from kvcalib.engines.launch import skipping
 from kvcalib.prediction import Prediction
 from kvcalib.results import Advice, LayerCost, Quality
 from kvcalib.runtime.attention import real_tokens

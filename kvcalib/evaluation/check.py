@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvcalib.attention.limits import specialised_faults
 from kvcalib.checkpoint.record import identify
-from kvcalib.engines.skip import can_skip
+from kvcalib.engines.launch import can_skip
 from kvcalib.findings import Code, Finding, spans
 from kvcalib.prediction import Prediction
 from kvcalib.results import Advice, Quality, Result, Subject

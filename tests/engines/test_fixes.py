@@ -18,7 +18,7 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.formats import modelopt
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
-from kvcalib.engines.launch_line import with_line
+from kvcalib.engines.line import with_line
 from kvcalib.engines.vllm.observed import EngineState, LayerState, as_observed
 from kvcalib.errors import UnsupportedError
 from testkit.models import checkpoints as ck

@@ -13,9 +13,8 @@ import pytest
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
-from kvcalib.engines.command import quote
-from kvcalib.engines.launch import Launch
-from kvcalib.engines.skip import skipping
+from kvcalib.engines.launch import Launch, skipping
+from kvcalib.serve_command import quote
 from tests.checkpoint.mock_hub import COMMIT, Hub
 from tests.oracles.sglang.cases import Case, build
 

@@ -7,7 +7,6 @@ part runs by default, and everything with KVCALIB_DIFFERENTIAL=all.
 import json
 import os
 import random
-import shlex
 import subprocess
 from dataclasses import dataclass, replace
 from itertools import product
@@ -146,7 +145,7 @@ def outcomes(request, tmp_path_factory):
         checkpoint = open_checkpoint(build(case, root / str(number)))
         judgement = static_check(checkpoint, ["sglang"], getattr(case, "launch", Launch()))
         judged.append((checkpoint, judgement))
-        jobs.append(json.dumps(shlex.split(judgement.predictions["sglang"].serve_command)[2:]))
+        jobs.append(json.dumps(judgement.predictions["sglang"].command.argv()[2:]))
     script = Path(cases.__file__).with_name("load.py")
     run = subprocess.run(
         [PYTHON, script], input="\n".join(jobs), text=True, capture_output=True, timeout=3600

@@ -8,8 +8,7 @@ import pytest
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
-from kvcalib.engines.launch import Launch
-from kvcalib.engines.skip import can_skip, skipping
+from kvcalib.engines.launch import Launch, can_skip, skipping
 from kvcalib.errors import OptionError
 from kvcalib.findings import passes
 from testkit.models import checkpoints as ck

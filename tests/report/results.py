@@ -22,6 +22,7 @@ from kvcalib.results import (
     TensorQuality,
 )
 from kvcalib.scales import LayerScales
+from kvcalib.serve_command import Expansion, ServeCommand
 
 PLAN = Plan("fp8", ("layers.0.k_scale",), "8 rows", 8, 4096, "cpu", "float32", 2**20, 2**21, 900)
 ADVICE = Advice((0,), 0.0412, 0.5, "vllm serve m --skip 0", (LayerCost(0, 0.3), LayerCost(1, 0.04)))
@@ -33,7 +34,9 @@ SUBJECT = Subject(
 )  # fmt: skip
 
 
-def prediction(layers=range(2), heads=1, **changes):
+def prediction(
+    layers=range(2), heads=1, serve_command="vllm serve m --kv-cache-dtype fp8", **changes
+):
     def scales(base, layer):
         return tuple(base * (1 + layer / 7) * (1 + head / 3) for head in range(heads))
 
@@ -41,8 +44,9 @@ def prediction(layers=range(2), heads=1, **changes):
         LayerScales(n, q_scale=scales(0.06, n), k_scale=scales(0.05, n), v_scale=scales(0.0011, n))
         for n in layers
     )
+    command = ServeCommand((), Expansion("m", shown=serve_command))
     sound = Prediction(
-        "vllm", "0.35.0", True, CacheDtype.FP8_E4M3, "vllm serve m --kv-cache-dtype fp8", rows,
+        "vllm", "0.35.0", True, CacheDtype.FP8_E4M3, command, rows,
         "FLASH_ATTN", "run", "tensors", True, True, True,
     )  # fmt: skip
     return replace(sound, **changes)

@@ -86,7 +86,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         version=version,
         loads=bool(layers),
         kv_cache_dtype=cache,
-        serve_command=serve_command(
+        command=serve_command(
             checkpoint, replace(launch, kv_cache_dtype=flag, backend=asked), passed
         ),
         layers=layers,

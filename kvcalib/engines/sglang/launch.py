@@ -5,11 +5,11 @@ from os.path import realpath
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.command import command_line, hub_commit, model_argument, quote
 from kvcalib.engines.fixes import OTHER_WEIGHTS, verify_with
-from kvcalib.engines.launch import LENGTH_FLAGS, Launch
+from kvcalib.engines.launch import LENGTH_FLAGS, Launch, hub_commit
 from kvcalib.engines.startup import LoadFailure, check_heads, fewer_ranks
 from kvcalib.errors import OptionError
+from kvcalib.serve_command import Expansion, ServeCommand, quote
 
 from .release import NAME, Release
 
@@ -54,29 +54,34 @@ def names_other_file(checkpoint: Checkpoint, launch: Launch, scale_file: str | N
     """Whether the launch line gives a scale file that is not known to be the one judged."""
     given = launch.values_of(SCALE_FILE_FLAG)
     judged = [realpath(f"{checkpoint.name}/{scale_file}")] if scale_file else None
-    return given is not None and list(map(realpath, given)) != judged
+    paths = [realpath(word if isinstance(word, str) else word.text) for word in given or ()]
+    return given is not None and paths != judged
 
 
-def serve_command(checkpoint: Checkpoint, launch: Launch, scale_file: str | None) -> str:
-    name, commit = model_argument(checkpoint), hub_commit(checkpoint)
+def serve_command(checkpoint: Checkpoint, launch: Launch, scale_file: str | None) -> ServeCommand:
     flags = {
-        "--model-path": name,
-        "--revision": commit,
         "--trust-remote-code": launch.trust_remote_code,
         "--kv-cache-dtype": launch.kv_cache_dtype,
         "--attention-backend": launch.backend,
         "--tp-size": launch.tp > 1 and launch.tp,
         LENGTH_FLAGS[NAME]: launch.max_length,
     }
-    command = command_line(["sglang", "serve"], flags) + launch.other_flags
+    command = launch.command("sglang serve --model-path", checkpoint, flags)
     if scale_file is None or launch.line:
         return command
-    if commit is None:
-        path = quote(f"{name.rstrip('/')}/{scale_file}")
-    else:
-        # SGLang opens the file as a local path, even for a hub model, and runs at 1.0 if it cannot.
-        # So a failed download must leave a word that its argument parser rejects.
-        options = {"--revision": commit, "--quiet": True}
-        download = command_line(["hf", "download", name, scale_file], options)
-        path = f'"$({download} || echo --download-failed)"'
-    return f"{command} {SCALE_FILE_FLAG} {path}"
+    if commit := hub_commit(checkpoint):
+        return command.with_flags({SCALE_FILE_FLAG: _downloaded(command.model, scale_file, commit)})
+    return command.with_flags({SCALE_FILE_FLAG: f"{command.model.rstrip('/')}/{scale_file}"})
+
+
+def _downloaded(repository: str, file: str, commit: str) -> Expansion:
+    """SGLang opens the file as a local path, even for a hub model, and runs at 1.0 if it cannot.
+
+    So a failed download must leave a word that its argument parser rejects.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    failed, cached = "--download-failed", try_to_load_from_cache(repository, file, revision=commit)
+    words = ("hf", "download", repository, file, "--revision", commit, "--quiet")
+    shown = f'"$({" ".join(map(quote, words))} || echo {failed})"'
+    return Expansion(cached if isinstance(cached, str) else failed, shown)

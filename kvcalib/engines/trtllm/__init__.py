@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import other_cache_format
-from kvcalib.engines.command import command_line, hub_commit, model_argument
 from kvcalib.engines.fixes import MEASURE_AT_ONE
 from kvcalib.engines.launch import LENGTH_FLAGS, Engine, Launch
 from kvcalib.engines.startup import LoadFailure, check_heads
@@ -48,19 +47,17 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         message = "TensorRT-LLM runs an fp8 cache at scale 1.0, whatever the checkpoint holds."
         findings.append(Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME))
     flags = {
-        "--revision": hub_commit(checkpoint),
         "--trust_remote_code": launch.trust_remote_code,
         "--kv_cache_dtype": flag,
         "--tp_size": launch.tp > 1 and launch.tp,
         LENGTH_FLAGS[NAME]: launch.max_length,
     }
-    command = command_line(["trtllm-serve", model_argument(checkpoint)], flags)
     return Prediction(
         engine=NAME,
         version=launch.version or "unpinned",
         loads=loads,
         kv_cache_dtype=CacheDtype.FP8_E4M3 if fp8 else CacheDtype(decoder.dtype),
-        serve_command=command + launch.other_flags,
+        command=launch.command("trtllm-serve", checkpoint, flags),
         layers=tuple(LayerScales(layer) for layer in decoder.attention if loads),
         backend="TRTLLM",
         basis="source",

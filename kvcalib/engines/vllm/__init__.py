@@ -10,7 +10,7 @@ from kvcalib.engines.launch import Engine, Launch, is_release
 from kvcalib.prediction import Prediction
 
 from .caveats import caveats, scale_route_of
-from .launch import checked_launch, serve_command, skip_types
+from .launch import checked_launch, serve_command
 from .loading import on_rocm
 from .quantization import Quantization
 from .release import NAME, Architecture, Release
@@ -46,7 +46,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         version=version,
         loads=bool(start.layers),
         kv_cache_dtype=cache,
-        serve_command=serve_command(checkpoint, launch, start.added),
+        command=serve_command(checkpoint, launch, start.added),
         layers=tuple(scales for scales in start.layers if scales.layer not in start.skipped),
         backend=backend.name if backend else "none",
         basis="run" if quantization.tested and not guesses else "source",
@@ -59,7 +59,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         expands_latent="expands-latent" in architecture.traits,
         guesses=guesses,
         skip_layers=tuple(sorted(start.skipped)),
-        skip_types=skip_types(launch),
+        skip_types=launch.skip_types,
         skipped_by_type=tuple(sorted(start.skipped - set(launch.skip_layers))),
         # Only compressed-tensors keeps the scales of a layer that has no fp8 cache.
         misreads_skipped_layers=bool(
@@ -99,11 +99,11 @@ def _guesses(
         yield "the choice of backend where layers differ in head size"
     elif "own-backend" in architecture.traits:
         yield f"the choice of backend, which {name} makes in its own way"
-    if "own-windows" in architecture.traits and "sliding_window" in skip_types(launch):
+    if "own-windows" in architecture.traits and "sliding_window" in launch.skip_types:
         yield f"which layers of {name} have a sliding window"
     if quantization.per_head and not decoder.uniform_heads:
         yield "per-head scales where layers differ in their KV head count"
-    skips = launch.skip_layers or skip_types(launch)
+    skips = launch.skip_layers or launch.skip_types
     if skips and decoder.is_mla:
         yield "skipping layers of an MLA model"
     if skips and launch.values_of("--enforce-eager") is not None:

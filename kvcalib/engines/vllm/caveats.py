@@ -94,4 +94,4 @@ def _transformers_route(
         )
     in_fp8 = replace(launch, kv_cache_dtype="fp8")
     command = serve_command(checkpoint, in_fp8, {"--model-impl": "transformers"})
-    return f"Serve with `{command}`, which uses the scales. {MEASURE_AT_ONE}"
+    return f"Serve with `{command.shell()}`, which uses the scales. {MEASURE_AT_ONE}"

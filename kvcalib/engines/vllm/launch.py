@@ -6,11 +6,10 @@ from dataclasses import replace
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.command import command_line, hub_commit, model_argument
-from kvcalib.engines.launch import LENGTH_FLAGS, Launch
-from kvcalib.engines.skip import skip_flag
+from kvcalib.engines.launch import LENGTH_FLAGS, SKIP_FLAG, Launch
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
+from kvcalib.serve_command import ServeCommand
 
 from .release import NAME, Release
 
@@ -34,10 +33,6 @@ def checked_launch(release: Release, launch: Launch) -> Launch:
             f"Use {', '.join(usual)}.",
         )
     return replace(launch, backend=backend)
-
-
-def skip_types(launch: Launch) -> tuple[str, ...]:
-    return launch.line.skip_types if launch.line else ()
 
 
 def model_dtype_of(decoder: Decoder, launch: Launch) -> CacheDtype:
@@ -66,10 +61,11 @@ def cache_dtype(flag: str, auto: CacheDtype) -> CacheDtype:
     return CacheDtype.FP8_E4M3 if flag == "fp8" else CacheDtype(flag)
 
 
-def serve_command(checkpoint: Checkpoint, launch: Launch, more: Mapping[str, object]) -> str:
+def serve_command(
+    checkpoint: Checkpoint, launch: Launch, more: Mapping[str, object]
+) -> ServeCommand:
     """`more` holds the flags that kvcalib adds to the user's."""
     flags = {
-        "--revision": hub_commit(checkpoint),
         "--trust-remote-code": launch.trust_remote_code,
         "--kv-cache-dtype": launch.kv_cache_dtype,
         "--attention-backend": launch.backend,
@@ -77,5 +73,5 @@ def serve_command(checkpoint: Checkpoint, launch: Launch, more: Mapping[str, obj
         LENGTH_FLAGS[NAME]: launch.max_length,
         **more,
     }
-    command = command_line(["vllm", "serve", model_argument(checkpoint)], flags)
-    return command + launch.other_flags + skip_flag(launch.skip_layers, skip_types(launch))
+    skipped = {SKIP_FLAG: (*launch.skip_types, *launch.skip_layers)}
+    return launch.command("vllm serve", checkpoint, flags).with_flags(skipped)

@@ -13,6 +13,7 @@ from kvcalib.engines.dialects import DIALECTS
 from kvcalib.findings import Code, Finding, spans
 from kvcalib.prediction import LayerCache, Prediction
 from kvcalib.scales import KINDS, LayerScales
+from kvcalib.serve_command import ServeCommand
 
 from .launch import cache_dtype
 from .release import NAME
@@ -136,7 +137,7 @@ def as_observed(predicted: Prediction, seen: EngineState, checkpoint: Checkpoint
         fp8_query_in_prefill=in_prefill,
         fp8_query_in_decode=in_decode,
         observed=True,
-        guesses=tuple(_guesses(seen, checkpoint)),
+        guesses=tuple(_guesses(seen, checkpoint, predicted.command)),
         skip_layers=tuple(layer.scales.layer for layer in seen.layers if layer not in cached),
         fnuz=seen.fnuz and seen.cache is CacheDtype.FP8_E4M3,
     )
@@ -150,17 +151,20 @@ def as_observed(predicted: Prediction, seen: EngineState, checkpoint: Checkpoint
 def as_failed(predicted: Prediction, failure: Finding, version: str | None) -> Prediction:
     """What was predicted to stop it stays, since that comes with a remedy."""
     unmodelled = (Code.UNMODELLED_ARCHITECTURE, Code.UNMODELLED_VERSION)
+    failure = replace(failure, message=predicted.command.redact(failure.message))
     findings = (*(f for f in predicted.findings if f.code not in unmodelled), failure)
     seen = {"loads": False, "layers": (), "observed": True, "guesses": (), "findings": findings}
     return replace(predicted, version=version or predicted.version, **seen)  # type: ignore[arg-type]
 
 
-def _guesses(seen: EngineState, checkpoint: Checkpoint) -> Iterator[str]:
+def _guesses(seen: EngineState, checkpoint: Checkpoint, command: ServeCommand) -> Iterator[str]:
     if unseen := checkpoint.decoder.attention.keys() - {s.scales.layer for s in seen.layers}:
         yield f"the cache of layers {spans(unseen)}, which it does not show"
+    shown = {flag.name for flag in command.flags}
     for flag in seen.other_flags:
-        if not DIALECTS[NAME].passes(flag.replace("_", "-")):
-            yield f"that {flag}, which was left out, changes nothing"
+        if not DIALECTS[NAME].passes(name := flag.replace("_", "-")):
+            named = flag if name in shown else command.redact(flag)
+            yield f"that {named}, which was left out, changes nothing"
 
 
 def _differences(predicted: Prediction, observed: Prediction) -> Iterator[str]:

@@ -11,7 +11,7 @@ from kvcalib.findings import Code, Finding
 from kvcalib.scales import LayerScales
 
 from .backends import Choice
-from .launch import cache_dtype, check_dtype, model_dtype_of, skip_types
+from .launch import cache_dtype, check_dtype, model_dtype_of
 from .loading import architecture_of, load_scales
 from .needs import needs_of, windowed_layers
 from .quantization import Quantization, read_quantization
@@ -37,7 +37,7 @@ class Start:
         self.architecture = architecture_of(release, checkpoint, launch)
         self.is_own_command = launch.kv_cache_dtype is None
         self.added: dict[str, object] = {}
-        by_type = windowed_layers(checkpoint) if "sliding_window" in skip_types(launch) else []
+        by_type = windowed_layers(checkpoint) if "sliding_window" in launch.skip_types else []
         self.skipped = {*launch.skip_layers, *by_type}
         self.model_dtype = model_dtype_of(checkpoint.decoder, launch)
         self.cache = cache_dtype(launch.kv_cache_dtype or "fp8", self.model_dtype)

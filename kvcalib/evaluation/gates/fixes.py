@@ -10,7 +10,7 @@ from kvcalib.cache_format import E4M3, CacheDtype
 from kvcalib.calibration.edits.write import why_not_editable
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import alignments, calibration_record, vouched_scales
-from kvcalib.engines.skip import can_skip
+from kvcalib.engines.launch import can_skip
 from kvcalib.prediction import Prediction
 from kvcalib.results import Quality, TensorQuality
 from kvcalib.scales import KINDS, LayerScales

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.held_out import HeldOut
 from kvcalib.data.rows import Rows
-from kvcalib.engines.command import hub_commit
+from kvcalib.engines.launch import hub_commit
 from kvcalib.engines.vllm.observed import EngineState, seen_in
 from kvcalib.errors import EngineError, OptionError
 from kvcalib.evaluation.tasks.questions import Questions

@@ -1,18 +1,22 @@
 """The flags that a user really starts an engine with, read as a `Launch`."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from kvcalib.errors import OptionError
+from kvcalib.serve_command import Expansion, LineFlag, Word
 
-from .dialects import DIALECTS, Setting
+from . import harmless
+from .dialects import DIALECTS, Dialect, Setting
 from .judgement import parse_engines
 from .launch import AUTO_LENGTH, TITLES, Launch, LaunchLine
-from .words import LineFlag, flags_in
 
 T = TypeVar("T")
+_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(?==|\Z)")
+_PLAIN_FLAG = re.compile(r"--[a-z]+([-_][a-z]+[0-9]{0,2})*(\.[A-Za-z_]+)*\+?")
 # vLLM compares a layer's number as text, so 01 names no layer.
 _LAYER = re.compile(r"0|[1-9][0-9]{0,8}")
 
@@ -35,10 +39,9 @@ def with_line(
         message = f"{given['model'].spelling} names a model, but the checkpoint is what is judged."
         raise OptionError(message, "Take it off the launch line.")
     layers, types = _skipped(given.get("skip"))
-    unknown = (flag.spelling for flag in others if not dialect.passes(flag.name, flag.values))
+    unknown = (str(flag.spelling) for flag in others if not dialect.passes(flag.name, flag.values))
     line = LaunchLine(
-        text="".join(f" {flag.text}" for flag in others),
-        values={flag.name: flag.values for flag in others if not flag.has_secret},
+        flags=tuple(others),
         unmodelled=tuple(dict.fromkeys(unknown)),
         skip_types=types,
         revision=_agreed("--revision", revision, _value(given.get("revision"))),
@@ -55,6 +58,50 @@ def with_line(
         max_length=_length(engine, given.get("length")),
         line=line,
     )
+
+
+def flags_in(words: Sequence[str], dialect: Dialect) -> list[LineFlag]:
+    """A flag takes every word up to the next flag. What may be a secret is hidden from here on."""
+    typed: list[list[str]] = []
+    for word in words:
+        if _FLAG.match(word):
+            typed.append([word])
+        elif typed and word != "--":
+            typed[-1].append(word)
+        else:
+            raise OptionError(
+                "There is a word after the checkpoint that is neither a flag nor a flag's value.",
+                "After one `--`, give only the engine's flags, without its command or the model.",
+            )
+    variables: Counter[str] = Counter()
+    owner, in_secret = "--flag", False
+
+    def hidden(word: str, secrets: list[str]) -> Word:
+        if not secrets:
+            return word
+        variable = re.sub(r"[^A-Z0-9]", "_", owner.lstrip("-").upper())
+        variables[variable] += 1
+        number = f"_{variables[variable]}" if variables[variable] > 1 else ""
+        return Expansion(word, f'"${{{variable}{number}:?}}"', secrets)
+
+    flags = []
+    for word, *values in typed:
+        spelling, equals, value = word.partition("=")
+        name = spelling.replace("_", "-")
+        is_plain, is_listed = _PLAIN_FLAG.fullmatch(spelling), harmless.is_listed(name)
+        is_known = name in dialect.settings or is_listed or dialect.passes(name)
+        # A key may start with a dash, so an unknown flag is not shown where a secret may go on.
+        if (is_known or not in_secret) if is_plain else (is_listed and "." not in name):
+            owner, values = spelling, [value, *values] if equals else values
+            secrets = harmless.secrets_in(name, values)
+            flags.append(LineFlag(spelling, tuple(map(hidden, values, secrets)), bool(equals)))
+            in_secret = any(secrets) or not (values or harmless.is_switch(name))
+        else:
+            secrets = harmless.secrets_in("", [word, *values])
+            first, *rest = map(hidden, [word, *values], secrets)
+            flags.append(LineFlag(first, tuple(rest)))
+            in_secret = True
+    return flags
 
 
 def _only_engine(engines: Sequence[str]) -> str:
@@ -92,7 +139,15 @@ def _backend(engine: str, name: str | None) -> str | None:
 def _value(flag: LineFlag | None) -> str | None:
     if flag and (len(flag.values) != 1 or not flag.values[0]):
         raise OptionError(f"{flag.spelling} takes one value.", "Correct the launch line.")
-    return flag.values[0] if flag else None
+    return _shown(flag)[0] if flag else None
+
+
+def _shown(flag: LineFlag) -> list[str]:
+    """A setting's values go into messages and results, so none may be hidden."""
+    words = [word for word in flag.values if isinstance(word, str)]
+    if len(words) < len(flag.values):
+        raise OptionError(f"{flag.spelling} cannot take that value.", "Correct the launch line.")
+    return words
 
 
 def _trust(ours: bool, flag: LineFlag | None) -> bool:
@@ -110,8 +165,9 @@ def _skipped(flag: LineFlag | None) -> tuple[tuple[int, ...] | None, tuple[str, 
         return None, ()
     if not flag.values:
         raise OptionError(f"{flag.spelling} names no layer.", "Correct the launch line.")
-    numbers = {int(word) for word in flag.values if _LAYER.fullmatch(word)}
-    return tuple(sorted(numbers)), tuple(word for word in flag.values if not _LAYER.fullmatch(word))
+    words = _shown(flag)
+    numbers = {int(word) for word in words if _LAYER.fullmatch(word)}
+    return tuple(sorted(numbers)), tuple(word for word in words if not _LAYER.fullmatch(word))
 
 
 def _length(engine: str, flag: LineFlag | None) -> int | None:
