@@ -268,7 +268,7 @@ class OutputOptions(Options):
     force: Annotated[Switch, Flag("Output", "Replace a checkpoint at the output.")] = False
     # pydantic's models have a method named `copy`.
     copy_weights: Annotated[
-        Switch, Field(alias="copy"), Flag("Output", "Copy weight files. This is the default.")
+        Switch, Field(alias="copy"), Flag("Output", "Copy weight files: the default for -o.")
     ] = False
     link: Annotated[
         Switch, Flag("Output", "Hard-link unchanged weight files: editing one then edits both.")

@@ -15,7 +15,7 @@ from .decoder import Decoder, describe_decoder
 from .documents import Json as Json
 from .documents import read_document
 from .files import Files, escaped, reading
-from .fingerprint import fingerprint
+from .fingerprint import Fingerprint, fingerprint
 from .gc_pause import gc_paused
 from .names import ScaleName, parse_scale_name
 from .other_kinds import without_config
@@ -93,7 +93,7 @@ class Checkpoint:
         return describe_decoder(self.name, self.config, self.weights)
 
     @cached_property
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> Fingerprint:
         return fingerprint(self.files, self.weights, self.decoder)
 
 

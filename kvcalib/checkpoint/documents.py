@@ -1,7 +1,6 @@
 """A checkpoint's JSON files."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from kvcalib.errors import CheckpointError
@@ -34,9 +33,8 @@ def read_document(files: Files, file: str) -> Json:
     return document
 
 
-def write_document(path: Path, document: Json) -> None:
-    with path.open("x", encoding="ascii") as stream:
-        stream.write(json.dumps(document, indent=2) + "\n")
+def encode_document(document: Json) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
 
 
 def _depth(document: Json) -> int:

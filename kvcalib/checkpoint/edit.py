@@ -1,30 +1,16 @@
 """Edits to a checkpoint, in memory. Engines judge the result before anything is written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kvcalib.errors import CheckpointError
 
 from . import filenames
 from .contents import Checkpoint, Json, is_mistral_native
 from .decoder import FITTED_CONTEXT
+from .remote_code import remote_code
 from .shards import TensorInfo
-
-_OTHER_WEIGHTS = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".h5",
-    ".msgpack",
-    ".gguf",
-    ".onnx",
-    ".onnx_data",
-    ".ot",
-    ".tflite",
-    ".nemo",
-)
 
 
 def with_scale_tensors(checkpoint: Checkpoint, scales: Sequence[TensorInfo]) -> Checkpoint:
@@ -72,15 +58,29 @@ def with_fitted_context(checkpoint: Checkpoint, tokens: int) -> Checkpoint:
 
 def without_other_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Leave out weights that the index does not list: an engine might prefer them to ours."""
-
-    def is_weights(file: str) -> bool:
-        return is_mistral_native(file) or file.removesuffix(".index.json").endswith(_OTHER_WEIGHTS)
-
     return replace(
         checkpoint,
         shards={file: checkpoint.shards[file] for file in checkpoint.listed},
-        other_files=tuple(file for file in checkpoint.other_files if not is_weights(file)),
+        other_files=tuple(file for file in checkpoint.other_files if not is_mistral_native(file)),
     )
+
+
+def for_new_folder(checkpoint: Checkpoint, data: Collection[Path] = ()) -> Checkpoint:
+    """It may be published, so keep only files known to be the model's, and none of the `data`."""
+    files, present = checkpoint.files, {filenames.CONFIG, *checkpoint.other_files}
+    if files.caveat and present.isdisjoint(filenames.VOCABULARIES):
+        raise CheckpointError(
+            f"{checkpoint.name}'s tokenizer is missing, so no engine could serve an output. "
+            f"{files.caveat}",
+            f"Get the whole model, with `hf download {checkpoint.name}`, or give a folder.",
+        )
+    code = remote_code(files, present.intersection(filenames.AUTO_MAPS), present.__contains__)
+    known, folder = {*filenames.COMPANIONS, *code}, files.fetch(()).resolve()
+    own = (
+        f for f in checkpoint.other_files if f in known or filenames.OTHER_COMPANIONS.fullmatch(f)
+    )
+    kept = tuple(file for file in own if folder / file not in data)
+    return replace(without_other_weights(checkpoint), other_files=kept)
 
 
 def _free_name(file: str, taken: set[str]) -> str:

@@ -1,11 +1,12 @@
 """The files of a checkpoint that have a fixed name."""
 
+import re
+
 CONFIG = "config.json"
 SIDE_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 RECORD = "kvcalib.json"
 CARD = "README.md"
-NEXT_RECORD = ".kvcalib.json.next"  # for the moment in which a verdict is added
 LONE_SHARD = "model.safetensors"
 SCALE_SHARD = "model-kv-scales.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -21,9 +22,24 @@ DOCUMENTS = (CONFIG, SIDE_CONFIG, INDEX, *SGLANG_SCALES.values())
 MISTRAL_PARAMS = "params.json"
 MISTRAL_NATIVE = ("consolidated.safetensors", "consolidated.safetensors.index.json", MISTRAL_PARAMS)
 
+# Each holds a tokenizer's vocabulary.
+VOCABULARIES = (
+    "qwen.tiktoken",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer.model.v3",
+    "vocab.json",
+    "vocab.txt",
+)
+
 # The record, and the usual names of a model's tokenizer, processor and licence files.
 COMPANIONS = (
     RECORD,
+    *VOCABULARIES,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -31,18 +47,11 @@ COMPANIONS = (
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
+    "quant_config.json",
     "quantize_config.json",
-    "qwen.tiktoken",
     "special_tokens_map.json",
-    "tekken.json",
-    "tiktoken.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer.model.v3",
     "tokenizer_config.json",
     "video_preprocessor_config.json",
-    "vocab.json",
-    "vocab.txt",
     "LICENSE",
     "LICENSE.md",
     "LICENSE.txt",
@@ -57,6 +66,14 @@ COMPANIONS = (
     "USE_POLICY.md",
 )
 
+# Less usual names that are a model's by convention. Good enough to copy a file, not to delete one.
+OTHER_COMPANIONS = re.compile(
+    r"\.gitattributes|quantization_config\.json|tokenizer\.model\.v\d\w*|[\w.-]+\.tiktoken"
+    r"|(modeling|configuration|tokenization|(image_|video_)?processing)_\w+\.py"
+    r"|([A-Z_]*(LICEN[CS]E|NOTICE|COPYING|USE_POLICY)[A-Z\d_-]*|[Ll]icen[cs]e|Notice)"
+    r"(\.(md|txt|pdf))?"
+)
+
 # Configs whose `auto_map` may name the model's own Python files.
 AUTO_MAPS = (CONFIG, "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
@@ -69,9 +86,7 @@ FIXED_NAMES = (
     *(file for file in COMPANIONS if file != CARD),
     *MISTRAL_NATIVE,
     *INDEXES,
-    NEXT_RECORD,
     LONE_SHARD,
     "pytorch_model.bin",
     ADAPTER_CONFIG,
-    "quant_config.json",
 )

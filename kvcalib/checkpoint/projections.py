@@ -17,6 +17,8 @@ LATENT_DOWN, LATENT_UP = "kv_a_proj_with_mqa", "kv_b_proj"
 
 # Those that hold Q's or K's channels.
 HOLD_QK = (Q, K, *FUSED_QKV)
+# Those that --align and --fit may edit.
+EDITED = (*HOLD_QK, *sum(QK_NORMS, ()))
 
 # Projections that vLLM runs as one matrix (each model's packed_modules_mapping).
 PACKED = {

@@ -1,35 +1,41 @@
-"""kvcalib.json: how an output was made. It holds no secrets, absolute paths or calibration text."""
+"""kvcalib.json: how an output was made. It vouches only for what it measured."""
 
+import hashlib
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from kvcalib.errors import CheckpointError
+from kvcalib.findings import Code, Finding
 from kvcalib.scales import KINDS, LayerScales
 from kvcalib.version import __version__
 
 from . import filenames
 from .contents import Checkpoint, Json
-from .documents import read_document, write_document
+from .documents import encode_document, read_document
 from .files import escaped
 
 FORMAT_VERSION = 1
+# Keys of config.json that change no logit, and those that declare the scales, which engines judge.
+_UNMEASURED_KEYS = {
+    *("_name_or_path", "transformers_version", "use_cache", "quantization_config"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+}
 
 
 def new_record(command: str, model: Checkpoint, libraries: Sequence[str] = ()) -> Json:
     """The keys that every record has. `libraries` are those that computed its figures.
 
-    The fingerprint is the model's. If its weights are edited, `writing` puts in the output's.
+    The writer adds the `fingerprints` of what it wrote.
     """
     return {
         "format_version": FORMAT_VERSION,
         "command": command,
         "versions": {"kvcalib": __version__} | {name: version(name) for name in libraries},
         "source": identify(model),
-        "weights_fingerprint": weights_fingerprint(model),
         "alignments": alignments(model),
         "verdict": None,
     }
@@ -40,7 +46,52 @@ def weights_fingerprint(checkpoint: Checkpoint) -> str:
 
     It is read from disk or the hub once for each `Checkpoint`, and ignores edits not yet written.
     """
-    return checkpoint.fingerprint
+    return checkpoint.fingerprint.whole
+
+
+def fingerprints(checkpoint: Checkpoint) -> Json:
+    """The keys that tie a record to the files beside it."""
+    scales = sorted((scale.tensor.name, scale.values) for scale in checkpoint.scales)
+    side_files = [checkpoint.documents.get(file) for file in filenames.SGLANG_SCALES.values()]
+    return {
+        "weights_fingerprint": weights_fingerprint(checkpoint),
+        "config_fingerprint": _config_fingerprint(checkpoint),
+        "scales_fingerprint": _digest([scales, side_files]),
+    }
+
+
+def judge_record(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Warn if the checkpoint has changed since kvcalib wrote its record and card."""
+    if changed := _changed_parts(checkpoint):
+        yield Code.STALE_RECORD.finding(
+            f"{filenames.RECORD} and kvcalib's section of {filenames.CARD} are about "
+            f"{' and '.join(changed)}, so what they say does not hold for this checkpoint.",
+            "Run `kvcalib calibrate` again, or delete both.",
+        )
+
+
+def _changed_parts(checkpoint: Checkpoint) -> list[str]:
+    """A record of an earlier release lacks some fingerprints, and is trusted for those parts."""
+    if not (record := _readable_record(checkpoint)):
+        return []
+    now = fingerprints(checkpoint)
+    then = now | record
+    is_same = {
+        "other weights": then["weights_fingerprint"] in checkpoint.fingerprint,
+        "another config": then["config_fingerprint"] == now["config_fingerprint"],
+        "other scales": then["scales_fingerprint"] == now["scales_fingerprint"],
+    }
+    return [part for part, same in is_same.items() if not same]
+
+
+def _config_fingerprint(checkpoint: Checkpoint) -> str:
+    return _digest({k: v for k, v in checkpoint.config.items() if k not in _UNMEASURED_KEYS})
+
+
+def _digest(value: object) -> str:
+    """Of JSON as it is meant: an editor may reorder its keys, or write 1.0 as 1."""
+    plain = json.loads(json.dumps(value), parse_int=float)
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
 
 def identify(checkpoint: Checkpoint) -> Json:
@@ -57,10 +108,10 @@ def read_record(checkpoint: Checkpoint) -> Json:
     return read_document(checkpoint.files, filenames.RECORD)
 
 
-def write_record(path: Path, record: Json) -> None:
+def encode_record(record: Json) -> bytes:
     """As JSON that any parser takes: `?` for a name's bytes that are not UTF-8, null for NaN."""
     text = json.dumps(record, ensure_ascii=False).encode(errors="replace")
-    write_document(path, json.loads(text, parse_constant=lambda _: None))
+    return encode_document(json.loads(text, parse_constant=lambda _: None))
 
 
 def alignments(checkpoint: Checkpoint) -> list[Json]:
@@ -74,40 +125,48 @@ def alignments(checkpoint: Checkpoint) -> list[Json]:
 
 
 def vouched_scales(checkpoint: Checkpoint) -> dict[int, LayerScales]:
-    """The scales that kvcalib measured on these very weights, by layer, rounded to float32.
+    """The scales that kvcalib measured on these weights and this config, by layer, in float32.
 
-    Empty if it measured none, or on other weights, or if the record is malformed. The caller
+    Empty if it measured none, or on another model, or if the record is malformed. The caller
     compares them with the checkpoint's scale tensors, which may have been edited since.
     """
-    try:
-        record = read_record(checkpoint)
-    except CheckpointError:
-        return {}
+    record = _readable_record(checkpoint)
     scales = _measured_scales(_calibration(record))
-    if scales and _measured_on(record, checkpoint) == weights_fingerprint(checkpoint):
-        return scales
-    return {}
+    return scales if scales and _is_model(_measured_on(record, checkpoint), checkpoint) else {}
+
+
+def vouched_verdict(checkpoint: Checkpoint) -> object:
+    """The verdict of the run that measured the scales, if it was about this very checkpoint."""
+    record = _readable_record(checkpoint)
+    verdict = (_calibration(record) or {}).get("verdict")
+    holds = verdict and _is_model(_measured_on(record, checkpoint), checkpoint)
+    return verdict if holds and not _changed_parts(checkpoint) else None
 
 
 def calibration_record(checkpoint: Checkpoint) -> Json | None:
     """The record of the run that measured this checkpoint's scales, if one can be read."""
-    try:
-        return _calibration(read_record(checkpoint))
-    except CheckpointError:
-        return None
+    return _calibration(_readable_record(checkpoint))
 
 
 def carried_calibration(scale_source: Checkpoint, model: Checkpoint) -> Json:
-    """The keys of `apply`'s record that say how, and on which weights, its scales were measured.
+    """The keys of `apply`'s record that say how, and on which model, its scales were measured.
 
-    The calibration's record is kept whole, but for a verdict that was reached on other weights.
+    The calibration's record is kept whole, but for a verdict that does not hold for `model`.
     """
     record = read_record(scale_source)
     calibration = _calibration(record)
-    measured_on = _measured_on(record, scale_source)
-    if calibration and calibration.get("verdict") and measured_on != weights_fingerprint(model):
+    weights, config = measured_on = _measured_on(record, scale_source)
+    holds = vouched_verdict(scale_source) and _is_model(measured_on, model)
+    if calibration and calibration.get("verdict") and not holds:
         calibration = calibration | {"verdict": None}
-    return {"calibration": calibration, "measured_on": measured_on}
+    return {"calibration": calibration, "measured_on": weights, "measured_config": config}
+
+
+def _readable_record(checkpoint: Checkpoint) -> Json:
+    try:
+        return read_record(checkpoint)
+    except CheckpointError:
+        return {}
 
 
 def _calibration(record: Json) -> Json | None:
@@ -116,14 +175,23 @@ def _calibration(record: Json) -> Json | None:
     return run if run and isinstance(run, dict) else None
 
 
-def _measured_on(record: Json, checkpoint: Checkpoint) -> object:
-    """The fingerprint of the weights that the record's scales were measured on, if it is known."""
+def _measured_on(record: Json, checkpoint: Checkpoint) -> tuple[object, object]:
+    """The fingerprints of the weights and config that the scales were measured on, if known.
+
+    Earlier releases wrote one or neither. Their records are trusted for the files beside them.
+    """
+    config = _config_fingerprint(checkpoint)
     if record.get("command") == "apply":
-        return record.get("measured_on")
+        return record.get("measured_on"), record.get("measured_config", config)
     if record.get("command") != "calibrate":
-        return None
-    # The first release wrote no fingerprint. Its records are trusted for the weights beside them.
-    return record.get("weights_fingerprint", weights_fingerprint(checkpoint))
+        return None, None
+    weights = record.get("weights_fingerprint", weights_fingerprint(checkpoint))
+    return weights, record.get("config_fingerprint", config)
+
+
+def _is_model(measured_on: tuple[object, object], checkpoint: Checkpoint) -> bool:
+    weights, config = measured_on
+    return weights in checkpoint.fingerprint and config == _config_fingerprint(checkpoint)
 
 
 def _measured_scales(calibration: Json | None) -> dict[int, LayerScales]:

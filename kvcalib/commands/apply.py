@@ -1,19 +1,13 @@
 """Copy one checkpoint's scales onto another, or repair a checkpoint's own, without running it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from kvcalib.checkpoint import edit
+from kvcalib.checkpoint import edit, projections
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
+from kvcalib.checkpoint.fingerprint import attention_bytes
 from kvcalib.checkpoint.record import alignments, carried_calibration, identify, new_record
-from kvcalib.checkpoint.write import (
-    bytes_to_write,
-    check_space,
-    choose_destination,
-    reserved,
-    writing,
-)
+from kvcalib.checkpoint.write import Draft, check_space, choose_destination, reserved
 from kvcalib.engines import engine_specs, static_check
 from kvcalib.engines.audit import audit_values, by_kv_head, cached_kinds, intended_scales
 from kvcalib.engines.launch import Launch
@@ -24,6 +18,8 @@ from kvcalib.options import ApplyOptions, Source, takes
 from kvcalib.results import Result
 from kvcalib.scales import KINDS, LayerScales
 
+from .output import deliver, has_failed, verdict_trail
+from .recipe import without_private_data
 from .subject import subject_of
 
 _CALIBRATE = "Run `kvcalib calibrate` on the model instead."
@@ -33,36 +29,33 @@ _CALIBRATE = "Run `kvcalib calibrate` on the model instead."
 def apply(source: Source, model: Source, output: Source | None = None, **flags: Any) -> Result:
     """Write `model` with the scales of `source`, under names and a config that the engines load.
 
-    The result is a static check of what is then on disk.
+    The result is a static check of the files as written. If that fails, they replace nothing.
     """
     options = ApplyOptions(source=source, model=model, output=output, **flags)
-    engines, in_place, copy = engine_specs(options.engine), options.in_place, options.copy_weights
+    engines = engine_specs(options.engine)
     scale_source = open_checkpoint(source)
     target = scale_source if source == model else open_checkpoint(model)
-    destination = choose_destination(
-        target.files,
-        output,
-        in_place=in_place,
-        force=options.force,
-        scale_source=scale_source.files,
-    )
+    destination = choose_destination(target.files, options, scale_source=scale_source.files)
     _check_same_shape(scale_source, target)
-    _check_same_alignment(scale_source, target)
-    scales = read_scales(scale_source)
-    kept = target if in_place else edit.without_other_weights(target)
-    edited, findings = place_scales(kept, scales, engines)
+    edits = _shared_alignments(scale_source, target)
+    kept = target if options.in_place else edit.for_new_folder(target)
+    if fitted_context := scale_source.decoder.fitted_context:
+        kept = edit.with_fitted_context(kept, fitted_context)
+    edited, findings = place_scales(kept, read_scales(scale_source), engines)
+    findings += _transfer_caveats(scale_source, target)
+    record = _record(scale_source, kept, engines) | {"alignments": edits}
     with reserved(destination):
-        check_space(bytes_to_write(target, edited, destination, copy), destination)
-        with writing(target, edited, destination, copy=copy) as draft:
-            draft.record = _record(scale_source, target, engines)
-    findings += [*draft.findings, *_transfer_caveats(scale_source, target)]
-    folder = Path(destination.name)
-    written = open_checkpoint(folder)
-    judgement = static_check(written, engines, Launch())
-    findings += judgement.findings
-    return Result(
-        tuple(findings), judgement.predictions, output=folder, subject=subject_of(written)
-    )
+        check_space(target, edited, destination)
+        draft = Draft(target, destination)
+        staged = draft.write(edited, record)
+        judgement = static_check(staged, engines, Launch())
+        findings += judgement.findings
+        result = Result(tuple(findings), judgement.predictions, subject=subject_of(staged))
+        if not has_failed(result):  # nothing was measured, so there is no verdict to record
+            return deliver(draft, result, record)
+        how = "copied by `kvcalib apply`"
+        verdict, section = verdict_trail(result, staged, engines, Launch(), how)
+        return deliver(draft, result, record | verdict, section)
 
 
 def read_scales(checkpoint: Checkpoint) -> list[LayerScales]:
@@ -121,16 +114,37 @@ def _transfer_caveats(source: Checkpoint, model: Checkpoint) -> list[Finding]:
     return [Code.OTHER_MODEL_TYPE.finding(message, "Run `kvcalib verify` on the output.")]
 
 
-def _check_same_alignment(source: Checkpoint, model: Checkpoint) -> None:
-    ours, theirs = ([edit.get("id") for edit in alignments(c)] for c in (source, model))
-    if ours != theirs:
+def _shared_alignments(source: Checkpoint, model: Checkpoint) -> list[Json]:
+    """The edits of Q and K that both have had. Scales suit no other Q and K than their own.
+
+    The weights decide where they can be compared, since other tools drop kvcalib.json.
+    """
+    pair = (source, model)
+    edits = [alignments(c) for c in pair]
+    if source is model:
+        return edits[0]
+    ours, theirs = (attention_bytes(c.files, c.weights, c.decoder) for c in pair)
+    if ours == theirs:
+        return max(edits, key=len)
+    common = ours.keys() & theirs.keys()
+    editable = {key for key in common if key[1].partition(".")[0] in projections.EDITED}
+    different = {key for key in common if ours[key] != theirs[key]}
+    only_q_and_k = different and different <= editable < common
+    traces = [
+        ([entry.get("id") for entry in entries], bool(c.decoder.fitted_context))
+        for c, entries in zip(pair, edits, strict=True)
+    ]
+    if only_q_and_k or traces[0] != traces[1]:
         raise CheckpointError(
-            f"--fit or --align edited the weights of {(source if ours else model).name}, so "
-            f"the scales of {source.name} do not fit {model.name}.",
+            f"The scales of {source.name} do not fit {model.name}: their Q and K weights differ, "
+            "as after --fit or --align.",
             _CALIBRATE,
         )
+    return edits[1]
 
 
 def _record(source: Checkpoint, model: Checkpoint, engines: Sequence[str]) -> Json:
+    carried = carried_calibration(source, model)
+    carried["calibration"] = carried["calibration"] and without_private_data(carried["calibration"])
     ours = {"engines": engines, "scales_from": identify(source)}
-    return new_record("apply", model) | ours | carried_calibration(source, model)
+    return new_record("apply", model) | ours | carried

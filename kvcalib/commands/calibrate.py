@@ -6,19 +6,18 @@ This is the preflight, which needs no torch. calibrate_model.py goes on from the
 from contextlib import nullcontext
 from typing import Any
 
-from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
 from kvcalib.checkpoint.write import choose_destination, reserved
 from kvcalib.data.sources import local_paths
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.errors import OptionError
-from kvcalib.options import CalibrateOptions, Source, takes
+from kvcalib.options import DEFAULT_LENGTH, CalibrateOptions, Source, takes
 from kvcalib.progress import Progress, silent
 from kvcalib.report.page import check_report_path, with_report
 from kvcalib.results import Result
 from kvcalib.runtime.ranks import joined
 from kvcalib.runtime.start import starting_device
 
-from .editing import with_context
 from .output import plan_output
 from .recipe import load_recipe
 
@@ -31,7 +30,7 @@ def calibrate(
 
     The keyword arguments are the command's flags, with `_` for `-`. Raises KvcalibError if the job
     cannot be done; nothing is then written, unless its `fix` says so. If the output fails its
-    check, it stays, and the result's `ok` is False.
+    check, the result's `ok` is False. A new folder then stays, and an existing one is not replaced.
     """
     options = CalibrateOptions(model=model, output=output, **flags)
     options = options.model_copy(update=dict(load_recipe(options.recipe, flags)))
@@ -39,15 +38,13 @@ def calibrate(
         options = _for_nvfp4(options, flags.get("method"))
     check_report_path(options.report)
     source = open_checkpoint(options.model, options.revision)
-    options = with_context(options, source)
+    options = _with_context(options, source)
 
     with joined() as ranks:
         destination = ranks.from_leader(
             choose_destination,
             source.files,
-            options.output,
-            in_place=options.in_place,
-            force=options.force,
+            options,
             data=[str(path) for source in options.data for path in local_paths(source)],
         )
         with ranks.leader_holds(nullcontext() if options.dry_run else reserved(destination)):
@@ -57,6 +54,39 @@ def calibrate(
 
             result = calibrate_model(planned, options, compute, ranks, progress)
     return with_report(result, source.name if options.dry_run else destination.name, options.report)
+
+
+def _with_context(options: CalibrateOptions, source: Checkpoint) -> CalibrateOptions:
+    """Under --fit, `context` is then a number, and no row is longer."""
+    if (options.align or options.fit) and options.method != "search":
+        flag = "--fit" if options.fit else "--align"
+        raise OptionError(f"{flag} builds on the search.", "Use --method search.")
+    if not options.fit:
+        if options.context:
+            raise OptionError("--context says how far a fit must hold.", "Add --fit, or drop it.")
+        return options
+    if options.in_place:
+        raise OptionError(
+            "--fit changes the model, and is proved against the source, so it keeps that source.",
+            "Give another folder with -o.",
+        )
+    whole = source.decoder.context
+    if not (context := options.context or whole):
+        raise OptionError(f"{source.name}'s config gives no context.", "Give one with --context.")
+    if whole and context > whole:
+        raise OptionError(
+            f"--context {context:,} is beyond the model's context of {whole:,} tokens.",
+            "Lower it, or leave it out.",
+        )
+    if options.max_length and options.max_length > context:
+        raise OptionError(
+            f"--max-length {options.max_length:,} is beyond the {context:,} tokens to be fitted.",
+            "Lower it, or leave it out.",
+        )
+    shorter = context if context < min(DEFAULT_LENGTH, whole or DEFAULT_LENGTH) else None
+    return options.model_copy(
+        update={"context": context, "max_length": options.max_length or shorter}
+    )
 
 
 def _for_nvfp4(options: CalibrateOptions, method: str | None) -> CalibrateOptions:

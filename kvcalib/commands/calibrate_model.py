@@ -1,18 +1,18 @@
 """The part of `calibrate` that runs the model."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from kvcalib.calibration.edits.find import Edits, Method, find_edits
 from kvcalib.calibration.edits.write import check_editable, check_unchanged, with_edits
 from kvcalib.calibration.observe import Calibration, measure_scales
-from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
+from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quant_method
 from kvcalib.checkpoint.record import new_record
-from kvcalib.checkpoint.write import record_verdict, writing
+from kvcalib.checkpoint.write import Draft
 from kvcalib.data.held_out import HeldOut, rows_to_prove_on
 from kvcalib.data.rows import Rows
 from kvcalib.data.select import calibration_rows
+from kvcalib.data.sources import unnamed
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import launch_for, place_scales
@@ -30,9 +30,9 @@ from kvcalib.runtime.compute import Compute
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.ranks import Ranks
 
-from .output import Output
-from .recipe import check_tokens, recipe_json
-from .subject import subject_of, verdict_json, write_card
+from .output import Output, deliver, verdict_trail
+from .recipe import check_tokens, recipe_json, without_private_data
+from .subject import subject_of
 
 # Left over for the proof, which passes over those that repeat a row.
 _SPARE_ROWS = 4 * HELD_OUT_SAMPLES
@@ -53,42 +53,52 @@ def calibrate_model(
     if options.dry_run:
         return _dry_run(job, output, options, rows)
 
-    edits = None
-    if method:
-        edits = ranks.from_leader(job.alone().within_memory, find_edits, rows, method, options.seed)
-    calibration = measure_scales(job, rows, options, edits.by_layer if edits else {})
-    # The leader goes on alone: other nodes may not see the output.
-    result = ranks.from_leader(_write, job.alone(), output, options, rows, calibration, edits)
-    result = result.adding(judge_content(rows, *filter(None, [held_out])))
-    result = ranks.from_leader(_prove, job.alone(), result, held_out, options)
-    ranks.from_leader(record_verdict, Path(output.destination.name), verdict_json(result))
-    ranks.from_leader(write_card, result, options.engine, _launch(options), _how(options, rows))
-    return result
+    draft, alone, edits = Draft(output.source, output.destination), job.alone(), None
+    with ranks.leader_holds(draft.copying(output.unchanged)):
+        if method:
+            edits = ranks.from_leader(alone.within_memory, find_edits, rows, method, options.seed)
+        calibration = measure_scales(job, rows, options, edits.by_layer if edits else {})
+        # The leader goes on alone: other nodes may not see the output.
+        return ranks.from_leader(
+            _write_and_check, alone, draft, output.base, options, rows, held_out, calibration, edits
+        )
 
 
-def _write(
+def _write_and_check(
     job: Job,
-    output: Output,
+    draft: Draft,
+    base: Checkpoint,
     options: CalibrateOptions,
     rows: Rows,
+    held_out: HeldOut | None,
     calibration: Calibration,
     edits: Edits | None,
 ) -> Result:
-    """Write the checkpoint, and judge what is then on disk."""
+    """Check the files as they are staged. Only then may they take the destination's place."""
     record = _record(job, options, rows, calibration)
-    base, entry = with_edits(output.base, edits) if edits else (output.base, {})
+    base, entry = with_edits(base, edits) if edits else (base, {})
+    record["alignments"] += [entry] if edits else []
     scaled, caveats = place_scales(
         base, calibration.scales, options.engine, options.gpu, options.cache_dtype
     )
-    with writing(output.source, scaled, output.destination, copy=options.copy_weights) as draft:
-        if edits and not options.fit:  # a fit is not exact, and the proof measures what it costs
-            entry |= check_unchanged(job, open_checkpoint(draft.folder), max(rows.rows, key=len))
-        record["alignments"] += [entry] if edits else []
-        draft.record = record
-    findings = [*check_tokens(options, rows.sha256()), *caveats, *draft.findings]
+    staged = draft.write(scaled, record)
+    if edits and not options.fit:  # a fit is not exact, and the proof measures what it costs
+        entry |= check_unchanged(job, staged, max(rows.rows, key=len))
+    findings = [*check_tokens(options, rows.sha256()), *caveats]
     findings += [_edited(entry, len(calibration.scales))] if edits else []
-    folder = Path(output.destination.name)
-    return replace(_judged(open_checkpoint(folder), options, findings), output=folder)
+    findings += judge_content(rows, *filter(None, [held_out]))
+    try:
+        result = _prove(job, staged, _judged(staged, options, findings), held_out, options)
+    except KvcalibError as error:
+        outcome = "is as it was"
+        if not draft.destination.is_occupied:
+            draft.put_in_place(record)
+            outcome = "was written, but not measured"
+        error.fix = f"{error.fix} {staged.name} {outcome}."
+        raise
+    how = _how(options, rows)
+    verdict, section = verdict_trail(result, staged, options.engine, _launch(options), how)
+    return deliver(draft, result, record | verdict, section)
 
 
 def _launch(options: CalibrateOptions) -> Launch:
@@ -97,7 +107,7 @@ def _launch(options: CalibrateOptions) -> Launch:
 
 
 def _how(options: CalibrateOptions, rows: Rows) -> str:
-    how = f"calibrated on {plain(str(rows))} with `--method {options.method}`"
+    how = f"calibrated on {plain(unnamed(str(rows)))} with `--method {options.method}`"
     flag = "--fit" if options.fit else "--align" if options.align else ""
     return f"{how}, after `{flag}` edited the Q and K weights" if flag else how
 
@@ -114,21 +124,19 @@ def _judged(checkpoint: Checkpoint, options: CalibrateOptions, findings: list[Fi
 
 
 def _prove(
-    job: Job, written: Result, held_out: HeldOut | None, options: CalibrateOptions
+    job: Job,
+    staged: Checkpoint,
+    static: Result,
+    held_out: HeldOut | None,
+    options: CalibrateOptions,
 ) -> Result:
-    """Measure what is on disk. A fit is measured from its source, which `job` runs."""
-    assert written.output is not None
-    output = open_checkpoint(written.output)
+    """The measured check. A fit is measured from its source, which `job` runs."""
     if held_out is None:
-        return written.adding(judge_fit(output, options.max_kl))
-    written = written.adding(judge_text(held_out))
-    try:
-        trial = Trial.of(job.on(output), held_out, options.max_kl, job if options.fit else None)
-        result = check_quality(replace(trial, unscaled_reference=options.fit), written)
-        return result.adding([] if options.fit else judge_fit(output, options.max_kl))
-    except KvcalibError as error:
-        error.fix = f"{error.fix} {written.output} was written, but not measured."
-        raise
+        return static.adding(judge_fit(staged, options.max_kl))
+    trial = Trial.of(job.on(staged), held_out, options.max_kl, job if options.fit else None)
+    trial = replace(trial, unscaled_reference=options.fit)
+    result = check_quality(trial, static.adding(judge_text(held_out)))
+    return result.adding([] if options.fit else judge_fit(staged, options.max_kl))
 
 
 def _dry_run(job: Job, output: Output, options: CalibrateOptions, rows: Rows) -> Result:
@@ -160,12 +168,13 @@ def _record(job: Job, options: CalibrateOptions, rows: Rows, calibration: Calibr
         asdict(scales) | {f"{kind}_amax": max(amax) for kind, amax in seen.amax.items()}
         for seen, scales in zip(calibration.ranges, calibration.scales, strict=True)
     ]
-    return new_record("calibrate", job.checkpoint, ("torch", "transformers")) | {
+    record = new_record("calibrate", job.checkpoint, ("torch", "transformers")) | {
         "recipe": recipe_json(options),
         "compute_dtype": job.compute.name,
-        "tokens": tokens | {"sha256": rows.sha256(), "row_hashes": rows.hashes()},
+        "tokens": tokens | {"sha256": rows.sha256(), "sources": rows.source_digests()},
         "layers": layers,
     }
+    return without_private_data(record)
 
 
 def _edited(entry: Json, layers: int) -> Finding:

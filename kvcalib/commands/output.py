@@ -1,23 +1,45 @@
-"""What `calibrate` will write, worked out before the model runs."""
+"""An output: what is planned before the model runs, and what its check then leaves in it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from kvcalib.checkpoint import edit, projections
-from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.record import alignments
-from kvcalib.checkpoint.write import Destination, bytes_to_write, check_space
+from kvcalib.checkpoint.write import Destination, Draft, check_space, unchanged_shards
+from kvcalib.data.sources import unnamed
 from kvcalib.engines.fixes import OBSERVE
 from kvcalib.engines.judgement import predict_all
+from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import check_placeable, launch_for
 from kvcalib.errors import UnsupportedError
+from kvcalib.findings import Code
 from kvcalib.options import CalibrateOptions
+from kvcalib.report.card import card_section
+from kvcalib.report.verdict import word
+from kvcalib.results import Result
 from kvcalib.runtime.ranks import Ranks
+
+_FIGURES = (
+    "kl",
+    "kl_decode",
+    "kl_unscaled",
+    "kl_weights",
+    "max_kl",
+    "passing_max_kl",
+    "perplexity",
+    "reference_perplexity",
+    "distinct_tokens",
+    "longest_position",
+)
 
 
 @dataclass(frozen=True)
 class Output:
     """`base` is what the output keeps of `source`, and `preview` that with made-up scales.
 
+    `unchanged` shards can be copied at once.
     `expands_latent` says that the engines cache an MLA model's expanded K and V.
     """
 
@@ -26,6 +48,7 @@ class Output:
     base: Checkpoint
     preview: Checkpoint
     size: int
+    unchanged: dict[str, str]
     expands_latent: bool = False
 
 
@@ -34,19 +57,60 @@ def plan_output(
 ) -> Output:
     """Fail now if the engines could not be satisfied, or the output would not fit."""
     alignments(source)  # a broken record would otherwise stop the write
-    base = source if destination.in_place else edit.without_other_weights(source)
+    base = source if destination.in_place else edit.for_new_folder(source, destination.data)
     base = edit.with_fitted_context(base, options.context) if options.context else base
     per_head = options.granularity == "head"
     preview = check_placeable(base, options.engine, per_head, options.gpu, options.cache_dtype)
     expands_latent = _check_cached_alike(preview, options)
     edits = options.align or options.fit
-    parts = (*projections.HOLD_QK, *sum(projections.QK_NORMS, ())) if edits else ()
+    parts = projections.EDITED if edits else ()
     edited = tuple(f"{m}.{part}." for m in source.decoder.attention.values() for part in parts)
-    size = ranks.from_leader(
-        bytes_to_write, source, preview, destination, options.copy_weights, edited
-    )
-    ranks.from_leader(check_space, size, destination)
-    return Output(source, destination, base, preview, size, expands_latent)
+    size = ranks.from_leader(check_space, source, preview, destination, edited)
+    unchanged = unchanged_shards(source, preview, edited)
+    return Output(source, destination, base, preview, size, unchanged, expands_latent)
+
+
+def has_failed(result: Result) -> bool:
+    """A doubt alone is no failure."""
+    return word(result) == "FAILED"
+
+
+def deliver(draft: Draft, result: Result, record: Json, section: str | None = None) -> Result:
+    """Put a checked draft in its place, unless it has failed and would replace a checkpoint."""
+    name = draft.destination.name
+    if has_failed(result) and draft.destination.is_occupied:
+        message = f"The check failed, so nothing was written: {name} is as it was."
+        fix = "To keep an output that fails, write a new folder with -o."
+        return result.adding([Code.WEIGHT_FILES.finding(message, fix)])
+    return replace(result.adding([draft.put_in_place(record, section)]), output=Path(name))
+
+
+def verdict_trail(
+    result: Result, staged: Checkpoint, engines: Sequence[str], launch: Launch, how: str
+) -> tuple[Json, str]:
+    """The verdict as the record and the card give it. Neither names a path or the user's data."""
+    if result.subject and result.subject.data:
+        result = replace(result, subject=replace(result.subject, data=unnamed(result.subject.data)))
+    predictions = predict_all(replace(staged, name="MODEL"), engines, launch).predictions.values()
+    commands = [prediction.serve_command for prediction in predictions]
+    return {"verdict": _verdict_json(result)}, card_section(result, how, commands)
+
+
+def _verdict_json(result: Result) -> Json:
+    """The result without its messages and commands, which may hold paths."""
+    whole = result.to_json()
+    engines = {
+        name: {key: engine[key] for key in ("version", "gpu", "backend", "observed")}
+        | {"quality": engine["quality"] and {key: engine["quality"][key] for key in _FIGURES}}
+        for name, engine in whole["engines"].items()
+    }
+    codes = dict.fromkeys((finding.code, finding.severity) for finding in result.findings)
+    return {key: whole[key] for key in ("ok", "confirmed", "doubts", "subject")} | {
+        "strict": result.strict,
+        "allowed": list(result.allowed),
+        "findings": [{"code": code, "severity": severity} for code, severity in codes],
+        "engines": engines,
+    }
 
 
 def _check_cached_alike(preview: Checkpoint, options: CalibrateOptions) -> bool:

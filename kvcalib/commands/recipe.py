@@ -1,5 +1,6 @@
 """Recipes: options from a shipped name, a YAML or JSON file, or an earlier output's record."""
 
+import copy
 import difflib
 import json
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 from kvcalib.checkpoint import filenames
 from kvcalib.data.records import unique_keys
-from kvcalib.data.sources import HUB, public_name, resolve
+from kvcalib.data.sources import HUB, IN_MEMORY, PRIVATE, public_name, resolve, unnamed
 from kvcalib.engines import engine_specs
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code, Finding
@@ -41,9 +42,22 @@ def load_recipe(recipe: Source | None, flags: Mapping[str, Any]) -> Recipe:
 
 
 def recipe_json(recipe: Recipe) -> dict[str, Any]:
-    """For kvcalib.json. Local data is named without its path, which is private to one machine."""
     settings = {name: getattr(recipe, name) for name in OPTIONS}
     return settings | {"data": [public_name(source) for source in recipe.data]}
+
+
+def without_private_data(calibration: dict[str, Any]) -> dict[str, Any]:
+    """A record of any release, less the names of local data and the hashes of single rows."""
+    record = copy.deepcopy(calibration)
+    match record:
+        case {"recipe": {"data": list(names)}, "tokens": dict(tokens)}:
+            tokens.pop("row_hashes", None)
+            names[:] = (n if n == IN_MEMORY or str(n).startswith(HUB) else PRIVATE for n in names)
+            tokens["origin"] = PRIVATE if PRIVATE in names else tokens.get("origin")
+    match record:
+        case {"verdict": {"subject": {"data": str(text)} as subject}}:
+            subject["data"] = unnamed(text)
+    return record
 
 
 def check_tokens(recipe: Recipe, sha256: str) -> list[Finding]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
+from kvcalib.checkpoint.record import judge_record
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.errors import OptionError
@@ -90,7 +91,7 @@ def _checked(options: VerifyOptions) -> VerifyOptions:
 def _static_check(checkpoint: Checkpoint, launch: Launch, options: VerifyOptions) -> Result:
     judgement = static_check(checkpoint, options.engine, launch)
     return Result(
-        judgement.findings,
+        (*judgement.findings, *judge_record(checkpoint)),
         judgement.predictions,
         strict=options.strict,
         allowed=options.allow,

@@ -115,18 +115,36 @@ def _fresh(
 
 
 def _used_rows(encoder: Encoder, options: DataOptions, calibration: Json | None) -> _Used:
+    """A record has only digests of whole sets of rows. Its draw, made again, may give one."""
     match calibration:
-        case {"tokens": {"row_hashes": list(hashes), "longest_row": int(length)}}:
+        case {"tokens": {"row_hashes": list(hashes), "longest_row": int(length)}}:  # release 0.1.0
             return _Used(set(map(str, hashes)), length)
-        # The first release kept one digest of all rows. Its draw, made again, may give that.
         case {
-            "tokens": {"sha256": digest, "longest_row": int(length), "rows": int(count)},
-            "recipe": {"seed": int(seed), "data": [_, *_]},
-        } if count > 0:
-            drawn, _ = draw(options.model_copy(update={"seed": seed, "samples": count}))
-            rows = cut((encoder.encode_start(row.content, length) for row in drawn), length, "")
-            return _Used(set(rows.hashes()), length) if rows.sha256() == digest else _Used()
-    return _Used()
+            "tokens": {"longest_row": int(length)} as tokens,
+            "recipe": {"seed": int(seed), "samples": int(samples), "data": [_, *others]},
+        } if samples > 0:
+            again = options.model_copy(update={"seed": seed, "samples": samples})
+        case _:
+            return _Used()
+
+    def matching(drawn: Sequence[Drawn], digest: object) -> list[str]:
+        match digest:
+            case {"rows": int(count), "sha256": sha256}:
+                starts = (encoder.encode_start(row.content, length) for row in drawn[:count])
+                rows = cut(starts, length, "")
+                return rows.hashes() if rows.sha256() == sha256 else []
+        return []
+
+    if len(options.data) == 1 + len(others) and (whole := matching(draw(again)[0], tokens)):
+        return _Used(set(whole), length)
+    # Each source was shuffled by its place in the list, and the sources then took turns.
+    digests = tokens.get("sources") if others else [tokens] * (len(options.data) > 1)
+    found: set[str] = set()
+    for place, digest in enumerate(digests if isinstance(digests, list) else []):
+        for source in options.data if digest else ():
+            alone = again.model_copy(update={"data": (source,) * (place + 1)})
+            found.update(matching(draw(alone, samples * place)[0][place :: place + 1], digest))
+    return _Used(found, length)
 
 
 def _from_user(encoder: Encoder, drawn: Sequence[Drawn], length: int) -> HeldOut:

@@ -40,5 +40,5 @@ def _runs(row: NDArray[np.int32], before: int) -> list[bytes]:
 
 
 def row_hash(row: NDArray[np.int32]) -> str:
-    """Records hold these. They are short, to keep a record small."""
+    """Records of release 0.1.0 hold these. No new one may: they confirm a guessed row."""
     return hashlib.sha256(row.astype("<i4").tobytes()).hexdigest()[:8]

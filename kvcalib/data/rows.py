@@ -11,13 +11,16 @@ from .novelty import row_hash
 
 Row = NDArray[np.int32]
 
+_FEWEST_ROWS = 8  # a digest of fewer could confirm a guess at them
+
 
 @dataclass(frozen=True)
 class Rows:
     """`origin` names the source without its path. `skipped` rows were null or blank.
 
     `left_out` counts the rows that lost each kind of content, such as "tool calls". With
-    `positions`, the tokens stand there rather than at 0, 1, 2 and so on.
+    `positions`, the tokens stand there rather than at 0, 1, 2 and so on. `sources` has each
+    row's source, if the user gave it.
     """
 
     rows: tuple[Row, ...]
@@ -26,6 +29,7 @@ class Rows:
     cut: int = 0
     left_out: Mapping[str, int] = field(default_factory=dict)
     positions: tuple[Row, ...] | None = None
+    sources: tuple[str, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -51,6 +55,19 @@ class Rows:
         for row in self.rows:
             digest.update(len(row).to_bytes(4, "little") + row.astype("<i4").tobytes())
         return digest.hexdigest()
+
+    def source_digests(self) -> list[dict[str, object] | None]:
+        """Where there are several sources, a count and a digest that each can be known by."""
+        groups: dict[str, list[Row]] = {}
+        for source, row in zip(self.sources, self.rows, strict=False):
+            groups.setdefault(source, []).append(row)
+        return [
+            {"rows": len(rows), "sha256": Rows(tuple(rows), "").sha256()}
+            if len(set(map(row_hash, rows))) >= _FEWEST_ROWS
+            else None
+            for rows in groups.values()
+            if len(groups) > 1
+        ]
 
     def hashes(self) -> list[str]:
         return [row_hash(row) for row in self.rows]

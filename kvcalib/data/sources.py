@@ -17,6 +17,7 @@ NOT_DATA = re.compile(
     r"\..*|_SUCCESS|__MACOSX|(README|LICEN[CS]E)(\.(md|txt))?|dataset_infos?\.json", re.IGNORECASE
 )
 IN_MEMORY = "rows in memory"
+PRIVATE = "private data"
 HUB = "hf:"
 HUB_SPELLING = f"{HUB}OWNER/NAME[:CONFIG[:SPLIT]][@REVISION]"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.=-]*)(?::([\w.]+))?)?(?:@([\w./-]+))?")
@@ -95,6 +96,13 @@ def public_name(source: DataSource) -> str:
     if not isinstance(source, str):
         return IN_MEMORY
     return source if source.startswith(HUB) else Path(os.path.abspath(source)).name  # noqa: PTH100
+
+
+def unnamed(description: str) -> str:
+    """The text of some `Rows` as an output may hold it: only the built-in text has its name."""
+    return re.sub(
+        r"(?s)(?<= rows of )(?!the built-in ).*?(?= and the built-in |\Z)", PRIVATE, description
+    )
 
 
 def format_of(path: Path) -> str:

@@ -7,7 +7,7 @@ did. Only the record of a run that had the source can speak for that.
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.record import calibration_record, weights_fingerprint
+from kvcalib.checkpoint.record import vouched_verdict
 from kvcalib.findings import Code, Finding
 
 _MEASURE = "Measure it from its source: `kvcalib verify CHECKPOINT --reference SOURCE`."
@@ -34,16 +34,14 @@ def judge_fit(checkpoint: Checkpoint, max_kl: float) -> Iterator[Finding]:
 
 
 def _proof(checkpoint: Checkpoint) -> tuple[object, bool, bool] | None:
-    """Of a run from the source to these very weights: its figures, `ok` and `confirmed`."""
-    match calibration_record(checkpoint):
+    """Of a run from the source to this very checkpoint: its figures, `ok` and `confirmed`."""
+    match vouched_verdict(checkpoint):
         case {
-            "verdict": {
-                "ok": bool(ok),
-                "confirmed": bool(confirmed),
-                "subject": {"reference": str(), "weights_fingerprint": fingerprint},
-                "engines": dict(engines),
-            }
-        } if fingerprint == weights_fingerprint(checkpoint):
+            "ok": bool(ok),
+            "confirmed": bool(confirmed),
+            "subject": {"reference": str()},
+            "engines": dict(engines),
+        }:
             first = next(iter(engines.values()), None)
             return first.get("quality") if isinstance(first, dict) else None, ok, confirmed
     return None

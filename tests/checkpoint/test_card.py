@@ -21,7 +21,7 @@ def test_the_card_has_the_figures_and_a_command_without_a_path(tiny_llama, tmp_p
     section = card.removeprefix(CARD).decode()
     for fact in ("fp8 KV cache", "--method amax", figure(result.quality.kl), "256 bytes a token"):
         assert fact in section
-    assert "    vllm serve MODEL\n" in section and str(tmp_path) not in section
+    assert "    vllm serve MODEL\r\n" in section and str(tmp_path) not in section
 
     kvcalib.apply(result.output, result.output, tmp_path / "moved")
     kvcalib.apply(result.output, result.output, in_place=True)

@@ -110,7 +110,7 @@ def test_a_static_check_downloads_no_weights(hub, run):
 
 def test_an_output_has_what_it_would_have_from_a_folder(hub, run):
     model = hub.root / "model"
-    kept = ("spiece.model", "unnamed.py", "additional_chat_templates/rag.jinja")
+    kept = ("spiece.model", "modeling_x.py", "additional_chat_templates/rag.jinja")
     for file in (*kept, "64.tflite", "pytorch_model.bin", "onnx/config.json"):
         (model / file).parent.mkdir(exist_ok=True)
         (model / file).write_text(file)

@@ -2,21 +2,33 @@
 
 import errno
 import itertools
-import json
 import os
 import re
 import shutil
 import sys
+import threading
 from contextlib import contextmanager, suppress
 
 import pytest
 
 import kvcalib
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.edit import with_scale_tensors
 from kvcalib.checkpoint.source import folder as source_folder
-from kvcalib.checkpoint.write import record_verdict, staging, writer
+from kvcalib.checkpoint.write import (
+    Draft,
+    choose_destination,
+    reserved,
+    staging,
+    unchanged_shards,
+    writer,
+)
+from kvcalib.commands.output import deliver
 from kvcalib.errors import CheckpointError, KvcalibError, OutputError
+from kvcalib.options import OutputOptions
 from testkit.models.checkpoints import base_model
-from tests.checkpoint.folders import SECOND, calibrated, contents, k_scale, lone
+from tests.checkpoint.folders import FIRST, SECOND, calibrated, contents, k_scale, lone
+from tests.support import runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -52,10 +64,12 @@ def interrupted(step, fault):
                 fault()
 
     sys.setprofile(watch)
+    threading.setprofile(watch)
     try:
         yield seen
     finally:
         sys.setprofile(None)
+        threading.setprofile(None)
 
 
 def kill_at(step, run):
@@ -136,12 +150,12 @@ def test_calibrate_that_fails_between_weights_and_config_leaves_nothing(tmp_path
     options = {"samples": 2, "max_length": 32, "no_verify": True, "device": "cpu"}
     before = contents(model)
 
-    def full(path, document):
-        assert any(path.parent.glob("*.safetensors")) and not output.exists()
+    def full(document):
+        assert any(output.parent.glob(".*/*/*.safetensors")) and not output.exists()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(OutputError, match="No space left"):
-        patch.setattr(writer, "write_document", full)
+        patch.setattr(writer, "encode_document", full)
         kvcalib.calibrate(model, output, **options)
     assert contents(tmp_path) == {} and contents(model) == before
 
@@ -153,22 +167,46 @@ def test_calibrate_that_fails_between_weights_and_config_leaves_nothing(tmp_path
 
 
 @pytest.mark.parametrize("interrupt", [kill_at, fill_disk_at])
-def test_a_record_has_the_old_verdict_or_the_new(tmp_path, interrupt):
-    model = calibrated(tmp_path / "model")
-    output, verdicts = kvcalib.apply(model, model, tmp_path / "out").output, set()
-    files = contents(output).keys()
+@pytest.mark.parametrize("failed", [False, True])
+def test_scales_verdict_and_card_arrive_together_or_not_at_all(tmp_path, interrupt, failed):
+    """calibrate's steps, less the model: the copy in the background, the check, and the swap."""
+    model, old = calibrated(tmp_path / "model", 0.5), calibrated(tmp_path / "old")
+    source, output = open_checkpoint(model), tmp_path / "out"
+    result = kvcalib.verify(model, static=True, kv_cache_dtype="fp8_e5m2" if failed else None)
+    edited, pristine = with_scale_tensors(source, []), contents(model)
 
     def run():
-        output.mkdir(exist_ok=True)  # steps are counted from the first mkdir
-        record_verdict(output, {"ok": True})
+        destination = choose_destination(source.files, OutputOptions(output=output, force=True))
+        draft = Draft(source, destination)
+        with reserved(destination), draft.copying(unchanged_shards(source, edited)):
+            draft.write(edited, {"verdict": None})
+            deliver(draft, result, {"verdict": "new"}, "The new verdict")
 
-    for step in itertools.count(2):
-        record_verdict(output, {"ok": False})
-        assert contents(output).keys() == files
+    shutil.copytree(old, output)
+    run()
+    before, complete, outcomes = contents(old), contents(output), set()
+    assert (complete == before) == failed
+    assert failed or (b"new verdict" in complete["README.md"] and FIRST in complete)
+    for step in itertools.count(1):
+        shutil.rmtree(output)
+        shutil.rmtree(tmp_path / ".out.kvcalib-stage", ignore_errors=True)
+        shutil.copytree(old, output)
         if not interrupt(step, run):
             break
-        verdicts.add(json.loads((output / "kvcalib.json").read_text())["verdict"]["ok"])
-    assert verdicts == {False, True}
+        assert contents(output) in (before, complete) and contents(model) == pristine, step
+        outcomes.add(contents(output) == before)
+    assert outcomes == {True, failed}
+
+
+def test_a_disk_that_fills_during_the_background_copy_is_named(tiny_llama, tmp_path, monkeypatch):
+    def full(old, new):
+        assert threading.current_thread() is not threading.main_thread()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(writer, "reflink", full)
+    with pytest.raises(OutputError, match="No space left"):
+        runs.calibrated(tiny_llama, tmp_path / "out")
+    assert contents(tmp_path) == {}
 
 
 def test_ctrl_c_removes_the_stage(tmp_path):

@@ -1,4 +1,4 @@
-"""What a fingerprint tells apart, what a record vouches for, and how a verdict is added."""
+"""What a fingerprint tells apart, what a record vouches for, and when it is stale."""
 
 import json
 import os
@@ -15,12 +15,11 @@ from kvcalib.checkpoint import fingerprint
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record, vouched_scales, weights_fingerprint
 from kvcalib.checkpoint.source.folder import Folder
-from kvcalib.checkpoint.write import record_verdict
 from kvcalib.errors import CheckpointError
 from kvcalib.scales import LayerScales
 from testkit.models.hollow import write_hollow_checkpoint
 from testkit.models.tiny import edit_json, edit_tensors, save_model
-from tests.checkpoint.folders import CONFIG, FIRST, calibrated, contents, save, scales
+from tests.checkpoint.folders import CONFIG, FIRST, calibrated, save, scales
 from tests.support import runs
 from tests.support.fixtures import FIXTURES
 
@@ -115,7 +114,9 @@ def test_a_fingerprint_reads_a_bounded_sample_and_needs_no_numpy(tmp_path, monke
     monkeypatch.setattr(Folder, "read", lambda *call: reads.append(call) or read(*call))
     digest = weights_fingerprint(checkpoint)
     assert weights_fingerprint(checkpoint) == digest
-    assert len(reads) == fingerprint.ATTENTION_SAMPLES + fingerprint.SPREAD_SAMPLES
+    assert len(reads) == (
+        fingerprint.ATTENTION_SAMPLES + fingerprint.SPREAD_SAMPLES + fingerprint.OTHER_SAMPLES
+    )
     script = (
         "import sys; from kvcalib.checkpoint import contents, record;"
         "print(record.weights_fingerprint(contents.open_checkpoint('.')), 'numpy' in sys.modules)"
@@ -194,7 +195,7 @@ def test_swapped_weights_void_a_record(sound, tmp_path):
 def test_vouching_and_verdict_follow_the_weights_through_apply(sound, tiny_llama, tmp_path):
     source = shutil.copytree(sound, tmp_path / "source")
     edit_json(source / "kvcalib.json", lambda record: record["tokens"].update(unknown=["ab"]))
-    record_verdict(source, VERDICT)
+    edit_json(source / "kvcalib.json", lambda record: record.update(verdict=VERDICT))
     same = kvcalib.apply(source, tiny_llama, tmp_path / "same").output
     assert vouched(same) == vouched(sound) and record_of(same)["calibration"] == record_of(source)
 
@@ -230,12 +231,71 @@ def test_a_malformed_record_vouches_for_nothing(sound, tmp_path, value):
         assert vouched(folder) == {}
 
 
-def test_a_verdict_replaces_the_last_and_reaches_no_linked_copy(sound, tmp_path):
-    first = shutil.copytree(sound, tmp_path / "first")
-    (first / "kvcalib.json").chmod(0o640)
-    second = shutil.copytree(first, tmp_path / "second", copy_function=os.link)
-    for verdict in ({"ok": False, "errors": ["a"]}, VERDICT):
-        record_verdict(second, verdict)
-        assert record_of(second) == record_of(sound) | {"verdict": verdict}
-    assert contents(first) == contents(sound) and contents(second).keys() == contents(sound).keys()
-    assert (second / "kvcalib.json").stat().st_mode & 0o777 == 0o640
+def stale(folder):
+    findings = kvcalib.verify(folder, static=True).findings
+    return "".join(finding.message for finding in findings if finding.code == "stale-record")
+
+
+def deep_weights(experts=0):
+    parts = [f"self_attn.{x}_proj" for x in "qkvo"] + ["input_layernorm", "mlp.gate"]
+    mlps = [f"mlp.experts.{n}" for n in range(experts)] or ["mlp"]
+    parts += [f"{mlp}.w{n}" for mlp in mlps for n in (1, 2, 3)]
+    names = [f"model.layers.{layer}.{part}" for layer in range(32) for part in parts]
+    names += ["model.embed_tokens", "model.norm", "lm_head"]
+    return {f"{name}.weight": np.ones((2, 2), np.float32) for name in names}
+
+
+def saved_deep(folder, tensors):
+    config = CONFIG | {"num_hidden_layers": 32}
+    return open_checkpoint(save(folder, {"model.safetensors": tensors}, config, index=False))
+
+
+@pytest.mark.parametrize("experts", [0, 16])
+def test_a_fingerprint_sees_every_kind_of_tensor_in_a_deep_model(tmp_path, experts):
+    tensors = deep_weights(experts)
+    kinds = ["embed_tokens", "lm_head", "model.norm", "layernorm", "gate", ".w1", ".w2", ".w3"]
+    kinds += [] if experts else [f"layers.{layer}.mlp.w2" for layer in range(32)]
+    found = {
+        weights_fingerprint(
+            saved_deep(
+                tmp_path / f"a{kind}", {n: t * (1 + (kind in n)) for n, t in tensors.items()}
+            )
+        )
+        for kind in [*kinds, "nothing"]
+    }
+    assert len(found) == len(kinds) + 1
+
+
+def test_a_deep_model_still_matches_the_fingerprint_that_an_earlier_release_stored(tmp_path):
+    checkpoint = saved_deep(tmp_path / "model", deep_weights())
+    stored = "3a6477ac21c511bdf6be9cbe8a5070bda86da36c786b5466afc618db91990267"  # by 5f57274
+    assert weights_fingerprint(checkpoint) != stored
+    for digest, is_stale in ((stored, False), (stored[::-1], True)):
+        (tmp_path / "model/kvcalib.json").write_text(json.dumps({"weights_fingerprint": digest}))
+        assert bool(stale(tmp_path / "model")) == is_stale
+
+
+def test_a_record_about_other_weights_or_scales_is_stale(sound, tmp_path):
+    assert not stale(sound)
+    assert "other weights" in stale(with_other_weights(sound, tmp_path / "swapped"))
+    assert "other scales" in stale(runs.rescaled(sound, tmp_path / "rescaled", 2))
+
+
+@pytest.mark.parametrize(
+    ("change", "matters"),
+    [
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}, True),
+        ({"max_position_embeddings": 4096}, True),
+        ({"rms_norm_eps": 0.1}, True),
+        ({"max_position_embeddings": 512, "eos_token_id": [1, 2], "use_cache": False}, False),
+    ],
+    ids=str,
+)
+def test_a_record_vouches_only_for_its_config(sound, tmp_path, change, matters):
+    edited = shutil.copytree(sound, tmp_path / "edited")
+    edit_json(edited / "config.json", lambda config: config.update(change))
+    assert ("another config" in stale(edited)) == matters
+    for number, source in enumerate((sound, edited)):
+        moved = kvcalib.apply(source, edited, tmp_path / str(number)).output
+        assert not stale(moved) and bool(vouched(moved)) != matters
+        assert bool(record_of(moved)["calibration"]["verdict"]) != matters

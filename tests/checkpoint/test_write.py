@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from queue import Queue
 
 import pytest
 import torch
@@ -18,10 +20,15 @@ from safetensors.torch import save_file
 
 import kvcalib
 from kvcalib.checkpoint import shards
+from kvcalib.checkpoint.card import with_section
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.edit import with_scale_tensors
-from kvcalib.checkpoint.write import bytes_to_write, choose_destination, reserved, writing
-from testkit.models.checkpoints import INDEX, KV_ONLY, base_model, read_tensors, write_json
+from kvcalib.checkpoint.write import Draft, check_space, choose_destination, reserved
+from kvcalib.commands import calibrate_model
+from kvcalib.errors import OptionError, OutputError
+from kvcalib.options import OutputOptions
+from testkit.models.checkpoints import INDEX, KV_ONLY, read_tensors, write_json
+from testkit.models.tiny import edit_json
 from tests.checkpoint.folders import (
     CONFIG,
     FIRST,
@@ -31,6 +38,7 @@ from tests.checkpoint.folders import (
     contents,
     read_raw,
 )
+from tests.support import runs
 
 
 @pytest.fixture
@@ -63,8 +71,8 @@ def linked(folder):
     return [path.name for path in folder.iterdir() if path.stat().st_nlink > 1 and path.is_file()]
 
 
-def test_only_unchanged_weight_shards_are_linked(model, tmp_path, no_reflinks):
-    result = kvcalib.apply(model, model, tmp_path / "out")
+def test_only_unchanged_weight_shards_are_linked(model, tmp_path):
+    result = kvcalib.apply(model, model, tmp_path / "out", link=True)
     assert summary(result) == "Weight files: 1 hard-linked, 1 rewritten."
     assert linked(result.output) == [FIRST] and (result.output / FIRST).samefile(model / FIRST)
     assert read_raw(result.output / SECOND)[0]["__metadata__"]["owner"] == "tests"
@@ -81,13 +89,69 @@ def test_a_reflink_is_preferred(model, tmp_path, monkeypatch):
     assert (result.output / FIRST).read_bytes() == (model / FIRST).read_bytes()
 
 
-def test_copy_shares_nothing(model, tmp_path):
-    result = kvcalib.apply(model, model, tmp_path / "out", copy=True)
+@pytest.mark.parametrize("options", [{}, {"copy": True}])
+def test_nothing_done_to_an_output_reaches_its_source(model, tmp_path, no_reflinks, options):
+    before = contents(model)
+    result = kvcalib.apply(model, model, tmp_path / "out", **options)
     assert "1 copied" in summary(result) and not linked(result.output)
+    for file in result.output.iterdir():
+        file.write_text("overwritten")
+    assert contents(model) == before
+
+
+def test_link_does_not_go_with_copy(model, tmp_path):
+    with pytest.raises(OptionError, match="--link and --copy"):
+        kvcalib.apply(model, model, tmp_path / "out", link=True, copy=True)
+
+
+def test_in_place_copies_only_what_lies_elsewhere_or_when_asked(model, tmp_path):
+    inode = (model / FIRST).stat().st_ino
+    assert "1 kept" in summary(kvcalib.apply(model, model, in_place=True))
+    assert (model / FIRST).stat().st_ino == inode and not linked(model)
+    os.link(model / FIRST, tmp_path / "twin")
+    kvcalib.apply(model, model, in_place=True, copy=True)
+    assert not linked(model)
+    (model / FIRST).symlink_to(shutil.move(model / FIRST, tmp_path / "blob"))
+    kvcalib.apply(model, model, in_place=True)
+    assert not (model / FIRST).samefile(tmp_path / "blob")
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_no_file_is_more_open_than_its_source(model, tmp_path, in_place):
+    (model / "README.md").write_bytes(with_section(b"Mine", "old"))
+    for file in model.iterdir():
+        file.chmod(0o600)
+    model.chmod(0o750)
+    output = kvcalib.apply(model, model, None if in_place else tmp_path / "out", in_place=in_place)
+    assert {file.stat().st_mode & 0o777 for file in output.output.iterdir()} == {0o600}
+    assert output.output.stat().st_mode & 0o027 == 0
+
+
+@pytest.mark.parametrize(("align", "expected"), [(False, 1), (True, 0)])
+def test_shards_are_copied_while_the_model_runs_unless_they_will_be_edited(
+    tiny_llama, tmp_path, monkeypatch, align, expected
+):
+    copy, measure, copied = Draft._copy, calibrate_model.measure_scales, Queue()
+
+    def watched(draft, origin, target):
+        outcome = copy(draft, origin, target)
+        if origin.endswith(".safetensors"):
+            copied.put(origin)
+        return outcome
+
+    def after_the_copies(*arguments):
+        for _ in range(expected):
+            copied.get(timeout=60)
+        return measure(*arguments)
+
+    monkeypatch.setattr(Draft, "_copy", watched)
+    monkeypatch.setattr(calibrate_model, "measure_scales", after_the_copies)
+    runs.calibrated(tiny_llama, tmp_path / "out", method="search", align=align, samples=2)
+    assert copied.empty()
 
 
 def test_another_file_system_gets_copies(model, other_device):
-    result = kvcalib.apply(model, model, other_device / "out")
+    result = kvcalib.apply(model, model, other_device / "out", link=True)
     assert "1 copied" in summary(result)
     assert (result.output / FIRST).read_bytes() == (model / FIRST).read_bytes()
 
@@ -104,15 +168,19 @@ def test_links_resolve_to_real_files(model, tmp_path):
 
 def test_a_new_folder_takes_the_models_files_and_names_the_others(model, tmp_path):
     kept = ["LICENSE", "modeling_x.py", ".gitattributes", "additional_chat_templates/rag.jinja"]
-    for file in (*kept, ".git", ".env", "pytorch_model.bin", "original/params.json"):
+    kept += ["spiece.model", "tokenizer.model.v7", "LICENSE-MIT.txt", "own.py", "helper.py"]
+    private = ["hf_token.txt", "license_key.txt", "train.log", "train.py", "trainer_state.json"]
+    for file in (*kept, *private, ".git", ".env", "weights.bin", "z/params.json"):
         (model / file).parent.mkdir(exist_ok=True)
         (model / file).write_text(file)
+    (model / "own.py").write_text("from .helper import x")
+    edit_json(model / "config.json", lambda config: config.update(auto_map={"AutoModel": "own.M"}))
     os.mkfifo(model / "pipe")
     result = kvcalib.apply(model, model, tmp_path / "out")
     written = {file for file, data in contents(result.output).items() if data}
     ours = {FIRST, SECOND, SCALES, INDEX, "config.json", "tokenizer.json", "kvcalib.json"}
     assert written == ours | set(kept)
-    assert summary(result).endswith("Left out: original/, pytorch_model.bin.")
+    assert summary(result).endswith(f"Left out: {', '.join(private)}, weights.bin, z/.")
 
 
 def test_no_existing_file_is_opened_for_writing_and_nothing_is_printed(model):
@@ -123,7 +191,7 @@ def watch(event, arguments):
     if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
         opened.append(os.path.exists(arguments[0]))
 sys.addaudithook(watch)
-for options in ({}, {"force": True}, {"force": True, "copy": True}):
+for options in ({}, {"force": True}, {"force": True, "link": True}):
     kvcalib.apply("model", "model", "out", **options)
 kvcalib.apply("model", "out", in_place=True)
 assert len(opened) > 20 and not any(opened) and "torch" not in sys.modules
@@ -133,57 +201,54 @@ assert len(opened) > 20 and not any(opened) and "torch" not in sys.modules
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_draft_is_whole_and_takes_its_place_only_on_a_clean_exit(model, tmp_path, in_place):
+def test_a_draft_is_whole_and_takes_its_place_only_when_told(model, tmp_path, in_place):
     (model / "additional_chat_templates").mkdir()
     (model / "additional_chat_templates/rag.jinja").write_text("rag")
     source, output = open_checkpoint(model), None if in_place else tmp_path / "out"
     edited, before = with_scale_tensors(source, []), contents(tmp_path)
-    destination = choose_destination(source.files, output, in_place=in_place, force=False)
-    with (
-        pytest.raises(ZeroDivisionError),
-        reserved(destination),
-        writing(source, edited, destination, copy=False) as draft,
-    ):
-        draft.record = {"figure": 1 / 0}
+    destination = choose_destination(source.files, OutputOptions(output=output, in_place=in_place))
+    with reserved(destination):
+        Draft(source, destination).write(edited, {})
     assert contents(tmp_path) == before
 
-    with reserved(destination), writing(source, edited, destination, copy=False) as draft:
-        opened = open_checkpoint(draft.folder)
-        assert opened.weights.keys() == source.weights.keys() and not opened.scales
-        assert opened.other_files == ("tokenizer.json",)
+    with reserved(destination):
+        draft = Draft(source, destination)
+        staged = draft.write(edited, {})
+        assert staged.weights.keys() == source.weights.keys() and not staged.scales
+        assert staged.other_files == ("kvcalib.json", "tokenizer.json")
+        assert staged.name == str(output or model)
         assert (draft.folder / "additional_chat_templates/rag.jinja").read_text() == "rag"
-        draft.record = {"figure": 1}
+        assert draft.put_in_place({"figure": 1}).code == "weight-files"
     assert json.loads((destination.path / "kvcalib.json").read_text())["figure"] == 1
     assert not any(path.is_symlink() for path in destination.path.rglob("*"))
-    assert [finding.code for finding in draft.findings] == ["weight-files"]
 
 
-def test_bytes_to_write_counts_what_cannot_be_linked(model, tmp_path, other_device):
-    def needed(output=tmp_path / "out", copy=False, prefixes=()):
-        source = open_checkpoint(model)
-        destination = choose_destination(source.files, output, in_place=False, force=False)
-        edited = with_scale_tensors(source, [])
-        return bytes_to_write(source, edited, destination, copy, prefixes)
+def space_needed(model, output, prefixes=(), **options):
+    source = open_checkpoint(model)
+    destination = choose_destination(source.files, OutputOptions(output=output, **options))
+    return check_space(source, with_scale_tensors(source, []), destination, prefixes)
 
+
+def test_the_space_needed_is_what_is_not_linked(model, tmp_path, other_device):
+    needed = partial(space_needed, model, tmp_path / "out", link=True)
     least, first = needed(), len(read_raw(model / FIRST)[1])
-    assert needed(copy=True) == needed(other_device / "out") == least + first
+    assert needed(link=False) == least + first
+    assert space_needed(model, other_device / "out", link=True) == least + first
+    assert space_needed(model, None, in_place=True) <= least
     assert needed(prefixes=("model.layers.0.self_attn.q",)) == least + first
     assert needed(prefixes=("model.layers.1.self_attn.q",)) == least
     (model / FIRST).symlink_to(shutil.move(model / FIRST, other_device))
     assert needed() == least + first
 
 
-def test_the_record_holds_no_path_secret_or_text(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_confidential")
-    data, model = tmp_path / "rows.jsonl", base_model("llama")
-    write_json(data, {"text": "a confidential sentence about a patient"})
-    write_json(tmp_path / "recipe.json", {"data": [str(data)]})
-    options = {"recipe": tmp_path / "recipe.json", "no_verify": True, "device": "cpu"}
-    first = kvcalib.calibrate(model, tmp_path / "first", **options).output
-    for output in (first, kvcalib.apply(first, model, tmp_path / "second").output):
-        text = (output / "kvcalib.json").read_text()
-        assert "rows.jsonl" in text and "sha256" in text
-        assert "confidential" not in text and "/" not in text
+def test_reflinks_need_no_space(model, tmp_path, monkeypatch, no_reflinks):
+    least = space_needed(model, tmp_path / "out", link=True)
+    usage = shutil.disk_usage(tmp_path)._replace(free=least)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(OutputError, match="free"):
+        space_needed(model, tmp_path / "out")
+    monkeypatch.setattr(fcntl, "ioctl", lambda *arguments: 0)
+    assert space_needed(model, tmp_path / "out") == least
 
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int32]
@@ -225,7 +290,7 @@ def test_round_trip(data):
     files = draw(st.sampled_from([["model.safetensors"], [FIRST, SECOND], [FIRST, SECOND, SCALES]]))
     places = {name: draw(st.sampled_from(files)) for name in weights | old}
     config = CONFIG | {"num_hidden_layers": layers, "extra": draw(JSON)}
-    in_place, copy = draw(st.booleans()), draw(st.booleans())
+    in_place, link = draw(st.booleans()), draw(st.booleans())
 
     with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
         patch.setattr(shards, "_CHUNK_BYTES", draw(st.sampled_from([7, 1 << 20])))
@@ -236,7 +301,7 @@ def test_round_trip(data):
         if len(files) > 1:
             write_json(model / INDEX, {"weight_map": places})
         write_json(model / "config.json", config | {"quantization_config": KV_ONLY})
-        output = kvcalib.apply(model, model, output, in_place=in_place, copy=copy).output
+        output = kvcalib.apply(model, model, output, in_place=in_place, link=link).output
 
         expected = weights | {name: scale.float().reshape(1) for name, scale in old.items()}
         found = read_tensors(output)

@@ -14,10 +14,12 @@ from kvcalib.errors import ActivationError, DeviceError, OptionError, OutputErro
 from kvcalib.runtime import forward, offload
 from kvcalib.runtime.job import Job
 from testkit.models.tiny import save_model
+from tests.checkpoint.folders import contents
 from tests.support.runs import (
     SHORT,
     calibrated,
     codes,
+    finding,
     scale_weights,
     write_rows,
     written_scales,
@@ -119,6 +121,27 @@ def test_a_failed_check_keeps_the_output(tmp_path):
     result = kvcalib.calibrate(model, tmp_path / "out", **SHORT)
     assert not result.ok and "high-kl" in codes(result)
     assert kvcalib.verify(tmp_path / "out", static=True).ok
+    assert json.loads((tmp_path / "out/kvcalib.json").read_text())["verdict"]["ok"] is False
+    assert "FAILED" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_failed_check_replaces_nothing(sound, tiny_llama, tmp_path, monkeypatch, in_place):
+    output = shutil.copytree(sound, tmp_path / "out")
+    before, paths = contents(tmp_path), (output,) if in_place else (tiny_llama, output)
+    options = SHORT | {"in_place": in_place, "force": True, "method": "amax", "headroom": 8}
+    result = kvcalib.calibrate(*paths, max_kl=1e-9, **options)
+    assert not result.ok and result.output is None and contents(tmp_path) == before
+    assert f"{output} is as it was" in finding(result, "weight-files").message
+    assert str(output) in result.engines["vllm"].serve_command
+    assert "kvcalib-stage" not in json.dumps(result.to_json())
+    with monkeypatch.context() as patch, pytest.raises(DeviceError) as caught:
+        patch.setattr("kvcalib.attention.paged_attention", None)
+        kvcalib.calibrate(*paths, **options)
+    assert "is as it was" in caught.value.fix and contents(tmp_path) == before
+    # So little text leaves a doubt, which is no failure.
+    result = kvcalib.calibrate(*paths, **options)
+    assert result.output == output and written_scales(output) != written_scales(sound)
 
 
 def test_a_check_that_cannot_run_says_that_the_output_is_there(tiny_llama, tmp_path, monkeypatch):

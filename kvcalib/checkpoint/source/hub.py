@@ -13,14 +13,15 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from kvcalib.checkpoint import filenames
+from kvcalib.checkpoint.remote_code import remote_code
 from kvcalib.errors import CheckpointError
 
-from . import by_name
 from .folder import Folder
 
 T = TypeVar("T")
 
-_OFFLINE = "The hub was not reached, so the output has only the files that were cached."
+_OFFLINE = "The hub was not reached, so kvcalib saw only the files that were cached."
+_NO_LISTING = "The hub's mirror gave no listing, so kvcalib saw only files with well-known names."
 # What a mirror may answer to a call that it has no route for.
 _NO_SUCH_CALL = (400, 403, 404, 405, 501)
 # The statuses that the hub client retries: five times, with a growing wait.
@@ -134,8 +135,15 @@ def _listed(repository: Repository) -> Repository:
         except errors.HfHubHTTPError as error:
             if error.response.status_code not in _NO_SUCH_CALL:
                 raise
-    found = by_name.well_known_files(repository, repository.exists)
-    return replace(repository, paths=tuple(found), caveat=by_name.CAVEAT)
+    return replace(repository, paths=tuple(_well_known_files(repository)), caveat=_NO_LISTING)
+
+
+def _well_known_files(repository: Repository) -> set[str]:
+    """Ask for each name that loaders fix, then for the Python files that the configs name."""
+    names, exists = sorted({*filenames.FIXED_NAMES, *filenames.COMPANIONS}), repository.exists
+    with ThreadPoolExecutor(8) as pool:
+        found = {name for name, there in zip(names, pool.map(exists, names), strict=True) if there}
+    return found | remote_code(repository, found.intersection(filenames.AUTO_MAPS), exists)
 
 
 def _cached_copy(name: str, snapshot: Path, failure: CheckpointError) -> Repository:

@@ -10,6 +10,7 @@ from pathlib import Path
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.files import Files, escaped
 from kvcalib.errors import OptionError, OutputError
+from kvcalib.options import OutputOptions
 
 _ELSEWHERE = "Choose another folder."
 # s3://bucket, and what pathlib makes of it: s3:/bucket.
@@ -21,26 +22,34 @@ _MAX_LINK_HOPS = 40  # Linux follows no longer chain of links
 class Destination:
     """`name` is the folder as the user gave it; `path` is absolute, with links resolved.
 
-    `data` holds the paths of the run's own data, which is never removed, whatever its name.
+    `data` holds the paths of the run's own data, which is never removed or copied.
     """
 
     name: str
     path: Path
     in_place: bool
     force: bool
-    data: frozenset[Path] = frozenset()
+    link: bool
+    copy: bool
+    data: frozenset[Path]
 
     @property
     def stage(self) -> Path:
         return self.path.with_name(f".{self.path.name}.kvcalib-stage")
 
+    @property
+    def is_occupied(self) -> bool:
+        return is_occupied(self.path)
+
+    def links(self, shard: Path) -> bool:
+        """In place, a link only moves the model's own file: its old name goes with the folder."""
+        return self.link or (self.in_place and not self.copy and not shard.is_symlink())
+
 
 def choose_destination(
     source_files: Files,
-    output: str | Path | None,
+    options: OutputOptions,
     *,
-    in_place: bool,
-    force: bool,
     scale_source: Files | None = None,
     data: Sequence[str] = (),
 ) -> Destination:
@@ -48,6 +57,9 @@ def choose_destination(
 
     `scale_source` is a second input, the checkpoint that `apply` takes its scales from.
     """
+    output, in_place, force = options.output, options.in_place, options.force
+    if options.link and options.copy_weights:
+        raise OptionError("--link and --copy ask for opposite things.", "Drop one.")
     if in_place == (output is not None):
         raise OptionError("Give either an output folder or --in-place.", "Add -o DIR, or drop one.")
     name = source_files.name if in_place else str(output)
@@ -71,7 +83,9 @@ def choose_destination(
         _check_movable(name, path)
         named = [Path(os.path.realpath(given.parent), given.name) for given in map(Path, data)]
         data_paths = {hop for file in named for hop in (file, *_hops(file))}
-        destination = Destination(name, path, in_place, force, frozenset(data_paths))
+        destination = Destination(
+            name, path, in_place, force, options.link, options.copy_weights, frozenset(data_paths)
+        )
         _check_outside_stage(destination, [folder, other, *data_paths])
     return destination
 

@@ -21,21 +21,18 @@ from kvcalib.errors import CheckpointError
 
 from .destination import Destination
 
+_NO_FILE = (FileNotFoundError, IsADirectoryError)
 _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
 def carry_over(source: Checkpoint, destination: Destination, new: Path) -> list[str]:
     """Link into `new` all but the old checkpoint's files, and say what was removed and kept."""
     old = destination.path
-    if not old.is_dir() or not (destination.in_place or destination.force):
+    if not _is_replaced(destination):
         return []
     if destination.in_place:
-        removed, set_aside = _outdated_in_place(source, old, new)
         _copy_modes(old, new)
-    else:
-        removed, set_aside = _outdated_by_force(old)
-    removed |= _outdated_card(old / filenames.CARD, new / filenames.CARD)
-    removed -= destination.data
+    removed, set_aside = _outdated(source, destination, new)
     kept = []
     for entry in sorted(old.iterdir()):
         name = _carry(entry, new / (entry.name + ".old" * (entry in set_aside)), removed)
@@ -47,6 +44,15 @@ def carry_over(source: Checkpoint, destination: Destination, new: Path) -> list[
         for verb, names in {"Removed": gone, "Kept": kept}.items()
         if names
     ]
+
+
+def kept_entries(source: Checkpoint, destination: Destination, new: Path) -> list[Path]:
+    """The entries that `carry_over` will keep under their own names."""
+    if not _is_replaced(destination):
+        return []
+    dropped = set.union(*_outdated(source, destination, new))
+    entries = (entry for entry in sorted(destination.path.iterdir()) if entry not in dropped)
+    return [entry for entry in entries if entry.exists() and not (new / entry.name).exists()]
 
 
 def inventory(folder: Path) -> set[tuple[Path, int]]:
@@ -67,19 +73,31 @@ def carry_late_files(old: Path, new: Path, known: set[tuple[Path, int]]) -> None
         _carry(old / file, new / file, set())
 
 
-def _outdated_in_place(source: Checkpoint, old: Path, new: Path) -> tuple[set[Path], set[Path]]:
-    """The files to remove, and those to keep under a name that no loader reads.
+def _is_replaced(destination: Destination) -> bool:
+    return destination.path.is_dir() and (destination.in_place or destination.force)
 
-    A file of scales that the index omits may be a backup. It would contradict the new scales.
-    """
+
+def _outdated(
+    source: Checkpoint, destination: Destination, new: Path
+) -> tuple[set[Path], set[Path]]:
+    """The files to remove, and those to keep under a name that no loader reads."""
+    old = destination.path
+    removed, set_aside = (
+        _outdated_in_place(source, old, new) if destination.in_place else _outdated_by_force(old)
+    )
+    removed |= _outdated_card(old / filenames.CARD, new / filenames.CARD)
+    return removed - destination.data, set_aside
+
+
+def _outdated_in_place(source: Checkpoint, old: Path, new: Path) -> tuple[set[Path], set[Path]]:
+    """A file of scales that the index omits may be a backup. It would contradict the new scales."""
     unlisted = set(source.shards) - {*source.listed, filenames.SCALE_SHARD}
     backups = {file for file in unlisted if not (new / file).exists()}
-    ours = {*source.documents, *source.shards, filenames.RECORD, filenames.NEXT_RECORD}
+    ours = {*source.documents, *source.shards, filenames.RECORD}
     return {old / file for file in ours - backups}, {old / file for file in backups}
 
 
 def _outdated_by_force(old: Path) -> tuple[set[Path], set[Path]]:
-    """The files to remove, and those to keep under a name that no loader reads."""
     removed = _checkpoint_files(old)
     if not any(old.glob("consolidated*.safetensors")):  # then this common name is not Mistral's
         removed.discard(old / filenames.MISTRAL_PARAMS)
@@ -90,9 +108,9 @@ def _outdated_by_force(old: Path) -> tuple[set[Path], set[Path]]:
 
 def _outdated_card(old: Path, new: Path) -> set[Path]:
     """The old card, if all that it adds to the new one is an earlier run's section."""
-    with suppress(OSError):
+    with suppress(*_NO_FILE):
         card, fresh = old.read_bytes(), new.read_bytes() if new.exists() else b""
-        if (rest := without_section(card)) != card and rest in (fresh, b""):
+        if card != fresh and without_section(card) in (without_section(fresh), fresh, b""):
             return {old}
     return set()
 
@@ -137,7 +155,7 @@ def _checkpoint_files(folder: Path) -> set[Path]:
     """
     names = set(filenames.FIXED_NAMES)
     for index in filenames.INDEXES:
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        with suppress(*_NO_FILE, ValueError, LookupError, TypeError, AttributeError):
             listed = json.loads((folder / index).read_bytes())["weight_map"].values()
             names.update(file for file in listed if file.endswith((".safetensors", ".bin")))
     if not (folder / filenames.INDEX).exists():

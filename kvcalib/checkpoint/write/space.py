@@ -2,55 +2,52 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
+from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.names import starts_with_any
 from kvcalib.errors import OutputError
 
 from .destination import Destination, as_output_error
-from .writer import companions
+from .writer import companions, reflink, unchanged_shards
 
 
-def bytes_to_write(
+def check_space(
     source: Checkpoint,
     edited: Checkpoint,
     destination: Destination,
-    copy: bool,
     edited_prefixes: tuple[str, ...] = (),
 ) -> int:
-    """Linked shards are free. A shard with a tensor under `edited_prefixes` will be rewritten.
-
-    Shard headers and kvcalib.json, a few kilobytes each, are not counted.
-    """
-    folder, is_edited = source.files.fetch(()), starts_with_any(edited_prefixes)
-    total = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
+    """Returns the bytes to write, but for headers and kvcalib.json, of a few kilobytes each."""
+    folder, unchanged = source.files.fetch(()), unchanged_shards(source, edited, edited_prefixes)
+    sizes = {file: sum(t.end - t.start for t in tensors) for file, tensors in edited.shards.items()}
+    rest = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
+    rest += sum(size for file, size in sizes.items() if file not in unchanged)
     with as_output_error(destination.name):
-        device = _device(destination.stage)
-        for tensors in filter(None, edited.shards.values()):
-            origin = tensors[0].origin or ""
-            rewritten = tensors != source.shards.get(origin) or any(
-                is_edited(tensor.name) for tensor in tensors
-            )
-            if copy or rewritten or _device(folder / origin) != device:
-                total += sum(tensor.end - tensor.start for tensor in tensors)
         if not destination.in_place:
-            total += sum(map(source.files.size, companions(edited)))
-    return total
-
-
-def check_space(needed: int, destination: Destination) -> None:
-    with as_output_error(destination.name):
-        free = shutil.disk_usage(_nearest(destination.stage)).free
+            rest += sum(map(source.files.size, companions(edited)))
+        place = _nearest(destination.stage)
+        free, device = shutil.disk_usage(place).free, place.stat().st_dev
+        needed = rest + sum(
+            sizes[file]
+            for file, origin in unchanged.items()
+            if not destination.links(folder / origin)
+            or _nearest(folder / origin).stat().st_dev != device
+        )
+        if rest <= free < needed and _has_reflinks(folder / filenames.CONFIG, place):
+            return rest
     if needed > free:
         raise OutputError(
             f"{destination.name} needs {needed:,} bytes, and its file system has {free:,} free.",
-            "Free some space, or write on the source's file system, where weights are linked.",
+            "Free some space. On the source's file system, --link shares the unchanged weights.",
         )
+    return needed
 
 
-def _device(path: Path) -> int:
-    return _nearest(path).stat().st_dev
+def _has_reflinks(file: Path, folder: Path) -> bool:
+    with file.open("rb") as old, tempfile.TemporaryFile(dir=folder) as new:
+        return reflink(old, new)
 
 
 def _nearest(path: Path) -> Path:

@@ -38,31 +38,23 @@ def reserved(destination: Destination) -> Iterator[None]:
             cleanup.callback(_remove_stage, stage)
             _empty(stage)
             if is_occupied(destination.path):
-                _exchange(_new_folder(stage), _new_folder(stage))  # fail before any work
+                _exchange(new_folder(stage), new_folder(stage))  # fail before any work
         yield
 
 
-@contextmanager
-def staged(destination: Destination) -> Iterator[Path]:
-    """Yield an empty folder, which replaces the reserved destination if the block completes.
-
-    The folder that was replaced, if any, then lies at the yielded path.
-    """
-    # A lock on a network file system may hold on one machine only, so each run has its own folder.
+def put_in_place(folder: Path, destination: Destination) -> None:
+    """Swap in a folder of the stage. The folder that it replaces, if any, then lies at `folder`."""
     path = destination.path
-    with as_output_error(destination.name):
-        folder = _new_folder(destination.stage)
-        yield folder
-        if not destination.in_place:
-            check_replaceable(destination.name, path, force=destination.force)
-        if path.exists():
-            shutil.copymode(path, folder)
-        _sync_tree(folder)
-        _put_in_place(folder, path)
-        sync(path.parent)
+    if not destination.in_place:
+        check_replaceable(destination.name, path, force=destination.force)
+    if path.exists():
+        shutil.copymode(path, folder)
+    _sync_tree(folder)
+    _swap(folder, path)
+    _sync(path.parent)
 
 
-def _put_in_place(folder: Path, path: Path) -> None:
+def _swap(folder: Path, path: Path) -> None:
     """The only place where kvcalib changes the working folder, and only to keep its path valid.
 
     A process inside the old folder would move with it to the stage, which is then removed. Every
@@ -95,9 +87,10 @@ def _lock(destination: Destination, cleanup: ExitStack) -> None:
     raise OutputError(f"Another run is writing {destination.name}.", "Wait for it to end.")
 
 
-def _new_folder(stage: Path) -> Path:
+def new_folder(stage: Path, mode: int = 0o700) -> Path:
+    """A lock on a network file system may hold on one machine only, so each run has its own."""
     folder = stage / uuid.uuid4().hex
-    folder.mkdir()
+    folder.mkdir(mode & 0o777)
     return folder
 
 
@@ -110,8 +103,7 @@ def remove_tree(root: Path) -> None:
 
 def _empty(stage: Path) -> None:
     for entry in stage.iterdir():
-        # The first release named the two folders of its trial exchange.
-        if _OUR_FOLDER.fullmatch(entry.name) or entry.name in ("one", "other"):
+        if _OUR_FOLDER.fullmatch(entry.name):
             remove_tree(entry)
 
 
@@ -131,11 +123,11 @@ def _sync_tree(root: Path) -> None:
     for folder, _, files in os.walk(root):
         for path in (Path(folder, file) for file in files):
             if not path.is_symlink() and path.is_file() and path.stat().st_nlink == 1:
-                sync(path)
-        sync(Path(folder))
+                _sync(path)
+        _sync(Path(folder))
 
 
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,181 +1,221 @@
-"""Write an edited checkpoint, sharing the source's weight files where they are unchanged."""
+"""Write an edited checkpoint beside its destination, where it is checked before it moves in."""
 
 import fcntl
 import os
-import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from threading import Event
+from typing import BinaryIO
 
 from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.card import without_section
+from kvcalib.checkpoint.card import with_section, without_section
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
-from kvcalib.checkpoint.documents import write_document
+from kvcalib.checkpoint.documents import encode_document
 from kvcalib.checkpoint.files import check_not_pointer, escaped
-from kvcalib.checkpoint.record import weights_fingerprint, write_record
+from kvcalib.checkpoint.names import starts_with_any
+from kvcalib.checkpoint.record import encode_record, fingerprints
 from kvcalib.checkpoint.shards import write_shard
 from kvcalib.errors import CheckpointError
 from kvcalib.findings import Code, Finding
 
 from .destination import Destination, as_output_error
-from .replaced import carry_late_files, carry_over, inventory
-from .staging import remove_tree, staged, working_folder_in
+from .replaced import carry_late_files, carry_over, inventory, kept_entries
+from .staging import new_folder, put_in_place, remove_tree, working_folder_in
 
 _FICLONE = 0x40049409
+_CHUNK_BYTES = 16 << 20
 
 
-@dataclass
 class Draft:
-    """A checkpoint that lacks only its record, and is not yet in its place.
+    """An output in the stage of a `reserved` destination. Without `put_in_place`, it is dropped."""
 
-    The caller sets `record`. Once it is in place, `findings` says what became of each file.
+    def __init__(self, source: Checkpoint, destination: Destination) -> None:
+        self.source, self.destination = source, destination
+        self._copies: dict[str, Future[str]] = {}
+        self._abandoned = Event()
+        self._outcomes: Counter[str] = Counter()
+        self._used: list[str] = []
+        self._stand_ins: list[Path] = []
+        self._fingerprints: Json = {}
+
+    @cached_property
+    def folder(self) -> Path:
+        """As private as the source's."""
+        return new_folder(self.destination.stage, self._old.stat().st_mode | 0o700)
+
+    @property
+    def _old(self) -> Path:
+        return self.source.files.fetch(())
+
+    @contextmanager
+    def copying(self, shards: Mapping[str, str]) -> Iterator[None]:
+        """Copy `unchanged_shards` in the background, while the block works out the rest."""
+        pool = ThreadPoolExecutor(1)
+        try:
+            with as_output_error(self.destination.name):
+                for file, origin in shards.items():
+                    self._copies[file] = pool.submit(self._share, origin, self.folder / file)
+            yield
+        finally:
+            self._abandoned.set()
+            pool.shutdown(cancel_futures=True)
+
+    def write(self, edited: Checkpoint, record: Json) -> Checkpoint:
+        """Returns what was written. It has the destination's name, and can be checked and run."""
+        others = [] if self.destination.in_place else companions(edited)
+        origins = [tensors[0].origin for tensors in edited.shards.values() if tensors]
+        self._used = [*others, *filter(None, origins)]
+        self.source.files.fetch(self._used)
+        with as_output_error(self.destination.name):
+            self._check_source_unchanged()
+            self._write_shards(edited)
+            for file, document in edited.documents.items():
+                self._save(file, encode_document(document))
+            for file in others:
+                self._copy_companion(file)
+            self._check_source_unchanged()
+            # What the replaced folder keeps bears on the check. It is carried over last.
+            for entry in kept_entries(self.source, self.destination, self.folder):
+                (self.folder / entry.name).symlink_to(entry)
+                self._stand_ins.append(self.folder / entry.name)
+            self._fingerprints = fingerprints(open_checkpoint(self.folder))
+            self._save_record(record)
+        return replace(open_checkpoint(self.folder), name=self.destination.name)
+
+    def put_in_place(self, record: Json, card_section: str | None = None) -> Finding:
+        """With its final record and card, in one step. Says what became of each file."""
+        source, destination = self.source, self.destination
+        with as_output_error(destination.name):
+            for link in self._stand_ins:
+                link.unlink()
+            self._save_record(record)
+            self._save_card(card_section)
+            known = inventory(destination.path)
+            notes = [*carry_over(source, destination, self.folder), *self._notes()]
+            self._check_source_unchanged()
+            put_in_place(self.folder, destination)
+            carry_late_files(self.folder, destination.path, known)
+        with suppress(OSError):  # now, before a shell that is still inside it saves anything there
+            remove_tree(self.folder)
+        counts = ", ".join(f"{count} {how}" for how, count in (+self._outcomes).items())
+        message = escaped(" ".join([f"Weight files: {counts}.", *notes]))
+        fix = "A hard link shares its bytes with the source: editing either file edits both."
+        return Code.WEIGHT_FILES.finding(message, fix if self._outcomes["hard-linked"] else "")
+
+    def _write_shards(self, edited: Checkpoint) -> None:
+        copied = {file: copy.result() for file, copy in self._copies.items()}
+        unchanged = unchanged_shards(self.source, edited)
+        assert copied.keys() <= unchanged.keys(), "a shard was edited that the plan did not name"
+        for file, tensors in edited.shards.items():
+            if origin := unchanged.get(file):
+                self._outcomes[copied.get(file) or self._share(origin, self.folder / file)] += 1
+            elif tensors:
+                with self._create(self.folder / file, tensors[0].origin) as stream:
+                    write_shard(stream, tensors, self.source.files)
+                self._outcomes["rewritten"] += bool(tensors[0].origin)
+
+    def _share(self, origin: str, target: Path) -> str:
+        old = self.source.files.fetch([origin]) / origin
+        if self.destination.links(old):
+            with suppress(OSError):
+                os.link(old.resolve(), target)  # the hub cache's snapshots are symbolic links
+                return "kept" if self.destination.in_place else "hard-linked"
+        return self._copy(origin, target)
+
+    def _copy(self, origin: str, target: Path) -> str:
+        """In chunks, so that an interrupted run need not wait for the end of a shard."""
+        with (self._old / origin).open("rb") as old, self._create(target, origin) as new:
+            if reflink(old, new):
+                return "reflinked"
+            while not self._abandoned.is_set() and (chunk := old.read(_CHUNK_BYTES)):
+                new.write(chunk)
+            os.fsync(new)  # here, the wait for the disk is hidden behind the model too
+        return "copied"
+
+    def _copy_companion(self, file: str) -> None:
+        files = self.source.files
+        if file in filenames.COMPANIONS:
+            check_not_pointer(files, file, files.read(file, 0, min(files.size(file), 64)))
+        (self.folder / file).parent.mkdir(exist_ok=True)
+        self._copy(file, self.folder / file)
+
+    def _save_card(self, section: str | None) -> None:
+        """An earlier run's section is about other scales."""
+        is_ours = self.destination.in_place or filenames.CARD in self._used
+        path = self._old / filenames.CARD
+        old = path.read_bytes() if is_ours and path.exists() else b""
+        if (new := with_section(old, section) if section else without_section(old)) != old:
+            self._save(filenames.CARD, new)
+
+    def _save_record(self, record: Json) -> None:
+        self._save(filenames.RECORD, encode_record(record | self._fingerprints))
+
+    def _save(self, file: str, content: bytes) -> None:
+        (self.folder / file).unlink(missing_ok=True)
+        if content:
+            with self._create(self.folder / file, file) as stream:
+                stream.write(content)
+
+    def _create(self, target: Path, origin: str | None) -> BinaryIO:
+        """No more open than the source's file or, for a file that is new, than its config."""
+        like = origin if origin and (self._old / origin).exists() else filenames.CONFIG
+        mode = (self._old / like).stat().st_mode & 0o666
+        return open(target, "xb", opener=lambda path, flags: os.open(path, flags, mode))
+
+    def _check_source_unchanged(self) -> None:
+        """Offsets that were read from one version of a shard give garbage in another."""
+        if changed := self.source.files.changed():
+            raise CheckpointError(
+                f"{self.source.name}/{changed[0]} changed during this run. Nothing was written.",
+                "Run it again when nothing else is writing that folder.",
+            )
+
+    def _notes(self) -> Iterator[str]:
+        source, destination = self.source, self.destination
+        if not destination.in_place:
+            folders = (path for path in self._old.iterdir() if path.is_dir())
+            entries = {*source.shards, *source.other_files}
+            entries |= {f"{path.name}/" for path in folders if path != destination.path}
+            entries -= {*source.listed, *self._used, filenames.RECORD}
+            entries -= {f"{filenames.CHAT_TEMPLATES}/"}
+            if left_out := sorted(entry for entry in entries if not entry.startswith(".")):
+                yield f"Left out: {', '.join(left_out)}."
+        if source.files.caveat:
+            yield source.files.caveat
+        if working_folder_in(destination.path):
+            yield 'The working folder was replaced: in a shell, run `cd "$PWD"`.'
+
+
+def unchanged_shards(
+    source: Checkpoint, edited: Checkpoint, edited_prefixes: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """Each shard that is the source's byte for byte, and its name there.
+
+    Tensors under `edited_prefixes` are yet to be edited.
     """
-
-    folder: Path
-    record: Json | None = None
-    findings: list[Finding] = field(default_factory=list)
-
-
-@contextmanager
-def writing(
-    source: Checkpoint, edited: Checkpoint, destination: Destination, *, copy: bool
-) -> Iterator[Draft]:
-    """Yield `edited` as a draft that can be opened and run. The destination must be `reserved`.
-
-    If the block completes, the draft gets its record and takes the destination's place.
-    If it raises, nothing is written.
-    """
-    others = companions(edited)
-    origins = [tensors[0].origin for tensors in edited.shards.values() if tensors]
-    used = [*others, *filter(None, origins)]
-    source.files.fetch(used)
-    with staged(destination) as folder:
-        _check_unchanged(source)
-        outcomes = _write_shards(source, edited, folder, copy=copy)
-        for file, document in edited.documents.items():
-            write_document(folder / file, document)
-        draft, others = Draft(folder), _with_card_cleared(source, others, folder)
-        if destination.in_place:
-            with _linked(destination.path, others, folder):
-                yield draft
-        else:
-            _copy_companions(source, others, folder)
-            yield draft
-        assert draft.record is not None, "the caller must set the draft's record"
-        if any(tensor.transform for tensor in edited.weights.values()):
-            draft.record["weights_fingerprint"] = weights_fingerprint(open_checkpoint(folder))
-        write_record(folder / filenames.RECORD, draft.record)
-        known = inventory(destination.path)
-        notes = [*carry_over(source, destination, folder), *_notes(source, used, destination)]
-        _check_unchanged(source)
-    with as_output_error(destination.name):
-        carry_late_files(folder, destination.path, known)
-    with suppress(OSError):  # now, before a shell that is still inside it saves anything there
-        remove_tree(folder)
-    draft.findings.append(_summary(outcomes, notes))
+    is_edited = starts_with_any(edited_prefixes)
+    return {
+        file: origin
+        for file, tensors in edited.shards.items()
+        if tensors and (origin := tensors[0].origin) and tensors == source.shards[origin]
+        if not any(is_edited(tensor.name) for tensor in tensors)
+    }
 
 
 def companions(checkpoint: Checkpoint) -> list[str]:
-    """The model's files other than weights and configs. Hidden ones, such as .env, are not its."""
-    return [
-        file
-        for file in (*checkpoint.other_files, *checkpoint.files.chat_templates())
-        if file == ".gitattributes" or not (file.startswith(".") or file == filenames.RECORD)
-    ]
+    """The files to copy besides weights and configs."""
+    files = (*checkpoint.other_files, *checkpoint.files.chat_templates())
+    return [file for file in files if file != filenames.RECORD]
 
 
-def _write_shards(
-    source: Checkpoint, edited: Checkpoint, folder: Path, *, copy: bool
-) -> Counter[str]:
-    """Returns how many of the source's shards were linked, copied and rewritten."""
-    old = source.files.fetch(())
-    outcomes: Counter[str] = Counter()
-    for file, tensors in edited.shards.items():
-        if not tensors:
-            continue
-        origin = tensors[0].origin
-        if origin and tensors == source.shards[origin]:
-            outcomes[_share(old / origin, folder / file, copy=copy)] += 1
-        else:
-            with (folder / file).open("xb") as stream:
-                write_shard(stream, tensors, source.files)
-            outcomes["rewritten"] += bool(origin)
-    return outcomes
-
-
-def _copy_companions(source: Checkpoint, files: list[str], folder: Path) -> None:
-    old = source.files.fetch(())
-    for file in files:
-        if file in filenames.COMPANIONS:
-            start = source.files.read(file, 0, min(source.files.size(file), 64))
-            check_not_pointer(source.files, file, start)
-        (folder / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(old / file, folder / file)
-
-
-def _with_card_cleared(source: Checkpoint, files: list[str], folder: Path) -> list[str]:
-    """An earlier run's section is about other scales. Returns the files still to be placed."""
-    card = source.files.fetch(()) / filenames.CARD
-    if filenames.CARD not in files or (rest := without_section(old := card.read_bytes())) == old:
-        return files
-    if rest:
-        (folder / filenames.CARD).write_bytes(rest)
-    return [file for file in files if file != filenames.CARD]
-
-
-@contextmanager
-def _linked(old: Path, files: list[str], folder: Path) -> Iterator[None]:
-    """Symbolic links complete an in-place draft, until the files themselves are carried over."""
-    entries = sorted({Path(file).parts[0] for file in files})
-    entries = [entry for entry in entries if not (folder / entry).exists()]
-    for entry in entries:
-        (folder / entry).symlink_to(old / entry)
-    yield
-    for entry in entries:
-        (folder / entry).unlink()
-
-
-def _check_unchanged(source: Checkpoint) -> None:
-    """Offsets that were read from one version of a shard give garbage in another."""
-    if changed := source.files.changed():
-        raise CheckpointError(
-            f"{source.name}/{changed[0]} changed during this run. Nothing was written.",
-            "Run it again when nothing else is writing that folder.",
-        )
-
-
-def _share(source: Path, target: Path, *, copy: bool) -> str:
-    source = source.resolve()  # the hub cache's snapshots are symbolic links
-    if not copy:
-        with suppress(OSError), source.open("rb") as old, target.open("xb") as new:
-            fcntl.ioctl(new, _FICLONE, old.fileno())
-            return "reflinked"
-        target.unlink(missing_ok=True)
-        with suppress(OSError):
-            os.link(source, target)
-            return "hard-linked"
-    shutil.copyfile(source, target)
-    return "copied"
-
-
-def _notes(source: Checkpoint, used: list[str], destination: Destination) -> Iterator[str]:
-    if not destination.in_place:
-        folders = (path for path in source.files.fetch(()).iterdir() if path.is_dir())
-        entries = {*source.shards, *source.other_files}
-        entries |= {f"{path.name}/" for path in folders if path != destination.path}
-        entries -= {*source.listed, *used, filenames.RECORD, f"{filenames.CHAT_TEMPLATES}/"}
-        if left_out := sorted(entry for entry in entries if not entry.startswith(".")):
-            yield f"Left out: {', '.join(left_out)}."
-    if source.files.caveat:
-        yield source.files.caveat
-    if working_folder_in(destination.path):
-        yield 'The working folder was replaced: in a shell, run `cd "$PWD"`.'
-
-
-def _summary(outcomes: Counter[str], notes: list[str]) -> Finding:
-    counts = ", ".join(f"{count} {how}" for how, count in (+outcomes).items())
-    message = escaped(" ".join([f"Weight files: {counts}.", *notes]))
-    fix = "A hard link shares its bytes with the source: use --copy before editing either."
-    return Code.WEIGHT_FILES.finding(message, fix if outcomes["hard-linked"] else "")
+def reflink(old: BinaryIO, new: BinaryIO) -> bool:
+    """Copy without taking space, if the file system can."""
+    with suppress(OSError):
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+        return True
+    return False
