@@ -132,13 +132,13 @@ def _used_rows(encoder: Encoder, options: DataOptions, calibration: Json | None)
             case {"rows": int(count), "sha256": sha256}:
                 starts = (encoder.encode_start(row.content, length) for row in drawn[:count])
                 rows = cut(starts, length, "")
-                return rows.hashes() if rows.sha256() == sha256 else []
+                return rows.hashes() if sha256 in (rows.sha256(), rows.unordered_sha256()) else []
         return []
 
     if len(options.data) == 1 + len(others) and (whole := matching(draw(again)[0], tokens)):
         return _Used(set(whole), length)
     # Each source was shuffled by its place in the list, and the sources then took turns.
-    digests = tokens.get("sources") if others else [tokens] * (len(options.data) > 1)
+    digests = tokens.get("sources", [tokens])
     found: set[str] = set()
     for place, digest in enumerate(digests if isinstance(digests, list) else []):
         for source in options.data if digest else ():

@@ -56,17 +56,19 @@ class Rows:
             digest.update(len(row).to_bytes(4, "little") + row.astype("<i4").tobytes())
         return digest.hexdigest()
 
+    def unordered_sha256(self) -> str:
+        return Rows(tuple(sorted(self.rows, key=np.ndarray.tobytes)), "").sha256()
+
     def source_digests(self) -> list[dict[str, object] | None]:
-        """Where there are several sources, a count and a digest that each can be known by."""
+        """For each of the user's sources, a count and a digest that its rows can be known by."""
         groups: dict[str, list[Row]] = {}
         for source, row in zip(self.sources, self.rows, strict=False):
             groups.setdefault(source, []).append(row)
         return [
-            {"rows": len(rows), "sha256": Rows(tuple(rows), "").sha256()}
+            {"rows": len(rows), "sha256": Rows(tuple(rows), "").unordered_sha256()}
             if len(set(map(row_hash, rows))) >= _FEWEST_ROWS
             else None
             for rows in groups.values()
-            if len(groups) > 1
         ]
 
     def hashes(self) -> list[str]:

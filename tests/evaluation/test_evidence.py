@@ -89,8 +89,7 @@ def test_calibration_rows_are_not_called_held_out(seen, tmp_path, max_length):
 
 def test_calibration_rows_are_left_out_where_there_are_others(seen, tmp_path):
     checkpoint, data = seen
-    mixed = tmp_path / "mixed.jsonl"
-    mixed.write_text(data.read_text() + enough_rows(tmp_path / "new.jsonl", seed=1).read_text())
+    mixed = [enough_rows(tmp_path / "new.jsonl", seed=1), data]
     result = verify(checkpoint, mixed, strict=True)
     assert result.ok and result.confirmed and result.quality.rows == 8
     assert finding(result, "calibration-rows").message.endswith("left out: 8.")
@@ -102,7 +101,7 @@ def test_calibration_rows_are_recognised_through_apply_and_in_an_older_record(
     checkpoint, data = seen
     moved = kvcalib.apply(checkpoint, tiny_llama, tmp_path / "moved").output
     assert "calibration-rows" in codes(verify(moved, data), "warning")
-    edit_json(moved / "kvcalib.json", lambda r: r["calibration"]["tokens"].pop("row_hashes"))
+    edit_json(moved / "kvcalib.json", lambda r: r["calibration"]["tokens"].pop("sources"))
     assert "calibration-rows" in codes(verify(moved, data), "warning")
     assert gated(moved, tmp_path, strict=True).ok
 
@@ -114,15 +113,16 @@ def test_the_record_holds_the_verdict_and_no_path(tiny_llama, tmp_path):
     text = (tmp_path / "out/kvcalib.json").read_text()
     record = json.loads(text)
     verdict, subject = record["verdict"], result.to_json()["subject"]
-    assert verdict["ok"] and verdict["confirmed"] and verdict["subject"] == subject
+    assert verdict["ok"] and verdict["confirmed"] and "rows.jsonl" in subject["data"]
+    assert verdict["subject"] == subject | {"data": "2,080 tokens in 8 rows of private data"}
     assert verdict["engines"]["vllm"]["quality"]["kl"] == result.quality.kl
     assert subject["weights_fingerprint"] == record["weights_fingerprint"]
     assert (subject["model"], subject["device"], subject["dtype"]) == ("out", "cpu", "float32")
     assert str(tmp_path) not in text
 
-    failed = kvcalib.calibrate(tiny_llama, tmp_path / "out", force=True, max_kl=1e-6, **options)
+    failed = kvcalib.calibrate(tiny_llama, tmp_path / "bad", max_kl=1e-6, **options)
     assert "high-kl" in codes(failed) and failed.quality.max_kl == 1e-6
-    assert not json.loads((tmp_path / "out/kvcalib.json").read_text())["verdict"]["ok"]
+    assert not json.loads((tmp_path / "bad/kvcalib.json").read_text())["verdict"]["ok"]
 
 
 def test_calibrate_takes_strict_and_allow(tiny_llama, tmp_path):
