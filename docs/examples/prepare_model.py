@@ -1,11 +1,12 @@
 """Fit a model to an fp8 KV cache, quantise its weights to FP8, add scales, and gate on the result.
 
-    python prepare_model.py MODEL OUTPUT [--data SOURCE] [--held-out SOURCE] [--max-kl X]
+    python prepare_model.py MODEL OUTPUT [--data SOURCE] [--held-out SOURCE] [--max-kl X] [--force]
 
 The order matters: a fit needs unquantised weights, and scales must suit the final ones. The verdict
 is measured from MODEL, so it includes what the fit and the quantised weights cost.
 
-Needs llm-compressor. Exits with 0 if OUTPUT is fit to serve, 1 if not, and 2 without a verdict.
+Needs llm-compressor. Exits with 0 if the result is fit to serve, 1 if not, and 2 without a verdict.
+OUTPUT is written only on a pass, and a checkpoint there is replaced only with --force.
 """
 
 import argparse
@@ -30,6 +31,25 @@ def quantise_weights(source: Path, folder: Path) -> None:
     AutoTokenizer.from_pretrained(source).save_pretrained(folder)
 
 
+def prepare(args: argparse.Namespace, scratch: Path) -> int:
+    fitted, ready = scratch / "fitted", scratch / "fp8-weights"
+    kvcalib.calibrate(args.model, fitted, data=args.data, fit=True, no_verify=True)
+    quantise_weights(fitted, ready)
+    scaled = kvcalib.calibrate(ready, scratch / "scaled", data=args.data, no_verify=True, link=True)
+    result = kvcalib.verify(
+        scaled.output, reference=args.model, data=args.held_out, max_kl=args.max_kl
+    )
+    for finding in result.findings:
+        print(f"{finding.severity} {finding.code}: {finding.message}", file=sys.stderr)
+    if not (result.ok and result.confirmed):
+        return 1
+    written = kvcalib.apply(scaled.output, scaled.output, args.output, force=args.force, link=True)
+    if not written.ok:
+        return 1
+    print(written.engines["vllm"].serve_command)
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
@@ -37,31 +57,18 @@ def main() -> int:
     parser.add_argument("--data", help="calibration rows; by default, the built-in corpus")
     parser.add_argument("--held-out", help="rows to check on; by default, the built-in text")
     parser.add_argument("--max-kl", type=float, help="the most KL a token that passes")
+    parser.add_argument("--force", action="store_true", help="replace a checkpoint at OUTPUT")
     args = parser.parse_args()
-
-    args.output.parent.mkdir(parents=True, exist_ok=True)
     try:
-        # Beside the output, so that kvcalib links the weights and does not copy them.
+        # A dry run refuses an OUTPUT that is taken, before any work is done.
+        kvcalib.calibrate(args.model, args.output, data=args.data, force=args.force, dry_run=True)
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the output, so that the weights can be linked and need no copy.
         with tempfile.TemporaryDirectory(dir=args.output.parent) as scratch:
-            fitted, weights = Path(scratch, "fitted"), Path(scratch, "fp8-weights")
-            kvcalib.calibrate(args.model, fitted, data=args.data, fit=True, no_verify=True)
-            quantise_weights(fitted, weights)
-            kvcalib.calibrate(weights, args.output, data=args.data, force=True, no_verify=True)
-        result = kvcalib.verify(
-            args.output, reference=args.model, data=args.held_out, max_kl=args.max_kl
-        )
+            return prepare(args, Path(scratch))
     except kvcalib.KvcalibError as error:
         print(error, error.fix, file=sys.stderr)
         return 2
-
-    for finding in result.findings:
-        print(f"{finding.severity} {finding.code}: {finding.message}", file=sys.stderr)
-    for doubt in result.doubts:
-        print(f"doubt: {doubt}", file=sys.stderr)
-    if not (result.ok and result.confirmed):
-        return 1
-    print(result.engines["vllm"].serve_command)
-    return 0
 
 
 if __name__ == "__main__":

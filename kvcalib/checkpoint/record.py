@@ -19,6 +19,7 @@ from .documents import encode_document, read_document
 from .files import escaped
 
 FORMAT_VERSION = 1
+EDITS = "kvcalib_edits"  # a key of config.json
 # Keys of config.json that change no logit, and those that declare the scales, which engines judge.
 _UNMEASURED_KEYS = {
     *("_name_or_path", "transformers_version", "use_cache", "quantization_config"),
@@ -122,6 +123,12 @@ def alignments(checkpoint: Checkpoint) -> list[Json]:
             f"{checkpoint.name}/{filenames.RECORD} has malformed alignments.", "Restore the file."
         )
     return edits
+
+
+def edit_ids(checkpoint: Checkpoint) -> list[object]:
+    """Of each edit of Q and K. Other tools drop the record, but keep the config's list."""
+    listed = checkpoint.config.get(EDITS)
+    return listed if isinstance(listed, list) else [e.get("id") for e in alignments(checkpoint)]
 
 
 def vouched_scales(checkpoint: Checkpoint) -> dict[int, LayerScales]:

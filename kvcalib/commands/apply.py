@@ -6,7 +6,13 @@ from typing import Any
 from kvcalib.checkpoint import edit, projections
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.fingerprint import attention_bytes
-from kvcalib.checkpoint.record import alignments, carried_calibration, identify, new_record
+from kvcalib.checkpoint.record import (
+    alignments,
+    carried_calibration,
+    edit_ids,
+    identify,
+    new_record,
+)
 from kvcalib.checkpoint.write import Draft, check_space, choose_destination, reserved
 from kvcalib.engines import engine_specs, static_check
 from kvcalib.engines.audit import audit_values, by_kv_head, cached_kinds, intended_scales
@@ -117,30 +123,25 @@ def _transfer_caveats(source: Checkpoint, model: Checkpoint) -> list[Finding]:
 def _shared_alignments(source: Checkpoint, model: Checkpoint) -> list[Json]:
     """The edits of Q and K that both have had. Scales suit no other Q and K than their own.
 
-    The weights decide where they can be compared, since other tools drop kvcalib.json.
+    The weights decide where they can be compared. Once quantised, they cannot.
     """
     pair = (source, model)
     edits = [alignments(c) for c in pair]
     if source is model:
         return edits[0]
     ours, theirs = (attention_bytes(c.files, c.weights, c.decoder) for c in pair)
-    if ours == theirs:
-        return max(edits, key=len)
     common = ours.keys() & theirs.keys()
     editable = {key for key in common if key[1].partition(".")[0] in projections.EDITED}
     different = {key for key in common if ours[key] != theirs[key]}
     only_q_and_k = different and different <= editable < common
-    traces = [
-        ([entry.get("id") for entry in entries], bool(c.decoder.fitted_context))
-        for c, entries in zip(pair, edits, strict=True)
-    ]
-    if only_q_and_k or traces[0] != traces[1]:
+    traces = [(edit_ids(c), bool(c.decoder.fitted_context)) for c in pair]
+    if only_q_and_k or (ours != theirs and traces[0] != traces[1]):
         raise CheckpointError(
             f"The scales of {source.name} do not fit {model.name}: their Q and K weights differ, "
             "as after --fit or --align.",
             _CALIBRATE,
         )
-    return edits[1]
+    return edits[1] or edits[0]
 
 
 def _record(source: Checkpoint, model: Checkpoint, engines: Sequence[str]) -> Json:

@@ -3,6 +3,8 @@
 import random
 import shutil
 
+import pytest
+
 import kvcalib
 from kvcalib.checkpoint.card import with_section, without_section
 from kvcalib.report.card import plain
@@ -50,6 +52,37 @@ def test_a_section_comes_and_goes_without_touching_the_rest():
         card = b"".join(chance.choices(pieces, k=chance.randrange(6)))
         twice = with_section(with_section(card, "old"), "new")
         assert twice == with_section(card, "new") and without_section(twice) == card
+
+
+START, END = b"<!-- kvcalib: start -->", b"<!-- kvcalib: end -->"
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("gap", [0, 1, 2])
+def test_a_section_between_the_authors_lines_leaves_them_whole(end, gap):
+    above, below = end.join([b"---", b"license: mit", b"---", *[b""] * (1 + gap)]), b"# Mine" + end
+    card = above + end.join([START, b"old", END, b""]) + below
+    assert without_section(card) == above + below
+    assert with_section(card, "a\nb") == above + end.join([START, b"a", b"b", END, b""]) + below
+
+
+@pytest.mark.parametrize(
+    "quoting",
+    [
+        b"From `%b` on.\n\nMine.\n\nUp to `%b`.\n",
+        b"%b opens it.\nMine.\n%b closes it.\n",
+        b"```html\n%b\nMine.\n%b\n```\n",
+        b"~~~\r\n%b\r\n~~~\r\nMine.\r\n~~~\r\n%b\r\n~~~\r\n",
+        b"````\n```\n%b\nMine.\n%b\n```\n````\n",
+        b"    %b\n    Mine.\n    %b\n",
+        b"> %b\n> Mine.\n> %b\n",
+    ],
+)
+def test_a_quoted_marker_is_no_marker(quoting):
+    card = quoting % (START, END)
+    twice = with_section(with_section(card, "old"), "new")
+    assert twice.startswith(card) and b"old" not in twice
+    assert without_section(twice) == without_section(card) == card
 
 
 def test_a_name_stays_text():

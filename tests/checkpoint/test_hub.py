@@ -33,6 +33,7 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import weights_fingerprint
 calls = {"verify": partial(kvcalib.verify, static=True), "apply": kvcalib.apply}
 calls |= {"open": open_checkpoint, "fingerprint": lambda m: weights_fingerprint(open_checkpoint(m))}
+calls["calibrate"] = kvcalib.calibrate
 calls["waits"] = lambda: len(waits)
 answers = []
 for call in sys.argv[1:]:
@@ -167,6 +168,14 @@ def test_without_the_hub_a_cached_copy_is_used(hub, run, variables, cause):
     assert f"{FIRST} is not cached" in refusals[0]
     assert "model.safetensors is not cached" in refusals[1]
     assert all(cause in refusal for refusal in refusals)
+
+
+def test_a_cached_copy_without_its_tokenizer_gives_no_output(hub, run):
+    run("apply('org/model', 'org/model', 'first')")
+    next(Path("home").rglob("tokenizer.json")).unlink()
+    for answer in run(COPY, "calibrate('org/model', 'out')", HF_HUB_OFFLINE="1"):
+        assert "tokenizer is missing" in answer and "hf download org/model" in answer
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize("lists", [True, False])

@@ -1,8 +1,10 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from kvcalib.checkpoint.contents import open_checkpoint
@@ -10,11 +12,13 @@ from kvcalib.commands.apply import apply
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.errors import CheckpointError, OptionError, OutputError, UnsupportedError
-from kvcalib.findings import passes
+from kvcalib.findings import Code, passes
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json, save_model
+from tests.checkpoint.folders import contents
 from tests.engines.vllm_cases import TEXT, Case, build
 from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
+from tests.support import runs
 from tests.support.fixtures import FIXTURES
 
 REPAIRABLE = [
@@ -177,6 +181,51 @@ def test_a_fault_of_the_weights_is_not_papered_over(tmp_path):
     edit_json(folder / "config.json", lambda c: c["quantization_config"].pop("ignored_layers"))
     with pytest.raises(UnsupportedError, match="not fp8"):
         apply(folder, folder, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("family", "flag"), [("llama", "fit"), ("qwen3", "align"), ("phi3", "align")]
+)
+def test_edited_q_and_k_are_known_without_a_record(tmp_path, quick_fit, family, flag):
+    original, resaved = save_model(tmp_path / "original", family), tmp_path / "resaved"
+    options = {"method": "search", "samples": 2, flag: True}
+    edited = runs.calibrated(original, tmp_path / "edited", **options)
+    transformers.AutoModelForCausalLM.from_pretrained(edited, dtype="auto").save_pretrained(resaved)
+    assert not (resaved / "kvcalib.json").exists()
+    converted = shutil.copytree(resaved, tmp_path / "converted")
+    edit_json(resaved / "config.json", lambda config: config.pop("kvcalib_edits"))  # as 0.1.0's
+    output = apply(edited, resaved, tmp_path / "out").output
+    assert runs.written_scales(output) == runs.written_scales(edited)
+    assert read_json(output / "kvcalib.json")["alignments"]
+    plain = runs.calibrated(original, tmp_path / "plain")
+    for source, model in ((resaved, original), (plain, resaved), (edited, original)):
+        with pytest.raises(CheckpointError, match="Q and K weights differ"):
+            apply(source, model, tmp_path / "refused")
+    # Once every weight has changed, only the config tells.
+    runs.scale_weights(converted, {".weight": 1.02})
+    assert apply(edited, converted, tmp_path / "onto-converted").ok
+    with pytest.raises(CheckpointError, match="Q and K weights differ"):
+        apply(converted, original, tmp_path / "refused")
+
+
+def test_scales_still_move_to_a_fine_tune(sound, tiny_llama, tmp_path):
+    tuned = shutil.copytree(tiny_llama, tmp_path / "tuned")
+    runs.scale_weights(tuned, {"q_proj.weight": 1.1, "v_proj.weight": 1.1})
+    assert apply(sound, tuned, tmp_path / "out").ok
+
+
+def test_a_failed_check_replaces_nothing_and_marks_a_new_output(sound, tmp_path, monkeypatch):
+    def failing(*arguments):
+        return replace(static_check(*arguments), findings=(Code.LOAD_FAILURE.finding("Planted."),))
+
+    monkeypatch.setattr("kvcalib.commands.apply.static_check", failing)
+    taken = shutil.copytree(sound, tmp_path / "taken")
+    before = contents(tmp_path)
+    for result in (apply(sound, sound, taken, force=True), apply(sound, taken, in_place=True)):
+        assert not result.ok and result.output is None and contents(tmp_path) == before
+    output = apply(sound, sound, tmp_path / "new").output
+    assert read_json(output / "kvcalib.json")["verdict"]["ok"] is False
+    assert "FAILED" in (output / "README.md").read_text()
 
 
 def test_destinations_and_engines_are_checked(tmp_path):

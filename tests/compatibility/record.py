@@ -1,6 +1,6 @@
-"""Fill released/ by running the release itself, which is taken from this clone's history.
+"""Fill released/ by running a release itself, which is taken from this clone's history.
 
-    python -m tests.compatibility.record
+    python -m tests.compatibility.record 41b5889|5f57274
 
 Run it only to record a new job. Never edit released/ to make a test pass.
 """
@@ -21,7 +21,6 @@ import torch
 import typer
 from safetensors.torch import load_file, save_file
 
-RELEASE = "41b5889"
 FUNCTIONS = {
     "kvcalib": ("calibrate", "verify", "apply"),
     "kvcalib.attention": ("kernel_for", "paged_attention", "write_cache"),
@@ -29,10 +28,10 @@ FUNCTIONS = {
 }
 
 
-def install_release(scratch):
+def install_release(release, scratch):
     """Put the release ahead of the working tree on this process's path."""
     source, site = scratch / "release", scratch / "site"
-    subprocess.run(["git", "archive", "-o", scratch / "release.tar", RELEASE], check=True)
+    subprocess.run(["git", "archive", "-o", scratch / "release.tar", release], check=True)
     shutil.unpack_archive(scratch / "release.tar", source)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True)
@@ -112,6 +111,15 @@ def write_outputs(jobs):
     return {result.output.name: list(result.engines) for result in results}
 
 
+def write_later_outputs(jobs):
+    """What 5f57274 added: fingerprints, verdicts, cards, hashes of rows, and fits."""
+    data = jobs.write_rows(Path("patients.jsonl"), seed=0)
+    jobs.kvcalib.calibrate(jobs.BASE, "checked", data=data, **jobs.SHORT)
+    jobs.kvcalib.apply("checked", jobs.BASE, "checked-apply")
+    jobs.kvcalib.calibrate(jobs.BASE, "fit", fit=True, **jobs.SHORT)
+    return ["checked", "checked-apply", "fit"]
+
+
 def keep_output(jobs, name, engines):
     """Copy an output into released/, but for the files that a fixture already has."""
     fixtures = {file.read_bytes(): file for file in sorted(jobs.CHECKPOINTS.glob("*/*"))[::-1]}
@@ -127,7 +135,7 @@ def keep_output(jobs, name, engines):
     }
 
 
-def record(source):
+def record(release, source):
     jobs = import_module("tests.compatibility.jobs")
 
     def save(name, document):
@@ -136,6 +144,13 @@ def record(source):
         text = re.sub(r"\[\n[^][{}]*\]", lambda match: json.dumps(json.loads(match[0])), text)
         (jobs.RELEASED / f"{name}.json").write_text(text.replace(str(jobs.BASE), "base") + "\n")
 
+    if release == "5f57274":
+        outputs = write_later_outputs(jobs)
+        save(
+            "outputs",
+            jobs.recorded("outputs") | {n: keep_output(jobs, n, ["vllm"]) for n in outputs},
+        )
+        return
     shutil.rmtree(jobs.RELEASED, ignore_errors=True)
     only_yaml = shutil.ignore_patterns("*.py", "__pycache__")
     shutil.copytree(source / "recipes", jobs.RELEASED / "recipes", ignore=only_yaml)
@@ -156,6 +171,6 @@ def record(source):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        source = install_release(Path(scratch))
+        source = install_release(sys.argv[1], Path(scratch))
         with contextlib.chdir(scratch):
-            record(source)
+            record(sys.argv[1], source)

@@ -1,4 +1,4 @@
-"""Checkpoints, records and recipes that the release wrote still open whole."""
+"""Checkpoints, records and recipes that a release wrote still open whole."""
 
 import json
 import subprocess
@@ -9,10 +9,12 @@ import torch
 
 import kvcalib
 from testkit.models.checkpoints import read_tensors
+from tests.support.runs import all_codes
 
 from . import jobs
 
 OUTPUTS, RECIPES = jobs.recorded("outputs"), jobs.recorded("recipes")
+ON_OWN_DATA = ("checked", "checked-apply")
 QUICK = {"no_verify": True, "device": "cpu"}
 
 
@@ -44,6 +46,7 @@ def assert_same_weights(new, old):
 
 def test_an_output_verifies_as_it_did(output, tmp_path):
     assert_same_verdicts(output, output.name)
+    assert "stale-record" not in all_codes(kvcalib.verify(output, static=True))
     kl = jobs.measured(output, tmp_path).quality.kl
     assert kl == pytest.approx(OUTPUTS[output.name]["kl"], rel=0.1)
 
@@ -53,8 +56,27 @@ def test_repairing_an_output_keeps_its_scales_weights_and_history(output, tmp_pa
     repaired = kvcalib.apply(output, output, tmp_path / "repaired", engine=engines).output
     assert_same_verdicts(repaired, output.name)
     assert_same_weights(repaired, output)
-    assert calibration_of(repaired).items() >= calibration_of(output).items()
+    new, old = calibration_of(repaired), calibration_of(output)
+    private = {"recipe", "tokens", "verdict"} if output.name in ON_OWN_DATA else set()
+    assert all(new[key] == old[key] for key in old.keys() - private)
+    assert bool(new.get("verdict")) == bool(old.get("verdict"))
     assert record_of(repaired)["alignments"] == record_of(output)["alignments"]
+
+
+@pytest.mark.parametrize("name", ON_OWN_DATA)
+def test_old_rows_are_still_recognised_and_never_named_in_a_new_output(name, tmp_path):
+    output, data = jobs.restore_output(name, tmp_path / name), tmp_path / "rows.jsonl"
+    private = ["patients", *calibration_of(output)["tokens"]["row_hashes"]]
+    moved = kvcalib.apply(output, jobs.BASE, tmp_path / "moved").output
+    assert not any(w.encode() in file.read_bytes() for w in private for file in moved.iterdir())
+    for folder in (output, moved):
+        result = kvcalib.verify(folder, data=jobs.write_rows(data, seed=0), device="cpu")
+        assert "calibration-rows" in all_codes(result)
+
+
+def test_an_old_record_still_speaks_for_its_fit(tmp_path):
+    result = kvcalib.verify(jobs.restore_output("fit", tmp_path / "fit"), static=True)
+    assert any("calibrate measured a KL" in finding.message for finding in result.findings)
 
 
 def test_an_output_s_scales_move_to_another_model(tmp_path):
@@ -81,11 +103,16 @@ def test_an_output_recalibrates_in_place(output, tmp_path):
     assert record_of(output)["alignments"] == record_of(original)["alignments"]
 
 
-def test_an_output_repeats_its_run_as_a_recipe(output, tmp_path):
+def test_an_output_repeats_its_run_as_a_recipe(output, tmp_path, quick_fit):
     model = output if output.name == "side-file" else jobs.BASE
-    result = kvcalib.calibrate(model, tmp_path / "again", recipe=output / "kvcalib.json", **QUICK)
+    data = jobs.write_rows(tmp_path / "rows.jsonl", 0) if output.name in ON_OWN_DATA else None
+    recipe = {"recipe": output / "kvcalib.json"} | ({"data": data} if data else {})
+    result = kvcalib.calibrate(model, tmp_path / "again", **recipe, **QUICK)
     assert result.ok and "tokens-differ" not in {finding.code for finding in result.findings}
     new, old = record_of(result.output), calibration_of(output)
+    old["tokens"].pop("row_hashes", None)
+    if data:
+        old["recipe"]["data"], old["tokens"]["origin"] = ["private data"], "private data"
     assert new["recipe"].items() >= (old["recipe"] | {"dtype": old["compute_dtype"]}).items()
     assert new["tokens"].items() >= old["tokens"].items()
     assert new.keys() >= old.keys()

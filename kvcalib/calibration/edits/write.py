@@ -7,8 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvcalib.checkpoint import projections
+from kvcalib.checkpoint import filenames, projections
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.edit import with_documents
+from kvcalib.checkpoint.record import EDITS, edit_ids
 from kvcalib.checkpoint.shards import TensorInfo
 from kvcalib.data.rows import Row
 from kvcalib.errors import DeviceError, UnsupportedError
@@ -67,7 +69,10 @@ def with_edits(checkpoint: Checkpoint, edits: Edits) -> tuple[Checkpoint, Json]:
     digest = hashlib.sha256(b"".join(edit.to_bytes() for edit in edits.by_layer.values()))
     entry = {"id": digest.hexdigest(), "tensors": sorted(by_name)}
     fit = {"context": context, "fitted_layers": list(edits.fitted)} if context else {}
-    return replace(checkpoint, shards=shards), entry | fit
+    config = checkpoint.config | {EDITS: [*edit_ids(checkpoint), entry["id"]]}
+    return with_documents(
+        replace(checkpoint, shards=shards), {filenames.CONFIG: config}
+    ), entry | fit
 
 
 def check_unchanged(job: Job, edited: Checkpoint, row: Row) -> Json:
