@@ -67,7 +67,7 @@ def judge_record(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield Code.STALE_RECORD.finding(
             f"{filenames.RECORD} and kvcalib's section of {filenames.CARD} are about "
             f"{' and '.join(changed)}, so what they say does not hold for this checkpoint.",
-            "Run `kvcalib calibrate` again, or delete both.",
+            "Run `kvcalib calibrate` again, or delete that file and that section.",
         )
 
 
