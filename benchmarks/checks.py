@@ -16,25 +16,25 @@ import torch
 
 import kvcalib
 from kvcalib.attention import fp8
-from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import read_record
-from kvcalib.data.held_out import HeldOut, rows_to_verify_on
-from kvcalib.evaluation.advice import rank_layers
-from kvcalib.evaluation.cache import QuantisedCache
-from kvcalib.evaluation.measure import Trial, measure, score
-from kvcalib.evaluation.scores import mean
-from kvcalib.options import Recipe
+from kvcalib.commands.checks import opened
+from kvcalib.evaluation.figures import mean
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.evaluation.simulator.advice import rank_layers
+from kvcalib.evaluation.simulator.cache import QuantisedCache
+from kvcalib.evaluation.simulator.measure import measure
+from kvcalib.evaluation.simulator.streams import Streams, run_streams
+from kvcalib.options import VerifyOptions
 from kvcalib.prediction import Prediction
-from kvcalib.runtime.compute import choose_compute
-from kvcalib.runtime.job import Job
+from kvcalib.progress import silent
 from kvcalib.scales import LayerScales
 
 FACTORS = (0.25, 0.5, 0.65, 0.8, 1, 2, 256, 1024, 4096, 16384)
 
 
-def limits(job: Job, launch: Prediction, rows: HeldOut) -> None:
+def limits(given: CheckInput, launch: Prediction) -> None:
     """The worst layer's figures, with every scale at a multiple of amax / 448."""
-    recorded = read_record(job.checkpoint)["layers"]
+    recorded = read_record(given.checkpoint)["layers"]
 
     def times(factor: float) -> Prediction:
         layers = (
@@ -48,7 +48,7 @@ def limits(job: Job, launch: Prediction, rows: HeldOut) -> None:
         launch, layers=QuantisedCache.of(launch, "prefill").unscaled().layers
     )
     print("scales\tKL\tclipped\tunderflowed\tattention\tprefill\tdecode")
-    for name, quality in measure(Trial(job, rows), launches).items():
+    for name, quality in zip(launches, measure(given, list(launches.values())), strict=True):
         tensors = [t for layer in quality.layers for t in (layer.q, layer.k, layer.v) if t]
         worst = [max(t.clipped for t in tensors), max(t.underflowed for t in tensors)]
         for error in ("attention_error", "prefill_error", "decode_error"):
@@ -56,15 +56,15 @@ def limits(job: Job, launch: Prediction, rows: HeldOut) -> None:
         print(name, *(f"{figure:.3g}" for figure in (quality.kl, *worst)), sep="\t")
 
 
-def ranking(job: Job, launch: Prediction, rows: HeldOut) -> None:
+def ranking(given: CheckInput, launch: Prediction) -> None:
     """The one-pass estimate against the KL of each layer alone in fp8.
 
     In float32: in bfloat16, any change at all gives more KL than most layers cost.
     """
-    job = job.on(job.checkpoint, "float32")
+    job, rows = given.job_for(launch).on(given.checkpoint, "float32"), given.text
     cache = QuantisedCache.of(launch, "prefill")
     alone = [replace(cache, layers=(layer,)) for layer in cache.layers]
-    scores = score(Trial(job, rows), [cache, *alone])
+    scores, _ = run_streams(job, rows, Streams([cache, *alone]), "Scoring")
     whole, *true = (mean(scores[stream].kl) for stream in (cache, *alone))
     ranked = rank_layers(job, cache, rows, whole)
     estimated = [cost.estimated_kl for cost in sorted(ranked, key=lambda cost: cost.layer)]
@@ -77,10 +77,11 @@ def ranking(job: Job, launch: Prediction, rows: HeldOut) -> None:
         print(name, {int(i): round(values[i] * 1000, 2) for i in np.argsort(values)[::-1][:8]})
 
 
-def evidence(job: Job, launch: Prediction, rows: HeldOut) -> None:
+def evidence(given: CheckInput, launch: Prediction) -> None:
     """How far the KL of so many tokens, in pieces of up to 500, strays from the whole text's."""
     cache, random = QuantisedCache.of(launch, "prefill"), np.random.default_rng(0)
-    kls = score(Trial(job, rows), [cache])[cache].kl.numpy()
+    scores, _ = run_streams(given.job_for(launch), given.text, Streams([cache]), "Scoring")
+    kls = scores[cache].kl.numpy()
     print("tokens\t0.5%\t99.5%\t(times the whole text's KL)")
     for tokens in (30, 125, 500, 1000, 2000, 4000):
         piece = min(tokens, 500)
@@ -89,7 +90,7 @@ def evidence(job: Job, launch: Prediction, rows: HeldOut) -> None:
         print(tokens, *np.quantile(ratios, [0.005, 0.995]).round(2), sep="\t")
 
 
-def faithful(job: Job, launch: Prediction, rows: HeldOut) -> None:
+def faithful(given: CheckInput, launch: Prediction) -> None:
     """The same check with our kernel, and with FlashAttention-3 in its place."""
     from .attention import flash_attention_3
 
@@ -98,16 +99,16 @@ def faithful(job: Job, launch: Prediction, rows: HeldOut) -> None:
         tables = {"block_table": table, "cu_seqlens_q": starts, "seq_lens": lengths}
         return flash_attention_3(arguments | tables)()
 
-    def report(name: str, job: Job) -> None:
-        quality = measure(Trial(job, rows), {"vllm": launch})["vllm"]
+    def report(name: str) -> None:
+        (quality,) = measure(given, [launch])
         error = max(max(layer.prefill_error, layer.decode_error) for layer in quality.layers)
         largest = max(layer.largest_score for layer in quality.layers)
         print(f"{name}: KL {quality.kl:.5f}, in decode {quality.kl_decode:.5f}", end="; ")
         print(f"worst path error {error:.3f}; largest score {largest:.0f}")
 
-    report("kvcalib", job)
+    report("kvcalib")
     with mock.patch("kvcalib.attention.paged_attention", peer):
-        report("FlashAttention-3", job)
+        report("FlashAttention-3")
 
 
 def main() -> None:
@@ -122,9 +123,9 @@ def main() -> None:
     if options.fa3:
         torch.ops.load_library(options.fa3)
     launch = kvcalib.verify(options.checkpoint, static=True).engines["vllm"]
-    checkpoint = open_checkpoint(options.checkpoint)
-    job = Job.open(checkpoint, choose_compute(checkpoint, options.device, options.dtype))
-    sections[options.section](job, launch, rows_to_verify_on(job.encoder, Recipe(), on_gpu=True))
+    flags = {"checkpoint": options.checkpoint, "device": options.device, "dtype": options.dtype}
+    with opened(VerifyOptions(**flags), silent) as given:
+        sections[options.section](given, launch)
 
 
 if __name__ == "__main__":

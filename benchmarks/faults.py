@@ -31,9 +31,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import kvcalib
-from kvcalib.commands import verify_model
-from kvcalib.evaluation import check, parts, streams
-from kvcalib.evaluation.live.gaps import share_of_limit
+from kvcalib.evaluation import figures, simulator
+from kvcalib.evaluation.server.gaps import share_of_limit
+from kvcalib.evaluation.simulator import streams
 from kvcalib.options import DEFAULT_LENGTH, MAX_KL
 from kvcalib.runtime.attention import Attention
 from testkit.engines.faulty_model import Model
@@ -82,7 +82,7 @@ class Subject:
 
 
 class Checked(NamedTuple):
-    """`largest_excess` is over any run of positions. The check fails above `parts.MOST_EXCESS`."""
+    """`largest_excess` is over any run of positions. It fails above `figures.MOST_EXCESS`."""
 
     result: kvcalib.Result
     largest_excess: int | None = None
@@ -91,7 +91,9 @@ class Checked(NamedTuple):
 def plant(subject: Subject, kind: str, strength: float, seed: int) -> list[Row]:
     """One row for each place where this fault is planted."""
     model, rows = _model(subject), _outside_rows(subject)
-    with mock.patch.object(check, "advise", return_value=None):  # slow, and no part of the verdict
+    with mock.patch.object(
+        simulator, "advise", return_value=None
+    ):  # slow, and no part of the verdict
         if kind in SCALE_FAULTS:
             checkpoint, name = _with_bad_scale(subject, kind, strength, seed)
             fault, checks = SOUND, {"checkpoint": _measure(checkpoint, subject.flags)}
@@ -147,17 +149,17 @@ def summary(rows: list[Row], max_kl: float = MAX_KL) -> dict[str, list[int]]:
 
 
 def _measure(checkpoint: Path, flags: dict[str, Any]) -> Checked:
-    real, limit = parts.Parts.bad_bands, flags["max_kl"]
-    with mock.patch.object(parts.Parts, "bad_bands", autospec=True, side_effect=real) as spy:
+    real, limit = figures.Parts.bad_bands, flags["max_kl"]
+    with mock.patch.object(figures.Parts, "bad_bands", autospec=True, side_effect=real) as spy:
         result = kvcalib.verify(checkpoint, **flags)
     judged = spy.call_args_list[0].args[0]
-    excess, _, _ = max(map(parts._largest_run, judged._excess_by_position(limit)))
+    excess, _, _ = max(map(figures._largest_run, judged._excess_by_position(limit)))
     return Checked(result, round(excess / limit))
 
 
 def _live_alone(subject: Subject, fault: Fault) -> kvcalib.Result:
     """The checkpoint is sound, so measuring it again would tell nothing."""
-    with mock.patch.object(verify_model, "check_quality", lambda trial, result: result):
+    with mock.patch.object(simulator, "score", lambda given, launches: launches):
         return live_check(subject.per_tensor, _model(subject), fault, **subject.flags)
 
 

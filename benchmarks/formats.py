@@ -25,8 +25,8 @@ from typing import Any
 import numpy as np
 
 from kvcalib.engines.vllm.speed import TIMINGS
-from kvcalib.evaluation.observed.process import LOCAL_ONLY
-from kvcalib.evaluation.observed.timing import LENGTH, NEW_TOKENS, SEQUENCES
+from kvcalib.evaluation.process.ask import LENGTH, NEW_TOKENS, SEQUENCES
+from kvcalib.evaluation.process.running import LOCAL_ONLY
 from testkit.models.tiny import save_model
 
 from .live import EAGER, MODEL

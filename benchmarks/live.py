@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 import kvcalib
-from kvcalib.evaluation.live.gaps import share_of_limit
+from kvcalib.evaluation.server.gaps import share_of_limit
 from testkit.models.tiny import edit_tensors, save_model
 
 from .servers import Served, serving

@@ -18,8 +18,8 @@ from torch import Tensor
 
 import kvcalib
 from kvcalib.attention.call import Variant
-from kvcalib.evaluation.cache import QuantisedCache
-from kvcalib.evaluation.interval import confidence_interval
+from kvcalib.evaluation.figures import confidence_interval
+from kvcalib.evaluation.simulator.cache import QuantisedCache
 from kvcalib.runtime.attention import Attention
 
 from .table import write_csv

@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from kvcalib.evaluation.observed.process import LOCAL_ONLY
+from kvcalib.evaluation.process.running import LOCAL_ONLY
 
 _SHARING = "--host 127.0.0.1 --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 600000000"
 _START_SECONDS = 300

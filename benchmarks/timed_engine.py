@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-DRIVER = Path(__file__).parents[1] / "kvcalib/evaluation/observed/child/kvcalib_driver.py"
+DRIVER = Path(__file__).parents[1] / "kvcalib/evaluation/process/child/kvcalib_driver.py"
 
 
 def main() -> None:

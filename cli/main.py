@@ -10,10 +10,11 @@ from typing import NoReturn
 import kvcalib
 from kvcalib.errors import KvcalibError, OutputError, UnsupportedError
 from kvcalib.progress import launched_rank
+from kvcalib.report.page import ReportError
 from kvcalib.report.wording import printable
 from kvcalib.results import Result
 
-from . import process, streams
+from . import streams
 from .parse import Call, own_arguments, parse
 
 PASSED, FAILED, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
@@ -21,7 +22,6 @@ PASSED, FAILED, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
 
 def main() -> NoReturn:
     stdout = streams.guard()
-    process.speed_up(own_arguments(sys.argv[1:]))
     status = run(sys.argv[1:])
     sys.stdout.flush()
     if stdout and stdout.error and status in (PASSED, FAILED):
@@ -75,8 +75,10 @@ def _give_up(error: KvcalibError, as_json: bool) -> int:
         from .render import render_failure
 
         render_failure(error.finding)
-    if as_json:
-        _show(Result((error.finding,)), as_json=True)
+    if isinstance(error, ReportError):
+        _show(error.result, as_json)
+    elif as_json:
+        _show(Result((error.finding,)), as_json)
     return NO_VERDICT
 
 

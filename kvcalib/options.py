@@ -121,6 +121,8 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - self.public().keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         try:
             super().__init__(**{name: value for name, value in values.items() if value is not None})
         except ValidationError as error:
@@ -135,13 +137,11 @@ class Options(BaseModel):
 
     @classmethod
     def _refusal(cls, name: str, value: object) -> Exception:
-        if (field := cls.public().get(name)) is None:
-            return TypeError(f"unexpected keyword argument {name!r}")
         if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
             value = ", ".join(value)
         plain = isinstance(value, str | int | float | None)
         shown = f"{value!r:.80}" if plain else type(value).__name__
-        expects = marker(field, Expects) or Expects("another value")
+        expects = marker(cls.public()[name], Expects) or Expects("another value")
         return OptionError(f"{name.replace('_', '-')} is {shown}.", f"Give {expects.text}.")
 
 
@@ -344,6 +344,11 @@ class CheckOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictOp
         Expects("a whole number of at least 1"),
         Flag("Data", "Most documents of a task, or retrieval's rows at each length.", "N"),
     ] = None
+    # Only `verify` has flags for these.
+    kv_cache_dtype: str | None = None
+    server: str | None = None
+    served_model: str | None = None
+    static: bool = False
 
 
 class VerifyOptions(CheckOptions):

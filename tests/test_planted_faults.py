@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.faults import SCALE_FAULTS, Subject, plant, run_sound, summary
-from kvcalib.evaluation.parts import MOST_EXCESS
+from kvcalib.evaluation.figures import MOST_EXCESS
 from testkit.models.tiny import save_model
 
 KINDS = ("layer", "band", "start corrupted", *SCALE_FAULTS)

@@ -14,19 +14,21 @@ from kvcalib.checkpoint.record import (
     new_record,
 )
 from kvcalib.checkpoint.write import Draft, check_space, choose_destination, reserved
-from kvcalib.engines import engine_specs, static_check
+from kvcalib.engines import engine_specs
 from kvcalib.engines.audit import audit_values, by_kv_head, cached_kinds, intended_scales
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import CheckpointError
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.evaluation.launches import predict
+from kvcalib.evaluation.pipeline import check, conclude
 from kvcalib.findings import Code, Finding, spans
-from kvcalib.options import ApplyOptions, Source, takes
+from kvcalib.options import ApplyOptions, Source, VerifyOptions, takes
 from kvcalib.results import Result
 from kvcalib.scales import KINDS, LayerScales
 
-from .output import deliver, has_failed, verdict_trail
+from .output import deliver
 from .recipe import without_private_data
-from .subject import subject_of
 
 _CALIBRATE = "Run `kvcalib calibrate` on the model instead."
 
@@ -53,15 +55,10 @@ def apply(source: Source, model: Source, output: Source | None = None, **flags: 
     with reserved(destination):
         check_space(target, edited, destination)
         draft = Draft(target, destination)
-        staged = draft.write(edited, record)
-        judgement = static_check(staged, engines, Launch())
-        findings += judgement.findings
-        result = Result(tuple(findings), judgement.predictions, subject=subject_of(staged))
-        if not has_failed(result):  # nothing was measured, so there is no verdict to record
-            return deliver(draft, result, record)
-        how = "copied by `kvcalib apply`"
-        verdict, section = verdict_trail(result, staged, engines, Launch(), how)
-        return deliver(draft, result, record | verdict, section)
+        static = VerifyOptions(checkpoint=destination.name, engine=options.engine, static=True)
+        given = CheckInput(draft.write(edited, record), Launch(), static)
+        result = conclude(given, check(given, predict(given, given.launch)), findings)
+        return deliver(draft, given, result, record, "copied by `kvcalib apply`")
 
 
 def read_scales(checkpoint: Checkpoint) -> list[LayerScales]:

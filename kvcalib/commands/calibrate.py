@@ -13,7 +13,7 @@ from kvcalib.engines.judgement import parse_engines
 from kvcalib.errors import OptionError
 from kvcalib.options import DEFAULT_LENGTH, CalibrateOptions, Source, takes
 from kvcalib.progress import Progress, silent
-from kvcalib.report.page import check_report_path, with_report
+from kvcalib.report.page import check_report_path, write_report
 from kvcalib.results import Result
 from kvcalib.runtime.ranks import joined
 from kvcalib.runtime.start import starting_device
@@ -53,7 +53,8 @@ def calibrate(
                 from .calibrate_model import calibrate_model
 
             result = calibrate_model(planned, options, compute, ranks, progress)
-    return with_report(result, source.name if options.dry_run else destination.name, options.report)
+    write_report(result, source.name if options.dry_run else destination.name, options.report)
+    return result
 
 
 def _with_context(options: CalibrateOptions, source: Checkpoint) -> CalibrateOptions:

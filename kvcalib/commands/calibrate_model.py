@@ -13,16 +13,14 @@ from kvcalib.data.held_out import HeldOut, rows_to_prove_on
 from kvcalib.data.rows import Rows
 from kvcalib.data.select import calibration_rows
 from kvcalib.data.sources import unnamed
-from kvcalib.engines import static_check
-from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import launch_for, place_scales
 from kvcalib.errors import KvcalibError
-from kvcalib.evaluation.check import check_quality
-from kvcalib.evaluation.fit_record import judge_fit
-from kvcalib.evaluation.gates.evidence import judge_content, judge_text
-from kvcalib.evaluation.measure import Trial
+from kvcalib.evaluation.gates.evidence import judge_content
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.evaluation.launches import predict
+from kvcalib.evaluation.pipeline import check, conclude
 from kvcalib.findings import Code, Finding
-from kvcalib.options import HELD_OUT_SAMPLES, CalibrateOptions
+from kvcalib.options import HELD_OUT_SAMPLES, CalibrateOptions, VerifyOptions
 from kvcalib.progress import Progress
 from kvcalib.report.card import plain
 from kvcalib.results import Plan, Result
@@ -30,12 +28,15 @@ from kvcalib.runtime.compute import Compute
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.ranks import Ranks
 
-from .output import Output, deliver, verdict_trail
+from .output import Output, deliver
 from .recipe import check_tokens, recipe_json, without_private_data
-from .subject import subject_of
 
 # Left over for the proof, which passes over those that repeat a row.
 _SPARE_ROWS = 4 * HELD_OUT_SAMPLES
+_VERIFY_TAKES = (
+    *("engine", "gpu", "max_kl", "strict", "allow"),
+    *("max_length", "seed", "device", "dtype", "trust_remote_code"),
+)
 
 
 def calibrate_model(
@@ -86,9 +87,10 @@ def _write_and_check(
         entry |= check_unchanged(job, staged, max(rows.rows, key=len))
     findings = [*check_tokens(options, rows.sha256()), *caveats]
     findings += [_edited(entry, len(calibration.scales))] if edits else []
-    findings += judge_content(rows, *filter(None, [held_out]))
+    findings += judge_content(rows)
+    given = _proof(job, staged, options, held_out)
     try:
-        result = _prove(job, staged, _judged(staged, options, findings), held_out, options)
+        result = conclude(given, check(given, predict(given, given.launch)), findings)
     except KvcalibError as error:
         outcome = "is as it was"
         if not draft.destination.is_occupied:
@@ -96,14 +98,25 @@ def _write_and_check(
             outcome = "was written, but not measured"
         error.fix = f"{error.fix} {staged.name} {outcome}."
         raise
-    how = _how(options, rows)
-    verdict, section = verdict_trail(result, staged, options.engine, _launch(options), how)
-    return deliver(draft, result, record | verdict, section)
+    return deliver(draft, given, result, record, _how(options, rows))
 
 
-def _launch(options: CalibrateOptions) -> Launch:
+def _proof(
+    job: Job, checkpoint: Checkpoint, options: CalibrateOptions, held_out: HeldOut | None = None
+) -> CheckInput:
+    """`verify` on these rows, or a static check without any. A fit is measured from its source."""
+    shared = {name: getattr(options, name) for name in _VERIFY_TAKES}
+    flags = VerifyOptions(checkpoint=checkpoint.name, static=held_out is None, **shared)
     launch = launch_for(options.gpu, options.cache_dtype)
-    return replace(launch, trust_remote_code=options.trust_remote_code)
+    return CheckInput(
+        checkpoint,
+        replace(launch, trust_remote_code=options.trust_remote_code),
+        flags,
+        reference=job.checkpoint if options.fit else None,
+        progress=job.progress,
+        rows=held_out,
+        is_fit_proof=options.fit,
+    )
 
 
 def _how(options: CalibrateOptions, rows: Rows) -> str:
@@ -112,38 +125,15 @@ def _how(options: CalibrateOptions, rows: Rows) -> str:
     return f"{how}, after `{flag}` edited the Q and K weights" if flag else how
 
 
-def _judged(checkpoint: Checkpoint, options: CalibrateOptions, findings: list[Finding]) -> Result:
-    judgement = static_check(checkpoint, options.engine, _launch(options))
-    return Result(
-        (*findings, *judgement.findings),
-        judgement.predictions,
-        strict=options.strict,
-        allowed=options.allow,
-        subject=subject_of(checkpoint),
-    )
-
-
-def _prove(
-    job: Job,
-    staged: Checkpoint,
-    static: Result,
-    held_out: HeldOut | None,
-    options: CalibrateOptions,
-) -> Result:
-    """The measured check. A fit is measured from its source, which `job` runs."""
-    if held_out is None:
-        return static.adding(judge_fit(staged, options.max_kl))
-    trial = Trial.of(job.on(staged), held_out, options.max_kl, job if options.fit else None)
-    trial = replace(trial, unscaled_reference=options.fit)
-    result = check_quality(trial, static.adding(judge_text(held_out)))
-    return result.adding([] if options.fit else judge_fit(staged, options.max_kl))
-
-
 def _dry_run(job: Job, output: Output, options: CalibrateOptions, rows: Rows) -> Result:
     """The engines' verdicts on made-up scales, which are left out, and the job's sizes."""
     preview, decoder = output.preview, output.source.decoder
     findings = [*check_tokens(options, rows.sha256()), *judge_content(rows)]
-    result = _judged(replace(preview, name=output.destination.name), options, findings)
+    given = _proof(job, replace(preview, name=output.destination.name), options)
+    launches = [
+        replace(each, prediction=replace(each.prediction, layers=()))
+        for each in predict(given, given.launch)
+    ]
     first = min(decoder.attention)
     plan = Plan(
         format=quant_method(preview) or "none",
@@ -157,8 +147,7 @@ def _dry_run(job: Job, output: Output, options: CalibrateOptions, rows: Rows) ->
         hidden_state_bytes=rows.tokens * decoder.hidden_size * job.compute.dtype.itemsize,
         bytes_to_write=output.size,
     )
-    engines = {name: replace(p, layers=()) for name, p in result.engines.items()}
-    return replace(result, engines=engines, plan=plan, subject=subject_of(output.source))
+    return conclude(replace(given, checkpoint=output.source), launches, findings, plan=plan)
 
 
 def _record(job: Job, options: CalibrateOptions, rows: Rows, calibration: Calibration) -> Json:

@@ -1,24 +1,31 @@
 """What `verify` and `compare` make of the options that they share."""
 
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.data.sources import resolve
 from kvcalib.engines import engine_specs
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.launch import Launch
 from kvcalib.errors import OptionError
-from kvcalib.evaluation.fit_record import judge_fit
+from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.tasks.preflight import check_tasks
-from kvcalib.options import CheckOptions
-from kvcalib.progress import launched_rank
+from kvcalib.options import CheckOptions, CompareOptions, VerifyOptions
+from kvcalib.progress import Progress, launched_rank
 from kvcalib.report.page import check_report_path
-from kvcalib.results import Result
+from kvcalib.runtime.ranks import joined
 
-Given = TypeVar("Given", bound=CheckOptions)
+# Options of kvcalib's that some engine has too, as a flag or as the abbreviation of one.
+_ENGINES_TOO = {
+    *("backend", "device", "dtype", "kv_cache_dtype", "revision", "seed", "served_model", "tp"),
+    "trust_remote_code",
+}
 
 
-def checked(options: Given) -> Given:
+@contextmanager
+def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
+    """Refuse what can be refused without a model, and open the checkpoints."""
     engine_specs(options.engine)
     if options.run:
         _check_run(options)
@@ -26,13 +33,31 @@ def checked(options: Given) -> Given:
         raise OptionError(
             f"--{given[0].replace('_', '-')} is for an engine to start.", "Add --run."
         )
+    _check_line(options)
     check_tasks(options)
     check_report_path(options.report)
-    return options.model_copy(update={"data": tuple(map(resolve, options.data))})
+    options = options.model_copy(update={"data": tuple(map(resolve, options.data))})
+    launch, revision = launch_of(options)
+    checkpoint = open_checkpoint(options.checkpoint, revision)
+    reference = open_checkpoint(options.reference) if options.reference else None
+    with joined() as ranks:
+        yield CheckInput(checkpoint, launch, options, reference, ranks, progress)
 
 
 def is_vllm_alone(options: CheckOptions) -> bool:
     return [engine.name for engine, _ in parse_engines(options.engine)] == ["vllm"]
+
+
+def _check_line(options: CheckOptions) -> None:
+    """One of kvcalib's own flags would do nothing after `--`, and a gate would be the weaker."""
+    names = {*VerifyOptions.public(), *CompareOptions.public(), "json"} - _ENGINES_TOO
+    for word in options.engine_args or ():
+        flag = word.partition("=")[0]
+        if flag.startswith("--") and flag[2:].replace("-", "_") in names:
+            raise OptionError(
+                f"{flag} is kvcalib's own flag, but all that follows `--` goes to the engine.",
+                "Put kvcalib's own flags before `--`.",
+            )
 
 
 def _check_run(options: CheckOptions) -> None:
@@ -45,17 +70,15 @@ def _check_run(options: CheckOptions) -> None:
         )
 
 
-def launch_of(
-    options: CheckOptions, kv_cache_dtype: str | None = None, checked_live: bool = False
-) -> tuple[Launch, str | None]:
+def launch_of(options: CheckOptions) -> tuple[Launch, str | None]:
     """The launch to judge, and the revision that it serves."""
     launch = Launch(
-        kv_cache_dtype=kv_cache_dtype,
+        kv_cache_dtype=options.kv_cache_dtype,
         backend=options.backend,
         tp=options.tp,
         skip_layers=options.skip_layer,
         trust_remote_code=options.trust_remote_code,
-        checked_live=checked_live,
+        checked_live=bool(options.server),
         tested_length=options.max_length,
         gpu=options.gpu,
         observing=options.run,
@@ -67,12 +90,3 @@ def launch_of(
     tp = options.tp if "tp" in options.model_fields_set else None
     launch = with_line(launch, options.engine, options.engine_args, tp, options.revision)
     return launch, launch.line.revision if launch.line else None
-
-
-def with_fit_judged(
-    result: Result, checkpoint: Checkpoint, reference: Checkpoint | None, max_kl: float
-) -> Result:
-    """Only the measured check, from the source, tries a fit to the end of its context."""
-    if reference is None or reference.decoder.fitted_context or not result.qualities:
-        return result.adding(judge_fit(checkpoint, max_kl))
-    return result

@@ -1,6 +1,5 @@
 """An output: what is planned before the model runs, and what its check then leaves in it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,13 +10,13 @@ from kvcalib.checkpoint.write import Destination, Draft, check_space, unchanged_
 from kvcalib.data.sources import unnamed
 from kvcalib.engines.fixes import OBSERVE
 from kvcalib.engines.judgement import predict_all
-from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import check_placeable, launch_for
 from kvcalib.errors import UnsupportedError
+from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.findings import Code
 from kvcalib.options import CalibrateOptions
 from kvcalib.report.card import card_section
-from kvcalib.report.verdict import word
+from kvcalib.report.sections import word
 from kvcalib.results import Result
 from kvcalib.runtime.ranks import Ranks
 
@@ -70,30 +69,32 @@ def plan_output(
     return Output(source, destination, base, preview, size, unchanged, expands_latent)
 
 
-def has_failed(result: Result) -> bool:
-    """A doubt alone is no failure."""
-    return word(result) == "FAILED"
+def deliver(draft: Draft, given: CheckInput, result: Result, record: Json, how: str) -> Result:
+    """Put a checked draft in its place, unless it has failed and would replace a checkpoint.
 
-
-def deliver(draft: Draft, result: Result, record: Json, section: str | None = None) -> Result:
-    """Put a checked draft in its place, unless it has failed and would replace a checkpoint."""
-    name = draft.destination.name
-    if has_failed(result) and draft.destination.is_occupied:
+    `how` says on the model card where the scales came from.
+    """
+    name, failed, output = draft.destination.name, word(result) == "FAILED", None
+    if failed and draft.destination.is_occupied:
         message = f"The check failed, so nothing was written: {name} is as it was."
         fix = "To keep an output that fails, write a new folder with -o."
-        return result.adding([Code.WEIGHT_FILES.finding(message, fix)])
-    return replace(result.adding([draft.put_in_place(record, section)]), output=Path(name))
+        files = Code.WEIGHT_FILES.finding(message, fix)
+    elif failed or record["command"] == "calibrate":
+        verdict, section = _to_publish(given, result, how)
+        files, output = draft.put_in_place(record | {"verdict": verdict}, section), Path(name)
+    else:  # `apply` measures nothing, so it has no verdict to record
+        files, output = draft.put_in_place(record), Path(name)
+    return replace(result, findings=(*result.findings, files), output=output)
 
 
-def verdict_trail(
-    result: Result, staged: Checkpoint, engines: Sequence[str], launch: Launch, how: str
-) -> tuple[Json, str]:
+def _to_publish(given: CheckInput, result: Result, how: str) -> tuple[Json, str]:
     """The verdict as the record and the card give it. Neither names a path or the user's data."""
     if result.subject and result.subject.data:
         result = replace(result, subject=replace(result.subject, data=unnamed(result.subject.data)))
-    predictions = predict_all(replace(staged, name="MODEL"), engines, launch).predictions.values()
+    nameless = replace(given.checkpoint, name="MODEL")
+    predictions = predict_all(nameless, given.options.engine, given.launch).predictions.values()
     commands = [prediction.serve_command for prediction in predictions]
-    return {"verdict": _verdict_json(result)}, card_section(result, how, commands)
+    return _verdict_json(result), card_section(result, how, commands)
 
 
 def _verdict_json(result: Result) -> Json:

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator
 from kvcalib.results import Result
 from kvcalib.version import __version__
 
-from . import verdict, wording
-from .wording import figure
+from . import sections, wording
 
 
 def card_section(result: Result, how: str, commands: Iterable[str]) -> str:
     """`how` completes "They were ...". `commands` serve the checkpoint, as MODEL."""
-    name, scope = wording.format_name(next(iter(result.engines.values()))), verdict.scope(result)
+    name, scope = wording.format_name(next(iter(result.engines.values()))), sections.scope(result)
     lines = [
         f"## {name} KV cache",
         "",
@@ -21,10 +20,10 @@ def card_section(result: Result, how: str, commands: Iterable[str]) -> str:
         "",
         "| | |",
         "|---|---|",
-        f"| Verdict | {verdict.word(result)}{f' ({scope})' if scope else ''} |",
-        *(f"| {label} | {plain(text)} |" for label, text in _facts(result, name)),
+        f"| Verdict | {sections.word(result)}{f' ({scope})' if scope else ''} |",
+        *(f"| {label} | {plain(text)} |" for label, text in _facts(result)),
         "",
-        f"`MODEL` stands for this checkpoint. {verdict.launch_label(result)}:",
+        f"`MODEL` stands for this checkpoint. {sections.launch_label(result)}:",
         "",
         *(f"    {command}" for command in commands),
     ]
@@ -36,14 +35,13 @@ def plain(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", wording.printable(text))
 
 
-def _facts(result: Result, cache: str) -> Iterator[wording.Fact]:
-    if (quality := result.quality) and result.subject:
-        ends = f" ({wording.interval(quality.kl_interval)})" if quality.kl_interval else ""
-        truth = "the source model" if result.subject.reference else "a 16-bit cache"
-        yield "KL", f"{figure(quality.kl)} nats a token{ends}, from {truth}"
-        yield "Perplexity", ", ".join(wording.perplexities(quality, cache)) or "not measured"
-        yield "Text", result.subject.data or wording.text_tested(quality)
+def _facts(result: Result) -> Iterator[wording.Fact]:
+    for name, quality in result.qualities.items():
+        yield from wording.simulated(quality, result.engines[name])
+    if result.subject and result.subject.data:
+        yield "Data", result.subject.data
+        yield "Reference", "the source model" if result.subject.reference else "a 16-bit cache"
     yield "Capacity", wording.capacity(result.capacity)
-    yield from verdict.coverage(result)
+    yield from sections.coverage(result)
     if result.subject:
         yield "Checked", result.subject.date

@@ -13,12 +13,12 @@ from kvcalib.prediction import Prediction
 from kvcalib.results import Quality, Result
 from kvcalib.version import __version__
 
-from . import choice, tables, tasks, verdict, wording
+from . import sections, tables, tasks, wording
 from .plots import Plot, capacity_plot, error_plots, range_plots
 
 
 @dataclass(frozen=True)
-class _Section:
+class _Engine:
     """One engine's part of the page. `faults` gives a layer's gravest finding, by row name."""
 
     prediction: Prediction
@@ -48,10 +48,9 @@ def render_page(result: Result, name: str) -> str:
     return environment.get_template("page.html.jinja").render(
         name=name,
         result=result,
-        verdict=verdict,
         findings=group_findings(result.findings),
-        sections=[_section(result, engine) for engine, p in result.engines.items() if p.layers],
-        choice=choice,
+        engines=[_engine(result, engine) for engine, p in result.engines.items() if p.layers],
+        sections=sections,
         overview=[*_trade_off(result), *tasks.retrieval_plots(result.tasks or ())],
         tasks=tasks,
         tables=tables,
@@ -61,11 +60,11 @@ def render_page(result: Result, name: str) -> str:
 
 
 def _trade_off(result: Result) -> list[Plot]:
-    seen, points = result.observation or result.quality, choice.points(result)
+    seen, points = result.observation or result.quality, sections.points(result)
     return [capacity_plot(points, seen.max_kl)] if seen and points else []
 
 
-def _section(result: Result, engine: str) -> _Section:
+def _engine(result: Result, engine: str) -> _Engine:
     prediction, quality = result.engines[engine], result.qualities.get(engine)
     parts = [tables.scale_table(prediction)]
     if quality:
@@ -74,7 +73,7 @@ def _section(result: Result, engine: str) -> _Section:
     layers = reduce(tables.Table.beside, parts)
     faults = {str(n): fault for n, fault in layer_faults(result.findings, engine).items()}
     errors = error_plots(quality) if quality else []
-    return _Section(
+    return _Engine(
         prediction, quality, range_plots(prediction.as_e4m3, quality), errors, layers, faults
     )
 

@@ -5,11 +5,10 @@ import secrets
 import stat
 import tempfile
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 from kvcalib.checkpoint.write import check_local_path
-from kvcalib.errors import OptionError, OutputError
+from kvcalib.errors import OutputError
 from kvcalib.findings import Code
 from kvcalib.options import Source
 from kvcalib.progress import launched_rank
@@ -26,10 +25,6 @@ def check_report_path(report: Source | None) -> None:
     if report is None or launched_rank():
         return
     check_local_path(report, "--report")
-    if missing := [name for name in ("jinja2", "matplotlib") if find_spec(name) is None]:
-        raise OptionError(
-            f"--report needs {' and '.join(missing)}.", f"Run `pip install {' '.join(missing)}`."
-        )
     try:
         folder = next(parent for parent in _target(report).parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
@@ -37,13 +32,20 @@ def check_report_path(report: Source | None) -> None:
         raise OutputError(f"Cannot write {report}: {_reason(error)}.", _CHECK_PATH) from error
 
 
-def with_report(result: Result, name: str, report: Source | None) -> Result:
-    """Write the page of the checkpoint `name`.
+class ReportError(OutputError):
+    """The job is done, and `result` is its verdict. Only the page is missing."""
 
-    By now the work is done, so a failure of any kind is a warning beside the verdict.
-    """
+    code = Code.REPORT_NOT_WRITTEN
+
+    def __init__(self, message: str, fix: str, result: Result) -> None:
+        super().__init__(message, fix)
+        self.result = result
+
+
+def write_report(result: Result, name: str, report: Source | None) -> None:
+    """Write the page of the checkpoint `name`."""
     if report is None or launched_rank():
-        return result
+        return
     try:
         from .document import render_page
 
@@ -55,8 +57,7 @@ def with_report(result: Result, name: str, report: Source | None) -> Result:
     except Exception as error:
         message = f"The report {report} was not written: {_reason(error)}."
         fix = _CHECK_PATH if isinstance(error, OSError) else getattr(error, "fix", "")
-        return result.adding([Code.REPORT_NOT_WRITTEN.finding(message, fix)])
-    return result
+        raise ReportError(message, fix, result) from error
 
 
 def _target(report: Source) -> Path:

@@ -16,13 +16,12 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from kvcalib.cache_format import FORMATS
+from kvcalib.cache_format import FORMATS, CacheDtype
 from kvcalib.prediction import Prediction
-from kvcalib.results import LayerQuality, PositionQuality, Quality
-from kvcalib.scales import KINDS
+from kvcalib.results import LayerQuality, PositionQuality, Quality, TensorQuality
+from kvcalib.scales import KINDS, Kind
 
-from .choice import Point
-from .windows import Span, Window, element_type, windows
+from .sections import Point
 
 _INK, _GREY, _GRID = "#17212f", "#5d6878", "#e8ebf0"
 _BLUE, _PALE, _PALEST = "#2f66c4", "#a9c4ee", "#dde8f9"
@@ -59,6 +58,23 @@ _STYLE = {
 class Plot:
     title: str
     svg: str
+
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Window:
+    """The magnitudes that a layer's Q, K or V scale can hold. With one scale, the spans are equal.
+
+    Both are None if a scale is not finite and positive. `every_head` is None as well if the heads'
+    windows do not overlap.
+    """
+
+    layer: int
+    some_head: Span | None
+    every_head: Span | None
+    seen: TensorQuality | None
 
 
 def range_plots(prediction: Prediction, quality: Quality | None) -> list[Plot]:
@@ -267,3 +283,30 @@ def _tick(value: float) -> str:
 
 def _power_of_ten(power: int) -> str:
     return f"{10.0**power:g}" if -3 < power < 4 else f"1e{power}"
+
+
+def element_type(prediction: Prediction, kind: Kind) -> CacheDtype | None:
+    """None if this tensor has no static scale. A quantised Q is e4m3 whatever the cache is."""
+    if not prediction.kv_cache_dtype.is_calibrated:
+        return None
+    if kind != "q":
+        return prediction.kv_cache_dtype
+    quantised = prediction.fp8_query_in_prefill or prediction.fp8_query_in_decode
+    return CacheDtype.FP8_E4M3 if quantised else None
+
+
+def windows(prediction: Prediction, quality: Quality | None, kind: Kind) -> list[Window]:
+    dtype = element_type(prediction, kind)
+    if dtype is None:
+        return []
+    least, most = FORMATS[dtype].smallest, FORMATS[dtype].largest
+    seen = {layer.layer: getattr(layer, kind) for layer in quality.layers} if quality else {}
+    found = []
+    for layer in prediction.layers:
+        scales, some, every = layer.of(kind), None, None
+        if all(scale * least > 0 and scale * most < math.inf for scale in scales):
+            some = (min(scales) * least, max(scales) * most)
+            if max(scales) * least < min(scales) * most:
+                every = (max(scales) * least, min(scales) * most)
+        found.append(Window(layer.layer, some, every, seen.get(layer.layer)))
+    return found

@@ -7,7 +7,7 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from kvcalib.results.task import TaskResult, TaskScore
+from kvcalib.results import TaskResult, TaskScore
 
 from .plots import Plot, plot
 from .tables import Table

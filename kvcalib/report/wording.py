@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvcalib.findings import spans
 from kvcalib.prediction import Capacity, Prediction
@@ -86,47 +86,55 @@ def capacity(held: Capacity | None) -> str:
     )
 
 
-def observed(seen: Observation, own: Quality | None) -> list[Fact]:
-    """The engine's own figures, beside those that kvcalib's path predicts."""
-    ends = f" ({interval(seen.kl_interval)})" if seen.kl_interval else ""
-    kl, decode = (f", predicted {figure(x)}" for x in (own.kl, own.kl_decode)) if own else ("", "")
-    limit, steps = f"limit {seen.max_kl:g}", counted(seen.decode_steps, "step")
+def kl(figures: Quality | Observation) -> str:
+    ends = f" ({interval(figures.kl_interval)})" if figures.kl_interval else ""
+    return f"{figure(figures.kl)} nats a token{ends}; limit {figures.max_kl:g}"
+
+
+def simulated(quality: Quality, prediction: Prediction) -> Iterator[Fact]:
+    """The measured check's figures, for the terminal, the page and the model card."""
+    yield "KL", kl(quality)
+    yield "Perplexity", ", ".join(_perplexities(quality, format_name(prediction))) or "not measured"
+    yield "Decode KL", f"{figure(quality.kl_decode)}, on the {quality.kernel} kernel"
+    if quality.kl_weights is not None and quality.kl_cache is not None:
+        weights, cache = figure(quality.kl_weights), figure(quality.kl_cache)
+        yield "KL by part", f"{weights} from the weights alone, {cache} from the cache alone"
+    yield "Top-1", f"{percent(quality.top1_agreement)} agreement"
+    unscaled = f"KL {figure(quality.kl_unscaled)}. " if prediction.has_scales else ""
+    yield "Scale 1.0", unscaled + gain(quality, prediction)
+    yield "Text", text_tested(quality)
+
+
+def observed(seen: Observation, own: Quality | None) -> Iterator[Fact]:
+    """The engine's own figures, beside the simulated ones."""
+    prefill, decode = (
+        (f"; predicted {figure(x)}" for x in (own.kl, own.kl_decode)) if own else ("", "")
+    )
     perplexity, reference = figure(seen.perplexity), figure(seen.reference_perplexity)
-    return [
-        ("Observed", f"in {seen.dtype} on {seen.gpu}, against vLLM with a 16-bit cache"),
-        ("KL", f"{figure(seen.kl)}{ends}{kl}; {limit}"),
-        ("Decode KL", f"{figure(seen.kl_decode)} over {steps}{decode}; {limit}"),
-        ("Perplexity", f"{perplexity}, and {reference} with a 16-bit cache"),
-        ("Text", text_tested(seen)),
-    ]
+    yield "Observed", f"in {seen.dtype} on {seen.gpu}, against vLLM with a 16-bit cache"
+    yield "KL", kl(seen) + prefill
+    yield "Decode KL", f"{figure(seen.kl_decode)} over {counted(seen.decode_steps, 'step')}{decode}"
+    yield "Perplexity", f"{perplexity}, and {reference} with a 16-bit cache"
+    yield "Text", text_tested(seen)
 
 
 def text_tested(quality: Quality | Observation) -> str:
     """Only `distinct_tokens` are known to be held out."""
     tested = f"{counted(quality.tokens, 'token')} in {counted(quality.rows, 'row')}"
-    minimum = f"minimum {Limits.distinct_tokens:,}"
-    if quality.distinct_tokens is None:
-        return f"{tested} ({minimum})"
-    return f"{tested}; {quality.distinct_tokens:,} distinct and held out ({minimum})"
+    distinct = f"{quality.distinct_tokens:,} distinct and held out"
+    return f"{tested}; {distinct} (minimum {Limits.distinct_tokens:,})"
 
 
-def perplexities(quality: Quality, cache: str = "fp8") -> list[str]:
+def _perplexities(quality: Quality, cache: str) -> list[str]:
     """The limit is on the model with a 16-bit cache: it tells a broken model from a bad cache."""
-    most = "" if quality.max_perplexity is None else f" (limit {figure(quality.max_perplexity)})"
-    # Without --reference, the reference is the 16-bit cache.
-    other_model = quality.kl_weights is not None or quality.perplexity_16bit is None
+    most = f" (limit {figure(quality.max_perplexity)})"
+    other_model = quality.kl_weights is not None
     values = {
         f"in {cache}": quality.perplexity,
         f"with a 16-bit cache{most}": quality.perplexity_16bit,
         "for the reference": quality.reference_perplexity if other_model else None,
     }
     return [f"{figure(value)} {words}" for words, value in values.items() if value is not None]
-
-
-def costs(quality: Quality) -> list[str]:
-    """With --reference, the KL of the weights alone and of the cache alone."""
-    values = {"weights": quality.kl_weights, "cache": quality.kl_cache}
-    return [f"{figure(kl)} from the {part} alone" for part, kl in values.items() if kl is not None]
 
 
 def gain(quality: Quality, prediction: Prediction) -> str:

@@ -1,7 +1,5 @@
 """The typed results of `calibrate`, `verify`, `compare` and `apply`."""
 
-from .candidate import Candidate, Speed
-from .observation import Observation, ObservedLayer
 from .quality import (
     Advice,
     HeadQuality,
@@ -9,13 +7,18 @@ from .quality import (
     LayerCost,
     LayerQuality,
     Limits,
+    Observation,
+    ObservedLayer,
+    Outcome,
     PositionQuality,
     Quality,
+    ServerGap,
+    ServerInfo,
+    TaskResult,
+    TaskScore,
     TensorQuality,
 )
-from .result import Plan, Result, Subject
-from .server import ServerGap, ServerInfo
-from .task import TaskResult, TaskScore
+from .result import Candidate, Plan, Result, Speed, Subject
 
 __all__ = [
     "Advice",
@@ -27,6 +30,7 @@ __all__ = [
     "Limits",
     "Observation",
     "ObservedLayer",
+    "Outcome",
     "Plan",
     "PositionQuality",
     "Quality",

@@ -1,10 +1,8 @@
-"""What the measured check found, and the limits that it was held to."""
+"""What a check measured: in simulation, in the engine, at a server, and on tasks."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Literal
-
-from kvcalib.options import MAX_KL
 
 
 @dataclass(frozen=True)
@@ -132,20 +130,20 @@ class Quality:
     kernel: Literal["triton", "reference"]
     layers: tuple[LayerQuality, ...]
     positions: tuple[PositionQuality, ...]
-    kinds: tuple[KindQuality, ...] = ()
-    bad_positions: tuple[PositionQuality, ...] = ()
-    bad_kinds: tuple[KindQuality, ...] = ()
-    distinct_tokens: int | None = None
-    perplexity: float | None = None
-    perplexity_16bit: float | None = None
-    reference_perplexity: float | None = None
-    max_perplexity: float | None = None
-    kl_weights: float | None = None
-    kl_cache: float | None = None
-    max_kl: float = MAX_KL
-    passing_max_kl: float | None = None
-    longest_row: int | None = None
-    unscaled_reference: bool = False
+    kinds: tuple[KindQuality, ...]
+    bad_positions: tuple[PositionQuality, ...]
+    bad_kinds: tuple[KindQuality, ...]
+    distinct_tokens: int
+    perplexity: float | None
+    perplexity_16bit: float | None
+    reference_perplexity: float | None
+    max_perplexity: float
+    kl_weights: float | None
+    kl_cache: float | None
+    max_kl: float
+    passing_max_kl: float | None
+    longest_row: int
+    unscaled_reference: bool
     limits: Limits = field(default_factory=Limits)
 
     @property
@@ -157,19 +155,9 @@ class Quality:
         return "worse" if high < 0 else "alike"
 
     @property
-    def evidence(self) -> int:
-        return self.tokens if self.distinct_tokens is None else self.distinct_tokens
-
-    @property
-    def has_enough_text(self) -> bool:
-        return self.evidence >= self.limits.distinct_tokens
-
-    @property
     def is_nonsense(self) -> bool:
         """Whether the checkpoint fails to predict the text even with a 16-bit cache."""
-        if self.perplexity_16bit is None or self.max_perplexity is None:
-            return False
-        return not self.perplexity_16bit <= self.max_perplexity
+        return not (self.perplexity_16bit or 0.0) <= self.max_perplexity
 
 
 @dataclass(frozen=True)
@@ -187,3 +175,129 @@ class Advice:
     cache_growth: float
     serve_command: str
     ranking: tuple[LayerCost, ...]
+
+
+@dataclass(frozen=True)
+class ObservedLayer:
+    layer: int
+    backend: str
+    kv_cache_dtype: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The fields are as in `Quality`, and the reference is the same engine with a 16-bit cache.
+
+    Each KL is estimated from the tokens that the engine lists as its likeliest.
+    """
+
+    gpu: str
+    dtype: str
+    layers: tuple[ObservedLayer, ...]
+    tokens: int
+    rows: int
+    distinct_tokens: int
+    decode_steps: int
+    longest_position: int
+    kl: float
+    kl_decode: float
+    kl_interval: tuple[float, float] | None
+    positions: tuple[PositionQuality, ...]
+    kinds: tuple[KindQuality, ...]
+    bad_positions: tuple[PositionQuality, ...]
+    bad_kinds: tuple[KindQuality, ...]
+    perplexity: float
+    reference_perplexity: float
+    max_perplexity: float
+    max_kl: float
+    passing_max_kl: float | None
+
+    @property
+    def is_nonsense(self) -> bool:
+        return not self.reference_perplexity <= self.max_perplexity
+
+
+@dataclass(frozen=True)
+class ServerGap:
+    """How far a server is from the unquantised model in one part of the live check, in nats.
+
+    `prompts` names the part: a kind of prompt, or a band of positions. `gap` is the server's and
+    `own_gap` that of our fp8 path. `measure` says what was compared: by default, the mean absolute
+    difference in the generated tokens' log-probabilities. docs/live.md describes the others.
+    """
+
+    prompts: str
+    longest_prompt: int
+    tokens: int
+    gap: float
+    own_gap: float
+    limit: float
+    measure: str = "log-probabilities"
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server says of itself. None where it publishes nothing."""
+
+    url: str
+    model: str
+    version: str | None = None
+    cache_dtype: str | None = None
+    cache_tokens: int | None = None
+    engine: str | None = None
+    max_length: int | None = None
+
+
+# dropped  the score fell by more than both the noise and the margin
+# unable   the 16-bit model cannot do it either, so it tells nothing
+# unclear  there are too few questions to tell
+# noisy    of a part only: it fell by more than the margin, but chance could explain that
+# held     it fell by no more than the margin
+Outcome = Literal["dropped", "unable", "unclear", "noisy", "held"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskScore:
+    """`interval` is the 95% one of `score - reference_score`, and `margin` is in the same unit.
+
+    In retrieval, a part has the `length` of its rows, or the `depth` of its keys, or both.
+    """
+
+    name: str
+    metric: str
+    questions: int
+    score: float
+    reference_score: float
+    interval: tuple[float, float] | None
+    higher_is_better: bool
+    margin: float
+    outcome: Outcome
+    length: int | None = None
+    depth: str | None = None
+
+    @property
+    def share_lost(self) -> float:
+        """The change for the worse, as --task-margin counts it."""
+        change = (self.score - self.reference_score) / max(1.0, abs(self.reference_score))
+        return math.inf if math.isnan(change) else -change if self.higher_is_better else change
+
+    @property
+    def is_band(self) -> bool:
+        """One length at all depths, or one depth at all lengths."""
+        return (self.length is None) != (self.depth is None)
+
+    @property
+    def is_cell(self) -> bool:
+        """One depth at one length."""
+        return self.length is not None and self.depth is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskResult(TaskScore):
+    """The whole task by its first metric. `parts` are its other metrics, subtasks, lengths and
+    depths. It was `observed` in the engine under --run, and otherwise simulated.
+    """
+
+    engine: str
+    observed: bool
+    parts: tuple[TaskScore, ...] = ()

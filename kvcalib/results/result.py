@@ -1,22 +1,81 @@
 """A verdict, what it covers, and its JSON form."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from kvcalib.findings import Code, Finding, passes
 from kvcalib.prediction import Capacity, Prediction
-from kvcalib.scales import KINDS
 
-from .candidate import Candidate
-from .observation import Observation
-from .quality import Advice, Limits, Quality
-from .server import ServerGap, ServerInfo
-from .task import TaskResult
+from .quality import Advice, Limits, Observation, Quality, ServerGap, ServerInfo, TaskResult
 
 SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Speed:
+    """`decode` and `prefill` are times the speed with a 16-bit cache, where that is known.
+
+    From the `benchmark`, they are another model's; `elsewhere` says that it also ran on another
+    GPU or backend. From the `engine`, `sequences` prompts of `length` tokens were timed together.
+    """
+
+    source: Literal["benchmark", "engine"]
+    decode: float | None = None
+    prefill: float | None = None
+    elsewhere: bool = False
+    decode_tokens_per_second: float | None = None
+    prefill_tokens_per_second: float | None = None
+    sequences: int | None = None
+    length: int | None = None
+
+    def against(self, in_16_bits: "Speed") -> "Speed":
+        def ratio(ours: float | None, theirs: float | None) -> float | None:
+            return ours / theirs if ours and theirs else None
+
+        return replace(
+            self,
+            decode=ratio(self.decode_tokens_per_second, in_16_bits.decode_tokens_per_second),
+            prefill=ratio(self.prefill_tokens_per_second, in_16_bits.prefill_tokens_per_second),
+        )
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A cache, and what it costs. The KLs are as in `Quality`.
+
+    `faults` has the code of each error that it got. `serve_command` is None for scale 1.0 in a
+    checkpoint that has scales, since no flag sets those aside.
+    """
+
+    name: str
+    cache: str
+    backend: str
+    skip_layers: tuple[int, ...]
+    kl: float
+    kl_interval: tuple[float, float] | None
+    kl_decode: float
+    max_kl: float
+    faults: tuple[str, ...]
+    bytes_per_token: int | None
+    bytes_per_token_16bit: int | None
+    speed: Speed | None
+    serve_command: str | None
+    guesses: tuple[str, ...] = ()
+    tasks: tuple[TaskResult, ...] | None = None
+    recommended: bool = False
+
+    @property
+    def gain(self) -> float | None:
+        """How many times as many tokens fit in the same memory as with 16 bits."""
+        if not (self.bytes_per_token and self.bytes_per_token_16bit):
+            return None
+        return self.bytes_per_token_16bit / self.bytes_per_token
+
+    @property
+    def is_eligible(self) -> bool:
+        return not self.faults and self.serve_command is not None
 
 
 @dataclass(frozen=True)
@@ -90,7 +149,7 @@ class Result:
             doubts.append("a dry run has no scales to judge")
         quality, seen = self.quality, self.observation
         needed = (quality.limits if quality else Limits).distinct_tokens
-        tokens = quality.evidence if quality else seen.distinct_tokens if seen else needed
+        tokens = quality.distinct_tokens if quality else seen.distinct_tokens if seen else needed
         if tokens < needed:
             doubts.append(f"{tokens:,} distinct held-out tokens, of {needed:,} needed")
         if any(each and each.is_nonsense for each in (quality, seen)):
@@ -117,14 +176,6 @@ class Result:
     def capacity(self) -> Capacity | None:
         """Of the first engine. None if the layout of its cache is not known."""
         return next((prediction.capacity for prediction in self.engines.values()), None)
-
-    @property
-    def measurable(self) -> dict[str, Prediction]:
-        """The launches that give a cache that kvcalib rounds to, with scales that can be used."""
-        return {name: p.as_e4m3 for name, p in self.engines.items() if _is_measurable(p)}
-
-    def adding(self, findings: Iterable[Finding]) -> "Result":
-        return replace(self, findings=(*self.findings, *findings))
 
     def to_json(self) -> dict[str, Any]:
         """Strict JSON: a number that is not finite becomes "nan", "inf" or "-inf"."""
@@ -166,14 +217,6 @@ class Result:
             "quality": quality and asdict(quality),
             "capacity": prediction.capacity and asdict(prediction.capacity),
         }
-
-
-def _is_measurable(prediction: Prediction) -> bool:
-    values = (value for layer in prediction.layers for kind in KINDS for value in layer.of(kind))
-    usable = all(0 < value < math.inf for value in values)
-    cache = prediction.kv_cache_dtype
-    sound = usable or cache.scales_itself
-    return prediction.loads and cache.is_simulated and sound and bool(prediction.layers)
 
 
 def _strict(value: Any) -> Any:

@@ -146,3 +146,16 @@ def test_help_imports_nothing_heavy():
         "huggingface_hub",
         "httpx",
     }
+
+
+@pytest.mark.parametrize("command", ["verify", "compare"])
+@pytest.mark.parametrize("flag", ["--json", "--strict", "--max-kl=0", "--max_length", "--run"])
+def test_kvcalib_s_own_flag_after_the_dashes_is_refused(sound, capsys, command, flag):
+    assert main.run([command, str(sound), "--", "--port", "8000", flag]) == 2
+    assert "own flags before `--`" in capsys.readouterr().err
+
+
+def test_a_launch_line_on_a_command_that_takes_none_is_not_echoed(sound, capsys):
+    assert main.run(["calibrate", str(sound), "--json", "--", "--api-key", "hunter2"]) == 2
+    shown = capsys.readouterr()
+    assert "extra argument" in shown.err and "hunter2" not in shown.out + shown.err

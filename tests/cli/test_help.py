@@ -9,10 +9,14 @@ PAGE = Path(__file__).parents[2] / "docs/commands.md"
 
 
 @pytest.fixture(params=["calibrate", "verify", "compare", "apply"])
-def flags(request, capsys):
+def flags(request, capsys, monkeypatch):
     """Each flag of a command's --help, with the value that is shown beside it."""
+    monkeypatch.setenv("COLUMNS", "200")
     assert main.run([request.param, "--help"]) == 0
-    terms = re.findall(r"^  (-.*?)(?:  |$)", capsys.readouterr().out, re.MULTILINE)
+    page = capsys.readouterr().out
+    assert f"kvcalib {request.param} " in page.partition("Examples:")[2] and "Exit status" in page
+    rows = re.findall(r"^. (--.*?)  (?:[A-Z][a-z]|[a-z]+[,: ]|--align,)", page, re.MULTILINE)
+    terms = [" ".join(row.split()) for row in rows]
     return {
         flag: term.rpartition(flag)[2] for term in terms for flag in re.findall(r"--[\w-]+", term)
     }
@@ -21,7 +25,7 @@ def flags(request, capsys):
 def test_a_switch_shows_no_value_and_other_flags_do(flags):
     assert flags["--json"] == "" and flags["--engine"] == " NAME[==VERSION]"
     assert not any(flags.get(switch) for switch in ("--strict", "--force", "--no-align"))
-    assert not any("<" in value for value in flags.values())
+    assert [flag for flag, value in flags.items() if "<" in value] == ["--help"]
 
 
 def test_every_flag_is_in_the_manual(flags):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import resource
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -10,7 +11,7 @@ from contextlib import redirect_stdout
 import pytest
 
 import kvcalib
-from kvcalib.cli import main, process
+from kvcalib.cli import main
 from kvcalib.progress import Note, Step
 from tests.report import results
 
@@ -36,16 +37,16 @@ def test_a_closed_or_full_stdout_is_status_2_and_one_message(sound, redirect, fl
     assert done.stderr.count(b"\n") == 2
 
 
-def test_what_libraries_say_as_the_interpreter_ends_is_not_shown():
-    """Triton 3.9 lists every object that the last collection did not free."""
-    script = """
-import atexit, os
-from kvcalib.cli.main import main
-atexit.register(os.write, 2, b"leaked")
-main()
-"""
-    done = subprocess.run([sys.executable, "-c", script, "no-such-command"], capture_output=True)
-    assert b"no-such-command" in done.stderr and b"leaked" not in done.stderr
+@pytest.mark.parametrize("flags", [(), ("--json",), ("--strict",)], ids=str)
+def test_a_report_that_cannot_be_written_is_status_2_beside_the_verdict(sound, tmp_path, flags):
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (512, 512))
+
+    arguments = ("verify", sound, "--static", "--report", tmp_path / "page.html", *flags)
+    done = program(*arguments, preexec_fn=small_files)
+    assert done.returncode == 2 and b"report-not-written" in done.stderr
+    assert b"vllm serve" in done.stdout and b"FAILED" not in done.stdout
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_reader_that_has_left_is_no_failed_check_and_loses_no_checkpoint(sound, tmp_path):
@@ -112,7 +113,6 @@ def test_a_job_that_is_cut_short_gives_no_verdict(monkeypatch, error, status):
 
 
 def test_a_program_that_calls_main_gets_the_output_where_it_asked(monkeypatch, capsys):
-    monkeypatch.setattr(process, "speed_up", lambda _: None)
     monkeypatch.setattr(kvcalib, "verify", lambda **_: results.static(guesses=("a guess",)))
     monkeypatch.setattr(sys, "argv", ["kvcalib", "verify", "model", "--static"])
     with redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as exit:

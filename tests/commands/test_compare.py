@@ -1,6 +1,7 @@
 """`compare`, on kvcalib's own path and on a stand-in for vLLM."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -11,7 +12,17 @@ from kvcalib.errors import OptionError
 from kvcalib.report.document import render_page
 from kvcalib.runtime.loader import WeightLoader
 from tests.evaluation.test_run import Stage
-from tests.support.runs import SHORT, all_codes, codes, finding, rescaled, verified
+from tests.support.runs import (
+    SHORT,
+    all_codes,
+    calibrated,
+    codes,
+    enough_rows,
+    finding,
+    rescaled,
+    scale_weights,
+    verified,
+)
 
 FEW = ["bfloat16", "fp8", "int4_per_token_head"]
 
@@ -58,7 +69,7 @@ def test_each_row_is_what_verify_measures_of_its_command(sound):
 
 def test_a_slower_kernel_is_reported_as_verify_reports_it(sound, monkeypatch):
     assert "slower-kernel" not in all_codes(compared(sound, cache=FEW))
-    monkeypatch.setattr("kvcalib.evaluation.check.specialised_faults", ["Triton 9 (TypeError)"])
+    monkeypatch.setattr("kvcalib.evaluation.simulator.specialised_faults", ["Triton 9 (TypeError)"])
     result = compared(sound, cache=FEW)
     assert result.ok and "Triton 9" in finding(result, "slower-kernel").message
     assert finding(result, "slower-kernel") == finding(verified(sound), "slower-kernel")
@@ -74,36 +85,56 @@ def test_when_fp8_loses_too_much_layers_are_skipped_and_a_fit_is_named(sound):
     assert "--fit" in finding(result, "fp8-fails").fix
 
 
-def test_only_16_bits_may_pass_and_without_them_none(sound):
-    assert compared(sound, cache=["bfloat16", "int8_per_token_head"], max_kl=0).recommended.kl == 0
-    result = compared(sound, cache="fp8", max_kl=0)
-    assert not result.ok and not result.recommended
+def test_there_is_no_pass_when_only_16_bits_would(sound):
+    result = compared(sound, cache=["bfloat16", "fp8", "int8_per_token_head"], max_kl=1e-9)
+    assert not result.ok and not result.recommended and not by_name(result)["16 bits"].faults
     assert "--align" in finding(result, "no-cache-passes").fix
-    assert codes(compared(sound, cache="nvfp4")) == {"no-cache-passes"}
+    assert codes(compared(sound, cache=["bfloat16", "nvfp4"])) == {"no-cache-passes"}
+
+
+def test_under_strict_the_recommended_cache_is_one_that_verify_passes(tiny_llama, tmp_path):
+    factors = {f"layers.1.self_attn.{name}_proj.weight": 24 for name in "qk"}
+    model = scale_weights(shutil.copytree(tiny_llama, tmp_path / "model"), factors)
+    flags = {"data": enough_rows(tmp_path / "rows.jsonl"), "strict": True, "max_kl": 10}
+    flags |= {"device": "cpu", "engine_args": ["--max-model-len", "256"]}
+    for checkpoint in (calibrated(model, tmp_path / "out", max_length=400), tiny_llama):
+        result = kvcalib.compare(checkpoint, cache=["fp8", "int8_per_token_head"], **flags)
+        assert result.ok and result.recommended.name == "int8_per_token_head"
+        for row in (row for row in result.candidates if row.serve_command):
+            alone = kvcalib.verify(
+                checkpoint,
+                kv_cache_dtype=row.cache,
+                **flags | {"engine_args": row.serve_command.split()[3:]},
+            )
+            assert alone.ok == (not row.faults)
 
 
 def test_scales_that_clip_are_never_recommended_whatever_the_limit(sound, tmp_path):
-    result = compared(rescaled(sound, tmp_path / "small", 0.1), cache=FEW[:2], max_kl=100)
-    assert result.recommended.name == "16 bits"
+    result = compared(rescaled(sound, tmp_path / "small", 0.1), cache=FEW, max_kl=100)
+    assert result.recommended.name == "int4_per_token_head"
     assert by_name(result)["fp8 with its scales"].faults == ("clipping",)
 
 
 def test_a_model_without_scales_is_compared_at_one(tiny_llama, capsys):
     flags = ["--samples", "2", "--max-length", "64", "--cache", "fp8", "--cache", "fp8_e4m3"]
-    assert run(["compare", str(tiny_llama), *flags, "--json", "--", "--port", "1"]) == 0
+    assert run(["compare", str(tiny_llama), *flags, "--json", "--", "--port", "1"]) == 1
     document = json.loads(capsys.readouterr().out)
     (row,) = document["candidates"]
-    assert (row["cache"], row["backend"], row["recommended"]) == ("fp8_e4m3", "FLASH_ATTN", True)
+    assert (row["cache"], row["backend"], row["faults"]) == (
+        "fp8_e4m3",
+        "FLASH_ATTN",
+        ["uncalibrated"],
+    )
     assert row["serve_command"].endswith("--kv-cache-dtype fp8 --port 1")
     assert row["bytes_per_token"] == document["capacity"]["bytes_per_token"] == 256
-    assert run(["compare", str(tiny_llama), *flags, "--strict", "--allow", "too-little-text"]) == 1
+    assert run(["compare", str(tiny_llama), *flags]) == 1
     shown = capsys.readouterr().out
     assert "fp8 with scales is left out" in shown and "ratios of kvcalib's benchmark" in shown
 
 
 def test_16_bits_get_a_backend_that_does_not_misread_them(sound):
-    result = compared(sound, cache="bfloat16", gpu="b200")
-    assert result.recommended.backend == "FLASH_ATTN" and "benchmark" in result.doubts[-1]
+    result = compared(sound, cache=FEW[:2], gpu="b200")
+    assert by_name(result)["16 bits"].backend == "FLASH_ATTN" and "benchmark" in result.doubts[-1]
 
 
 @pytest.mark.parametrize(
@@ -142,3 +173,13 @@ def test_under_run_the_engine_decides_what_is_served_and_what_is_fastest(
     assert "No valid attention backend" in left_out(result)["nvfp4"].message
     assert "--fit" in finding(result, "fp8-fails").fix and not stage.survivors()
     assert "Timed in your vLLM" in render_page(result, "model")
+
+
+def test_under_run_scales_that_clip_fail_as_they_do_in_verify(sound, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    clipping = rescaled(sound, tmp_path / "small", 0.1)
+    stage = Stage(tmp_path, clipping).engine()
+    options = {"run": True, "engine_python": stage.python, "data": stage.data, "device": "cpu"}
+    result = kvcalib.compare(clipping, cache="fp8", samples=2, max_kl=100, **options)
+    assert not result.ok and result.observation.kl < 0.05
+    assert by_name(result)["fp8 with its scales"].faults == ("clipping",)

@@ -66,7 +66,9 @@ def test_calibrate_tops_up_its_proof_from_the_built_in_text(tiny_llama, tmp_path
     data = write_rows(tmp_path / "rows.jsonl", [2, 2, 2, 2])
     options = {"data": data, "samples": 3, "method": "amax", "max_length": max_length}
     result = kvcalib.calibrate(tiny_llama, tmp_path / "out", device="cpu", **options)
-    assert result.quality.has_enough_text and "too-little-text" not in codes(result, "warning")
+    assert result.quality.distinct_tokens >= 2000 and "too-little-text" not in codes(
+        result, "warning"
+    )
     assert "rows.jsonl and the built-in held-out text" in result.subject.data
 
 

@@ -147,7 +147,7 @@ def test_the_limit_that_is_offered_accepts_a_bad_band_and_a_bad_kind(sound, tmp_
 
 def test_leaving_out_the_data_flags_gives_enough_text(sound):
     assert "leave out `--data`" in finding(verified(sound), "too-little-text").fix
-    assert kvcalib.verify(sound, device="cpu").quality.has_enough_text
+    assert kvcalib.verify(sound, device="cpu").quality.distinct_tokens >= 2000
 
 
 def test_an_edit_that_has_been_made_or_cannot_be_is_not_advised(tiny_llama, tmp_path, quick_fit):

@@ -7,9 +7,9 @@ import transformers
 
 import kvcalib
 from kvcalib.errors import DataError, OptionError
-from kvcalib.evaluation import cache
-from kvcalib.evaluation.interval import confidence_interval
-from kvcalib.evaluation.streams import Streams
+from kvcalib.evaluation.figures import confidence_interval
+from kvcalib.evaluation.simulator import cache
+from kvcalib.evaluation.simulator.streams import Streams
 from testkit.models.families import stock_logits
 from testkit.models.tiny import edit_tensors, save_model
 from tests.support.runs import calibrated, codes, rescaled, verified, write_rows

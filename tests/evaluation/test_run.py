@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import kvcalib
-from kvcalib.commands import verify_model
 from kvcalib.errors import EngineError, OptionError, UnsupportedError
-from kvcalib.evaluation.observed.divergence import LISTED, estimated_kl
+from kvcalib.evaluation.divergence import LISTED, estimated_kl
 from kvcalib.report.document import render_page
+from kvcalib.runtime.job import Job
 from tests.support.runs import calibrated, codes, enough_rows, finding, layers_with
 
 STAND_IN = Path(__file__).parents[2] / "testkit/engines/stand_in"
@@ -124,7 +124,7 @@ def test_a_model_and_a_cache_that_kvcalib_cannot_run_are_judged(stage, monkeypat
     def refuse(*_):
         raise UnsupportedError("It has ALiBi.")
 
-    monkeypatch.setattr(verify_model.Job, "open", refuse)
+    monkeypatch.setattr(Job, "open", refuse)
     for cache in ("fp8", "int8_per_token_head", "int2_of_a_later_release"):
         result = stage.engine().verify(kv_cache_dtype=cache)
         assert result.ok and result.confirmed and result.observation and not result.quality
@@ -152,7 +152,7 @@ def test_what_was_not_observed_stays_a_doubt(stage):
         ({"start": "hang"}, {"engine_timeout": 3}, "does not start: --engine-timeout of 3 s"),
         ({"score": "raise"}, {}, "does not score the text: ValueError"),
         ({"ignores_bias": True}, {}, "does not choose a token whose logit_bias"),
-        ({}, {"engine_args": ["--max-num-seqs", "many"]}, "invalid int value: 'many'"),
+        ({}, {"engine_args": ["--max-num-seqs", "many"]}, "--max-num-seqs: invalid int value"),
     ],
     ids=str,
 )

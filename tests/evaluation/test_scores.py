@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
 
-from kvcalib.evaluation.scores import kl_and_loss
+from kvcalib.evaluation.simulator.scores import kl_and_loss
 
 
 def logits(vocab, dtype, device):

@@ -9,10 +9,12 @@ import pytest
 import torch
 
 import kvcalib
-from kvcalib.evaluation.live import ask, prompts
-from kvcalib.evaluation.live.divergence import least_kl
+from kvcalib.evaluation.divergence import least_kl
+from kvcalib.evaluation.server import ask
+from kvcalib.evaluation.simulator.cache import QuantisedCache
 from testkit.engines.server import Engine, canned, serve
 from testkit.models.copying import save_copying_model
+from testkit.models.served import save_served
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, codes, rescaled, verified
 
@@ -30,7 +32,7 @@ def model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fewer_tokens(monkeypatch):
     monkeypatch.setattr(ask, "NEW_TOKENS", 16)
-    monkeypatch.setattr(prompts, "_CUTS_A_BAND", 64)
+    monkeypatch.setattr(ask, "_CUTS_A_BAND", 64)
 
 
 def check(
@@ -198,3 +200,24 @@ def test_the_kl_from_listed_tokens_is_a_close_lower_bound(noise):
     kl, top = (truth.exp() * (truth - other)).sum(-1), other.topk(20)
     bound = least_kl(truth, top.indices, top.values)
     assert (bound <= kl + 1e-3).all() and bound.mean() >= 0.7 * kl.mean()
+
+
+def test_a_server_is_compared_with_the_cache_that_its_engine_keeps(tmp_path, monkeypatch):
+    """vLLM caches MiniCPM3's expanded K and V, so rounding its latent would be another baseline."""
+    checkpoint = calibrated(save_served(tmp_path, "minicpm3"), tmp_path / "out")
+    latents, run = [], QuantisedCache.run
+
+    def spy(cache, attention):
+        latents.append(attention.latent)
+        return run(cache, attention)
+
+    def answer(method, path, headers, request):
+        count = request["max_tokens"] if request else 0
+        reply = canned(token_ids=[1] * count, logprobs={"token_logprobs": [-1.0] * count})
+        return reply(method, path, headers, request)
+
+    monkeypatch.setattr(QuantisedCache, "run", spy)
+    with serve(answer) as url:
+        result = verified(checkpoint, server=url, samples=1)
+    assert result.engines["vllm"].expands_latent and result.server and latents
+    assert not any(latents)

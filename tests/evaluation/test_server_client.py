@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from kvcalib.errors import OptionError, ServerError
-from kvcalib.evaluation.live import ask, client
-from kvcalib.evaluation.live.published import server_info
+from kvcalib.evaluation.server import ask, client
+from kvcalib.evaluation.server.published import server_info
 from testkit.engines.server import canned, serve
 from tests.support.fixtures import FIXTURES
 from tests.support.runs import verified
@@ -24,8 +24,7 @@ ONE_TOKEN = canned(token_ids=[1], logprobs={"token_logprobs": [-1.0]})
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
     """The client's waits, which take no time. No key of the user's is in reach."""
-    for name in client.KEY_VARIABLES:
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv(client.KEY_VARIABLE, raising=False)
     monkeypatch.setattr(ask, "NEW_TOKENS", 16)
     monkeypatch.setattr(client, "sleep", (waits := []).append)
     return waits
@@ -123,7 +122,7 @@ def test_a_busy_server_is_asked_again(status, waits):
 def test_retries_end_and_do_not_blame_the_url(waits):
     with pytest.raises(ServerError, match="still answered 503") as caught:
         complete(lambda *_: (503, {}, {"Retry-After": "soon"}))
-    assert len(waits) == len(client.BACK_OFF) and "URL" not in caught.value.fix
+    assert len(waits) == client.RETRIES and "URL" not in caught.value.fix
 
 
 def test_a_reply_that_breaks_off_is_asked_for_again(waits):
@@ -196,25 +195,10 @@ def test_a_huge_reply_is_not_read_to_its_end(monkeypatch):
         complete(ONE_TOKEN)
 
 
-@pytest.mark.parametrize(
-    ("without_key", "sent"), [(200, [None] * 2), (401, [None, *[f"Bearer {KEY}"] * 2])]
-)
-def test_openai_s_key_is_sent_only_after_a_401(monkeypatch, without_key, sent):
+@pytest.mark.parametrize("status", [307, 401, 403, 404, 503])
+def test_no_refusal_draws_a_key_that_was_set_for_another_tool(monkeypatch, status):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    seen = []
-
-    def answer(method, path, headers, body):
-        seen.append(headers["Authorization"])
-        return 200 if seen[-1] else without_key, MODELS
-
-    with serve(answer) as url, client.connect(url) as server:
-        assert server.only_model() == server.only_model() == "tiny"
-    assert seen == sent
-
-
-@pytest.mark.parametrize("status", [307, 403, 404, 503])
-def test_no_other_refusal_draws_openai_s_key(monkeypatch, status):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
     seen = set()
     with pytest.raises(ServerError):
         complete(lambda _, path, headers, body: seen.add(headers["Authorization"]) or (status, {}))

@@ -11,12 +11,12 @@ from scipy import stats
 
 import kvcalib
 from kvcalib.errors import OptionError
-from kvcalib.evaluation.interval import student_t
-from kvcalib.evaluation.tasks import forward
+from kvcalib.evaluation.figures import student_t
+from kvcalib.evaluation.gates.tasks import judge_tasks
+from kvcalib.evaluation.simulator import tasks as forward
 from kvcalib.evaluation.tasks.paired import Marks, compared
 from kvcalib.evaluation.tasks.questions import Replies
 from kvcalib.evaluation.tasks.retrieval import DEPTHS, Retrieval
-from kvcalib.evaluation.tasks.verdict import judge_tasks
 from kvcalib.report.document import render_page
 from kvcalib.report.tasks import task_table
 from tests.support.runs import codes, enough_rows, finding, rescaled

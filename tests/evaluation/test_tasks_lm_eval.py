@@ -16,7 +16,7 @@ from lm_eval.tasks import TaskManager
 
 from kvcalib.errors import DataError, OptionError
 from kvcalib.evaluation import tasks
-from kvcalib.evaluation.cache import QuantisedCache
+from kvcalib.evaluation.simulator.cache import QuantisedCache
 from tests.support.runs import finding, rescaled
 from tests.support.tasks import (
     documents,

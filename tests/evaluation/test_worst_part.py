@@ -8,9 +8,9 @@ import torch
 import kvcalib
 from kvcalib import attention
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.evaluation import streams
+from kvcalib.evaluation.figures import _largest_run
 from kvcalib.evaluation.gates import judge_quality
-from kvcalib.evaluation.parts import _largest_run
+from kvcalib.evaluation.simulator import streams
 from testkit.models.tiny import edit_tensors, save_model
 from tests.support.runs import (
     calibrated,

@@ -63,7 +63,8 @@ def quality(layers=range(2), **changes):
     )
     sound = Quality(
         8000, 40, 200, 0.012, 0.0119, 0.016, (0.011, 0.013), (0.003, 0.005), 0.94, "triton",
-        tuple(map(layer, layers)), positions,
+        tuple(map(layer, layers)), positions, (), (), (), 8000, None, None, None, 1000.0,
+        None, None, 0.05, None, 200, False,
     )  # fmt: skip
     return replace(sound, **changes)
 

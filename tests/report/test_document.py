@@ -13,8 +13,7 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.findings import Finding
 from kvcalib.report import wording
 from kvcalib.report.document import render_page
-from kvcalib.report.plots import range_plots
-from kvcalib.report.windows import windows
+from kvcalib.report.plots import range_plots, windows
 from kvcalib.results import Result
 from kvcalib.scales import LayerScales
 from tests.report import results
@@ -52,7 +51,7 @@ def test_a_measured_page_has_every_part(large):
     for expected in (
         "FAILED",
         "vllm serve m --kv-cache-dtype fp8",
-        "0.0120 95% interval 0.0110 to 0.0130",
+        "0.0120 nats a token (95% interval 0.0110 to 0.0130)",
         "cut the KL by 25.0%",
         "vllm serve m --skip 0",
         "long 900 64 7.25 0.0300 0.140",

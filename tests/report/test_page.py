@@ -12,7 +12,7 @@ import pytest
 import kvcalib
 from kvcalib.errors import OutputError
 from kvcalib.report import document
-from kvcalib.report.page import check_report_path, with_report
+from kvcalib.report.page import ReportError, check_report_path, write_report
 from testkit.models.checkpoints import make_checkpoint
 from tests.report import results
 
@@ -23,7 +23,7 @@ def test_verify_writes_the_page_of_what_it_measured(tmp_path):
     checkpoint, report = make_checkpoint(tmp_path / "a<i>&b"), tmp_path / "report.html"
     result = kvcalib.verify(checkpoint, samples=2, max_length=32, device="cpu", report=report)
     page = report.read_text()
-    assert f"<b>{result.quality.kl:#.3g}</b>" in page
+    assert f"<dd>{result.quality.kl:#.3g} nats" in page
     assert "a&lt;i&gt;&amp;b" in page and "<i>" not in page
 
 
@@ -51,13 +51,13 @@ def test_the_page_may_go_in_a_folder_that_is_yet_to_be_made(tmp_path):
     report = tmp_path / "out" / "report.html"
     check_report_path(report)
     assert not list(tmp_path.iterdir())
-    assert with_report(WRITTEN, "model", report) == WRITTEN
+    write_report(WRITTEN, "model", report)
     assert list(report.parent.iterdir()) == [report]
 
 
 def test_a_dry_run_does_not_occupy_the_output_folder(tmp_path):
-    result = with_report(results.dry_run(), "model", tmp_path / "out" / "report.html")
-    assert [finding.code for finding in result.findings] == ["report-not-written"]
+    with pytest.raises(ReportError, match="makes no folder"):
+        write_report(results.dry_run(), "model", tmp_path / "out" / "report.html")
     assert not list(tmp_path.iterdir())
 
 
@@ -66,7 +66,7 @@ def test_an_old_page_is_replaced_and_not_written_through(tmp_path):
     kept.write_text("old")
     report.hardlink_to(kept)
     check_report_path(report)
-    with_report(WRITTEN, "model", report)
+    write_report(WRITTEN, "model", report)
     assert report.read_text().lstrip().startswith("<!DOCTYPE html>") and kept.read_text() == "old"
 
 
@@ -84,10 +84,9 @@ def test_a_failure_keeps_the_verdict_and_the_old_page(tmp_path, monkeypatch, mod
     report = tmp_path / "report.html"
     report.write_text("old")
     monkeypatch.setattr(module, step, fail)
-    result = with_report(WRITTEN, "model", report)
-    [finding] = result.findings
-    assert finding.code == "report-not-written" and "No space left" in finding.message
-    assert result.ok and result.output == Path("out")
+    with pytest.raises(ReportError, match="No space left") as caught:
+        write_report(WRITTEN, "model", report)
+    assert caught.value.result == WRITTEN and caught.value.finding.code == "report-not-written"
     assert list(tmp_path.iterdir()) == [report] and report.read_text() == "old"
 
 
@@ -95,18 +94,18 @@ def test_a_failure_keeps_the_verdict_and_the_old_page(tmp_path, monkeypatch, mod
 def test_only_the_first_rank_writes(tmp_path, monkeypatch, rank):
     for name, value in {"WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "a", "RANK": str(rank)}.items():
         monkeypatch.setenv(name, value)
-    with_report(WRITTEN, "model", tmp_path / "report.html")
+    write_report(WRITTEN, "model", tmp_path / "report.html")
     assert (tmp_path / "report.html").exists() == (rank == 0)
 
 
 def test_heavy_libraries_load_only_for_a_page(tmp_path):
     program = """
 import sys
-from kvcalib.report.page import Result, check_report_path, with_report
+from kvcalib.report.page import Result, check_report_path, write_report
 heavy = {"jinja2", "matplotlib", "matplotlib.pyplot", "torch"}
 check_report_path(sys.argv[1])
 print(sorted(heavy & set(sys.modules)))
-with_report(Result(()), "model", sys.argv[1])
+write_report(Result(()), "model", sys.argv[1])
 print(sorted(heavy & set(sys.modules)))
 """
     command = [sys.executable, "-c", program, tmp_path / "report.html"]

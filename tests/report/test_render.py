@@ -79,11 +79,11 @@ def test_a_command_is_never_wrapped(shown):
 
 def test_a_tiny_kl_keeps_its_digits(shown):
     text = shown(results.measured(kl=3.21e-6, kl_interval=(2e-6, 4e-6)))
-    assert "KL 3.21e-06 (95% interval 2.00e-06 to 4.00e-06); limit 0.05" in rows(text)
+    assert "KL 3.21e-06 nats a token (95% interval 2.00e-06 to 4.00e-06); limit 0.05" in rows(text)
 
 
 def test_a_nan_is_not_hidden_by_its_neighbours(shown):
-    assert "1 0.06857 0.05714 0.001257 nan nan inf nan" in rows(shown(results.not_finite()))
+    assert "1 nan nan inf nan" in rows(shown(results.not_finite()))
 
 
 @pytest.mark.parametrize(
@@ -134,5 +134,5 @@ def test_colour_is_only_for_a_terminal_that_wants_it(
 ):
     monkeypatch.setenv("NO_COLOR", no_color)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
-    render(results.static())
-    assert ("\x1b[" in capsys.readouterr().out) == coloured
+    render(results.measured())
+    assert bool(re.search(r"\x1b\[(1;)?3\dm", capsys.readouterr().out)) == coloured

@@ -87,11 +87,11 @@ def test_the_subject_is_shown(read):
 
 def test_perplexity_follows_the_kl_and_each_has_its_limit(read):
     text = read(results.detailed())
-    after_kl = text.partition("0.0110 to 0.0130")[2].lstrip(")")
+    after_kl = text.rpartition("0.0110 to 0.0130")[2].lstrip(")")
     assert after_kl.startswith("; limit 0.07 Perplexity")
     for expected in ("17.6", "17.4 with a 16-bit cache (limit 1,000)", "16.9 for the reference"):
         assert expected in after_kl
-    assert "kernel; limit 0.07" in text and "limit 0.1% 10% 20% 5%" in text
+    assert "Decode KL 0.0119" in text and "limit 0.1% 10% 20% 5%" in text
 
 
 def test_a_perplexity_that_is_absent_or_not_finite_is_not_left_out(read):

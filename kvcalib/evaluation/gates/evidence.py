@@ -1,14 +1,17 @@
 """Whether the text and the model can bear a verdict at all."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from kvcalib.data.held_out import HeldOut
 from kvcalib.data.rows import Rows
 from kvcalib.findings import Code, Finding
 from kvcalib.results import Limits, Quality
 
+if TYPE_CHECKING:
+    from kvcalib.data.held_out import HeldOut
 
-def judge_text(text: HeldOut, max_length: int | None = None) -> Iterator[Finding]:
+
+def judge_text(text: "HeldOut", max_length: int | None = None) -> Iterator[Finding]:
     """`max_length` is the length that the user asked to have tested."""
     if text.calibrated_on:
         message = "Every row is one that the scales were calibrated on, so none is held out."
@@ -28,10 +31,9 @@ def judge_text(text: HeldOut, max_length: int | None = None) -> Iterator[Finding
         yield Code.LENGTH_NOT_REACHED.finding(message, "Give longer rows with --data.")
 
 
-def judge_content(*used: Rows) -> Iterator[Finding]:
+def judge_content(rows: Rows) -> Iterator[Finding]:
     """What the rows hold and the model never saw."""
-    for kind in sorted({kind for rows in used for kind in rows.left_out}):
-        count = sum(rows.left_out.get(kind, 0) for rows in used)
+    for kind, count in sorted(rows.left_out.items()):
         message = f"In {count:,} of the rows, the model never saw this content: {kind}."
         fix = 'Give such rows as "text", rendered as they are served.'
         yield Code.CONTENT_LEFT_OUT.finding(message, fix)
@@ -45,7 +47,7 @@ def judge_model(quality: Quality) -> Iterator[Finding]:
         f"{quality.max_perplexity:,.0f} that any model of this text stays under."
     )
     reference, most = quality.reference_perplexity, quality.max_perplexity
-    if reference is not None and most is not None and reference <= most:
+    if reference is not None and reference <= most:
         message += f" The reference's is {reference:,.1f}: the weights are broken."
         yield Code.NONSENSE_MODEL.finding(message, "Export them again.", severity="error")
     else:

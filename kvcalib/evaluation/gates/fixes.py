@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from kvcalib.cache_format import E4M3, CacheDtype
-from kvcalib.calibration.edits.write import why_not_editable
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import alignments, calibration_record, vouched_scales
 from kvcalib.engines.launch import can_skip
@@ -141,6 +140,8 @@ class Fixes:
 
 def edits_to_try(checkpoint: Checkpoint, prediction: Prediction) -> str:
     """The edits of Q and K that may lower fp8's loss, or nothing."""
+    from kvcalib.calibration.edits.write import why_not_editable  # which imports torch
+
     is_scaled_fp8 = prediction.kv_cache_dtype.is_fp8 and _takes_scales(prediction)
     if not is_scaled_fp8 or checkpoint.decoder.fitted_context:
         return ""

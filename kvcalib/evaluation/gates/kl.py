@@ -1,4 +1,4 @@
-"""The gates on the KL: of the weights, of the whole text, and of its worst parts."""
+"""The gates on the KL: of the weights, of the whole text, of its worst parts, and in the engine."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,9 @@ from kvcalib.results import KindQuality, Observation, PositionQuality, Quality
 from .fixes import Fixes
 
 CACHE_KL_CODES = {Code.HIGH_KL, Code.HIGH_DECODE_KL, Code.HIGH_POSITION_KL, Code.HIGH_KIND_KL}
+# The engine may lose this many times what simulation does, plus its 16-bit arithmetic's noise.
+_MORE, _NOISE = 1.5, 0.005
+_OTHER_BACKEND = "Try another `--backend`, or another release."
 
 
 def judge_kl(quality: Quality, fixes: Fixes, *, layers_pass: bool) -> Iterator[Finding]:
@@ -29,31 +32,63 @@ def judge_kl(quality: Quality, fixes: Fixes, *, layers_pass: bool) -> Iterator[F
                 f"The {fixes.cache_name} cache by itself has a KL of {quality.kl_cache:.3g} {above}"
             )
             yield Code.HIGH_KL.finding(message, fix)
-    elif not (quality.kl <= limit and quality.kl_decode <= limit):
-        for code, phase, kl in (
-            (Code.HIGH_KL, "prefill", quality.kl),
-            (Code.HIGH_DECODE_KL, "decode", quality.kl_decode),
-        ):
-            if not kl <= limit:
-                yield code.finding(f"In {phase}, the KL is {kl:.3g} {above}", fix)
     else:
-        for code, where, part in bad_parts(quality):
-            if part.kl_weights is not None and not part.kl_weights <= limit:
-                yield weights_cost(f"{where}, with", part.kl_weights)
+        for code, where, figure, kl_weights in _over_limit(quality):
+            if kl_weights is not None and not kl_weights <= limit:
+                yield weights_cost(f"{where}, with", kl_weights)
             else:
-                yield code.finding(f"{where}, {both_phases(part)} {above}", fix)
+                yield code.finding(f"{where}, {figure} {above}", fix)
 
 
-def bad_parts(
-    quality: Quality | Observation,
-) -> Iterator[tuple[Code, str, PositionQuality | KindQuality]]:
-    for band in quality.bad_positions:
-        yield Code.HIGH_POSITION_KL, f"At positions {band.start:,} to {band.end - 1:,}", band
-    for kind in quality.bad_kinds:
-        yield Code.HIGH_KIND_KL, f"On {kind.kind}", kind
+def judge_observation(seen: Observation, own: Quality | None) -> Iterator[Finding]:
+    """`own` is the measured check of the same scales on the same text, if it could be made."""
+    loses_more = own is not None and not (
+        seen.kl <= _MORE * own.kl + _NOISE and seen.kl_decode <= _MORE * own.kl_decode + _NOISE
+    )
+    fix = "A 16-bit cache loses nothing."
+    if loses_more:
+        fix = f"This cache loses far less in simulation. {_OTHER_BACKEND}"
+    elif seen.passing_max_kl:
+        fix += f" To accept this loss, add `--max-kl {seen.passing_max_kl:g}`."
+    faults = [f"{where}, {figure}" for _, where, figure, _ in _over_limit(seen)]
+    for fault in faults:
+        message = f"{fault} nats a token in vLLM itself, above the limit of {seen.max_kl:g}."
+        yield Code.ENGINE_KL.finding(message, fix, "vllm")
+    if own and loses_more and not faults:
+        message = (
+            f"vLLM's KL is {seen.kl:.3g} in prefill and {seen.kl_decode:.3g} in decode, where "
+            f"simulation gives {own.kl:.3g} and {own.kl_decode:.3g}."
+        )
+        fix = f"Give `--dtype {seen.dtype}` to compare in the engine's precision. {_OTHER_BACKEND}"
+        yield Code.ENGINE_LOSES_MORE.finding(message, fix, "vllm")
+    if seen.is_nonsense:
+        message = (
+            f"Even with a 16-bit cache, vLLM's perplexity is {seen.reference_perplexity:,.0f}, "
+            f"above the {seen.max_perplexity:,.0f} that any model of this text stays under."
+        )
+        sound = own is not None and not own.is_nonsense
+        fix = _OTHER_BACKEND if sound else "Check the weights and the tokenizer."
+        yield Code.NONSENSE_MODEL.finding(message, fix, "vllm", severity="error" if sound else None)
 
 
-def both_phases(part: PositionQuality | KindQuality) -> str:
+def _over_limit(figures: Quality | Observation) -> Iterator[tuple[Code, str, str, float | None]]:
+    """The whole text in either phase or, if that passes, its parts, with the weights' KL there."""
+    phases = {
+        (Code.HIGH_KL, "prefill"): figures.kl,
+        (Code.HIGH_DECODE_KL, "decode"): figures.kl_decode,
+    }
+    if failed := {phase: kl for phase, kl in phases.items() if not kl <= figures.max_kl}:
+        for (code, phase), kl in failed.items():
+            yield code, f"In {phase}", f"the KL is {kl:.3g}", None
+        return
+    for band in figures.bad_positions:
+        where = f"At positions {band.start:,} to {band.end - 1:,}"
+        yield Code.HIGH_POSITION_KL, where, _both_phases(band), band.kl_weights
+    for kind in figures.bad_kinds:
+        yield Code.HIGH_KIND_KL, f"On {kind.kind}", _both_phases(kind), kind.kl_weights
+
+
+def _both_phases(part: PositionQuality | KindQuality) -> str:
     if part.kl_decode <= part.kl:
         return f"the KL is {part.kl:.3g}"
     return f"the KL is {part.kl:.3g} in prefill and, in decode, {part.kl_decode:.3g}"

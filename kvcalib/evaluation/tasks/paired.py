@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from kvcalib.evaluation.interval import RISK, student_t
-from kvcalib.results.task import Outcome, TaskResult, TaskScore
+from kvcalib.evaluation.figures import RISK, student_t
+from kvcalib.results import Outcome, TaskResult, TaskScore
 
 _MOST_FOLDS = 64
 

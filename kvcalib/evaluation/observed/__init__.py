@@ -1,1 +1,0 @@
-"""`--run`: start the user's own vLLM, read what it loaded, and score held-out text through it."""

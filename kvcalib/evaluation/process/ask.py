@@ -1,0 +1,151 @@
+"""Put held-out text to a launch and to the same engine with a 16-bit cache, or time a launch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.data.held_out import HeldOut
+from kvcalib.data.rows import Rows
+from kvcalib.engines.launch import hub_commit
+from kvcalib.engines.vllm.observed import EngineState, seen_in
+from kvcalib.errors import EngineError, OptionError
+from kvcalib.evaluation.divergence import LISTED
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.progress import Note
+from kvcalib.results import Speed
+from kvcalib.serve_command import ServeCommand
+
+from .running import Arrays, EngineFailure, running, unreadable
+
+# A prompt goes in pieces of 256 tokens, so that each but the first has to read the cache.
+_IN_PIECES = {"enable_chunked_prefill": True, "max_num_batched_tokens": 256, "max_num_seqs": 64}
+_MOST_DECODES, _FEWEST_DECODES = 2048, 128
+_DECODE_PROMPT_TOKENS = 1 << 22  # in all, in case the launch has no prefix cache
+# What is timed.
+SEQUENCES, LENGTH = 32, 8192
+# The difference between these two lengths of answer is all decode steps.
+NEW_TOKENS = (40, 240)
+_SHARE_OF_CACHE = 0.8  # CUDA graphs take some of the memory that the eager reference had
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What one start showed and answered. `decoded` has each decode step's row and position."""
+
+    seen: EngineState
+    scores: Arrays
+    decoded: NDArray[np.int64]
+
+
+def ask_launch(given: CheckInput, command: ServeCommand, clears_scales: bool) -> Reply:
+    """Raises EngineFailure if the launch fails."""
+    text = engine_text(given)
+    given.progress(Note(f"Starting vLLM, to score {text}."))
+    steps = _decode_steps(text, given.options.seed)
+    return _run(given, given.checkpoint, command, steps, {}, clears_scales)
+
+
+def engine_text(given: CheckInput) -> HeldOut:
+    """The engine answers with one more token, which has to fit."""
+    limit = given.launch.fixed_length or given.checkpoint.decoder.context
+    return replace(given.text, rows=tuple(row[: limit and limit - 1] for row in given.text.rows))
+
+
+def ask_reference(given: CheckInput, command: ServeCommand, seen: EngineState) -> Reply:
+    """The launch that was `seen`, with a 16-bit cache."""
+    in_16_bits: dict[str, Any] = {
+        "kv_cache_dtype": "auto" if seen.dtype == "float32" else seen.dtype,
+        "kv_cache_dtype_skip_layers": [],
+    }
+    if reference := given.reference:
+        in_16_bits |= {"revision": hub_commit(reference), "quantization": None}
+    if seen.cache.is_quantised and not seen.cache.is_fp8:  # its backend may take no other format
+        in_16_bits["attention_backend"] = None
+    given.progress(Note("Starting vLLM again, with a 16-bit cache."))
+    no_steps = np.zeros((0, 2), dtype=np.int64)
+    try:
+        return _run(given, reference or given.checkpoint, command, no_steps, in_16_bits, True)
+    except EngineFailure as failure:
+        enough = engine_text(given).longest + 1
+        raise EngineError(
+            f"The launch works, but with a 16-bit cache to compare it with, vLLM {failure}",
+            f"That cache needs more memory: try `-- --max-model-len {enough}`. "
+            f"The log is {failure.log}.",
+        ) from None
+
+
+def _run(
+    given: CheckInput,
+    model: Checkpoint,
+    command: ServeCommand,
+    decoded: NDArray[np.int64],
+    changes: dict[str, Any],
+    clears_scales: bool,
+) -> Reply:
+    decoder, text = model.decoder, engine_text(given)
+    questions = given.tasks.questions if given.options.task else None
+    settings = {"model": model.name, "max_logprobs": LISTED, "logprobs_mode": "raw_logprobs"}
+    # An image, or a hybrid model's block, may not fit in a piece. MLA cannot do without them.
+    is_hybrid = len(decoder.attention) < decoder.num_layers
+    if decoder.is_mla or not (is_hybrid or "vision_config" in model.config):
+        settings |= _IN_PIECES | ({"enable_prefix_caching": False} if is_hybrid else {})
+    if clears_scales:  # a CUDA graph would keep them
+        settings["enforce_eager"] = True
+    job = {"settings": settings | changes, "listed": LISTED}
+    lengths = np.array([len(row) for row in text.rows])
+    arrays = {"ids": np.concatenate(text.rows), "lengths": lengths, "decoded": decoded}
+    if questions:
+        arrays |= questions.as_arrays()
+    job["clears_scales"] = clears_scales
+    with running(given.options, command, job, arrays) as child:
+        started = child.started()
+        if (seen := seen_in(started, model)) is None:
+            raise unreadable(started["version"], "it shows no attention layer with KV scales.")
+        if seen.max_length <= text.longest:
+            raise OptionError(
+                f"vLLM takes {seen.max_length:,} tokens, and a row has {text.longest:,}.",
+                f"Add `--max-length {seen.max_length - 1}`.",
+            )
+        if questions:
+            questions.check_fit(seen.max_length)
+        return Reply(seen, child.scores(), decoded)
+
+
+def _decode_steps(text: Rows, seed: int) -> NDArray[np.int64]:
+    """[steps, 2]. Neither a row's first token nor its last can be one."""
+    places = [(n, at) for n, row in enumerate(text.rows) for at in range(1, len(row) - 1)]
+    affordable = 2 * _DECODE_PROMPT_TOKENS // text.longest
+    count = min(len(places), _MOST_DECODES, max(_FEWEST_DECODES, affordable))
+    chosen = np.random.default_rng(seed).choice(len(places), count, replace=False)
+    return np.array(places, dtype=np.int64).reshape(-1, 2)[chosen]
+
+
+def time_launch(given: CheckInput, command: ServeCommand, in_16_bits: EngineState) -> Speed | None:
+    """The prompts fit the cache `in_16_bits`, so that none is preempted. None if noise wins."""
+    checkpoint = given.checkpoint
+    most = min(in_16_bits.max_length, LENGTH + NEW_TOKENS[1])
+    short, long = NEW_TOKENS if most >= 2 * NEW_TOKENS[1] else (1, most // 2)
+    room = int(_SHARE_OF_CACHE * (in_16_bits.cache_tokens or 0))
+    sequences = min(SEQUENCES, max(room // most, 1))
+    length = most - long
+    given.progress(Note(f"Starting vLLM again, to time {sequences} x {length:,} tokens."))
+    ids = np.random.default_rng(0).integers(1, min(checkpoint.decoder.vocab_size, 1000), 1 << 19)
+    arrays = {"prompts": ids[: sequences * length].reshape(sequences, length)}
+    settings = {"model": checkpoint.name, "enable_prefix_caching": False}
+    rounds = [short, 1, short, long]  # the first compiles the kernels
+    job = {"settings": settings, "new_tokens": rounds}
+    with running(given.options, command, job, arrays) as child:
+        child.started()
+        _, prefill, before, after = child.scores()["seconds"].tolist()
+    if not (prefill > 0 and after > before):
+        return None
+    return Speed(
+        "engine",
+        decode_tokens_per_second=sequences * (long - short) / (after - before),
+        prefill_tokens_per_second=sequences * length / prefill,
+        sequences=sequences,
+        length=length,
+    )

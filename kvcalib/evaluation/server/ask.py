@@ -1,0 +1,195 @@
+"""Prompts that take different paths through a server, and that need different parts of its cache.
+
+Most are starts of a few rows, and ask for one token. That costs a server with a prefix cache
+little, one pass of ours scores them all, and the text stays real: greedy text soon grows so
+predictable that it hides a fault.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+from itertools import cycle, islice, pairwise
+from multiprocessing.pool import ThreadPool
+
+import numpy as np
+
+from kvcalib.data.rows import Row, Rows
+from kvcalib.errors import DataError, ServerError
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.progress import Note, Step
+from kvcalib.results import ServerInfo
+
+from .client import Server, connect
+from .published import server_info
+from .replies import Completion
+
+NEW_TOKENS = 32
+_AT_ONCE = 32
+_SHORT_PROMPTS = 6
+_SHORT_TOKENS = 96
+_PREFIX_TOKENS = 512
+_FIRST_BAND = 128
+_ROWS_A_BAND = 4
+_CUTS_A_BAND = 160  # or one for every two positions, if that is more
+_FEWEST_CUTS = 48
+_TOKENS_A_BAND = 1 << 20  # long prompts get fewer cuts, in case the server has no prefix cache
+_PASSAGE_TOKENS = 16
+_CUE_TOKENS = 4
+
+FAR_START = "far start"
+DEPTHS = {FAR_START: 0.0, "middle": 0.4, "last third": 0.7}
+
+
+class Kind(StrEnum):
+    SHORT = "short"
+    LONG = "long"
+    SHARED_PREFIX = "shared prefix"
+    BAND = "band"
+    RECALL = "recall"
+
+
+@dataclass(frozen=True, eq=False)
+class Passage:
+    """Random tokens that a prompt holds at `depth`, and begins to repeat at its end."""
+
+    depth: str
+    tokens: Row
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """With a `passage`, the prompt ends with its first `cue` tokens."""
+
+    kind: Kind
+    prompt: Row
+    new_tokens: int
+    passage: Passage | None = None
+    cue: int = 0
+
+
+def bands(length: int) -> list[range]:
+    """Positions in bands that double. The last takes in a remainder too small to judge."""
+    edges = [0, *(_FIRST_BAND << n for n in range(32) if (_FIRST_BAND << n) * 1.25 <= length)]
+    return [range(*pair) for pair in pairwise([*edges, length])]
+
+
+def make_questions(rows: Rows, new_tokens: int, seed: int) -> list[list[Question]]:
+    """Groups to send one after another, so that the later ones meet a filled prefix cache.
+
+    No prompt and its answer are longer than the longest row.
+    """
+    ordered = sorted(rows.rows, key=len, reverse=True)
+    room = rows.longest - new_tokens
+    random = np.random.default_rng([int(rows.sha256(), 16), abs(seed)])
+    short = [
+        Question(Kind.SHORT, row[: min(_SHORT_TOKENS + 7 * number, room)], new_tokens)
+        for number, row in enumerate(ordered[-_SHORT_PROMPTS:])
+    ]
+    long = Question(Kind.LONG, ordered[0][:room], new_tokens)
+    leader, follower = _shared_prefix(ordered, room, new_tokens)
+    banded = [
+        question
+        for band in bands(rows.longest)
+        for question in _in_band(ordered, band, room, new_tokens, random)
+    ]
+    # The two differ only in their passages, so a cache that mistakes one for the other shows.
+    words = np.unique(np.concatenate([row[1:] for row in ordered]))
+    recall, twin = (_recall(ordered[0][:-1], words, random) for _ in range(2))
+    decoded = [question for question in banded if question.new_tokens > 1]
+    cuts = [question for question in banded if question.new_tokens == 1]
+    return [[*short, long, leader], [follower, *decoded], [*recall, *cuts], twin]
+
+
+def _shared_prefix(ordered: list[Row], room: int, new_tokens: int) -> list[Question]:
+    longest, other = ordered[0], ordered[min(1, len(ordered) - 1)]
+    prefix = other[: min(_PREFIX_TOKENS, room * 3 // 4)]
+    size = min(room - len(prefix), 24, len(longest) // 2)
+    endings = (longest[-size:], longest[-2 * size : -size])
+    return [Question(Kind.SHARED_PREFIX, np.append(prefix, end), new_tokens) for end in endings]
+
+
+def _in_band(
+    ordered: list[Row],
+    band: range,
+    room: int,
+    new_tokens: int,
+    random: np.random.Generator,
+) -> list[Question]:
+    """A few rows are continued from within the band, and cut at many places for one token."""
+    reaching = [row for row in ordered if len(row) >= band.stop]
+    chosen = islice(cycle(reaching[n] for n in random.permutation(len(reaching))), _ROWS_A_BAND)
+    affordable = max(_FEWEST_CUTS, _TOKENS_A_BAND // band.stop)
+    cuts = min(max(_CUTS_A_BAND, len(band) // 2), affordable) // _ROWS_A_BAND
+    questions = {}
+    for share, row in enumerate(chosen):
+        last = max(1, min(band.stop - new_tokens, room))
+        start = last - max(0, last - band.start) * share // _ROWS_A_BAND
+        lengths = np.arange(band.start + 1, band.stop)
+        # The longest goes first, so that the others find their prefix cached.
+        picked = np.sort(random.choice(lengths, min(cuts, len(lengths)), replace=False))[::-1]
+        for length, count in [(start, new_tokens), *((length, 1) for length in picked)]:
+            # Rows may start alike, and the same question twice is no more evidence.
+            questions[row[:length].tobytes(), count] = Question(Kind.BAND, row[:length], count)
+    return list(questions.values())
+
+
+def _recall(text: Row, words: Row, random: np.random.Generator) -> list[Question]:
+    """Plant passages in `text`, repeat them at its end, and ask for the repeats token by token.
+
+    Any language model can copy, and none can guess. The first passage follows the first token,
+    which may be a BOS.
+    """
+    size = min(_PASSAGE_TOKENS, len(text) // 3)
+    depths = list(DEPTHS.items())[: len(DEPTHS) if len(text) >= 10 * size else 1]
+    drawn = random.choice(words, (len(depths), size), replace=len(words) < len(depths) * size)
+    row, body = text.copy(), len(text) - drawn.size
+    questions = []
+    for number, ((depth, share), tokens) in enumerate(zip(depths, drawn, strict=True)):
+        # The farthest is repeated last, so that it is asked for from the greatest distance.
+        planted, repeat = 1 + int(share * body), len(text) - (number + 1) * size
+        row[planted : planted + size] = row[repeat : repeat + size] = tokens
+        passage = Passage(depth, tokens)
+        asked = [(cue, 1) for cue in range(1, size, 2 if number else 1)]
+        asked += [] if number else [(_CUE_TOKENS, size - _CUE_TOKENS)]
+        questions += [
+            Question(Kind.RECALL, row[: repeat + cue], count, passage, cue) for cue, count in asked
+        ]
+    return questions
+
+
+def ask_server(given: CheckInput) -> tuple[ServerInfo, dict[Question, Completion]]:
+    options, rows = given.options, given.text
+    assert options.server
+    new_tokens = min(NEW_TOKENS, rows.longest // 4)
+    if new_tokens < 8:
+        raise DataError("The live check needs a row of at least 32 tokens.", "Give longer rows.")
+    groups = make_questions(rows, new_tokens, options.seed)
+    questions = [question for group in groups for question in group]
+    # Unlike an executor, this pool does not wait for its threads, so Ctrl-C ends a hung request.
+    with connect(options.server) as server, ThreadPool(_AT_ONCE) as pool:
+        model = options.served_model or server.only_model()
+        given.progress(Note(f"Sending {len(questions)} prompts to {server.url}."))
+        ask = partial(_ask, server, model, given.checkpoint.decoder.vocab_size)
+        answered = {}
+        for group in groups:
+            for question, completion in pool.imap_unordered(ask, group):
+                answered[question] = completion
+                given.progress(Step("Asking the server", len(answered), len(questions)))
+        in_order = {question: answered[question] for question in questions}
+        return server_info(server, model), in_order
+
+
+def _ask(
+    server: Server, model: str, vocab_size: int, question: Question
+) -> tuple[Question, Completion]:
+    asked = question.new_tokens
+    completion = server.complete(model, question.prompt.tolist(), asked)
+    if not all(0 <= token < vocab_size for step in completion.listed for token in step):
+        raise ServerError("The server's token ids are not this model's.", "Check the URL.")
+    if not asked / 2 <= len(completion.token_ids) <= asked:
+        raise ServerError(
+            f"The server gave {len(completion.token_ids)} tokens where {asked} were asked for, so "
+            "its decoding cannot be judged.",
+            "The server must honour max_tokens and ignore_eos.",
+        )
+    return question, completion

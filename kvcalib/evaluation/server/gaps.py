@@ -1,0 +1,131 @@
+"""Split the server's tokens into parts, and give each part its gap and its limit."""
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from operator import attrgetter
+from statistics import fmean
+
+from kvcalib.results import ServerGap
+
+from .ask import DEPTHS, Kind, bands
+from .distances import Distance, Token
+
+FEWEST_RECALLED = 4
+_FEWEST_TOKENS = 32
+_STRETCH_TOKENS = (24, 48, 96)
+_CONTINUED = (Kind.SHORT, Kind.LONG, Kind.SHARED_PREFIX)
+
+
+class Measure(StrEnum):
+    LOGPROBS = "log-probabilities"
+    KL = "KL"
+    TYPICAL_KL = "typical KL"
+    CHOICE = "choice"
+    RECALL = "recall"
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """The limit is `factor` times our own path's gap, plus `slack`, plus `luck` over the tokens.
+
+    The slack is for a server's 16-bit arithmetic, which differs from ours even without fp8. Sound
+    fp8 too is far off on a rare token: hence `luck`, and no token counts for more than `clip`. The
+    `ceiling` leaves no excuse where a checkpoint is so bad that our own path gives noise too.
+    """
+
+    field: str  # of a Distance
+    factor: float
+    slack: float
+    luck: float
+    ceiling: float
+    clip: float
+    power: float = 1.0
+
+    def mean(self, distances: Iterable[Distance]) -> float:
+        values = (min(getattr(distance, self.field), self.clip) for distance in distances)
+        return float(fmean(value**self.power for value in values) ** (1 / self.power))
+
+    def limit(self, own_gap: float, tokens: int) -> float:
+        return min(self.ceiling, self.factor * own_gap + self.slack + self.luck / tokens)
+
+
+# docs/live.md gives the measurements behind these.
+_RULES = {
+    Measure.LOGPROBS: _Rule("logprob", factor=3, slack=0.05, luck=1, ceiling=0.5, clip=3),
+    Measure.KL: _Rule("kl", factor=1.75, slack=0.01, luck=1, ceiling=0.25, clip=0.5),
+    Measure.TYPICAL_KL: _Rule("kl", 1.75, slack=0.004, luck=0.3, ceiling=0.25, clip=0.5, power=0.5),
+    Measure.CHOICE: _Rule("choice", factor=3, slack=0.05, luck=4, ceiling=1, clip=3),
+    Measure.RECALL: _Rule("kl", factor=3, slack=0.3, luck=3, ceiling=2, clip=5),
+}
+
+
+def measure_gaps(tokens: Sequence[Token], length: int) -> list[ServerGap]:
+    """`length` is that of the longest row."""
+    # Random passages are noisier than text, and are judged only by whether they are recalled.
+    text = [token for token in tokens if not token.question.passage]
+    phases = {
+        "first tokens": [token for token in text if token.step == 0],
+        "later tokens": [token for token in text if token.step > 0],
+    }
+    gaps = [
+        _gap(kind.value, Measure.LOGPROBS, [t for t in text if t.question.kind is kind], text)
+        for kind in _CONTINUED
+    ]
+    for name, phase in phases.items():
+        gaps += [_gap(name, measure, phase, phase) for measure in (Measure.KL, Measure.CHOICE)]
+        gaps += _in_bands(name, phase, length)
+    return [*gaps, *_worst_stretch("first tokens", phases["first tokens"]), *_recall(tokens)]
+
+
+def _in_bands(name: str, phase: Sequence[Token], length: int) -> Iterator[ServerGap]:
+    choices = []
+    for band in bands(length):
+        part = [token for token in phase if token.position in band]
+        if _FEWEST_TOKENS <= len(part) < len(phase):
+            yield _gap(_at(name, band[0], band[-1]), Measure.KL, part, phase)
+            choices.append(_gap(_at(name, band[0], band[-1]), Measure.CHOICE, part, phase))
+    yield from heapq.nlargest(1, choices, key=share_of_limit)
+
+
+def _worst_stretch(name: str, phase: Sequence[Token]) -> list[ServerGap]:
+    """A fault may be narrower than a band, or lie across two."""
+    ordered = sorted(phase, key=attrgetter("position"))
+    parts = (
+        ordered[start : start + size]
+        for size in _STRETCH_TOKENS
+        for start in range(len(ordered) - size, -1, -size // 4)
+    )
+    gaps = (
+        _gap(_at(name, part[0].position, part[-1].position), Measure.TYPICAL_KL, part, phase)
+        for part in parts
+    )
+    return heapq.nlargest(1, gaps, key=share_of_limit)
+
+
+def share_of_limit(gap: ServerGap) -> float:
+    return math.inf if math.isnan(gap.gap) else gap.gap / gap.limit
+
+
+def _at(name: str, first: int, last: int) -> str:
+    return f"{name} at {first:,}-{last:,}"
+
+
+def _recall(tokens: Sequence[Token]) -> Iterator[ServerGap]:
+    recalled = [(t, t.question.passage.depth) for t in tokens if t.question.passage and t.recalled]
+    for depth in DEPTHS:
+        part = [token for token, its_depth in recalled if its_depth == depth]
+        if len(part) >= FEWEST_RECALLED:
+            yield _gap(depth, Measure.RECALL, part, [token for token, _ in recalled])
+
+
+def _gap(name: str, measure: Measure, part: Sequence[Token], whole: Sequence[Token]) -> ServerGap:
+    rule = _RULES[measure]
+    gap, own_gap = rule.mean([t.server for t in part]), rule.mean([t.own for t in part])
+    # A few dozen tokens can give a small own gap by luck, so that of the whole is its floor.
+    usual = max(own_gap, rule.mean([token.own for token in whole]))
+    limit = rule.limit(usual, len(part))
+    longest = max(len(token.question.prompt) for token in part)
+    return ServerGap(name, longest, len(part), gap, own_gap, limit, measure.value)

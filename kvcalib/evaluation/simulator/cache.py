@@ -1,0 +1,258 @@
+"""Attention as an engine does it: write K and V to a paged fp8 cache, then read them from there.
+
+The other formats have no kernel here: their K and V are rounded, and then attended to exactly.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import accumulate, count
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvcalib import attention as kernels
+from kvcalib.attention import fp8, reference
+from kvcalib.attention.call import Call, Variant
+from kvcalib.attention.exact import exact_attention
+from kvcalib.attention.limits import takes_heads
+from kvcalib.attention.rounding import rounded, to_e4m3
+from kvcalib.cache_format import E4M3, FORMATS, CacheDtype, CacheFormat
+from kvcalib.errors import DeviceError
+from kvcalib.prediction import Prediction
+from kvcalib.runtime.attention import Attention, Cached
+from kvcalib.runtime.compute import is_out_of_memory
+from kvcalib.scales import KINDS, Kind, LayerScales
+
+Phase = Literal["prefill", "decode"]
+Length = TypeVar("Length", int, Tensor)
+
+PAGE = 64  # vLLM's default block size
+MOST_DECODE_STEPS = 4096  # in one row; each step reads the row's whole cache
+
+
+@dataclass(frozen=True)
+class QuantisedCache:
+    """One way of running the model. Engines that agree on all of this share one stream.
+
+    A layer that is not in `layers` keeps its cache in 16 bits. `model` tells apart the streams of
+    two models that would otherwise be equal.
+    """
+
+    dtype: CacheDtype
+    layers: tuple[LayerScales, ...]
+    phase: Phase
+    fp8_query: bool
+    model: str = "checkpoint"
+
+    @staticmethod
+    def of(prediction: Prediction, phase: Phase) -> "QuantisedCache":
+        fp8_query = {
+            "prefill": prediction.fp8_query_in_prefill,
+            "decode": prediction.fp8_query_in_decode,
+        }
+        dtype = prediction.kv_cache_dtype
+        phase = phase if dtype.is_fp8 else "prefill"  # without a kernel, they are one computation
+        cache = QuantisedCache(dtype, prediction.layers, phase, fp8_query[phase])
+        return cache.unscaled() if dtype.scales_itself else cache
+
+    @property
+    def format(self) -> CacheFormat:
+        held = FORMATS[self.dtype]
+        return replace(held, largest=E4M3.largest) if self._widens_to_fp8 else held
+
+    @property
+    def _widens_to_fp8(self) -> bool:
+        """The kernel that reads NVFP4 with an fp8 Q has only e4m3's range, and answers in e4m3."""
+        return self.dtype is CacheDtype.NVFP4 and self.fp8_query
+
+    @cached_property
+    def in_prefill(self) -> "QuantisedCache":
+        return replace(self, phase="prefill")
+
+    def unscaled(self) -> "QuantisedCache":
+        return replace(self, layers=tuple(LayerScales(layer.layer) for layer in self.layers))
+
+    def scales(self, attention: Attention) -> dict[Kind, Tensor]:
+        own = self._by_layer[attention.layer]
+        scales = {kind: _on_device(own.of(kind), attention.q.device) for kind in KINDS}
+        return scales | {"v": scales["k"]} if attention.latent else scales
+
+    def rounded(self, attention: Attention, part: Cached | None = None) -> Cached:
+        """Q, K and V, or a `part` of them, as the engine's kernel reads them."""
+        cached, scales = part or attention.cached, self.scales(attention)
+        k = rounded(cached.k, self.format, scales["k"])
+        v = rounded(cached.v, self.format, scales["v"])
+        if not self.fp8_query:
+            return Cached(cached.q, k, v)
+        return Cached(fp8.dequantise(fp8.quantise_query(cached.q, scales["q"]), scales["q"]), k, v)
+
+    def covers(self, layer: int) -> bool:
+        return layer in self._by_layer
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """A stream is looked up in every layer, and hashing it visits them all."""
+        return hash((self.layers, self.phase == "decode", self.fp8_query))
+
+    @cached_property
+    def _by_layer(self) -> dict[int, LayerScales]:
+        return {scales.layer: scales for scales in self.layers}
+
+    def run(self, attention: Attention) -> Tensor:
+        """What the model gets back from this layer's attention."""
+        if not self.covers(attention.layer):
+            return attention.unquantised()
+        return attention.output(self.attend(attention))
+
+    def attend(self, attention: Attention, prefilled: Tensor | None = None) -> Tensor:
+        """[real tokens, heads, dim]. In decode, each token is one teacher-forced query.
+
+        Of a long row only some are. They are written into `prefilled`, or into a new prefill.
+        """
+        if not self.dtype.is_fp8:
+            attended = _exactly(self.rounded(attention), attention)
+            return to_e4m3(attended) if self._widens_to_fp8 else attended
+        try:
+            return self._attend(attention, prefilled)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise DeviceError(
+                f"fp8 attention failed in layer {attention.layer}: {type(error).__name__}: {error}",
+                "kvcalib never falls back by itself; --device cpu runs the reference.",
+            ) from error
+
+    def _attend(self, attention: Attention, prefilled: Tensor | None) -> Tensor:
+        cached, scales = attention.cached, self.scales(attention)
+        strides = tuple(map(decode_stride, attention.lengths))
+        pages = _pages(attention.lengths, strides, cached.q.device)
+        k, v = cached.k.contiguous(), None if attention.latent else cached.v.contiguous()
+        # Unwritten slots hold NaN, so that reading one cannot go unnoticed.
+        shape = (
+            pages.table.numel(),
+            k.shape[1],
+            PAGE,
+            k.shape[2] + (0 if v is None else v.shape[2]),
+        )
+        cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(fp8.FP8_DTYPES[self.dtype])
+        kernels.write_cache(k, v, cache, pages.slots, k_scale=scales["k"], v_scale=scales["v"])
+        q = cached.q.bfloat16() if not self.fp8_query and k.dtype == torch.float32 else cached.q
+        longest, q_scale = max(attention.lengths), scales["q"] if self.fp8_query else None
+        widths = (cached.v.shape[2], None) if attention.latent else (None, cached.v.shape[2])
+
+        def call(q: Tensor, table: Tensor, starts: Tensor, lengths: Tensor, most: int) -> Tensor:
+            own = attention.variant
+            return kernels.paged_attention(
+                q.contiguous(), cache, table, starts, lengths,
+                max_query_len=most, max_seq_len=longest,
+                q_scale=q_scale, k_scale=scales["k"], v_scale=scales["v"],
+                softmax_scale=own.softmax_scale, window=own.window, chunk=own.chunk,
+                softcap=own.softcap, sinks=own.sinks, latent_dim=widths[0], v_head_dim=widths[1],
+            )  # fmt: skip
+
+        def alone(row: int, q: Tensor, variant: Variant) -> Tensor:
+            starts, lengths = pages.starts[row : row + 2], pages.lengths[row : row + 1]
+            one = Call(
+                q.contiguous(), cache, pages.table[row : row + 1], starts - starts[0], lengths,
+                longest, longest, q_scale, scales["k"], scales["v"], variant, *widths,
+            )  # fmt: skip
+            return reference.attend(one)
+
+        def prefill() -> Tensor:
+            return call(q, pages.table, pages.starts, pages.lengths, longest)
+
+        if needs_reference(attention):  # whose prefill and decode are one computation
+            rows = zip(count(), q.split(attention.lengths), attention.variants)
+            return torch.cat([alone(*row) for row in rows])
+        if self.phase == "prefill":
+            return prefill()
+        steps = pages.decode_steps
+        one_each = torch.arange(len(steps) + 1, dtype=torch.int32, device=steps.device)
+        tables = pages.table[pages.rows[steps]]
+        decoded = call(q[steps], tables, one_each, pages.positions[steps] + 1, 1)
+        if len(steps) == len(q):
+            return decoded
+        return (prefill() if prefilled is None else prefilled).index_copy_(0, steps, decoded)
+
+
+def _exactly(inputs: Cached, attention: Attention) -> Tensor:
+    rows = (x.split(attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
+    each = zip(*rows, attention.variants, strict=True)
+    return torch.cat([exact_attention(q, k, v, torch.arange(len(q)), own) for q, k, v, own in each])
+
+
+def needs_reference(attention: Attention) -> bool:
+    """Whether the fused kernels lack something that this layer has."""
+    cached = attention.cached
+    return attention.bias is not None or not takes_heads(cached.k.shape[2], cached.v.shape[2])
+
+
+@dataclass(frozen=True)
+class PhaseCaches:
+    """The streams that one engine's figures come from."""
+
+    prefill: QuantisedCache
+    decode: QuantisedCache
+    unscaled: QuantisedCache
+
+    @staticmethod
+    def of(prediction: Prediction, unscaled_model: str = "checkpoint") -> "PhaseCaches":
+        prefill, decode = (
+            QuantisedCache.of(prediction, "prefill"),
+            QuantisedCache.of(prediction, "decode"),
+        )
+        return PhaseCaches(prefill, decode, replace(prefill.unscaled(), model=unscaled_model))
+
+    @property
+    def phases(self) -> tuple[QuantisedCache, QuantisedCache]:
+        return self.prefill, self.decode
+
+    @property
+    def coarsest(self) -> QuantisedCache:
+        """The phase that rounds the most: the one whose Q is fp8, if only one is."""
+        return self.decode if self.decode.fp8_query > self.prefill.fp8_query else self.prefill
+
+
+def decode_stride(row_length: Length) -> Length:
+    """Every token of a short row is a decode step; of a long one, evenly spaced tokens."""
+    return (row_length + MOST_DECODE_STEPS - 1) // MOST_DECODE_STEPS
+
+
+def is_decoded(positions: Tensor, row_lengths: Tensor, strides: Tensor) -> Tensor:
+    return (row_lengths - 1 - positions) % strides == 0
+
+
+@dataclass(frozen=True)
+class _Pages:
+    """A batch's shuffled pages. `rows`, `positions` and `slots` have one entry for each token."""
+
+    table: Tensor
+    starts: Tensor
+    lengths: Tensor
+    rows: Tensor
+    positions: Tensor
+    slots: Tensor
+    decode_steps: Tensor
+
+
+@lru_cache(maxsize=256)
+def _pages(row_lengths: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> _Pages:
+    lengths, starts = torch.tensor(row_lengths), torch.tensor([0, *accumulate(row_lengths)])
+    pages = len(lengths) * -(-max(row_lengths) // PAGE)
+    table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).view(len(lengths), -1)
+    rows = torch.repeat_interleave(lengths)
+    positions = torch.arange(len(rows)) - starts[rows]
+    slots = table[rows, positions // PAGE] * PAGE + positions % PAGE
+    steps = is_decoded(positions, lengths[rows], torch.tensor(strides)[rows]).nonzero().flatten()
+    parts = (table, starts, lengths, rows, positions, slots)
+    small = [x.to(device, torch.int32) for x in parts]
+    return _Pages(*[*small, steps.to(device)])
+
+
+@lru_cache(maxsize=64)
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)

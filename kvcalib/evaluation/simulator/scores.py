@@ -1,0 +1,89 @@
+"""How far each token's prediction under an fp8 cache is from the true one."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from kvcalib.attention import kernel_for
+from kvcalib.data.held_out import HeldOut
+from kvcalib.errors import ActivationError
+from kvcalib.evaluation.figures import Parts, Tokens
+from kvcalib.runtime.forward import Logits
+
+from .cache import PhaseCaches, QuantisedCache, decode_stride, is_decoded
+from .probes import Sums
+
+# The streams whose caches are not rounded: the checkpoint's own, and that of --reference.
+UNQUANTISED, REFERENCE = "the checkpoint", "the reference"
+
+
+@dataclass(frozen=True)
+class StreamScores(Sums):
+    """Each tensor has one entry for each token, with the rows end to end."""
+
+    kl: Tensor  # from the reference, or without one from the checkpoint's 16-bit stream
+    own_kl: Tensor  # from that stream in either case
+    agrees: Tensor  # 1 where the likeliest token is the same
+    loss: Tensor  # minus the log-probability of the row's next token
+
+
+@dataclass(frozen=True)
+class Scores(Tokens):
+    """A rank fills in its own rows and leaves the others at zero, so the ranks' scores add up."""
+
+    streams: dict[Hashable, StreamScores]
+
+    @staticmethod
+    def empty(text: HeldOut, caches: Sequence[QuantisedCache], with_reference: bool) -> "Scores":
+        names = [*[REFERENCE] * with_reference, UNQUANTISED, *caches]
+        shape = (len(fields(StreamScores)), text.tokens)
+        return Scores(text, {n: StreamScores(*torch.zeros(shape).double()) for n in names})
+
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores(self.text, {name: s + other[name] for name, s in self.streams.items()})
+
+    def __getitem__(self, stream: Hashable) -> StreamScores:
+        return self.streams[stream]
+
+    @property
+    def truth(self) -> Hashable:
+        return REFERENCE if REFERENCE in self.streams else UNQUANTISED
+
+    def parts(self, launch: PhaseCaches) -> Parts:
+        """In decode, the KL is about those tokens alone that were decode steps."""
+        lengths = self.lengths[self.rows]
+        decoded = is_decoded(self.offsets, lengths, decode_stride(lengths))
+        counted = {"prefill": torch.ones_like(decoded), "decode": decoded}
+        phases = [(self[cache].kl, counted[cache.phase]) for cache in launch.phases]
+        return Parts(self, phases, self[UNQUANTISED].kl if REFERENCE in self.streams else None)
+
+    def record(self, rows: Tensor, logits: Logits) -> None:
+        """`rows` gives the row of each token in `logits`."""
+        tokens = self.index_of(rows, logits.positions)
+        truth, own = logits.streams[self.truth], logits.streams[UNQUANTISED]
+        best, next_ids = truth.argmax(-1), self.next_ids[tokens].to(truth.device)
+        for name, scores in self.streams.items():
+            guess = logits.streams[name]
+            kl, loss = kl_and_loss(truth, guess, next_ids)
+            if name in (REFERENCE, UNQUANTISED) and loss.isnan().any():
+                raise ActivationError(
+                    f"The logits of {name} hold nan, with no fp8 in use.",
+                    "Check the last layer's weights. For a float16 model, try --dtype float32.",
+                )
+            scores.kl[tokens], scores.loss[tokens] = kl, loss
+            scores.own_kl[tokens] = kl if own is truth else kl_and_loss(own, guess, next_ids)[0]
+            scores.agrees[tokens] = (guess.argmax(-1) == best).cpu().double()
+
+
+def kl_and_loss(truth: Tensor, guess: Tensor, next_ids: Tensor) -> Tensor:
+    """From [tokens, vocab] logits to [2, tokens] on the host. A NaN in `guess` spoils both."""
+    if kernel_for(truth.device) == "triton":
+        from . import kernel
+
+        return kernel.kl_and_loss(truth, guess, next_ids).cpu().double()
+    truth, guess = (logits.float().log_softmax(-1) for logits in (truth, guess))
+    weights = truth.exp()
+    kl = torch.where(weights > 0, weights * (truth - guess), 0).sum(-1)
+    return torch.stack([kl, -guess.gather(1, next_ids[:, None])[:, 0]]).cpu().double()
