@@ -135,7 +135,7 @@ def _shared_alignments(source: Checkpoint, model: Checkpoint) -> list[Json]:
     if only_q_and_k or (ours != theirs and traces[0] != traces[1]):
         raise CheckpointError(
             f"The scales of {source.name} do not fit {model.name}: their Q and K weights differ, "
-            "as after --fit or --align.",
+            "as if --fit or --align edited one.",
             _CALIBRATE,
         )
     return edits[1] or edits[0]

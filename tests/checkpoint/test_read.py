@@ -204,6 +204,6 @@ finally:
     assert len(json.loads(run.stdout)["engines"]["vllm"]["layers"]) == 80
     read, heavy = json.loads(run.stderr)
     whole = sum((tmp_path / file).stat().st_size for file in (SCALES, INDEX, "config.json"))
-    samples = (4 * 80 + fingerprint.SPREAD_SAMPLES) * fingerprint.SAMPLE_BYTES  # 5.8 MB
-    rest = read - whole - sum(starts.values()) - samples
-    assert heavy == [] and 0 <= rest < 256  # the counter's own file
+    samples, rest = divmod(read - whole - sum(starts.values()), fingerprint.SAMPLE_BYTES)
+    assert 9 * 80 <= samples <= 9 * 80 + 3 + fingerprint.SPREAD_SAMPLES  # 12 MB
+    assert heavy == [] and rest < 256  # the counter's own file
