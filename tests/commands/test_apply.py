@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -215,10 +214,8 @@ def test_scales_still_move_to_a_fine_tune(sound, tiny_llama, tmp_path):
 
 
 def test_a_failed_check_replaces_nothing_and_marks_a_new_output(sound, tmp_path, monkeypatch):
-    def failing(*arguments):
-        return replace(static_check(*arguments), findings=(Code.LOAD_FAILURE.finding("Planted."),))
-
-    monkeypatch.setattr("kvcalib.commands.apply.static_check", failing)
+    planted = [Code.LOAD_FAILURE.finding("Planted.")]
+    monkeypatch.setattr("kvcalib.commands.apply._transfer_caveats", lambda *_: planted)
     taken = shutil.copytree(sound, tmp_path / "taken")
     before = contents(tmp_path)
     for result in (apply(sound, sound, taken, force=True), apply(sound, taken, in_place=True)):
