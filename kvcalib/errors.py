@@ -1,10 +1,10 @@
 """The exception family: each means that a job could not be done (exit status 2)."""
 
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import Code, Finding, kvcalib_command
 
 # Remedies that several faults share.
 CALIBRATE_UNQUANTISED = (
-    "Calibrate the unquantised model, then move its scales with `kvcalib apply`."
+    f"Calibrate the unquantised model, then move its scales with {kvcalib_command('apply', on='')}."
 )
 MATCH_CONFIG = "Use the config.json that belongs to these weights."
 CHECK_SHARDS = "Check that the shards are complete and that config.json belongs to them."

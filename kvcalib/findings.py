@@ -1,13 +1,78 @@
-"""Findings: one fact about a checkpoint, with a stable code that docs/findings.md explains."""
+"""Findings and their remedies. Each has a stable code, which docs/findings.md explains."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 from itertools import groupby
 from typing import Literal, get_args
 
 Severity = Literal["error", "warning", "info"]
+Action = Literal[
+    "calibrate", "repair", "verify", "default-cache", "unskip", "check-live", "observe"
+]
+
+_OPERANDS = {"calibrate": "CHECKPOINT -o OUT", "apply": "CHECKPOINT CHECKPOINT -o OUT"}
+
+
+def kvcalib_command(name: str, *flags: object, on: str | None = None) -> str:
+    """A command as a fix quotes it. `on` takes the place of its usual CHECKPOINT and OUT."""
+    operands = _OPERANDS.get(name, "CHECKPOINT") if on is None else on
+    return f"`{' '.join(filter(None, ['kvcalib', name, operands, *map(str, flags)]))}`"
+
+
+class Remedy(str):
+    """A fix that code can choose by `action`, and never by its words. It is its own text too.
+
+    `flags` go into its command. `before` and `after` are sentences around it.
+    """
+
+    action: Action
+    flags: tuple[object, ...]
+    before: str
+    after: str
+
+    def __new__(
+        cls, action: Action, flags: tuple[object, ...] = (), before: str = "", after: str = ""
+    ) -> "Remedy":
+        text = " ".join(filter(None, [before, _sentence(action, flags), after]))
+        remedy = super().__new__(cls, text)
+        remedy.action, remedy.flags, remedy.before, remedy.after = action, flags, before, after
+        return remedy
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Remedy, (self.action, self.flags, self.before, self.after)
+
+
+def _sentence(action: Action, flags: tuple[object, ...]) -> str:
+    verify, bare = partial(kvcalib_command, "verify", *flags), kvcalib_command("verify", on="")
+    return {
+        "calibrate": f"Run {kvcalib_command('calibrate', *flags)}.",
+        "repair": f"Run {kvcalib_command('apply', *flags)}.",
+        "verify": f"Run {verify()}, and serve with its command.",
+        "default-cache": (
+            f"Run {bare} without --kv-cache-dtype, and serve with the command that it prints."
+        ),
+        "unskip": f"Run {bare} without --skip-layer.",
+        "check-live": f"Check the running engine with {verify('--server URL')}.",
+        "observe": f"Let your own vLLM answer, with {verify('--run')}.",
+    }[action]
+
+
+def action_of(fix: str) -> Action | None:
+    return fix.action if isinstance(fix, Remedy) else None
+
+
+RECALIBRATE, REPAIR = Remedy("calibrate"), Remedy("repair")
+DEFAULT_CACHE, CHECK_LIVE, OBSERVE = (
+    Remedy("default-cache"),
+    Remedy("check-live"),
+    Remedy("observe"),
+)
+CORRECT = "Correct the quantisation config, or export the checkpoint again."
+MEASURE_AT_ONE = "The measured check runs at 1.0, and says whether that is safe for this model."
+OTHER_WEIGHTS = "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark weights."
 
 
 @dataclass(frozen=True)

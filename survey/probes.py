@@ -35,13 +35,19 @@ def scales_of(source: Checkpoint, kinds: str = "qkv") -> Scales:
 
 
 @contextmanager
-def probe(source: Checkpoint, method: str, names: Mapping[str, str]) -> Iterator[Path]:
-    """The weights stay unquantised, and the config exempts them all."""
+def probe(
+    source: Checkpoint, method: str, names: Mapping[str, str], others: Mapping[str, float] = {}
+) -> Iterator[Path]:
+    """The weights stay unquantised, and the config exempts them all. `others` has more suffixes,
+    each with its value in every layer."""
     decoder = source.decoder
     tensors = {
         f"{decoder.attention[layer]}.{names[kind]}": [value]
         for layer, values in scales_of(source, "".join(names)).items()
         for kind, value in values.items()
+    }
+    tensors |= {
+        f"{m}.{name}": [others[name]] for m in decoder.attention.values() for name in others
     }
     modules = {m for w in source.weights for m in accumulate(w.split(".")[:-1], "{}.{}".format)}
     if method == COMPRESSED:

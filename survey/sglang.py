@@ -1,15 +1,21 @@
 """Survey SGLang's model classes, as far as they are built on a CPU."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kvcalib import KvcalibError
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
-from kvcalib.checkpoint.formats import compressed_tensors
+from kvcalib.checkpoint.filenames import INDEX, SGLANG_SCALES
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
-from kvcalib.engines.sglang import surveyed
-from kvcalib.engines.sglang.v1_0 import SGLANG_1_0
+from kvcalib.engines.sglang.launch import SCALE_FILE_FLAG
+from kvcalib.engines.sglang.release import OTHER_NAME, SGLANG_1_0, SURVEY, surveyed_loaders
+from kvcalib.engines.sglang.scale_file import scale_files
+from kvcalib.scales import LayerScales
+from testkit.models.checkpoints import write_json
+from testkit.models.tiny import edit_json
+from tests.oracles.sglang import cases
 
 from .loader import Loader, run_module, with_loaders
 from .probes import (
@@ -20,11 +26,30 @@ from .probes import (
     own_output,
     probe,
     reason,
+    remove,
     scales_of,
     write_table,
 )
 
 _FP8 = ("--kv-cache-dtype", "fp8_e4m3")
+# K's names, each tried with V's, and then the names that no class holds.
+_CACHE_NAMES = (
+    "k_scale",
+    "k_proj.k_scale",
+    "attn.k_scale",
+    "qkv_proj.k_scale",
+    "kv_scale",
+    "k_proj.output_scale",
+    "attn_mqa.k_scale",
+)
+_OTHER_NAMES = (
+    "q_scale",
+    "attn.q_scale",
+    "q_proj.output_scale",
+    "prob_output_scale",
+    "k_proj.k_bias",
+    OTHER_NAME,
+)
 
 
 def survey(python: Path, scratch: Path, loaders: list[Loader]) -> dict[str, Any]:
@@ -35,8 +60,8 @@ def survey(python: Path, scratch: Path, loaders: list[Loader]) -> dict[str, Any]
 
     def one(loader: Loader, name: str) -> None:
         try:
-            source = open_checkpoint(scratch / "models" / name)
-            entries[name], sources[name] = _entry(loader, source), source
+            source = _source(loader, scratch, name)
+            entries[name], sources[name] = survey_class(loader, source), source
         except KvcalibError:
             unconfirmed[name] = "kvcalib finds no decoder with a KV cache in it"
         except Unsurveyed as why:
@@ -44,8 +69,8 @@ def survey(python: Path, scratch: Path, loaders: list[Loader]) -> dict[str, Any]
 
     def save() -> dict[str, Any]:
         own = {"loaders": grouped(entries), "unconfirmed": dict(sorted(unconfirmed.items()))}
-        write_table(surveyed.FILE, table := {"version": SGLANG_1_0.version, "own": own})
-        surveyed.surveyed_loaders.cache_clear()
+        write_table(SURVEY, table := {"version": SGLANG_1_0.version, "own": own})
+        surveyed_loaders.cache_clear()
         return table
 
     with_loaders(loaders, one, [name for name in registry if not unbuilt[name]])
@@ -55,29 +80,93 @@ def survey(python: Path, scratch: Path, loaders: list[Loader]) -> dict[str, Any]
     return save()
 
 
-def _entry(loader: Loader, source: Checkpoint) -> dict[str, Any]:
-    layers, meant = source.decoder.attention.keys(), scales_of(source)
+def _source(loader: Loader, scratch: Path, name: str) -> Checkpoint:
+    """Where the tiny model lacks a published key, the differential test's own model serves."""
+    folder = scratch / "models" / name
+    is_tested = name in SGLANG_1_0.tested_architectures
+    if is_tested and not loader(["--model-path", str(folder), *_FP8])["loads"]:
+        return small_model(name, scratch / "cases" / name)
+    return open_checkpoint(folder)
+
+
+def small_model(name: str, folder: Path) -> Checkpoint:
+    remove(folder)
+    own = next(key for key, model in cases.MODELS.items() if model.architecture == name)
+    cases.build(cases.Case(own, "plain", "none"), folder)
+    (folder / "model-1.safetensors").rename(folder / "model.safetensors")
+    (folder / INDEX).unlink()
+    return open_checkpoint(folder)
+
+
+def survey_class(loader: Loader, source: Checkpoint) -> dict[str, Any]:
+    layers = source.decoder.attention.keys()
     plain = loader(["--model-path", source.name, *_FP8])
     if not plain["loads"]:
         raise Unsurveyed(f"its tiny model does not load: {reason(plain['error'])}")
     if set(map(int, plain["scales"][0])) != layers:
         raise Unsurveyed("kvcalib finds other attention layers in it than SGLang builds")
-    traits, seen = {"reads-file"} if plain["reads_file"] else set(), {}
-    for spelling in compressed_tensors.FORMAT.spellings:
-        with probe(source, COMPRESSED, {kind: spelling[kind] for kind in "kv"}) as folder:
-            report = loader(["--model-path", str(folder)])
-        if not report["loads"]:
-            seen[spelling["k"]] = "stops"
-            continue
-        traits |= {"needs-flag"} if report["kv_cache_dtype"] != "fp8_e4m3" else set()
-        held = {int(layer): pair for layer, pair in report["scales"][0].items()}
-        k, v = (outcome({n: held[n][i] for n in held}, meant, kind) for i, kind in enumerate("kv"))
-        if k is None or k != v:
-            raise Unsurveyed("only some of its layers hold their scales")
-        seen[spelling["k"]] = k
-    with probe(source, COMPRESSED, {"q": "q_scale"}) as folder:
-        seen["q_scale"] = "drops" if loader(["--model-path", str(folder)])["loads"] else "stops"
-    return {"scales": seen, "traits": sorted(traits)}
+    traits, seen = (
+        {"reads-file"} if plain["reads_file"] and _reads_file(loader, source) else set(),
+        {},
+    )
+    for name in _CACHE_NAMES:
+        seen[name], cache = _outcome(loader, source, name)
+        traits |= {"needs-flag"} if cache not in (None, "fp8_e4m3") else set()
+    stops = _stopping(loader, source, COMPRESSED, _OTHER_NAMES)
+    seen |= {name: "stops" if name in stops else "drops" for name in _OTHER_NAMES}
+    if "q_scale" in stops and not _stopping(loader, source, COMPRESSED, ["q_scale"], 1.0):
+        traits.add("forgives-one")
+    held = next((name for name in seen if seen[name] == "holds"), None)
+    is_wrapped = "text_config" in source.config
+    if held and is_wrapped and _outcome(loader, source, held, nested=True)[0] != "holds":
+        traits.add("flat-config")
+    bare = _stopping(loader, source, "none", [*seen])
+    return {"scales": seen, "stops_bare": bare, "traits": sorted(traits)}
+
+
+def _reads_file(loader: Loader, source: Checkpoint) -> bool:
+    """A class may inherit `load_kv_cache_scales` for a model that cannot follow it."""
+    scales = [LayerScales(layer, (0.5,), (0.5,)) for layer in source.decoder.attention]
+    with probe(source, "none", {}) as folder:
+        write_json(
+            file := folder / "scales.json", scale_files(source.decoder, scales)[SGLANG_SCALES[1]]
+        )
+        report = loader(["--model-path", str(folder), *_FP8, SCALE_FILE_FLAG, str(file)])
+    return report["loads"] and all(pair == [0.5, 0.5] for pair in report["scales"][0].values())
+
+
+def _outcome(
+    loader: Loader, source: Checkpoint, name: str, nested: bool = False
+) -> tuple[str, str | None]:
+    """What becomes of K's and V's scales under this name, and the cache that `auto` gives."""
+
+    def nest(config: dict[str, Any]) -> None:
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+
+    spelling = {"k": name} | ({} if name == "kv_scale" else {"v": name.replace("k_", "v_")})
+    with probe(source, COMPRESSED, spelling) as folder:
+        if nested:
+            edit_json(folder / "config.json", nest)
+        report = loader(["--model-path", str(folder)])
+    if not report["loads"]:
+        return "stops", None
+    held, meant = {int(n): pair for n, pair in report["scales"][0].items()}, scales_of(source)
+    outcomes = {
+        outcome({n: held[n][i] for n in held}, meant, kind) for i, kind in enumerate(spelling)
+    }
+    if None in outcomes or len(outcomes) > 1:
+        raise Unsurveyed("only some of its layers hold their scales")
+    return outcomes.pop(), report["kv_cache_dtype"]
+
+
+def _stopping(
+    loader: Loader, source: Checkpoint, method: str, names: Sequence[str], value: float = 0.5
+) -> list[str]:
+    """The names that it raises on. Most classes take them all, which one load shows."""
+    with probe(source, method, {}, dict.fromkeys(names, value)) as folder:
+        if loader(["--model-path", str(folder)])["loads"]:
+            return []
+    return [name for name in names if len(names) == 1 or _stopping(loader, source, method, [name])]
 
 
 def _confirm(loader: Loader, source: Checkpoint) -> str | None:

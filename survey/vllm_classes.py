@@ -9,7 +9,7 @@ from typing import Any
 from kvcalib import KvcalibError
 from kvcalib.checkpoint import names
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
-from kvcalib.engines.vllm.needs import needs_of, windowed_layers
+from kvcalib.engines.vllm.backends import needs_of
 from kvcalib.engines.vllm.release import Architecture
 from kvcalib.prediction import Prediction
 
@@ -88,7 +88,7 @@ def _traits(subject: Subject, plain: Report) -> Iterator[str]:
     if not asked or any(q != expected for q in asked) or stand_ins - {"TRITON_ATTN", "TRITON_MLA"}:
         yield "own-backend"
     windowed = [n for n, layer in plain["by_layer"].items() if layer["sliding_window"]]
-    if sorted(windowed) != windowed_layers(source):
+    if sorted(windowed) != source.decoder.windowed:
         yield "own-windows"
 
 

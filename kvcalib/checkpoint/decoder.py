@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from kvcalib.errors import CheckpointError, UnsupportedError
 
-from .names import ScaleName
+from .names import K, ScaleName
 from .other_kinds import check_is_decoder, no_decoder
 from .shards import TensorInfo
 from .stacks import DRAFT, OTHER_TOWER, Stack, attention_stacks
@@ -15,10 +16,29 @@ _WRAPPED = ("text_config", "llm_config", "language_config", "thinker_config")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "decoder_layers", "num_layers")
 _WIDTH = ("hidden_size", "n_embd", "d_model", "embed_dim")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", "attention_heads")
+_KV_HEADS = (
+    "num_key_value_heads",
+    "num_kv_heads",
+    "n_head_kv",
+    "multi_query_group_num",
+    "num_query_groups",
+)
+# Without `layer_types`, every layer has the window, but for each so many in these families.
+_FULL_EVERY = {"gemma2": 2, "gpt_oss": 2, "cohere2": 4, "gemma3_text": 6}
 MAX_LAYERS = MAX_HEADS = 10_000
 _MAX_COUNT = 1 << 40
 # A top-level key of config.json, which other tools keep when they quantise the weights.
 FITTED_CONTEXT = "kvcalib_fitted_context"
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """A layer's KV heads, the sizes of each one's K and V, and whether its window slides."""
+
+    kv_heads: int
+    k_size: int
+    v_size: int
+    is_windowed: bool
 
 
 @dataclass(frozen=True)
@@ -27,7 +47,7 @@ class Decoder:
 
     `kv_sharing` maps a layer that reads another layer's cache to that layer. `draft` lists the
     attention modules of speculative (MTP) layers, which are not part of the main model.
-    Without `uniform_heads`, some layers have another count of KV heads than `num_kv_heads`.
+    `shapes` has an entry for each layer in `attention`; with MLA, it describes no cache.
     `fitted_context` is the most tokens that a learned edit of Q and K holds for, if there is one.
 
     Where a layer has several attention modules, each counts as a layer, as it does in vLLM.
@@ -37,19 +57,32 @@ class Decoder:
     model_type: str
     num_layers: int
     num_heads: int
-    num_kv_heads: int
+    stated_kv_heads: int  # num_key_value_heads alone, on which old fingerprints depend
     head_dim: int
     vocab_size: int
     context: int | None
     dtype: str
     is_mla: bool
     attention: Mapping[int, str]
+    shapes: Mapping[int, LayerShape]
     kv_sharing: Mapping[int, int]
     draft: tuple[str, ...]
     hidden_size: int = 0
-    uniform_heads: bool = True
     fitted_context: int | None = None
     modules_per_layer: int = 1
+
+    @cached_property
+    def num_kv_heads(self) -> int:
+        """The first layer's. Without `uniform_heads`, some layers have another count."""
+        return next(iter(self.shapes.values())).kv_heads
+
+    @property
+    def uniform_heads(self) -> bool:
+        return all(shape.kv_heads == self.num_kv_heads for shape in self.shapes.values())
+
+    @property
+    def windowed(self) -> list[int]:
+        return [layer for layer, shape in self.shapes.items() if shape.is_windowed]
 
     def placed(self, scale: ScaleName) -> ScaleName:
         """A name alone does not tell where a module ends that lies deeper in its layer."""
@@ -74,6 +107,12 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's settings, under any wrappers."""
     nested = next((config[key] for key in _WRAPPED if isinstance(config.get(key), dict)), None)
     return config if nested is None else text_config(nested)
+
+
+def count_in(config: Mapping[str, Any], *keys: str) -> int:
+    """The first of these keys that holds a count; else 0."""
+    values = map(config.get, keys)
+    return next((value for value in values if type(value) is int and 0 < value < _MAX_COUNT), 0)
 
 
 def describe_decoder(
@@ -117,23 +156,24 @@ def describe_decoder(
             f"{name}/config.json has layers that share a cache, but no layer_types to say whose.",
             "Save the config again with transformers, which writes that list.",
         )
-    architectures = config.get("architectures")
+    architectures, attention = config.get("architectures"), dict(sorted(attention.items()))
+    head_dim = count("head_dim") or count_in(text, "kv_channels") or hidden_size // num_heads
     return Decoder(
         architecture=str(architectures[0]) if architectures and type(architectures) is list else "",
         model_type=str(config.get("model_type", "")),
         num_layers=depth * per_layer,
         num_heads=num_heads,
-        num_kv_heads=count("num_key_value_heads", most=MAX_HEADS) or num_heads,
-        head_dim=count("head_dim") or hidden_size // num_heads,
+        stated_kv_heads=count("num_key_value_heads", most=MAX_HEADS) or num_heads,
+        head_dim=head_dim,
         vocab_size=count("vocab_size") or 0,
         context=count("max_position_embeddings", "n_positions"),
         dtype=_dtype(config, weights),
         is_mla=bool(count("kv_lora_rank")),
-        attention=dict(sorted(attention.items())),
+        attention=attention,
+        shapes=_shapes(text, weights, attention, num_heads, head_dim),
         kv_sharing=_kv_sharing(layer_types, shared),
         draft=tuple(draft),
         hidden_size=hidden_size,
-        uniform_heads=_has_uniform_heads(text),
         fitted_context=_fitted_context(name, config),
         modules_per_layer=per_layer,
     )
@@ -177,13 +217,52 @@ def _fitted_context(name: str, config: Mapping[str, Any]) -> int | None:
     return tokens
 
 
-def _has_uniform_heads(text: Mapping[str, Any]) -> bool:
-    """Gemma 4 may give its full-attention layers a count of their own, in either of two ways."""
+def _shapes(
+    text: Mapping[str, Any],
+    weights: Mapping[str, TensorInfo],
+    attention: Mapping[int, str],
+    num_heads: int,
+    head_dim: int,
+) -> dict[int, LayerShape]:
+    """Configs have many ways to give layers unequal heads, so where K's rows differ, they count."""
+    keys = {layer: weights.get(f"{module}.{K}.weight") for layer, module in attention.items()}
+    rows = {layer: k.shape[0] for layer, k in keys.items() if k and len(k.shape) == 2}
+    is_unequal, shapes = len(set(rows.values())) > 1, {}
+    for layer in attention:
+        is_windowed = _is_windowed(text, layer)
+        own = _own_settings(text, layer, is_windowed)
+        size, heads = count_in(own, "head_dim") or head_dim, count_in(own, *_KV_HEADS)
+        if text.get("multi_query") is True and not text.get("new_decoder_architecture"):
+            heads = 1
+        if (is_unequal or not heads) and size and layer in rows:
+            stored, rest = divmod(rows[layer], size)
+            heads = stored if 0 < stored <= num_heads and not rest else heads
+        heads = min(heads or num_heads, MAX_HEADS)
+        shapes[layer] = LayerShape(heads, size, count_in(text, "v_head_dim") or size, is_windowed)
+    return shapes
+
+
+def _is_windowed(text: Mapping[str, Any], layer: int) -> bool:
+    if type(kinds := text.get("layer_types")) is list:
+        return "sliding" in str(kinds[layer : layer + 1])
+    if not text.get("sliding_window") or text.get("use_sliding_window") is False:
+        return False
+    every = text.get("sliding_window_pattern") or _FULL_EVERY.get(str(text.get("model_type")))
+    return type(every) is not int or (layer + 1) % every != 0
+
+
+def _own_settings(text: Mapping[str, Any], layer: int, is_windowed: bool) -> Mapping[str, Any]:
+    """Gemma 4 gives its full-attention layers other heads, in either of two ways."""
+    own = dict(text)
+    if not is_windowed and (size := count_in(text, "global_head_dim")):
+        own["head_dim"] = size
+        if text.get("attention_k_eq_v") and (n := count_in(text, "num_global_key_value_heads")):
+            own["num_key_value_heads"] = n
     overrides = text.get("per_layer_config")
-    layers = overrides.values() if isinstance(overrides, dict) else ()
-    counts = [layer.get("num_key_value_heads") for layer in layers if isinstance(layer, dict)]
-    counts.append(text.get("num_global_key_value_heads"))
-    return all(count in (None, text.get("num_key_value_heads")) for count in counts)
+    for number, settings in overrides.items() if isinstance(overrides, dict) else ():
+        if number.lstrip("0") == str(layer).lstrip("0") and isinstance(settings, dict):
+            own |= settings
+    return own
 
 
 def _class_defaults(text: Mapping[str, Any]) -> dict[str, int]:

@@ -19,8 +19,7 @@ from typing import NamedTuple
 
 from .decoder import Decoder
 from .files import Files
-from .names import starts_with_any
-from .projections import FUSED_BY_HEAD, FUSED_QKV
+from .names import FUSED_BY_HEAD, FUSED_QKV, starts_with_any
 from .shards import TensorInfo
 
 SAMPLE_BYTES = 16 * 2**10
@@ -101,7 +100,7 @@ def _places(tensor: TensorInfo, decoder: Decoder) -> tuple[float, ...]:
     projection = tensor.name.split(".")[-2]
     if projection not in FUSED_QKV or tensor.end - tensor.start <= SAMPLE_BYTES:
         return (0.5,)
-    heads, kv_heads = decoder.num_heads, decoder.num_kv_heads
+    heads, kv_heads = decoder.num_heads, decoder.stated_kv_heads
     before_k = heads // kv_heads if projection in FUSED_BY_HEAD else heads
     return (0.0, (before_k + 0.5) / (heads + 2 * kv_heads), 1.0)
 

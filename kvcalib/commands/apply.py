@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvcalib.checkpoint import edit, projections
+from kvcalib.checkpoint import edit, names
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.fingerprint import attention_bytes
 from kvcalib.checkpoint.record import (
@@ -128,7 +128,7 @@ def _shared_alignments(source: Checkpoint, model: Checkpoint) -> list[Json]:
         return edits[0]
     ours, theirs = (attention_bytes(c.files, c.weights, c.decoder) for c in pair)
     common = ours.keys() & theirs.keys()
-    editable = {key for key in common if key[1].partition(".")[0] in projections.EDITED}
+    editable = {key for key in common if key[1].partition(".")[0] in names.EDITED}
     different = {key for key in common if ours[key] != theirs[key]}
     only_q_and_k = different and different <= editable < common
     traces = [(edit_ids(c), bool(c.decoder.fitted_context)) for c in pair]

@@ -3,17 +3,16 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvcalib.checkpoint import edit, projections
+from kvcalib.checkpoint import edit, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.record import alignments
 from kvcalib.checkpoint.write import Destination, Draft, check_space, unchanged_shards
 from kvcalib.data.sources import unnamed
-from kvcalib.engines.fixes import OBSERVE
 from kvcalib.engines.judgement import predict_all
 from kvcalib.engines.layout import check_placeable, launch_for
 from kvcalib.errors import UnsupportedError
 from kvcalib.evaluation.inputs import CheckInput
-from kvcalib.findings import Code
+from kvcalib.findings import OBSERVE, Code
 from kvcalib.options import CalibrateOptions
 from kvcalib.report.card import card_section
 from kvcalib.report.sections import word
@@ -62,7 +61,7 @@ def plan_output(
     preview = check_placeable(base, options.engine, per_head, options.gpu, options.cache_dtype)
     expands_latent = _check_cached_alike(preview, options)
     edits = options.align or options.fit
-    parts = projections.EDITED if edits else ()
+    parts = names.EDITED if edits else ()
     edited = tuple(f"{m}.{part}." for m in source.decoder.attention.values() for part in parts)
     size = ranks.from_leader(check_space, source, preview, destination, edited)
     unchanged = unchanged_shards(source, preview, edited)

@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from kvcalib.checkpoint.contents import Json
+from kvcalib.findings import CORRECT
 
-from .fixes import CORRECT
 from .startup import LoadFailure, json_object
 
 # Formats whose groups describe the rounding of inputs too.

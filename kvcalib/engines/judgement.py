@@ -8,16 +8,14 @@ from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import declares_nvfp4, format_of, modelopt
 from kvcalib.errors import OptionError
-from kvcalib.findings import Code, Finding, Severity
+from kvcalib.findings import REPAIR, Code, Finding, Severity
 from kvcalib.prediction import Prediction
 
 from . import sglang, trtllm, vllm
-from .audit import audit_checkpoint
-from .fixes import REPAIR
+from .audit import audit_checkpoint, audit_prediction
 from .launch import Engine, Launch, layers_to_skip
 from .length import audit_length, capped, default_length
-from .scales_in_use import audit_prediction
-from .sglang.v1_0 import SGLANG_1_0
+from .sglang.release import SGLANG_1_0
 
 # For each engine, the modelled release that is nearest to a version.
 ENGINES: dict[str, Callable[[str | None], Engine]] = {

@@ -8,12 +8,10 @@ from typing import NamedTuple
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.errors import OptionError
-from kvcalib.findings import Code, Finding, spans
+from kvcalib.findings import Code, Finding, Remedy, spans
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 from kvcalib.serve_command import LineFlag, ServeCommand, Word
-
-from .fixes import CHECK_LIVE
 
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
@@ -117,7 +115,7 @@ def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]
         message = (
             f"{TITLES[engine]} {version} is not modelled; this prediction is that of {modelled}."
         )
-        fix = f"{CHECK_LIVE} Or serve with {TITLES[engine]} {modelled}."
+        fix = Remedy("check-live", after=f"Or serve with {TITLES[engine]} {modelled}.")
         yield Code.UNMODELLED_VERSION.finding(message, fix, engine)
 
 

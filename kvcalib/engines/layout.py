@@ -1,6 +1,5 @@
 """Choose tensor names and config by asking the engine models that `verify` uses."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -19,14 +18,16 @@ from kvcalib.checkpoint.formats import (
 from kvcalib.checkpoint.names import Spelling
 from kvcalib.checkpoint.shards import TensorInfo, new_scale
 from kvcalib.errors import UnsupportedError
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import CORRECT, OTHER_WEIGHTS, Code, Finding, action_of, kvcalib_command
 from kvcalib.scales import KINDS, LayerScales
 
-from .fixes import CORRECT, DEFAULT_CACHE, OTHER_WEIGHTS, RECALIBRATE, REPAIR
+from .audit import is_usable
 from .judgement import parse_engines, predict_all
 from .launch import Launch
 
-_PER_TENSOR = "Use one scale per tensor: `kvcalib calibrate --granularity tensor`."
+_PER_TENSOR = (
+    f"Use one scale per tensor: {kvcalib_command('calibrate', '--granularity tensor', on='')}."
+)
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ def _draft_tensors(checkpoint: Checkpoint) -> list[TensorInfo]:
         scale.tensor.name: scale.values
         for scale in checkpoint.scales
         if scale.module in checkpoint.decoder.draft and len(scale.values) == 1
-        if 0 < scale.values[0] < math.inf
+        if is_usable(scale.values[0])
     }
     return [new_scale(name, values) for name, values in kept.items()]
 
@@ -202,8 +203,8 @@ def _refusal(
 
 def _next_step(objection: Finding, per_head: bool) -> str:
     """Writing the scales anew is the usual fix, and is what has just failed."""
-    if REPAIR in objection.fix or RECALIBRATE in objection.fix:
+    if (action := action_of(objection.fix)) in ("calibrate", "repair"):
         return _PER_TENSOR if per_head else CORRECT
-    if objection.fix == DEFAULT_CACHE:
+    if action == "default-cache":
         return "Leave out --cache-dtype, to calibrate for fp8."
     return objection.fix

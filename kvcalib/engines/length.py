@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder, text_config
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import Code, Finding, kvcalib_command
 
 from .launch import AUTO_LENGTH, LENGTH_FLAGS, Launch
 
@@ -55,12 +55,12 @@ def audit_length(checkpoint: Checkpoint, engine: str, launch: Launch) -> Iterato
     if allowed > fitted:
         amount = f"up to {allowed:,.0f} tokens" if allowed < math.inf else "any length"
         cause = "" if allowed == given else f", since {flag} does not cap it"
-        chosen = "" if engine == "vllm" else f" --engine {engine}"
+        chosen = "" if engine == "vllm" else f"--engine {engine}"
         cap = min(fitted, checkpoint.decoder.context or fitted)
-        fix = f"Cap the launch line, as in `kvcalib verify CHECKPOINT{chosen} -- {flag} {cap}`."
+        fix = f"Cap the launch line, as in {kvcalib_command('verify', chosen, '--', flag, cap)}."
         yield _beyond(fitted, f"This launch allows {amount}{cause}", fix, engine)
     if launch.tested_length and launch.tested_length > fitted:
-        fix = f"Run `kvcalib verify CHECKPOINT --max-length {fitted}`."
+        fix = f"Run {kvcalib_command('verify', '--max-length', fitted)}."
         yield _beyond(fitted, f"--max-length asks for {launch.tested_length:,} tokens", fix, engine)
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder, text_config
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import CORRECT, REPAIR, Code, Finding, Remedy
 
-from .fixes import CORRECT, REPAIR, verify_with
 from .launch import TITLES
 
 # Config keys, and the only values that an engine's model class accepts for each.
@@ -63,7 +62,7 @@ def check_heads(decoder: Decoder, tp: int) -> None:
         raise LoadFailure(reason, "Export the checkpoint again.")
     if not splits_over(decoder, tp):
         reason = f"{heads} query heads and {kv_heads} KV heads do not split over {tp} ranks"
-        raise LoadFailure(reason, verify_with("--tp", fewer_ranks(decoder, tp)[0]))
+        raise LoadFailure(reason, Remedy("verify", ("--tp", fewer_ranks(decoder, tp)[0])))
 
 
 def check_settings(checkpoint: Checkpoint, required: Settings) -> None:

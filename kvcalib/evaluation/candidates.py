@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.formats import declares_nvfp4
-from kvcalib.engines.fixes import RECALIBRATE
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.vllm.launch import model_dtype_of
 from kvcalib.engines.vllm.speed import benchmark_speed
 from kvcalib.engines.vllm.surveys import nearest_release
-from kvcalib.findings import Code, Finding, passes
+from kvcalib.findings import RECALIBRATE, Code, Finding, passes
 from kvcalib.results import Candidate, Result, Speed
 from kvcalib.scales import LayerScales
 

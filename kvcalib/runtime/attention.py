@@ -18,7 +18,7 @@ from kvcalib.attention import kernel_for
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
 from kvcalib.attention.limits import WIDEST_IN_PREFILL
-from kvcalib.checkpoint import projections
+from kvcalib.checkpoint import names
 
 _WIDEST_FLASH_HEAD = 256
 USUAL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -152,7 +152,7 @@ class Attention:
 
 def output_weight(module: nn.Module) -> Tensor | None:
     """The [hidden, heads * dim] matrix that mixes the heads; None if it has an unknown name."""
-    for name in projections.OUTPUT:
+    for name in names.OUTPUT:
         projection: Any = getattr(module, name, None)
         if hasattr(projection, "weight"):
             weight: Tensor = projection.weight

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
-from kvcalib.checkpoint.projections import LATENT_UP
+from kvcalib.checkpoint.names import LATENT_UP
 from kvcalib.errors import UnsupportedError
 
 from .attention import Attention, Latent

@@ -15,9 +15,9 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.projections import DOWN, GATE, GATE_UP, UP
-from kvcalib.engines.fixes import OBSERVE
+from kvcalib.checkpoint.names import DOWN, GATE, GATE_UP, UP
 from kvcalib.errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
+from kvcalib.findings import OBSERVE
 
 # Constants that older exports saved, and that today's models compute.
 _LEGACY_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$")

@@ -13,7 +13,7 @@ from functools import partial
 from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import quant_method
-from kvcalib.checkpoint.projections import DOWN, GATE_UP, LATENT_UP, LLAMA_LINEARS, PACKED
+from kvcalib.checkpoint.names import DOWN, GATE_UP, LATENT_UP, LLAMA_LINEARS, PACKED
 from kvcalib.errors import CheckpointError
 
 from . import compressed_tensors, fp8, modelopt, mxfp4, quark, qweight

@@ -2,7 +2,7 @@
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quantization_config
-from kvcalib.checkpoint.projections import PACKED, Q
+from kvcalib.checkpoint.names import PACKED, Q
 
 from .scheme import (
     PER_CHANNEL,

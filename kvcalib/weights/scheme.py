@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import translate
 from typing import Any, Literal
 
-from kvcalib.checkpoint.projections import PACKED
+from kvcalib.checkpoint.names import PACKED
 from kvcalib.errors import CALIBRATE_UNQUANTISED, CheckpointError, UnsupportedError
 
 # The rows and columns of an [out, in] matrix that share one scale. None spans the whole axis.

@@ -9,11 +9,14 @@ import pytest
 import torch
 
 import kvcalib
+from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.prediction import Capacity, LayerCache
 from survey.loader import Loader
+from testkit.models import checkpoints as ck
 from testkit.models.families import FAMILIES, WINDOW, save_family
 from testkit.models.quantise import quantise
 from testkit.models.served import save_served
+from testkit.models.tiny import edit_json
 from tests.oracles.vllm import loaded_scales, loader_command
 from tests.support.runs import calibrated
 
@@ -106,3 +109,23 @@ def test_a_longer_sequence_never_costs_more_for_each_token():
         lengths = [None, *sorted(chance.sample(range(1, 10_000), 3))]
         sizes = [Capacity.of(layers, layers, length).bytes_per_token for length in lengths]
         assert sizes == sorted(sizes, reverse=True) and sizes[-1] >= by_window(layers)[None]
+
+
+@pytest.mark.parametrize(
+    ("stated", "heads"),
+    [
+        ({"multi_query": True}, 1),
+        ({"multi_query": True, "new_decoder_architecture": True, "num_kv_heads": 2}, 2),
+        ({"multi_query_group_num": 2}, 2),
+        ({"n_head_kv": 2}, 2),
+        ({}, 2),  # K's rows tell
+    ],
+    ids=str,
+)
+def test_scales_and_capacity_count_the_same_kv_heads(tmp_path, stated, heads):
+    scales = {n: [0.5] * (4 if n.endswith("q_scale") else heads) for n in ck.sound_scales()}
+    folder = ck.make_checkpoint(tmp_path / "model", form="ct-head", scales=scales)
+    edit_json(folder / "config.json", lambda c: c.update(stated, num_key_value_heads=None))
+    result, size = kvcalib.verify(folder, static=True), open_checkpoint(folder).decoder.head_dim
+    assert result.ok and len(result.engines["vllm"].layers[0].k_scale) == heads
+    assert result.capacity.layers[0].bytes_per_token == heads * 2 * size

@@ -134,7 +134,9 @@ FAULTS = [
     Fault("unmodelled-version", engine="vllm==0.30.0"),
     Fault("unmodelled-architecture", edit=config(architectures=["NewForCausalLM"])),
     Fault(
-        "unmodelled-architecture", {"form": "ct-head"}, edit=config(num_global_key_value_heads=1)
+        "unmodelled-architecture",
+        {"form": "ct-head"},
+        edit=config(per_layer_config={"1": {"num_key_value_heads": 1}}),
     ),
     Fault("backend-unsupported", launch=Launch(backend="FLASHINFER")),
     Fault("backend-unsupported", {"form": "ct-head"}, launch=Launch(backend="TRITON_ATTN")),

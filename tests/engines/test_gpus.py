@@ -12,8 +12,7 @@ import torch
 import kvcalib
 from kvcalib.cache_format import CacheDtype
 from kvcalib.engines.startup import LoadFailure
-from kvcalib.engines.vllm.backends import Choice
-from kvcalib.engines.vllm.needs import Needs
+from kvcalib.engines.vllm.backends import Choice, Needs
 from kvcalib.engines.vllm.surveys import nearest_release
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.options import GPUS

@@ -18,7 +18,7 @@ from kvcalib import apply
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
-from kvcalib.engines.sglang.v1_0 import SGLANG_1_0
+from kvcalib.engines.sglang.release import SGLANG_1_0
 from testkit.models import checkpoints as ck
 from tests.engines import config_edits
 from tests.oracles.sglang import cases
@@ -163,7 +163,7 @@ def by_head(ranks, layer, kind, heads):
 
 
 def test_every_modelled_architecture_has_cases():
-    assert {model.architecture for model in MODELS.values()} == set(SGLANG_1_0.loaders)
+    assert {model.architecture for model in MODELS.values()} == SGLANG_1_0.tested_architectures
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

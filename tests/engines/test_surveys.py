@@ -1,6 +1,7 @@
 """The generated tables: what they let kvcalib confirm, and that they still equal the loader."""
 
 import json
+import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -8,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import kvcalib
+from kvcalib.engines.sglang.release import SURVEY, loader_of
 from kvcalib.engines.vllm import surveys
 from kvcalib.errors import UnsupportedError
-from survey import vllm_classes
+from survey import sglang, vllm_classes
 from survey.loader import Loader, run_module
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json, save_model
@@ -31,7 +33,7 @@ def static(folder, *line, **options):
 def test_most_architectures_are_confirmed_and_none_disagrees():
     confirmed = {n for n, a in surveys.nearest_release(None).architectures.items() if a.confirmed}
     assert len(confirmed) >= 120 and confirmed >= set(NAMED.split())
-    for file in surveys.FOLDER.glob("*.json"):
+    for file in (*surveys.FOLDER.glob("*.json"), SURVEY):
         assert "against the prediction" not in file.read_text()
 
 
@@ -44,6 +46,15 @@ def test_a_new_survey_of_some_classes_equals_the_table(tmp_path):
             entry, _ = vllm_classes.survey_class(loader, tmp_path / name, "auto")
             known = release.architectures[name]
             assert entry == {"scales": known.outcomes, "traits": sorted(known.traits)}
+
+
+def test_a_new_survey_of_some_sglang_classes_equals_the_table(tmp_path):
+    if not (python := os.environ.get("KVCALIB_SGLANG_PYTHON")):
+        pytest.skip("KVCALIB_SGLANG_PYTHON is not set")
+    with closing(Loader(Path(python), "sglang", tmp_path / "log")) as loader:
+        for name in ("LlamaForCausalLM", "Llama4ForCausalLM"):
+            entry = sglang.survey_class(loader, sglang.small_model(name, tmp_path / name))
+            assert entry | {"confirmed": True} == vars(loader_of(name))
 
 
 def test_each_release_gets_the_names_that_it_loads(tmp_path):

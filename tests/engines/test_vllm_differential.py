@@ -23,6 +23,7 @@ PINNED = (
     Case("llama4", fault="empty-target"),
     Case("mixtral", fault="placeholder"),
     Case("llama4", "modelopt", flag="auto"),
+    Case("llama", "modelopt", "projection", "affine"),
 )
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvcalib.cache_format import CacheDtype
-from kvcalib.engines.vllm.parameters import _rounded
+from kvcalib.engines.vllm.loading import _rounded
 
 EDGES = [0.0, 65504.0, 65519.0, 65520.0, 2.0**-25, 3.4e38, 1e300, math.inf, math.nan]
 

@@ -105,6 +105,7 @@ def all_cases():
         form = chance.choice(("ct", "ct-schemeless", "fp8", "modelopt", "modelopt-side", "quark"))
         flag = chance.choice(("auto", "fp8", "fp8_e4m3", "bfloat16"))
         cases.append(Case(family, form, name, chance.choice(faults), flag))
+    cases += [Case(family, "modelopt", "projection", "affine") for family in PER_HEAD_FAMILIES]
     return list(dict.fromkeys(cases))
 
 
@@ -137,6 +138,7 @@ def _break_tensors(case, scales):
         "stray-prefix": {f"decoder.{named['k']}": k},
         "q-on-projection": {f"{last}.q_proj.q_scale": k},
         "zero-point": {f"{last}.k_zero_point": [0.0]},
+        "affine": {f"{last}.{x}_proj.{x}_bias": torch.full((1, 2, 1, 32), 0.5) for x in "kv"},
         "prob": {f"{last}.prob_scale": [0.5]},
         "prob-on-child": {f"{last}.attn.prob_scale": [0.5]},
         "alias": {f"{last}.attn.k_scale": k},

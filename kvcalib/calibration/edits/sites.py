@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from kvcalib.checkpoint import projections
+from kvcalib.checkpoint import names
 from kvcalib.errors import UnsupportedError
 from kvcalib.runtime.forward import LayerStep
 
@@ -117,11 +117,11 @@ def _projection_sites(
 ) -> Iterator[tuple[Site, ...]]:
     q, k = torch.arange(heads * dim).view(-1, dim), torch.arange(kv_heads * dim).view(-1, dim)
     by_head = torch.arange(3 * heads * dim).view(heads, 3, dim)
-    layouts = [(projections.Q, q, projections.K, k)]
-    layouts += [(name, q, name, k + q.numel()) for name in projections.FUSED_IN_TURN]
-    layouts += [(name, by_head[:, 0], name, by_head[:, 1]) for name in projections.FUSED_BY_HEAD]
+    layouts = [(names.Q, q, names.K, k)]
+    layouts += [(name, q, name, k + q.numel()) for name in names.FUSED_IN_TURN]
+    layouts += [(name, by_head[:, 0], name, by_head[:, 1]) for name in names.FUSED_BY_HEAD]
     for q_name, q_channels, k_name, k_channels in layouts:
-        axis = -1 if q_name in projections.TRANSPOSED else 0
+        axis = -1 if q_name in names.TRANSPOSED else 0
         sites = [Site(f"{q_name}.{part}", "q", q_channels, axis) for part in ("weight", "bias")]
         sites += [Site(f"{k_name}.{part}", "k", k_channels, axis) for part in ("weight", "bias")]
         present = tuple(site for site in sites if site.parameter in shapes)
@@ -143,7 +143,7 @@ def _norm_sites(shapes: Mapping[str, torch.Size], dim: int) -> Iterator[tuple[Si
                 offset * (part == "weight"),
             )
             for index, kind in enumerate(kinds)
-            for norms in projections.QK_NORMS
+            for norms in names.QK_NORMS
             for part in ("weight", "bias")
             if len(shapes.get(name := f"{norms[index]}.{part}", ())) == 1
         )

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvcalib.checkpoint import filenames, projections
+from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.edit import with_documents
 from kvcalib.checkpoint.record import EDITS, edit_ids
@@ -35,7 +35,7 @@ def why_not_editable(checkpoint: Checkpoint) -> tuple[str, str] | None:
         return "it has a latent (MLA) cache", "Calibrate it without that flag."
     if decoder.fitted_context:
         return "they have been fitted already", "Start from the model that they were fitted from."
-    holders = {f"{m}.{p}" for m in decoder.attention.values() for p in projections.HOLD_QK}
+    holders = {f"{m}.{p}" for m in decoder.attention.values() for p in names.HOLD_QK}
     for name, tensor in checkpoint.weights.items():
         module, _, part = name.rpartition(".")
         if module in holders and (tensor.dtype not in _FLOATS or part.startswith("weight_")):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvcalib.checkpoint import filenames, names, projections
+from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import text_config
 from kvcalib.checkpoint.edit import with_documents
@@ -32,7 +32,7 @@ _NO_MODULE: Json = {
 }
 # compressed_tensors 0.21 gives KV scales to a module that has one of these
 # (quantization/lifecycle/initialize.py: is_cached_attention_module).
-_PROJECTIONS = (projections.K, projections.V, projections.QKV, projections.LATENT_UP)
+_PROJECTIONS = (names.K, names.V, names.QKV, names.LATENT_UP)
 _WEIGHT_NAMES = ("weight", "weight_packed")
 
 
@@ -102,7 +102,7 @@ def _is_for_old_scales(group: object) -> bool:
     targets = group.get("targets")
     ends: tuple[str, ...] = ("Attention", "self_attn", "self_attn$")
     if not group.get("input_activations"):
-        ends += tuple(name + end for name in (projections.K, projections.V) for end in ("", "$"))
+        ends += tuple(name + end for name in (names.K, names.V) for end in ("", "$"))
     return isinstance(targets, list) and all(str(target).endswith(ends) for target in targets)
 
 

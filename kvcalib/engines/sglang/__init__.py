@@ -7,6 +7,7 @@ from functools import partial
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.checkpoint.names import as_k
 from kvcalib.engines.launch import Engine, Launch, is_release
 from kvcalib.engines.startup import LoadFailure, check_settings
 from kvcalib.prediction import Prediction
@@ -22,9 +23,8 @@ from .launch import (
     serve_command,
 )
 from .quantization import Quantization, read_quantization
-from .release import ALL, NAME, NONE, SUFFIXES, Backend, Loader, Name, Release
+from .release import NAME, OTHER_NAME, Backend, Release, loader_of
 from .scale_file import read_scale_file, scale_files
-from .surveyed import loader_of
 from .tensors import load_tensors
 
 
@@ -36,13 +36,13 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     """Follow SGLang's start-up: config, model, tensors, scale file, cache dtype, backend."""
     flag, asked = cache_flag(release, launch), backends.parse_backend(release, launch.backend)
     decoder, version = checkpoint.decoder, launch.version or release.version
-    loader = loader_of(release, decoder.architecture)
+    loader = loader_of(decoder.architecture)
     file = filenames.SGLANG_SCALES.get(launch.tp)
     findings = list(caveats.unmodelled(release, decoder.architecture, version))
     quantization, failure = _read(release, checkpoint)
     scale_route = caveats.scale_route_of(loader, quantization, file in checkpoint.documents)
     passed = file if scale_route == "side-file" and file in checkpoint.documents else None
-    auto_is_fp8 = quantization.auto_is_fp8 and loader.follows_config
+    auto_is_fp8 = quantization.auto_is_fp8 and "needs-flag" not in loader.traits
     if flag is None and (scale_route == "side-file" or not auto_is_fp8):
         flag = "fp8_e4m3"
     cache = cache_dtype(release, flag, auto_is_fp8, decoder)
@@ -55,15 +55,13 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         _check_config(release, checkpoint)
         backends.check_backend(release, decoder, backend, cache)
         layers = load_tensors(
-            checkpoint, loader, quantization.has_parameters and bool(loader.loads)
+            checkpoint, loader, quantization.has_parameters and loader.takes_scales
         )
     except LoadFailure as error:
         findings.append(error.finding(NAME))
     else:
         findings += caveats.misread_weights(checkpoint, quantization)
-        findings += caveats.lost_scales(
-            release, decoder.architecture, scale_route, quantization, backend
-        )
+        findings += caveats.lost_scales(decoder.architecture, scale_route, quantization, backend)
         if not backend.applies_scales:
             layers = tuple(LayerScales(used.layer) for used in layers)
         elif passed and launch.line and launch.values_of(SCALE_FILE_FLAG) is None:
@@ -74,13 +72,14 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
             findings += faults
         findings += backends.misreadings(release, decoder, backend, cache, layers)
     guesses = tuple(_guesses(release, decoder, version, backend))
-    if loader.known not in (NONE, ALL) and not _is_surveyed(checkpoint, loader, quantization):
+    tried = loader.scales.keys() - {OTHER_NAME}
+    is_surveyed = all(as_k(scale.suffix) in tried for scale in checkpoint.scales)
+    is_plain = is_surveyed and quantization.method in (None, "compressed-tensors")
+    if loader.confirmed and not (is_plain or decoder.architecture in release.tested_architectures):
         guesses += (f"how {decoder.architecture} loads scales under these names, in this format",)
     if names_other_file(checkpoint, launch, passed):
         guesses += (f"what the file after {SCALE_FILE_FLAG} holds",)
-    tested = quantization.method in (None, *release.tested_methods) and all(
-        scale.suffix in SUFFIXES for scale in checkpoint.scales
-    )
+    tested = is_surveyed and quantization.method in (None, *release.tested_methods)
     return Prediction(
         engine=NAME,
         version=version,
@@ -105,7 +104,7 @@ def side_files(
     release: Release, checkpoint: Checkpoint, scales: Sequence[LayerScales]
 ) -> dict[str, Json]:
     """The --quantization-param-path files, where SGLang has no other route."""
-    loader = loader_of(release, checkpoint.decoder.architecture)
+    loader = loader_of(checkpoint.decoder.architecture)
     if caveats.scale_route_of(loader, _read(release, checkpoint)[0], has_file=False) != "side-file":
         return {}
     return scale_files(checkpoint.decoder, scales)
@@ -114,16 +113,11 @@ def side_files(
 def _guesses(release: Release, decoder: Decoder, version: str, backend: Backend) -> Iterator[str]:
     if not is_release(version, release.version):
         yield f"that SGLang {version} behaves as {release.version}"
-    if not loader_of(release, decoder.architecture).known:
+    if not loader_of(decoder.architecture).confirmed:
         yield f"how SGLang loads {decoder.architecture or 'this model'}"
     # The differential test ends at the loader. Only the usual default is taken as known from there.
     if decoder.is_mla or backend.name != next(iter(release.backends)):
         yield f"what {backend.name} does with {'MLA' if decoder.is_mla else 'the'} scales"
-
-
-def _is_surveyed(checkpoint: Checkpoint, loader: Loader, quantization: Quantization) -> bool:
-    known = (SUFFIXES.get(scale.suffix, Name.OTHER) in loader.known for scale in checkpoint.scales)
-    return quantization.method in (None, "compressed-tensors") and all(known)
 
 
 def _check_config(release: Release, checkpoint: Checkpoint) -> None:

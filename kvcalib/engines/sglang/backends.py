@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.fixes import DEFAULT_CACHE, RECALIBRATE, verify_with
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import DEFAULT_CACHE, Code, Finding, Remedy
 from kvcalib.scales import LayerScales
 
 from .release import NAME, Backend, Release
@@ -59,13 +58,13 @@ def misreadings(
             continue
         if not cache.is_fp8 and backend.scales_16_bit_cache and not decoder.is_mla:
             fault = f"applies the scales when it reads the {cache} cache, which was written without"
-            fix = DEFAULT_CACHE
+            fix: str = DEFAULT_CACHE
         elif cache.is_fp8 and backend.name == "flashmla" and used.k_scale != (1.0,):
             fault = "writes the cache unscaled and reads it with k_scale"
             fix = _another_backend(release, decoder, backend, cache)
         elif cache.is_fp8 and decoder.is_mla and used.k_scale != used.v_scale:
             fault = "writes the latent with k_scale and reads it as V with a different v_scale"
-            fix = f"{RECALIBRATE} That gives MLA one scale for both."
+            fix = Remedy("calibrate", after="That gives MLA one scale for both.")
         else:
             continue
         message = f"SGLang's {backend.name} backend {fault}."
@@ -89,7 +88,7 @@ def _another_backend(release: Release, decoder: Decoder, failed: Backend, cache:
     for name in _allowed(release, decoder):
         backend = select_backend(release, decoder, name, cache)
         if backend.name != failed.name and not _objection(release, decoder, backend, cache):
-            return verify_with("--backend", backend.name)
+            return Remedy("verify", ("--backend", backend.name))
     return "No backend gives this model an fp8 cache: serve it with a 16-bit one."
 
 

@@ -3,31 +3,39 @@
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.fixes import CHECK_LIVE, MEASURE_AT_ONE, OTHER_WEIGHTS, REPAIR
 from kvcalib.engines.launch import check_release
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import (
+    CHECK_LIVE,
+    MEASURE_AT_ONE,
+    OTHER_WEIGHTS,
+    REPAIR,
+    Code,
+    Finding,
+    kvcalib_command,
+)
 from kvcalib.prediction import ScaleRoute
 
 from .launch import SCALE_FILE_FLAG
 from .quantization import Quantization
-from .release import NAME, Backend, Loader, Release
-from .surveyed import loader_of
+from .release import NAME, Backend, Loader, Release, loader_of
 
 
 def scale_route_of(loader: Loader, quantization: Quantization, has_file: bool) -> ScaleRoute:
     """A layer with scale parameters cannot use the file: torch refuses to set one to a float."""
-    if loader.loads and quantization.has_parameters:
+    if loader.takes_scales and quantization.has_parameters:
         return "tensors"
-    if loader.reads_file and (has_file or quantization.weights_only or not loader.loads):
+    if "reads-file" in loader.traits and (
+        has_file or quantization.weights_only or not loader.takes_scales
+    ):
         return "side-file"
-    if not loader.loads:
+    if not loader.takes_scales:
         return "ignored"
     return "ruled-out" if quantization.weights_only else "tensors"
 
 
 def unmodelled(release: Release, architecture: str, version: str) -> Iterator[Finding]:
     yield from check_release(NAME, version, release.version)
-    if not loader_of(release, architecture).known:
+    if not loader_of(architecture).confirmed:
         message = (
             f"SGLang's loader for {architecture or 'this model'} is not modelled. It may load the "
             "scales, drop them or crash on them; this prediction assumes 1.0."
@@ -36,7 +44,6 @@ def unmodelled(release: Release, architecture: str, version: str) -> Iterator[Fi
 
 
 def lost_scales(
-    release: Release,
     architecture: str,
     scale_route: ScaleRoute,
     quantization: Quantization,
@@ -46,7 +53,7 @@ def lost_scales(
     if not backend.applies_scales:
         message = f"SGLang's {backend.name} backend ignores this model's scales, and runs at 1.0."
         yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
-    elif scale_route == "ignored" and loader_of(release, architecture).known:
+    elif scale_route == "ignored" and loader_of(architecture).confirmed:
         message = f"SGLang builds {architecture} without KV scales: any checkpoint runs at 1.0."
         yield Code.SCALES_IGNORED.finding(message, MEASURE_AT_ONE, NAME)
     elif scale_route == "ruled-out":
@@ -64,10 +71,8 @@ def lost_scales(
 
 def scale_file_left_out(file: str) -> Finding:
     message = f"The launch line does not name {file}, so SGLang runs at 1.0."
-    fix = (
-        "Add it, as in `kvcalib verify CHECKPOINT --engine sglang -- --kv-cache-dtype fp8_e4m3 "
-        f"{SCALE_FILE_FLAG} CHECKPOINT/{file}`."
-    )
+    line = f"--kv-cache-dtype fp8_e4m3 {SCALE_FILE_FLAG} CHECKPOINT/{file}"
+    fix = f"Add it, as in {kvcalib_command('verify', '--engine sglang --', line)}."
     return Code.SCALE_FILE_UNREAD.finding(message, fix, NAME)
 
 

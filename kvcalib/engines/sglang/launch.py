@@ -5,10 +5,10 @@ from os.path import realpath
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.fixes import OTHER_WEIGHTS, verify_with
 from kvcalib.engines.launch import LENGTH_FLAGS, Launch, hub_commit
 from kvcalib.engines.startup import LoadFailure, check_heads, fewer_ranks
 from kvcalib.errors import OptionError
+from kvcalib.findings import OTHER_WEIGHTS, Remedy
 from kvcalib.serve_command import Expansion, ServeCommand, quote
 
 from .release import NAME, Release
@@ -47,7 +47,9 @@ def check_ranks(decoder: Decoder, method: str | None, tp: int) -> None:
     if method == "gptq" and (width := inputs // tp) % 128:
         reason = f"its GPTQ kernel needs a multiple of 128 inputs, and a rank's o_proj has {width}"
         fitting = [count for count in fewer_ranks(decoder, tp) if inputs // count % 128 == 0]
-        raise LoadFailure(reason, verify_with("--tp", fitting[0]) if fitting else OTHER_WEIGHTS)
+        raise LoadFailure(
+            reason, Remedy("verify", ("--tp", fitting[0])) if fitting else OTHER_WEIGHTS
+        )
 
 
 def names_other_file(checkpoint: Checkpoint, launch: Launch, scale_file: str | None) -> bool:

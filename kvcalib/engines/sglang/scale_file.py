@@ -8,10 +8,9 @@ from kvcalib.cache_format import E4M3
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.audit import intended_scales, placeholder_layers
-from kvcalib.engines.fixes import DEFAULT_CACHE, RECALIBRATE, REPAIR, verify_with
+from kvcalib.engines.audit import USABLE, intended_scales, is_usable, placeholder_layers
 from kvcalib.engines.startup import fewer_ranks, splits_over
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import DEFAULT_CACHE, RECALIBRATE, REPAIR, Code, Finding, Remedy
 from kvcalib.scales import LayerScales
 
 from .release import NAME
@@ -51,7 +50,7 @@ def read_scale_file(
         fix = REPAIR
         if not file:  # kvcalib writes none for this many ranks
             counts = [n for n in fewer_ranks(decoder, tp) if n in filenames.SGLANG_SCALES]
-            fix = verify_with("--tp", counts[0])
+            fix = Remedy("verify", ("--tp", counts[0]))
         return unscaled, [Code.SCALE_FILE_MISSING.finding(message, fix, NAME)]
     if flag != "fp8_e4m3":
         message = f"SGLang reads {file} only with --kv-cache-dtype fp8_e4m3, so it runs at 1.0."
@@ -117,8 +116,8 @@ def _audit(checkpoint: Checkpoint, file: str, ranks: list[dict[int, float]]) -> 
         values = [rank[layer] for rank in ranks]
         stored = intended.get((layer, "k"), []) + intended.get((layer, "v"), [])
         needed = max((value for scale in stored for value in scale.values), default=0.0)
-        if not all(2.0**-149 <= value < 2.0**127 for value in values):
-            code, fault = Code.INVALID_SCALE, "is not a finite, positive float32"
+        if not all(map(is_usable, values)):
+            code, fault = Code.INVALID_SCALE, f"is not {USABLE}"
         elif needed < math.inf and min(values) < needed * (1 - _ROUNDING):
             code, fault = Code.SCALE_FILE_TOO_SMALL, "is below the larger of its K and V scales"
         elif layer in placeholders:

@@ -3,11 +3,11 @@
 import math
 
 from kvcalib.checkpoint.contents import Checkpoint, StoredScale
-from kvcalib.engines.fixes import RECALIBRATE
 from kvcalib.engines.startup import LoadFailure
+from kvcalib.findings import RECALIBRATE
 from kvcalib.scales import LayerScales
 
-from .release import SUFFIXES, Loader, Name
+from .release import OTHER_NAME, Loader
 
 _UNSET = -1.0  # layers/quantization/kv_cache.py: create_weights
 
@@ -16,16 +16,15 @@ def load_tensors(
     checkpoint: Checkpoint, loader: Loader, has_parameters: bool
 ) -> tuple[LayerScales, ...]:
     decoder = checkpoint.decoder
-    fatal = loader.fatal if has_parameters else loader.fatal_without_parameters
     listed = set(checkpoint.listed)  # model_loader/weight_utils.py: filter_duplicate_*
     loaded: dict[tuple[int, str], float] = {}
     for scale in sorted(checkpoint.scales, key=lambda scale: (scale.file, scale.tensor.name)):
         if scale.file not in listed or decoder.is_draft(scale):
             continue
         name = _name(scale, decoder.attention.get(scale.layer, ""))
-        if has_parameters and name in loader.loads:
+        if (outcome := loader.outcome(name, has_parameters)) == "holds":
             loaded[scale.layer, "v" if scale.role == "v" else "k"] = _single(scale)
-        elif name in fatal and not (loader.forgives_one and _is_one(scale)):
+        elif outcome == "stops" and not ("forgives-one" in loader.traits and _is_one(scale)):
             reason = f"its loader for {decoder.architecture} has no place for {scale.suffix}"
             raise LoadFailure(reason, layer=scale.layer)
     return tuple(
@@ -34,12 +33,12 @@ def load_tensors(
     )
 
 
-def _name(scale: StoredScale, attention: str) -> Name:
+def _name(scale: StoredScale, attention: str) -> str:
     """Only under the prefix of the layer's weights is a scale known to be found. GPT-2's
     `transformer.` is optional (models/gpt2.py)."""
     if scale.module.removeprefix("transformer.") != attention.removeprefix("transformer."):
-        return Name.OTHER
-    return SUFFIXES.get(scale.suffix, Name.OTHER)
+        return OTHER_NAME
+    return scale.suffix
 
 
 def _is_one(scale: StoredScale) -> bool:

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import other_cache_format
-from kvcalib.engines.fixes import MEASURE_AT_ONE
 from kvcalib.engines.launch import LENGTH_FLAGS, Engine, Launch
 from kvcalib.engines.startup import LoadFailure, check_heads
 from kvcalib.errors import OptionError
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import MEASURE_AT_ONE, Code, Finding
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 

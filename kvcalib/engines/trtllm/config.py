@@ -8,9 +8,8 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import is_fp8_scheme, quantization_config
 from kvcalib.checkpoint.formats.compressed_tensors import is_kv_only
 from kvcalib.checkpoint.names import ON_PROJECTION
-from kvcalib.engines.fixes import RECALIBRATE
 from kvcalib.engines.startup import LoadFailure
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import RECALIBRATE, Code, Finding, kvcalib_command
 
 NAME = "trtllm"
 # trtllm-serve rejects the requests that kvcalib's check of a live server makes.
@@ -36,7 +35,7 @@ _FIXED_SIZES = {"mxfp8": ("weight_block_size", [1, 32]), "nvfp4": ("group_size",
 _EXPORT = "Export the weights with ModelOpt, or serve the unquantised model."
 _UNQUANTISED = (
     "TensorRT-LLM uses no fp8 scales, so write none for it. "
-    "Run `kvcalib verify CHECKPOINT --engine trtllm` "
+    f"Run {kvcalib_command('verify', '--engine trtllm')} "
     "on the unquantised model, and serve that with the command that it prints."
 )
 

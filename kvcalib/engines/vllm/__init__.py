@@ -11,10 +11,9 @@ from kvcalib.prediction import Prediction
 
 from .caveats import caveats, scale_route_of
 from .launch import checked_launch, serve_command
-from .loading import on_rocm
+from .loading import is_surveyed, on_rocm
 from .quantization import Quantization
 from .release import NAME, Architecture, Release
-from .routing import is_surveyed
 from .start import Start
 from .surveys import nearest_release
 from .weights import building_guesses, packing_fault

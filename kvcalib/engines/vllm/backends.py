@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from kvcalib.cache_format import CacheDtype
-from kvcalib.engines.fixes import DEFAULT_CACHE, RECALIBRATE, verify_with
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import count_in, text_config
 from kvcalib.engines.startup import LoadFailure
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import DEFAULT_CACHE, Code, Finding, Remedy
 from kvcalib.scales import LayerScales
 
-from .needs import Needs
-from .release import NAME, Backend, Selector
+from .release import NAME, Architecture, Backend, Selector
 from .source import backend_on
 
+# transformers_utils/model_arch_config_convertor.py: is_mm_prefix_lm.
+_ATTEND_WITHIN_IMAGES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
 _USUAL_LATENT = 576  # DeepSeek's kv_lora_rank and qk_rope_head_dim
 _FA3_HEAD_SIZE = 256  # above it, FLASH_ATTN turns to FlashAttention 4 (fa_utils.py)
 # Flags that a backend may take though not another name of the same cache, or the other way round.
@@ -25,6 +28,46 @@ _LACKS = {
     "float32": "does not run float32 models",
 }
 _KINDS = {"full": "models without MLA", "mla": "MLA models", "sparse": "sparse MLA models"}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The question that vLLM's selector is asked."""
+
+    kind: Literal["full", "mla", "sparse"]
+    head_size: int
+    features: frozenset[str]  # of per_head, sinks, images, window and float32
+    cache: CacheDtype = CacheDtype.FP8_E4M3
+    float16: bool = False  # the model runs in float16, and kvcalib may add no --dtype
+    alibi: bool = False
+    flag: str | None = None  # as given: some backends take `fp8` and not `fp8_e4m3`
+
+
+def needs_of(checkpoint: Checkpoint, architecture: Architecture, text_only: bool) -> Needs:
+    decoder, config = checkpoint.decoder, text_config(checkpoint.config)
+    sinks = (f"{m}.{name}" for m in decoder.attention.values() for name in ("sinks", "sink_bias"))
+    has = {
+        "sinks": any(name in checkpoint.weights for name in sinks),
+        "images": not text_only and _attends_within_images(checkpoint),
+        "window": bool(decoder.windowed),
+    }
+    features = frozenset(name for name, needed in has.items() if needed)
+    if not decoder.is_mla:
+        alibi = decoder.model_type in ("bloom", "mpt") or config.get("alibi") is True
+        return Needs("full", decoder.head_dim, features, alibi=alibi)
+    latent, turned, plain = (
+        count_in(config, key) for key in ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim")
+    )
+    if "expands-latent" in architecture.traits:
+        return Needs("full", plain + turned, features)
+    return Needs("sparse" if config.get("index_topk") else "mla", latent + turned, features)
+
+
+def _attends_within_images(checkpoint: Checkpoint) -> bool:
+    config, text = checkpoint.config, text_config(checkpoint.config)
+    gemma4 = text is not config and text.get("use_bidirectional_attention") == "vision"
+    usual = checkpoint.decoder.model_type in _ATTEND_WITHIN_IMAGES or gemma4
+    return bool(config.get("is_mm_prefix_lm", usual))
 
 
 @dataclass(frozen=True)
@@ -59,11 +102,11 @@ class Choice:
         if not backend.scales_16_bit_cache:
             return
         others = [other for other in self._working if not other.scales_16_bit_cache]
-        fix = "Run `kvcalib verify` without --skip-layer."
+        fix = Remedy("unskip")
         if not self.needs.cache.is_fp8:
             fix = DEFAULT_CACHE
         elif others:
-            fix = verify_with("--backend", others[0].name)
+            fix = Remedy("verify", ("--backend", others[0].name))
         message = (
             f"vLLM keeps the scales of a layer whose cache is in 16 bits, and {backend.name} "
             "applies them when it reads that cache, which was written without them."
@@ -143,14 +186,16 @@ class Choice:
         features = needs.features - {"float32"}
         usual = Needs(needs.kind, needs.head_size, features, alibi=needs.alibi, flag="fp8")
         if self._working:
-            return verify_with("--backend", max(self._working, key=lambda b: b.served).name)
+            return Remedy("verify", ("--backend", max(self._working, key=lambda b: b.served).name))
         is_nvfp4 = needs.cache is CacheDtype.NVFP4
         if is_nvfp4 and self.on_b200 and Choice("b200", self.on_b200, needs)._working:
             return "A B200 can serve this cache: give `--gpu b200`. Or use fp8."
         if replace(needs, flag="fp8") != usual and replace(self, needs=usual)._working:
             return DEFAULT_CACHE
         if "per_head" in needs.features:
-            return f"{RECALIBRATE} That gives one scale per tensor, which more backends take."
+            return Remedy(
+                "calibrate", after="That gives one scale per tensor, which more backends take."
+            )
         return "No backend gives this model an fp8 cache: serve it with a 16-bit one."
 
 

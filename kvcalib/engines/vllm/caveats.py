@@ -6,9 +6,8 @@ from fnmatch import fnmatchcase
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.fixes import MEASURE_AT_ONE, OBSERVE, REPAIR
 from kvcalib.engines.launch import Launch
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import MEASURE_AT_ONE, OBSERVE, Code, Finding, Remedy, kvcalib_command
 from kvcalib.prediction import ScaleRoute
 
 from .launch import serve_command
@@ -50,11 +49,11 @@ def caveats(
         yield Code.UNMODELLED_ARCHITECTURE.finding(message, OBSERVE, NAME)
     if files := shadowing_files(checkpoint):
         message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
-        fix = (
-            f"{REPAIR} A new folder leaves that file out. Or add the flags in "
+        more = (
+            "A new folder leaves that file out. Or add the flags in "
             "`vllm serve --load-format hf --config-format hf` to the command."
         )
-        yield Code.SHADOWED_WEIGHTS.finding(message, fix, NAME)
+        yield Code.SHADOWED_WEIGHTS.finding(message, Remedy("repair", after=more), NAME)
     if cache.scales_itself:
         return
     scale_route = scale_route_of(quantization, architecture)
@@ -63,7 +62,7 @@ def caveats(
         fix = "Use unquantised, compressed-tensors (W4A16 too), fp8, ModelOpt or Quark weights."
         if quantization.method in ("awq", "gptq"):
             fix += " SGLang takes scales for some such models: "
-            fix += "`kvcalib verify CHECKPOINT --engine sglang`."
+            fix += f"{kvcalib_command('verify', '--engine sglang')}."
         yield Code.SCALES_RULED_OUT.finding(message, fix, NAME)
     elif scale_route == "ignored":
         message = f"vLLM's class for {decoder.architecture} takes no KV scales, and runs at 1.0."

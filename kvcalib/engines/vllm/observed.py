@@ -76,18 +76,17 @@ def seen_in(started: Mapping[str, Any], checkpoint: Checkpoint) -> EngineState |
             if (numbers := re.findall(r"(?<!\w)\d+", name)) and not _DRAFT.search(name):
                 nth = int(numbers[-1]) if decoder.modules_per_layer > 1 else 0
                 by_layer[int(numbers[0]) * decoder.modules_per_layer + nth].append(report)
-    per_head = any(len(scale.values) > 1 for scale in checkpoint.scales)
+    per_head = any(len(scale.values) > 1 for scale in checkpoint.scales if scale.role != "offset")
 
-    def joined(parts: Sequence[Sequence[float]]) -> tuple[float, ...]:
+    def joined(layer: int, parts: Sequence[Sequence[float]]) -> tuple[float, ...]:
         """Ranks hold consecutive heads, and several may hold the same one."""
-        values = tuple(
-            v for part in parts[:: max(len(parts) // decoder.num_kv_heads, 1)] for v in part
-        )
+        copies = max(len(parts) // decoder.shapes[layer].kv_heads, 1)
+        values = tuple(value for part in parts[::copies] for value in part)
         return values if per_head or len(set(values)) > 1 else values[:1]
 
     layers = tuple(
         LayerState(
-            LayerScales(layer, *(joined([rank[kind] for rank in ranks]) for kind in "kvq")),
+            LayerScales(layer, *(joined(layer, [rank[kind] for rank in ranks]) for kind in "kvq")),
             ranks[0]["backend"],
             cache_dtype(ranks[0]["cache"], CacheDtype(first["dtype"])),
         )

@@ -13,8 +13,8 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.formats.base import is_fp8_scheme
 from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
-from kvcalib.engines.fixes import CORRECT, RECALIBRATE
 from kvcalib.engines.startup import LoadFailure, json_object
+from kvcalib.findings import CORRECT, RECALIBRATE
 
 from .release import Architecture
 from .source import WITHOUT_SCALES

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kvcalib.cache_format import CacheDtype
+from kvcalib.checkpoint.names import as_k
 from kvcalib.engines.launch import check_release
 from kvcalib.engines.startup import Settings
 from kvcalib.findings import Code, Finding
@@ -69,7 +70,7 @@ class Architecture:
 
     def outcome(self, method: str | None, suffix: str) -> Outcome | None:
         """V's scale fares as K's."""
-        return self.outcomes.get(method or "", {}).get(re.sub(r"\bv_", "k_", suffix))
+        return self.outcomes.get(method or "", {}).get(as_k(suffix))
 
     def takes_scales(self, method: str | None) -> bool:
         """Unquantised weights would get compressed-tensors."""

@@ -4,16 +4,14 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.fixes import DEFAULT_CACHE
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.startup import LoadFailure
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import DEFAULT_CACHE, Code, Finding
 from kvcalib.scales import LayerScales
 
-from .backends import Choice
+from .backends import Choice, needs_of
 from .launch import cache_dtype, check_dtype, model_dtype_of
 from .loading import architecture_of, load_scales
-from .needs import needs_of, windowed_layers
 from .quantization import Quantization, read_quantization
 from .release import NAME, Backend, Release
 from .weights import (
@@ -37,7 +35,7 @@ class Start:
         self.architecture = architecture_of(release, checkpoint, launch)
         self.is_own_command = launch.kv_cache_dtype is None
         self.added: dict[str, object] = {}
-        by_type = windowed_layers(checkpoint) if "sliding_window" in launch.skip_types else []
+        by_type = checkpoint.decoder.windowed if "sliding_window" in launch.skip_types else []
         self.skipped = {*launch.skip_layers, *by_type}
         self.model_dtype = model_dtype_of(checkpoint.decoder, launch)
         self.cache = cache_dtype(launch.kv_cache_dtype or "fp8", self.model_dtype)

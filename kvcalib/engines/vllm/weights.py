@@ -11,11 +11,10 @@ from fnmatch import fnmatchcase
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import text_config
 from kvcalib.checkpoint.formats import modelopt, quantization_config
-from kvcalib.checkpoint.projections import FUSED_IN_TURN, OUTPUT, PACKED, K, Q, V
+from kvcalib.checkpoint.names import FUSED_IN_TURN, OUTPUT, PACKED, K, Q, V
 from kvcalib.engines.config_groups import matches
-from kvcalib.engines.fixes import DEFAULT_CACHE, REPAIR
 from kvcalib.engines.startup import LoadFailure, check_heads, check_settings, json_object
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import REPAIR, Code, Finding, Remedy
 
 from .quantization import Quantization
 from .release import NAME, Architecture
@@ -87,7 +86,7 @@ def check_vision_tower(own_command: bool) -> Finding:
     reason = "it does not know the names under which this vision tower was saved"
     fix = "To serve images too, start from the published checkpoint."
     if not own_command:
-        raise LoadFailure(reason, f"{DEFAULT_CACHE} {fix}")
+        raise LoadFailure(reason, Remedy("default-cache", after=fix))
     return Code.TEXT_ONLY.finding(f"vLLM can serve text alone: {reason}.", fix, NAME)
 
 

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvcalib.attention.limits import specialised_faults
-from kvcalib.engines.fixes import OBSERVE
 from kvcalib.engines.launch import can_skip
 from kvcalib.errors import UnsupportedError
 from kvcalib.evaluation.gates import judge_quality
 from kvcalib.evaluation.gates.kl import CACHE_KL_CODES
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch
-from kvcalib.findings import Code, Finding, spans
+from kvcalib.findings import OBSERVE, Code, Finding, spans
 from kvcalib.results import Advice
 
 from .advice import advise
