@@ -24,8 +24,10 @@ from kvcalib.checkpoint.write import (
     writer,
 )
 from kvcalib.commands.output import deliver
+from kvcalib.engines.launch import Launch
 from kvcalib.errors import CheckpointError, KvcalibError, OutputError
-from kvcalib.options import OutputOptions
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.options import OutputOptions, VerifyOptions
 from testkit.models.checkpoints import base_model
 from tests.checkpoint.folders import FIRST, SECOND, calibrated, contents, k_scale, lone
 from tests.support import runs
@@ -179,8 +181,8 @@ def test_scales_verdict_and_card_arrive_together_or_not_at_all(tmp_path, interru
         destination = choose_destination(source.files, OutputOptions(output=output, force=True))
         draft = Draft(source, destination)
         with reserved(destination), draft.copying(unchanged_shards(source, edited)):
-            draft.write(edited, {"verdict": None})
-            deliver(draft, result, {"verdict": "new"}, "The new verdict")
+            given = CheckInput(draft.write(edited, {}), Launch(), VerifyOptions(checkpoint=output))
+            deliver(draft, given, result, {"command": "calibrate"}, "given a new verdict")
 
     shutil.copytree(old, output)
     run()
