@@ -150,7 +150,6 @@ def as_observed(predicted: Prediction, seen: EngineState, checkpoint: Checkpoint
 def as_failed(predicted: Prediction, failure: Finding, version: str | None) -> Prediction:
     """What was predicted to stop it stays, since that comes with a remedy."""
     unmodelled = (Code.UNMODELLED_ARCHITECTURE, Code.UNMODELLED_VERSION)
-    failure = replace(failure, message=predicted.command.redact(failure.message))
     findings = (*(f for f in predicted.findings if f.code not in unmodelled), failure)
     seen = {"loads": False, "layers": (), "observed": True, "guesses": (), "findings": findings}
     return replace(predicted, version=version or predicted.version, **seen)  # type: ignore[arg-type]
