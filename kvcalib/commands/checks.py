@@ -11,6 +11,7 @@ from kvcalib.engines.launch import Launch
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.tasks.preflight import check_tasks
+from kvcalib.findings import CHECK_LIVE
 from kvcalib.options import CheckOptions, CompareOptions, VerifyOptions
 from kvcalib.progress import Progress, launched_rank
 from kvcalib.report.page import check_report_path
@@ -62,8 +63,7 @@ def _check_line(options: CheckOptions) -> None:
 
 def _check_run(options: CheckOptions) -> None:
     if not is_vllm_alone(options):
-        fix = "Check another engine with `kvcalib verify CHECKPOINT --server URL`."
-        raise OptionError("--run starts vLLM, and no other engine.", fix)
+        raise OptionError("--run starts vLLM, and no other engine.", CHECK_LIVE)
     if launched_rank() is not None:
         raise OptionError(
             "--run starts the engine's own ranks.", "Leave out torchrun, and give --tp."

@@ -7,6 +7,7 @@ from kvcalib.engines.line import flags_in
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.candidates import advised, candidates, recommend
 from kvcalib.evaluation.pipeline import check
+from kvcalib.findings import kvcalib_command
 from kvcalib.options import CompareOptions, Source, takes
 from kvcalib.progress import Progress, silent
 from kvcalib.report.page import write_report
@@ -37,7 +38,7 @@ def compare(checkpoint: Source, *, progress: Progress = silent, **flags: Any) ->
 
 def _check_options(options: CompareOptions) -> None:
     if not is_vllm_alone(options):
-        fix = "Check another engine's fp8 cache with `kvcalib verify CHECKPOINT --engine NAME`."
+        fix = f"Check another engine's fp8 cache with {kvcalib_command('verify', '--engine NAME')}."
         raise OptionError("compare knows vLLM's caches, and no other engine's.", fix)
     dialect = DIALECTS["vllm"]
     for flag in flags_in(options.engine_args or (), dialect):

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from kvcalib.attention.call import Variant
 from kvcalib.errors import UnsupportedError
+from kvcalib.findings import Remedy, kvcalib_command
 
-STATIC_ONLY = (
-    "kvcalib cannot run this model itself. `kvcalib verify CHECKPOINT --run` measures it on your "
-    "own vLLM, and `kvcalib verify CHECKPOINT --static` works too."
+STATIC_ONLY = Remedy(
+    "observe",
+    before="kvcalib cannot run this model itself.",
+    after=f"{kvcalib_command('verify', '--static')} works too.",
 )
 
 _PROBED_ROWS = 64

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import vouched_verdict
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import Code, Finding, kvcalib_command
 
-_MEASURE = "Measure it from its source: `kvcalib verify CHECKPOINT --reference SOURCE`."
+_MEASURE = f"Measure it from its source: {kvcalib_command('verify', '--reference SOURCE')}."
 
 
 def judge_fit(checkpoint: Checkpoint, max_kl: float) -> Iterator[Finding]:

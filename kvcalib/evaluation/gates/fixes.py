@@ -10,12 +10,13 @@ from kvcalib.cache_format import E4M3, CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import alignments, calibration_record, vouched_scales
 from kvcalib.engines.launch import can_skip
+from kvcalib.findings import kvcalib_command
 from kvcalib.prediction import Prediction
 from kvcalib.results import Quality, TensorQuality
 from kvcalib.scales import KINDS, LayerScales
 
 _NO_SCALES = "This launch cannot be given scales: use one that can, or a 16-bit cache."
-_COMPARE = "`kvcalib compare CHECKPOINT` shows what each other cache loses."
+_COMPARE = f"{kvcalib_command('compare')} shows what each other cache loses."
 _LIKE_THIS = "with --data like the text that you serve"
 # A scale that leaves this much of fp8's range unused is too large for the whole layer.
 _WASTED_RANGE = 64
@@ -92,8 +93,8 @@ class Fixes:
         """For layers that no scale suits."""
         skipped = sorted({*layers, *self.prediction.skip_layers})
         if self._is_fp8 and can_skip(self.prediction) and len(layers) < len(self.prediction.layers):
-            flags = " ".join(f"--skip-layer {layer}" for layer in skipped)
-            skip = f"To keep such layers in 16 bits, run `kvcalib verify CHECKPOINT {flags}`."
+            verify = kvcalib_command("verify", *(f"--skip-layer {layer}" for layer in skipped))
+            skip = f"To keep such layers in 16 bits, run {verify}."
         else:
             skip = self._other_cache
         return f"{self.edit} {skip}".strip()
@@ -163,7 +164,7 @@ def _calibrate(prediction: Prediction, *flags: str) -> str:
     words = [*flags, *([] if prediction.engine == "vllm" else [f"--engine {prediction.engine}"])]
     if prediction.kv_cache_dtype is CacheDtype.NVFP4:
         words.append(f"--cache-dtype nvfp4 --gpu {prediction.gpu}")
-    return f"`{' '.join(['kvcalib calibrate CHECKPOINT -o OUT', *words])}`"
+    return kvcalib_command("calibrate", *words)
 
 
 def _same(in_use: LayerScales, measured: LayerScales) -> bool:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcalib.errors import EngineError
+from kvcalib.findings import CHECK_LIVE
 from kvcalib.options import CheckOptions
 from kvcalib.serve_command import ServeCommand
 
@@ -106,7 +107,7 @@ class Child:
 def unreadable(version: str | None, cause: str) -> EngineError:
     return EngineError(
         f"kvcalib cannot read vLLM {version}: {_short(cause)}",
-        "Serve the model, and check it with `kvcalib verify CHECKPOINT --server URL`.",
+        f"Serve the model. {CHECK_LIVE}",
     )
 
 

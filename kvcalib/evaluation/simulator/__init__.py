@@ -10,7 +10,7 @@ from kvcalib.evaluation.gates import judge_quality
 from kvcalib.evaluation.gates.kl import CACHE_KL_CODES
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch
-from kvcalib.findings import OBSERVE, Code, Finding, spans
+from kvcalib.findings import OBSERVE, Code, Finding, action_of, kvcalib_command, spans
 from kvcalib.results import Advice
 
 from .advice import advise
@@ -26,7 +26,7 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
         if any(each.observation for each in launches) or all(each.errors for each in launches):
             finding = Code.NOT_MEASURED.finding(f"No layer was measured: {error}")
             return [each.adding([finding]) for each in launches]
-        if any(each.engine == "vllm" for each in launches) and "--run" not in error.fix:
+        if any(each.engine == "vllm" for each in launches) and action_of(error.fix) != "observe":
             error.fix = f"{error.fix} {OBSERVE}"
         raise
     return [next(simulated) if each.to_simulate else each for each in launches]
@@ -71,9 +71,9 @@ def _advice_finding(advice: Advice | None, engine: str) -> Finding:
         f"With layers {spans(advice.skip_layers)} left in 16 bits, the measured KL is "
         f"{advice.kl:.3g}, and the cache is {advice.cache_growth:.0%} larger."
     )
-    flags = " ".join(f"--skip-layer {layer}" for layer in advice.skip_layers)
+    verify = kvcalib_command("verify", *(f"--skip-layer {layer}" for layer in advice.skip_layers))
     fix = (
-        f"Check that launch with `kvcalib verify CHECKPOINT {flags}`. Serve it with "
+        f"Check that launch with {verify}. Serve it with "
         f"`{advice.serve_command}`. Leave out --enforce-eager: with skipped layers, vLLM crashes."
     )
     return Code.SKIP_LAYERS.finding(message, fix, engine)
