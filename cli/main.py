@@ -17,14 +17,15 @@ from kvcalib.results import Result
 from . import streams
 from .parse import Call, own_arguments, parse
 
-PASSED, FAILED, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
+STATUSES = {"PASSED": 0, "NOT MEASURED": 0, "FAILED": 1, "UNCONFIRMED": 3}
+NO_VERDICT, INTERRUPTED = 2, 130
 
 
 def main() -> NoReturn:
     stdout = streams.guard()
     status = run(sys.argv[1:])
     sys.stdout.flush()
-    if stdout and stdout.error and status in (PASSED, FAILED):
+    if stdout and stdout.error and status in STATUSES.values():
         message = f"Cannot write to stdout: {stdout.error.strerror}."
         fix = "Only the printed result is lost: any checkpoint or report was written."
         status = _give_up(OutputError(message, fix), as_json=False)
@@ -34,10 +35,10 @@ def main() -> NoReturn:
 def run(arguments: list[str]) -> int:
     try:
         if (call := parse(arguments)) is None:
-            return PASSED
+            return 0
         result = _run_job(call)
-        _show(result, call.as_json)
-        return PASSED if result.ok else FAILED
+        _show(result, call.as_json, call.verbose)
+        return STATUSES[result.verdict]
     except KeyboardInterrupt:
         return INTERRUPTED
     except BaseException as error:  # a Rust library's panic is no Exception
@@ -82,7 +83,7 @@ def _give_up(error: KvcalibError, as_json: bool) -> int:
     return NO_VERDICT
 
 
-def _show(result: Result, as_json: bool) -> None:
+def _show(result: Result, as_json: bool, verbose: bool = False) -> None:
     if launched_rank():
         return
     if as_json:
@@ -90,4 +91,4 @@ def _show(result: Result, as_json: bool) -> None:
     else:
         from .render import render
 
-        render(result)
+        render(result, verbose)

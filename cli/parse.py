@@ -26,7 +26,10 @@ from kvcalib.version import __version__
 _SUMMARY = (
     "Calibrate fp8 KV-cache scales, and check that the engine will load them and answer well."
 )
-_STATUSES = "Exit status: 0 passed, 1 failed, 2 the job could not be done, 130 interrupted."
+_STATUSES = (
+    "Exit status: 0 PASSED or NOT MEASURED, 1 FAILED, 3 UNCONFIRMED, 2 the job could not be done, "
+    "130 interrupted."
+)
 # Each command's options, its summary, and examples.
 _COMMANDS: dict[str, tuple[type[Options], str, list[str]]] = {
     "calibrate": (
@@ -51,7 +54,11 @@ _COMMANDS: dict[str, tuple[type[Options], str, list[str]]] = {
     ),
 }
 _PANELS = ("Output", "Data", "Scales", "Engine", "Verdict", "Running")
-_JSON = Flag("Output", "Print one JSON object on stdout.", names=("--json",))
+# How a result is shown, which is no option of the library's.
+_SHOWING = {
+    "as_json": Flag("Output", "Print one JSON object on stdout.", names=("--json",)),
+    "verbose": Flag("Output", "Also print the tables of layers, positions and kinds of text."),
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class Call:
     command: str
     options: dict[str, Any]
     as_json: bool
+    verbose: bool
 
 
 def own_arguments(arguments: list[str]) -> list[str]:
@@ -117,9 +125,9 @@ def _epilog(examples: Iterable[str]) -> str:
 
 def _command(name: str) -> Callable[..., Call]:
     def command(**values: Any) -> Call:
-        as_json = values.pop("as_json")
+        showing = {name: bool(values.pop(name)) for name in _SHOWING}
         given = {key: value for key, value in values.items() if value not in (None, [])}
-        return Call(name, given, bool(as_json))
+        return Call(name, given, **showing)
 
     return command
 
@@ -172,7 +180,8 @@ def _arguments(options: type[Options]) -> Iterator[inspect.Parameter]:
 
 
 def _flags(options: type[Options]) -> Iterator[inspect.Parameter]:
-    fields = options.public() | {"as_json": FieldInfo.from_annotation(Annotated[bool, _JSON])}  # type: ignore[arg-type]
+    showing = {n: FieldInfo.from_annotation(Annotated[bool, f]) for n, f in _SHOWING.items()}  # type: ignore[arg-type]
+    fields = options.public() | showing
     flags = {name: flag for name, field in fields.items() if (flag := marker(field, Flag))}
     for name, flag in sorted(flags.items(), key=lambda item: _PANELS.index(item[1].panel)):
         kind = _parsed_as(fields[name].annotation)

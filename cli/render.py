@@ -10,7 +10,7 @@ from itertools import groupby
 from rich.console import RenderableType
 from rich.text import Text
 
-from kvcalib.findings import Finding, FindingGroup, group_findings, layer_faults, spans
+from kvcalib.findings import Code, Finding, FindingGroup, group_findings, layer_faults, spans
 from kvcalib.prediction import Prediction
 from kvcalib.report import sections, tables, wording
 from kvcalib.report.tables import Table
@@ -19,43 +19,63 @@ from kvcalib.results import Quality, Result, ServerGap
 
 from .layout import Block, command, facts, grid, line, write
 
-_SEVERITY_STYLES = {"info": "cyan", "warning": "bold yellow", "error": "bold red"}
-_VERDICT_STYLES = {"PASSED": "bold green", "UNCONFIRMED": "bold yellow", "FAILED": "bold red"}
+_SEVERITY_STYLES = {
+    "info": "cyan",
+    "warning": "bold yellow",
+    "doubt": "bold yellow",
+    "error": "bold red",
+}
+_VERDICT_STYLES = {
+    "PASSED": "bold green",
+    "NOT MEASURED": "bold",
+    "UNCONFIRMED": "bold yellow",
+    "FAILED": "bold red",
+}
 # So that the verdict and its causes share a screen.
 _MOST_ROWS = 6
 _MOST_FINDINGS_OF_A_CODE = 3
+_NOTES_SHOWN = {Code.WEIGHT_FILES, Code.FITTED, Code.ALIGNED, Code.NO_GAIN, Code.FP8_FAILS}
 _THE_REST = "--report and --json give all."
 
 
-def render(result: Result) -> None:
-    write(_blocks(result), sys.stdout)
+def render(result: Result, verbose: bool = False) -> None:
+    """A failure comes with the tables that explain it. Otherwise they wait for --verbose."""
+    write(_blocks(result, verbose or result.verdict == "FAILED"), sys.stdout)
 
 
 def render_failure(finding: Finding) -> None:
     write([[_finding(FindingGroup(finding)), *_fix(finding.fix)]], sys.stderr)
 
 
-def _blocks(result: Result) -> Iterator[Block]:
+def _blocks(result: Result, in_detail: bool) -> Iterator[Block]:
+    if result.candidates:
+        yield from _candidates(result, in_detail)
+    if in_detail:
+        yield from _details(result)
+    if result.plan:
+        yield [facts(tables.plan_facts(result.plan))]
+    yield list(_findings(result, in_detail))
+    yield _verdict(result)
+
+
+def _details(result: Result) -> Iterator[Block]:
     if result.subject:
         yield [facts(sections.subject_facts(result.subject))]
-    yield from _candidates(result) if result.candidates else _launches(result)
+    if not result.candidates:
+        yield from _launches(result)
     if result.tasks:
         from kvcalib.report.tasks import task_table  # which imports matplotlib
 
         yield [grid(task_table(result.tasks))]
-    if result.plan:
-        yield [facts(tables.plan_facts(result.plan))]
     if result.server:
         yield _server(result.server)
-    yield list(_findings(result))
-    yield _verdict(result)
 
 
-def _candidates(result: Result) -> Iterator[Block]:
+def _candidates(result: Result, in_detail: bool) -> Iterator[Block]:
     candidates = result.candidates or ()
     yield [grid(sections.candidate_table(candidates))]
     yield [facts(sections.notes(result))]
-    served = (each for each in candidates if each.serve_command)
+    served = (each for each in candidates if each.serve_command and in_detail)
     yield [part for each in served for part in _commands(each.name, [str(each.serve_command)])]
 
 
@@ -141,10 +161,10 @@ def _server(gaps: Sequence[ServerGap]) -> Block:
     return [grid(tables.server_table(shown)), note]
 
 
-def _findings(result: Result) -> Iterator[Text]:
+def _findings(result: Result, in_detail: bool) -> Iterator[Text]:
     """The gravest come last, beside the verdict."""
     alike: dict[tuple[str, str, str | None], list[FindingGroup]] = defaultdict(list)
-    for entry in group_findings(result.findings):
+    for entry in group_findings(f for f in result.findings if in_detail or _is_news(f, result)):
         alike[entry.finding.severity, entry.finding.code, entry.finding.engine].append(entry)
     for key in sorted(alike, key=lambda key: list(_SEVERITY_STYLES).index(key[0])):
         for fix, run in groupby(_shortened(alike[key]), lambda entry: entry.finding.fix):
@@ -152,6 +172,13 @@ def _findings(result: Result) -> Iterator[Text]:
                 _finding(entry, sections.is_allowed(entry.finding, result)) for entry in run
             )
             yield from _fix(fix)
+
+
+def _is_news(finding: Finding, result: Result) -> bool:
+    """The last lines name what was allowed. Of the notes, a few change what the user does next."""
+    if finding.severity == "info":
+        return finding.code in _NOTES_SHOWN
+    return not sections.is_allowed(finding, result)
 
 
 def _shortened(entries: list[FindingGroup]) -> list[FindingGroup]:
@@ -176,11 +203,13 @@ def _fix(fix: str) -> list[Text]:
 
 
 def _verdict(result: Result) -> Block:
-    word, scope = sections.word(result), sections.scope(result)
-    style = "bold" if scope and word == "PASSED" else _VERDICT_STYLES[word]
+    word, scope = result.verdict, sections.scope(result)
     rest = f" ({scope})." if scope else "."
     rest += f" Written to {result.output}." if result.output else ""
-    lines: list[RenderableType] = [line(word, style, rest), facts(sections.coverage(result))]
+    lines: list[RenderableType] = [
+        line(word, _VERDICT_STYLES[word], rest),
+        facts([*sections.summary(result), *sections.coverage(result)]),
+    ]
     commands = [prediction.serve_command for prediction in result.engines.values()]
     lines += _commands(sections.launch_label(result), commands)
     if advice := result.advice:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import Literal, get_args
 
-Severity = Literal["error", "warning", "info"]
+Severity = Literal["error", "doubt", "warning", "info"]
 Action = Literal[
     "calibrate", "repair", "verify", "default-cache", "unskip", "check-live", "observe"
 ]
@@ -139,8 +139,8 @@ class Code(StrEnum):
     BEYOND_FITTED_CONTEXT = "beyond-fitted-context", "error"
     SCALES_IGNORED = "scales-ignored", "warning"
     E5M2_CACHE = "e5m2-cache", "warning"
-    UNMODELLED_ARCHITECTURE = "unmodelled-architecture", "warning"
-    UNMODELLED_VERSION = "unmodelled-version", "warning"
+    UNMODELLED_ARCHITECTURE = "unmodelled-architecture", "doubt"
+    UNMODELLED_VERSION = "unmodelled-version", "doubt"
     OTHER_CACHE = "other-cache", "info", "warning"
 
     # vLLM
@@ -174,24 +174,26 @@ class Code(StrEnum):
     DECODE_MISMATCH = "decode-mismatch", "error"
     HUGE_SCORES = "huge-scores", "error"
     UNIT_SCALE_UNSAFE = "unit-scale-unsafe", "error"
-    NONSENSE_MODEL = "nonsense-model", "warning", "error"
-    FIT_UNPROVEN = "fit-unproven", "warning", "error"
+    NONSENSE_MODEL = "nonsense-model", "doubt", "error"
+    FIT_UNPROVEN = "fit-unproven", "doubt", "error"
     FIT_PROVEN = "fit-proven", "info"
-    TOO_LITTLE_TEXT = "too-little-text", "warning"
-    CALIBRATION_ROWS = "calibration-rows", "warning", "info"
+    TOO_LITTLE_TEXT = "too-little-text", "doubt"
+    CALIBRATION_ROWS = "calibration-rows", "doubt", "info"
     CONTENT_LEFT_OUT = "content-left-out", "warning"
     WORSE_THAN_UNSCALED = "worse-than-unscaled", "warning"
     ATTENTION_ERROR = "attention-error", "warning"
-    LENGTH_NOT_REACHED = "length-not-reached", "warning"
+    LENGTH_UNTESTED = "length-untested", "doubt"
+    DTYPE_UNTESTED = "dtype-untested", "doubt"
     UNIT_SCALE_SAFE = "unit-scale-safe", "info"
     GAIN = "gain", "info"
     NO_GAIN = "no-gain", "info"
     SKIP_LAYERS = "skip-layers", "info"
-    NOT_MEASURED = "not-measured", "info"
+    NOT_MEASURED = "not-measured", "info", "doubt"
     SLOWER_KERNEL = "slower-kernel", "info"
 
     # A live server
     SERVER_MISMATCH = "server-mismatch", "error"
+    SERVER_DIFFERS = "server-differs", "error", "doubt"
     SERVER_SOUND = "server-sound", "info"
 
     # The engine that --run starts
@@ -202,7 +204,7 @@ class Code(StrEnum):
 
     # Tasks
     TASK_DROP = "task-drop", "error"
-    TASK_INCONCLUSIVE = "task-inconclusive", "warning"
+    TASK_INCONCLUSIVE = "task-inconclusive", "doubt"
 
     # Comparing caches
     NO_CACHE_PASSES = "no-cache-passes", "error"
@@ -257,6 +259,10 @@ def passes(
     )
 
 
+def open_doubts(findings: Iterable[Finding], allowed: Collection[str] = ()) -> list[Finding]:
+    return [each for each in findings if each.severity == "doubt" and each.code not in allowed]
+
+
 def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
     """One entry for a fault that repeats over layers. The gravest come first."""
     layers: dict[Finding, set[int]] = defaultdict(set)
@@ -268,7 +274,7 @@ def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
 
 def layer_faults(findings: Iterable[Finding], engine: str) -> dict[int, Severity]:
     """The gravest error or warning of each layer that has one under this engine."""
-    own = (f for f in findings if f.engine in (engine, None) and f.severity != "info")
+    own = (f for f in findings if f.engine in (engine, None) and f.severity in ("error", "warning"))
     return {
         n: entry.finding.severity for entry in reversed(group_findings(own)) for n in entry.layers
     }

@@ -20,10 +20,11 @@ DataSource = str | Iterable[Any]
 
 DEFAULT_LENGTH = 2048
 HELD_OUT_SAMPLES = 16
+TESTED_ON_GPU, TESTED_ON_CPU = 131_072, 8192  # the longest row that a check runs unasked
 MAX_KL = 0.05
 TASK_MARGIN = 0.05
 GPUS = ("h100", "a100", "l40s", "b200", "mi300x")
-_WARNINGS = sorted(code.value for code in Code if "warning" in code.severities)
+_WAIVABLE = sorted(code.value for code in Code if {"doubt", "warning"} & set(code.severities))
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(fspath(_name(item)) for item in values)
 
 
-def _warning_codes(value: Any) -> tuple[str, ...]:
-    if not set(codes := _names(value)) <= set(_WARNINGS):
+def _waivable_codes(value: Any) -> tuple[str, ...]:
+    if not set(codes := _names(value)) <= set(_WAIVABLE):
         raise ValueError(value)
     return codes
 
@@ -176,6 +177,14 @@ class EngineOptions(Options):
     ] = ("vllm",)
 
 
+class ContextOptions(Options):
+    context: Annotated[
+        Count | None,
+        Expects("a whole number of at least 1"),
+        Flag("Engine", "The most tokens that you will serve. Default: the model's context.", "N"),
+    ] = None
+
+
 class GpuOptions(Options):
     gpu: Annotated[
         str,
@@ -201,7 +210,7 @@ class Recorded:
     builtin_rows: int | None
 
 
-class Recipe(PrecisionOptions, EngineOptions, DataOptions):
+class Recipe(ContextOptions, PrecisionOptions, EngineOptions, DataOptions):
     """The options that decide the scales. A YAML file or an earlier output can give them."""
 
     cache_dtype: Annotated[
@@ -239,11 +248,6 @@ class Recipe(PrecisionOptions, EngineOptions, DataOptions):
             "Scales", "--align, and a learned edit that is nearly exact.", names=("--fit/--no-fit",)
         ),
     ] = False
-    context: Annotated[
-        Count | None,
-        Expects("a whole number of at least 1"),
-        Flag("Scales", "The longest sequence that the fit must hold for. Default: all.", "N"),
-    ] = None
     recorded: Recorded | None = None
 
 
@@ -287,9 +291,9 @@ class VerdictOptions(Options):
     strict: Annotated[Switch, Flag("Verdict", "Fail on warnings too.")] = False
     allow: Annotated[
         tuple[str, ...],
-        PlainValidator(_warning_codes),
-        Expects(f"a warning's code, since errors cannot be allowed: {', '.join(_WARNINGS)}"),
-        Flag("Verdict", "Under --strict, let this warning pass; repeatable.", "CODE"),
+        PlainValidator(_waivable_codes),
+        Expects(f"the code of a doubt or a warning, never of an error: {', '.join(_WAIVABLE)}"),
+        Flag("Verdict", "Waive this doubt or, under --strict, this warning; repeatable.", "CODE"),
     ] = ()
 
 
@@ -302,7 +306,9 @@ class CalibrateOptions(Recipe, GpuOptions, RunOptions, OutputOptions, VerdictOpt
     no_verify: Annotated[Switch, Flag("Verdict", "Skip the measured check.")] = False
 
 
-class CheckOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictOptions):
+class CheckOptions(
+    RunOptions, DataOptions, ContextOptions, GpuOptions, EngineOptions, VerdictOptions
+):
     """What `verify` and `compare` share."""
 
     checkpoint: Model
@@ -312,6 +318,11 @@ class CheckOptions(RunOptions, DataOptions, GpuOptions, EngineOptions, VerdictOp
         Argument("After --, the flags that you launch the engine with. They are judged too."),
     ] = None
     samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = HELD_OUT_SAMPLES
+    max_length: Annotated[
+        Count | None,
+        Expects("a whole number of at least 1"),
+        Flag("Data", "Test no further. Default: 131072 on a GPU, 8192 on a CPU.", "N"),
+    ] = None
     backend: Annotated[str | None, Flag("Engine", "The engine's attention backend.", "NAME")] = None
     tp: Annotated[Count, Flag("Engine", "Tensor-parallel size.", "N")] = 1
     skip_layer: Annotated[

@@ -18,6 +18,7 @@ from kvcalib.results import Result
 from kvcalib.runtime.ranks import joined
 from kvcalib.runtime.start import starting_device
 
+from .checks import check_lengths
 from .output import plan_output
 from .recipe import load_recipe
 
@@ -58,30 +59,26 @@ def calibrate(
 
 
 def _with_context(options: CalibrateOptions, source: Checkpoint) -> CalibrateOptions:
-    """Under --fit, `context` is then a number, and no row is longer."""
+    """No row is longer than `context`, which under --fit is always a number."""
+    check_lengths(options, source)
     if (options.align or options.fit) and options.method != "search":
         flag = "--fit" if options.fit else "--align"
         raise OptionError(f"{flag} builds on the search.", "Use --method search.")
-    if not options.fit:
-        if options.context:
-            raise OptionError("--context says how far a fit must hold.", "Add --fit, or drop it.")
-        return options
-    if options.in_place:
+    if options.fit and options.in_place:
         raise OptionError(
             "--fit changes the model, and is proved against the source, so it keeps that source.",
             "Give another folder with -o.",
         )
     whole = source.decoder.context
-    if not (context := options.context or whole):
-        raise OptionError(f"{source.name}'s config gives no context.", "Give one with --context.")
-    if whole and context > whole:
-        raise OptionError(
-            f"--context {context:,} is beyond the model's context of {whole:,} tokens.",
-            "Lower it, or leave it out.",
-        )
+    if not (context := options.context or (whole if options.fit else None)):
+        if options.fit:
+            raise OptionError(
+                f"{source.name}'s config gives no context.", "Give one with --context."
+            )
+        return options
     if options.max_length and options.max_length > context:
         raise OptionError(
-            f"--max-length {options.max_length:,} is beyond the {context:,} tokens to be fitted.",
+            f"--max-length {options.max_length:,} is beyond the --context of {context:,} tokens.",
             "Lower it, or leave it out.",
         )
     shorter = context if context < min(DEFAULT_LENGTH, whole or DEFAULT_LENGTH) else None

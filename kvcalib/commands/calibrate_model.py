@@ -9,7 +9,7 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quant_method
 from kvcalib.checkpoint.record import new_record
 from kvcalib.checkpoint.write import Draft
-from kvcalib.data.held_out import HeldOut, rows_to_prove_on
+from kvcalib.data.held_out import rows_to_draw, rows_to_prove_on
 from kvcalib.data.rows import Rows
 from kvcalib.data.select import calibration_rows
 from kvcalib.data.sources import unnamed
@@ -31,11 +31,10 @@ from kvcalib.runtime.ranks import Ranks
 from .output import Output, deliver
 from .recipe import check_tokens, recipe_json, without_private_data
 
-# Left over for the proof, which passes over those that repeat a row.
-_SPARE_ROWS = 4 * HELD_OUT_SAMPLES
+# --max-length and --dtype are for calibrating. The proof has the served length and dtype.
 _VERIFY_TAKES = (
-    *("engine", "gpu", "max_kl", "strict", "allow"),
-    *("max_length", "seed", "device", "dtype", "trust_remote_code"),
+    *("engine", "gpu", "context", "max_kl", "strict", "allow"),
+    *("seed", "device", "trust_remote_code"),
 )
 
 
@@ -44,15 +43,20 @@ def calibrate_model(
 ) -> Result:
     job = Job.open(output.source, compute, options.trust_remote_code, ranks, progress)
     job = replace(job, expands_latent=output.expands_latent)
-    rows, spare = calibration_rows(job.encoder, options, compute.on_gpu, _SPARE_ROWS)
-    held_out = None
+    proof = _proof(job, output.preview, options)
+    reach = proof.length_to_test(compute.on_gpu)
+    spare_rows = 0 if options.no_verify else rows_to_draw(HELD_OUT_SAMPLES, reach)
+    rows, spare = calibration_rows(job.encoder, options, compute.on_gpu, spare_rows)
     if not options.no_verify:
-        held_out = rows_to_prove_on(job.encoder, options, rows, spare, compute.on_gpu)
-    method = Method(options.context) if options.align or options.fit else None
+        held_out = rows_to_prove_on(job.encoder, options, rows, spare, compute.on_gpu, reach)
+        proof = replace(proof, rows=held_out)
+    method = (
+        Method(options.context if options.fit else None) if options.align or options.fit else None
+    )
     if method:
         check_editable(job.checkpoint, method.flag)
     if options.dry_run:
-        return _dry_run(job, output, options, rows)
+        return _dry_run(job, output, options, rows, proof)
 
     draft, alone, edits = Draft(output.source, output.destination), job.alone(), None
     with ranks.leader_holds(draft.copying(output.unchanged)):
@@ -61,7 +65,7 @@ def calibrate_model(
         calibration = measure_scales(job, rows, options, edits.by_layer if edits else {})
         # The leader goes on alone: other nodes may not see the output.
         return ranks.from_leader(
-            _write_and_check, alone, draft, output.base, options, rows, held_out, calibration, edits
+            _write_and_check, alone, draft, output.base, options, rows, proof, calibration, edits
         )
 
 
@@ -71,7 +75,7 @@ def _write_and_check(
     base: Checkpoint,
     options: CalibrateOptions,
     rows: Rows,
-    held_out: HeldOut | None,
+    proof: CheckInput,
     calibration: Calibration,
     edits: Edits | None,
 ) -> Result:
@@ -88,7 +92,7 @@ def _write_and_check(
     findings = [*check_tokens(options, rows.sha256()), *caveats]
     findings += [_edited(entry, len(calibration.scales))] if edits else []
     findings += judge_content(rows)
-    given = _proof(job, staged, options, held_out)
+    given = replace(proof, checkpoint=staged)
     try:
         result = conclude(given, check(given, predict(given, given.launch)), findings)
     except KvcalibError as error:
@@ -101,21 +105,18 @@ def _write_and_check(
     return deliver(draft, given, result, record, _how(options, rows))
 
 
-def _proof(
-    job: Job, checkpoint: Checkpoint, options: CalibrateOptions, held_out: HeldOut | None = None
-) -> CheckInput:
-    """`verify` on these rows, or a static check without any. A fit is measured from its source."""
+def _proof(job: Job, checkpoint: Checkpoint, options: CalibrateOptions) -> CheckInput:
+    """What `verify` would be given. A fit is measured from its source."""
     shared = {name: getattr(options, name) for name in _VERIFY_TAKES}
-    flags = VerifyOptions(checkpoint=checkpoint.name, static=held_out is None, **shared)
-    launch = launch_for(options.gpu, options.cache_dtype)
+    flags = VerifyOptions(checkpoint=checkpoint.name, static=options.no_verify, **shared)
+    launch = replace(
+        launch_for(options.gpu, options.cache_dtype),
+        trust_remote_code=options.trust_remote_code,
+        max_length=None if options.fit else options.context,  # a fit caps the launch itself
+    )
+    reference = job.checkpoint if options.fit else None
     return CheckInput(
-        checkpoint,
-        replace(launch, trust_remote_code=options.trust_remote_code),
-        flags,
-        reference=job.checkpoint if options.fit else None,
-        progress=job.progress,
-        rows=held_out,
-        is_fit_proof=options.fit,
+        checkpoint, launch, flags, reference, progress=job.progress, is_fit_proof=options.fit
     )
 
 
@@ -125,11 +126,13 @@ def _how(options: CalibrateOptions, rows: Rows) -> str:
     return f"{how}, after `{flag}` edited the Q and K weights" if flag else how
 
 
-def _dry_run(job: Job, output: Output, options: CalibrateOptions, rows: Rows) -> Result:
+def _dry_run(
+    job: Job, output: Output, options: CalibrateOptions, rows: Rows, proof: CheckInput
+) -> Result:
     """The engines' verdicts on made-up scales, which are left out, and the job's sizes."""
     preview, decoder = output.preview, output.source.decoder
     findings = [*check_tokens(options, rows.sha256()), *judge_content(rows)]
-    given = _proof(job, replace(preview, name=output.destination.name), options)
+    given = replace(proof, checkpoint=replace(preview, name=output.destination.name))
     launches = [
         replace(each, prediction=replace(each.prediction, layers=()))
         for each in predict(given, given.launch)

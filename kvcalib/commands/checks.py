@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
-from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
 from kvcalib.data.sources import resolve
 from kvcalib.engines import engine_specs
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.launch import Launch
+from kvcalib.engines.length import longest_context
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.tasks.preflight import check_tasks
 from kvcalib.findings import CHECK_LIVE
-from kvcalib.options import CheckOptions, CompareOptions, VerifyOptions
+from kvcalib.options import CalibrateOptions, CheckOptions, CompareOptions, VerifyOptions
 from kvcalib.progress import Progress, launched_rank
 from kvcalib.report.page import check_report_path
 from kvcalib.runtime.ranks import joined
@@ -40,6 +42,7 @@ def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
     options = options.model_copy(update={"data": tuple(map(resolve, options.data))})
     launch, revision = launch_of(options)
     checkpoint = open_checkpoint(options.checkpoint, revision)
+    check_lengths(options, checkpoint)
     reference = open_checkpoint(options.reference) if options.reference else None
     with joined() as ranks:
         yield CheckInput(checkpoint, launch, options, reference, ranks, progress)
@@ -51,7 +54,7 @@ def is_vllm_alone(options: CheckOptions) -> bool:
 
 def _check_line(options: CheckOptions) -> None:
     """One of kvcalib's own flags would do nothing after `--`, and a gate would be the weaker."""
-    names = {*VerifyOptions.public(), *CompareOptions.public(), "json"} - _ENGINES_TOO
+    names = {*VerifyOptions.public(), *CompareOptions.public(), "json", "verbose"} - _ENGINES_TOO
     for word in options.engine_args or ():
         flag = word.partition("=")[0]
         if flag.startswith("--") and flag[2:].replace("-", "_") in names:
@@ -83,10 +86,20 @@ def launch_of(options: CheckOptions) -> tuple[Launch, str | None]:
         gpu=options.gpu,
         observing=options.run,
     )
-    if options.engine_args is None:
-        return launch, options.revision
-    from kvcalib.engines.line import with_line
+    if options.engine_args is not None:
+        from kvcalib.engines.line import with_line
 
-    tp = options.tp if "tp" in options.model_fields_set else None
-    launch = with_line(launch, options.engine, options.engine_args, tp, options.revision)
-    return launch, launch.line.revision if launch.line else None
+        tp = options.tp if "tp" in options.model_fields_set else None
+        launch = with_line(launch, options.engine, options.engine_args, tp, options.revision)
+    launch = replace(launch, max_length=launch.max_length or options.context)
+    return launch, launch.line.revision if launch.line else options.revision
+
+
+def check_lengths(options: CalibrateOptions | CheckOptions, checkpoint: Checkpoint) -> None:
+    whole = longest_context(checkpoint)
+    for flag, length in (("--context", options.context), ("--max-length", options.max_length)):
+        if length and length > whole:
+            raise OptionError(
+                f"{flag} {length:,} is beyond the model's context of {whole:,.0f} tokens.",
+                "Lower it, or leave it out.",
+            )

@@ -15,7 +15,6 @@ from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.findings import OBSERVE, Code
 from kvcalib.options import CalibrateOptions
 from kvcalib.report.card import card_section
-from kvcalib.report.sections import word
 from kvcalib.results import Result
 from kvcalib.runtime.ranks import Ranks
 
@@ -23,6 +22,7 @@ _FIGURES = (
     "kl",
     "kl_decode",
     "kl_unscaled",
+    "kl_floor",
     "kl_weights",
     "max_kl",
     "passing_max_kl",
@@ -56,7 +56,8 @@ def plan_output(
     """Fail now if the engines could not be satisfied, or the output would not fit."""
     alignments(source)  # a broken record would otherwise stop the write
     base = source if destination.in_place else edit.for_new_folder(source, destination.data)
-    base = edit.with_fitted_context(base, options.context) if options.context else base
+    if options.fit and options.context:
+        base = edit.with_fitted_context(base, options.context)
     per_head = options.granularity == "head"
     preview = check_placeable(base, options.engine, per_head, options.gpu, options.cache_dtype)
     expands_latent = _check_cached_alike(preview, options)
@@ -73,7 +74,7 @@ def deliver(draft: Draft, given: CheckInput, result: Result, record: Json, how: 
 
     `how` says on the model card where the scales came from.
     """
-    name, failed, output = draft.destination.name, word(result) == "FAILED", None
+    name, failed, output = draft.destination.name, result.verdict == "FAILED", None
     if failed and draft.destination.is_occupied:
         message = f"The check failed, so nothing was written: {name} is as it was."
         fix = "To keep an output that fails, write a new folder with -o."

@@ -10,6 +10,7 @@ import numpy as np
 
 from kvcalib.errors import DataError
 
+from .logs import answer_in
 from .messages import Chat, Message, read_messages, reasoning_of, with_reasoning
 from .records import (
     ANSWERS,
@@ -127,12 +128,13 @@ def _history(where: str, value: Any) -> list[Message]:
 
 def _chat(where: str, messages: list[Message], cells: dict[str, Any], *, is_pair: bool) -> Chat:
     if messages and messages[0]["role"] != "system" and (system := _first_present(cells, SYSTEMS)):
-        messages.insert(0, {"role": "system", "content": _as_text(where, system, cells[system])})
+        turn = {"role": "system", "content": cells[system]}
+        messages[:0] = read_messages(f"{where}, {system}", [turn])
     if messages and messages[-1]["role"] == "assistant" and not reasoning_of(messages[-1]):
         reasoning = cells.get(_first_present(cells, REASONING) or "")
         if reasoning and reasoning.strip() not in messages[-1]["content"]:
             messages[-1] = with_reasoning(messages[-1], reasoning)
-    return Chat(messages, _tools(where, cells), is_pair)
+    return Chat.of(messages, _tools(where, cells), is_pair)
 
 
 def _tools(where: str, cells: dict[str, Any]) -> list[Any]:
@@ -152,6 +154,8 @@ def _read_cells(record: Record, columns: Mapping[str, str]) -> dict[str, Any]:
         value = record.fields[name]
         if record.storage == "arrow":
             value = without_nulls(value)
+        if meaning in ANSWERS:
+            value = answer_in(f"{record.where}, {name}", value)
         if meaning == HISTORY or (meaning in (*PROMPTS, *ANSWERS) and _is_csv_chat(record, value)):
             with suppress(DataError):  # the row may not need this column
                 value = _as_list(record.where, name, value)

@@ -45,8 +45,10 @@ class Encoder:
         """The kinds of content, such as "tool calls", that the row has and its ids would lack."""
         kinds = unused_columns(content)
         if isinstance(content.value, Chat):
-            as_text = partial(self._chat_text, content.where, plain_chat=True)
-            kinds |= dropped_by(lambda chat: as_text(chat)[0], content.value)
+            as_text = partial(self.chat_text, content.where, plain_chat=True)
+            kinds |= content.value.left_out | dropped_by(
+                lambda chat: as_text(chat)[0], content.value
+            )
         return frozenset(kinds)
 
     def _encode(self, content: Content, length: int | None, plain_chat: bool) -> Row:
@@ -55,7 +57,7 @@ class Encoder:
             ids = self._start(where, value, length, special=True)
         elif isinstance(value, Chat):
             # The whole chat is rendered, since a template may write its start from its end.
-            text, templated = self._chat_text(where, value, plain_chat)
+            text, templated = self.chat_text(where, value, plain_chat)
             ids = self._start(where, text, length, special=not templated)
         else:
             ids = value
@@ -69,7 +71,7 @@ class Encoder:
             )
         return ids
 
-    def _chat_text(self, where: str, chat: Chat, plain_chat: bool) -> tuple[str, bool]:
+    def chat_text(self, where: str, chat: Chat, plain_chat: bool) -> tuple[str, bool]:
         """The text, and whether a template wrote it, with its own special tokens."""
         tokenizer = self.tokenizer
         try:
@@ -92,13 +94,13 @@ class Encoder:
         if length is not None:
             reach = _CHARACTERS_A_TOKEN * (length + _MARGIN)
             while reach < len(text):
-                ids = self._tokenise(where, text[:reach], special=special)
+                ids = self.tokenise(where, text[:reach], special=special)
                 if len(ids) > length + _MARGIN:
                     return ids
                 reach *= 2
-        return self._tokenise(where, text, special=special)
+        return self.tokenise(where, text, special=special)
 
-    def _tokenise(self, where: str, text: str, *, special: bool) -> Row:
+    def tokenise(self, where: str, text: str, *, special: bool) -> Row:
         try:
             text.encode()
         except UnicodeEncodeError as error:

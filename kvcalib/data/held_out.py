@@ -3,36 +3,40 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
+from typing import Any
 
 from kvcalib.checkpoint.contents import Json
-from kvcalib.errors import DataError
+from kvcalib.checkpoint.record import calibration_record
 from kvcalib.options import DEFAULT_LENGTH, HELD_OUT_SAMPLES, DataOptions, Recipe
 from kvcalib.results import Limits
 
-from . import builtin
-from .builtin import Document
+from . import builtin, recall
 from .encode import Encoder
 from .novelty import distinct_tokens, row_hash, tokens_in_context, without_repeats
-from .positions import joined, to_the_end
-from .rows import Rows
+from .positions import Packed, joined, packed, to_the_end
+from .rows import Row, Rows
 from .sample import Drawn, draw
-from .select import cut, encoded, row_length
+from .select import cut, encoded
 from .sources import public_name
 
 _SPARE_A_SAMPLE = 3  # rows drawn besides, to stand in for repeated ones
-_MOST_PIECES = 256
+_SHORT_ROW = 64  # tokens, to guess how many rows a long one takes
+_RECALL_TOKENS = {True: 32_768, False: 8192}  # at least, with a GPU and without
+_MOST_TOP_UPS = 256
+
+Span = tuple[int, int, str]  # a start, an end and a kind of text
 
 
 @dataclass(frozen=True)
 class HeldOut(Rows):
-    """`kinds` has each row's kind of text: its --data source, or its part of the built-in text.
+    """`spans` give each row's kinds of text: its --data sources, or parts of the built-in text.
 
     `recognised` rows were found to be calibration rows, and were passed over. If there were no
     others, they are all that is here, and `calibrated_on` is true.
     """
 
-    kinds: tuple[str, ...] = ()
+    spans: tuple[tuple[Span, ...], ...] = ()
     recognised: int = 0
     calibrated_on: bool = False
 
@@ -49,41 +53,38 @@ class _Used:
     length: int = 0
 
 
+def rows_to_draw(samples: int, reach: int) -> int:
+    """So many of the user's rows give `samples` that are new, and fill one of `reach` tokens."""
+    return (1 + _SPARE_A_SAMPLE) * samples + reach // _SHORT_ROW
+
+
 def rows_to_prove_on(
-    encoder: Encoder, recipe: Recipe, used: Rows, spare: Sequence[Drawn], on_gpu: bool
+    encoder: Encoder, recipe: Recipe, used: Rows, spare: Sequence[Drawn], on_gpu: bool, reach: int
 ) -> HeldOut:
     """For `calibrate`: the user's spare rows, topped up from the built-in text."""
-    length = row_length(encoder, recipe.max_length)
-    fresh, _ = _fresh(encoder, spare, length, _Used(set(used.hashes()), length), HELD_OUT_SAMPLES)
-    own = _from_user(encoder, fresh, length)
-    if own.distinct_tokens >= Limits.distinct_tokens:
+    length = min(reach, recipe.max_length or DEFAULT_LENGTH)
+    fresh = _Fresh(encoder, spare, _Used(set(used.hashes()), used.longest), length)
+    own = _from_user(encoder, fresh, HELD_OUT_SAMPLES, reach, recipe.seed)
+    if own and own.distinct_tokens >= Limits.distinct_tokens:
         return own
-    documents = builtin.documents(encoder, "heldout", length, on_gpu)
-    seen = set().union(*map(tokens_in_context, [*own.rows, *(d.ids[:length] for d in documents)]))
-    # Short rows use only each document's start. What follows makes further rows.
-    for piece in islice(_later_pieces(tuple(documents), length), _MOST_PIECES):
-        if len(seen) >= Limits.distinct_tokens:
-            break
-        documents.append(piece)
-        seen |= tokens_in_context(piece.ids)
-    return _together(own, _from_builtin(documents, length))
+    # A long row of the user's may already hold the built-in text of this seed.
+    text = _from_builtin(encoder, HELD_OUT_SAMPLES, on_gpu, reach, recipe.seed + bool(own))
+    return _together(own, text) if own else text
 
 
-def rows_to_verify_on(
-    encoder: Encoder, options: DataOptions, on_gpu: bool, calibration: Json | None = None
-) -> HeldOut:
-    """For `verify`. `calibration` is the record of the run that measured the scales."""
-    length = row_length(encoder, options.max_length)
+def rows_to_verify_on(encoder: Encoder, options: DataOptions, on_gpu: bool, reach: int) -> HeldOut:
+    """For `verify`. The longest row has `reach` tokens."""
     if not options.data:
-        documents = builtin.documents(encoder, "heldout", length, on_gpu)
-        return _long_enough(_from_builtin(documents[: options.samples], length), length)
-    used = _used_rows(encoder, options, calibration)
-    spare = len(used.hashes) + _SPARE_A_SAMPLE * options.samples
+        return _from_builtin(encoder, options.samples, on_gpu, reach, options.seed)
+    length = min(reach, options.max_length or DEFAULT_LENGTH)
+    used = _used_rows(encoder, options, calibration_record(encoder.checkpoint))
+    spare = len(used.hashes) + rows_to_draw(options.samples, reach) - options.samples
     drawn, skipped = draw(options, spare, from_end=True)
-    fresh, recognised = _fresh(encoder, drawn, length, used, options.samples)
-    chosen = fresh or _fresh(encoder, drawn, length, _Used(), options.samples)[0]
-    rows = _from_user(encoder, chosen, length)
-    return replace(rows, skipped=skipped, recognised=recognised, calibrated_on=not fresh)
+    fresh, everything = (_Fresh(encoder, drawn, known, length) for known in (used, _Used()))
+    new = _from_user(encoder, fresh, options.samples, reach, options.seed)
+    rows = new or _from_user(encoder, everything, options.samples, reach, options.seed)
+    assert rows
+    return replace(rows, skipped=skipped, recognised=fresh.recognised, calibrated_on=not new)
 
 
 def reaching(text: HeldOut, context: int) -> HeldOut:
@@ -92,26 +93,30 @@ def reaching(text: HeldOut, context: int) -> HeldOut:
     return replace(
         text,
         rows=(*text.rows, *far),
-        kinds=(*text.kinds, *["joined rows"] * len(far)),
+        spans=(*text.spans, *(((0, len(row), "joined rows"),) for row in far)),
         positions=(*text.places, *(to_the_end(len(row), context) for row in far)),
     )
 
 
-def _fresh(
-    encoder: Encoder, drawn: Iterable[Drawn], length: int, used: _Used, count: int
-) -> tuple[list[Drawn], int]:
-    """The first `count` rows that are new, and the number of calibration rows met on the way."""
-    fresh: dict[str, Drawn] = {}
-    recognised = 0
-    for row in drawn:
-        ids = encoder.encode_start(row.content, max(length, used.length))
-        if row_hash(ids[: used.length]) in used.hashes:
-            recognised += 1
-        else:
-            fresh.setdefault(row_hash(ids[:length]), row)
-        if len(fresh) == count:
-            break
-    return list(fresh.values()), recognised
+@dataclass
+class _Fresh:
+    """Drawn rows whose first `length` tokens are new. It counts the calibration rows on the way."""
+
+    encoder: Encoder
+    drawn: Iterable[Drawn]
+    used: _Used
+    length: int
+    recognised: int = 0
+
+    def __iter__(self) -> Iterator[Drawn]:
+        seen = set()
+        for row in self.drawn:
+            ids = self.encoder.encode_start(row.content, max(self.length, self.used.length))
+            if row_hash(ids[: self.used.length]) in self.used.hashes:
+                self.recognised += 1
+            elif (key := row_hash(ids[: self.length])) not in seen:
+                seen.add(key)
+                yield row
 
 
 def _used_rows(encoder: Encoder, options: DataOptions, calibration: Json | None) -> _Used:
@@ -147,37 +152,55 @@ def _used_rows(encoder: Encoder, options: DataOptions, calibration: Json | None)
     return _Used(found, length)
 
 
-def _from_user(encoder: Encoder, drawn: Sequence[Drawn], length: int) -> HeldOut:
-    kinds = tuple(public_name(row.source) for row in drawn)
-    return HeldOut(**vars(encoded(encoder, drawn, length)), kinds=kinds)
+def _from_user(
+    encoder: Encoder, fresh: _Fresh, samples: int, reach: int, seed: int
+) -> HeldOut | None:
+    """The longest row goes on to `reach` tokens: with further rows, and then with built-in text."""
+    remaining = iter(fresh)
+    if not (drawn := list(islice(remaining, samples))):
+        return None
+    short = encoded(encoder, drawn, fresh.length)
+    rows = [_whole(public_name(d.source), ids) for d, ids in zip(drawn, short.rows, strict=True)]
+    longest = max(range(len(rows)), key=lambda number: len(rows[number].ids))
+
+    def texts() -> Iterator[tuple[str, Row]]:
+        for row in chain([drawn[longest]], remaining):
+            yield public_name(row.source), encoder.encode_start(row.content, reach)
+        if encoder.has_tokenizer:
+            more = recall.compose(encoder, reach, seed)
+            yield from ((kind, more.ids[start:end]) for start, end, kind in more.spans)
+
+    rows[longest] = next(packed(texts(), reach))
+    with_builtin = any(kind in recall.KINDS for _, _, kind in rows[longest].spans)
+    origin = f"{short.origin} and {builtin.ORIGINS['heldout']}" if with_builtin else short.origin
+    return replace(HeldOut(**vars(short)), origin=origin, **_fields(rows))
 
 
-def _from_builtin(documents: Sequence[Document], length: int) -> HeldOut:
-    rows = cut((document.ids for document in documents), length, builtin.ORIGINS["heldout"])
-    return HeldOut(**vars(rows), kinds=tuple(document.kind for document in documents))
+def _from_builtin(encoder: Encoder, samples: int, on_gpu: bool, reach: int, seed: int) -> HeldOut:
+    """Rows of `reach` tokens that test recall, and short documents of many kinds."""
+    length = min(reach, DEFAULT_LENGTH)
+    count = min(-(-_RECALL_TOKENS[on_gpu] // reach), max(samples // 4, 1))
+    documents = builtin.documents(encoder, "heldout", length, on_gpu)[: samples - count]
+    rows = [_whole(document.kind, document.ids[:length]) for document in documents]
+    more = (recall.compose(encoder, reach, seed + number) for number in range(_MOST_TOP_UPS))
+    rows += islice(more, count)
+    if samples >= HELD_OUT_SAMPLES:  # a short context takes more rows to give enough text
+        seen = set().union(*(tokens_in_context(row.ids) for row in rows))
+        while len(seen) < Limits.distinct_tokens and (row := next(more, None)):
+            rows.append(row)
+            seen |= tokens_in_context(row.ids)
+    return HeldOut(origin=builtin.ORIGINS["heldout"], **_fields(rows))
 
 
-def _later_pieces(documents: Sequence[Document], length: int) -> Iterator[Document]:
-    for start in range(length, max(len(document.ids) for document in documents), length):
-        pieces = (replace(whole, ids=whole.ids[start : start + length]) for whole in documents)
-        yield from (piece for piece in pieces if len(piece.ids))
+def _whole(kind: str, ids: Row) -> Packed:
+    return Packed(ids, ((0, len(ids), kind),))
+
+
+def _fields(rows: Sequence[Packed]) -> dict[str, Any]:
+    return {"rows": tuple(row.ids for row in rows), "spans": tuple(row.spans for row in rows)}
 
 
 def _together(first: HeldOut, second: HeldOut) -> HeldOut:
-    return replace(
-        first,
-        rows=first.rows + second.rows,
-        origin=" and ".join(filter(None, [first.origin, second.origin])),
-        cut=first.cut + second.cut,
-        kinds=first.kinds + second.kinds,
-    )
-
-
-def _long_enough(rows: HeldOut, length: int) -> HeldOut:
-    if length > max(rows.longest, DEFAULT_LENGTH):
-        raise DataError(
-            f"The built-in held-out text has {rows.longest:,} tokens, too few for --max-length "
-            f"{length:,}; repeating it would hide what fp8 costs.",
-            "Give a text of that length with --data.",
-        )
-    return rows
+    origins = dict.fromkeys([*first.origin.split(" and "), second.origin])
+    rows, spans = first.rows + second.rows, first.spans + second.spans
+    return replace(first, rows=rows, spans=spans, origin=" and ".join(origins))

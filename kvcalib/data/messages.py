@@ -1,5 +1,6 @@
 """Conversations, from the shapes that they are stored in to the one that chat templates take."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ Message = dict[str, Any]
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 _ROLES |= {"human": "user", "observation": "tool", "function": "tool"}
+_ROLES |= {"customer": "user", "prompter": "user", "agent": "assistant", "bot": "assistant"}
+_MEDIA = {"image": "images", "audio": "audio", "video": "video"}
+_LEFT_OUT = "kvcalib_left_out"
 _PLAIN_ROLES = ("system", "user", "assistant")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _FIX = 'Give each message a "role" and a "content", or a "from" and a "value".'
@@ -20,11 +24,21 @@ _FIX = 'Give each message a "role" and a "content", or a "from" and a "value".'
 
 @dataclass(frozen=True)
 class Chat:
-    """Each message's content is a string. A pair was stored as a prompt and a response."""
+    """Each message's content is a string. A pair was stored as a prompt and a response.
+
+    `left_out` has the kinds of parts, such as "images", that were stored beside the text.
+    """
 
     messages: list[Message]
     tools: list[Any]
     is_pair: bool
+    left_out: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(messages: list[Message], tools: list[Any], is_pair: bool) -> "Chat":
+        """From what `read_messages` gives."""
+        left_out = frozenset(kind for m in messages for kind in m.pop(_LEFT_OUT, ()))
+        return Chat(messages, list(map(_tool, tools)), is_pair, left_out)
 
     def __len__(self) -> int:
         """Characters said, with one for each tool call."""
@@ -33,7 +47,11 @@ class Chat:
 
 def read_messages(where: str, turns: list[Any]) -> list[Message]:
     """None at all, if every turn is blank."""
-    messages = [_message(f"{where}, message {n}", turn) for n, turn in enumerate(turns, 1)]
+    messages = [
+        _message(f"{where}, message {n}", each)
+        for n, turn in enumerate(turns, 1)
+        for each in _as_openai_chat(turn)
+    ]
     return messages if any(m["content"].strip() or "tool_calls" in m for m in messages) else []
 
 
@@ -45,6 +63,47 @@ def reasoning_of(message: Message) -> str:
 def with_reasoning(message: Message, reasoning: str) -> Message:
     """Templates differ in which of these two keys they read, so both are set, as vLLM does."""
     return message | {"reasoning_content": reasoning, "reasoning": reasoning}
+
+
+def _as_openai_chat(turn: Any) -> Iterator[Any]:
+    """Anthropic's blocks and the Responses API's items, as the messages that vLLM makes of them."""
+    match turn:
+        case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
+            yield {"role": "assistant", "tool_calls": [_call(call_id, name, arguments)]}
+        case {"type": "function_call_output", "call_id": call_id, "output": output}:
+            yield {"role": "tool", "tool_call_id": call_id, "content": output}
+        case {"type": "reasoning"} if "role" not in turn:
+            pass  # encrypted, or only a summary
+        case {"content": [_, *_] as blocks}:
+            parts, added = [], dict[str, Any]()
+            for block in blocks:
+                match block:
+                    case {"type": "tool_result"}:
+                        result = {"tool_call_id": block.get("tool_use_id")}
+                        yield {"role": "tool", **result, "content": block.get("content")}
+                    case {"type": "tool_use", "name": name}:
+                        call = _call(block.get("id"), name, block.get("input"))
+                        added.setdefault("tool_calls", []).append(call)
+                    case {"type": "thinking", "thinking": str(thought)}:
+                        added["reasoning"] = added.get("reasoning", "") + thought
+                    case _:
+                        parts.append(block)
+            if parts or added:
+                yield turn | added | {"content": parts}
+        case _:
+            yield turn
+
+
+def _call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def _tool(tool: Any) -> Any:
+    """Anthropic's definition of a tool, as OpenAI's."""
+    if not isinstance(tool, dict) or "input_schema" not in tool:
+        return tool
+    function = {key: tool[key] for key in ("name", "description") if key in tool}
+    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
 
 
 def _message(where: str, turn: Any) -> Message:
@@ -63,7 +122,10 @@ def _message(where: str, turn: Any) -> Message:
         raise DataError(f"{where} has no content, only {', '.join(rest):.100}.", _FIX)
     if role == "function_call":
         said, calls = None, said
-    message = rest | {"role": _ROLES[role], "content": _text(where, said)}
+    text, left_out = _text(where, said)
+    message = rest | {"role": _ROLES[role], "content": text}
+    if left_out:
+        message[_LEFT_OUT] = left_out
     if calls := _decoded(where, calls or []):
         listed = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_tool_call(where, call) for call in listed]
@@ -71,21 +133,19 @@ def _message(where: str, turn: Any) -> Message:
     return with_reasoning(message, reasoning) if reasoning else message
 
 
-def _text(where: str, content: Any) -> str:
-    """Parts are joined by a line break. A template for strings would print their `repr`."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        text = part.get("text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            kind = part.get("type", part) if isinstance(part, dict) else part
-            raise DataError(
-                f"{where} has content that is not text: {kind!r:.40}.",
-                "Only the text decoder is calibrated: remove images, audio and other parts.",
-            )
-        texts.append(text)
-    return "\n".join(texts)
+def _text(where: str, content: Any) -> tuple[str, set[str]]:
+    """Parts of text, joined by a line break, and the kinds of the other parts."""
+    texts, others = [], set()
+    for part in content if isinstance(content, list) else ["" if content is None else content]:
+        match part:
+            case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                media = (name for word, name in _MEDIA.items() if word in kind)
+                others.add(next(media, "parts that are not text"))
+            case _:
+                raise DataError(f"{where} has content that is not text: {part!r:.40}.", _FIX)
+    return "\n".join(texts), others
 
 
 def _tool_call(where: str, call: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Long distances from short rows: by joining them, by jumps in position, and by quotes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +12,32 @@ from .rows import Row
 _JUMPS = 3
 _JOINED_LENGTH = 8192
 _QUOTE_EVERY, _QUOTED = 96, 24
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A row of several texts. `spans` cover it in order: each is a start, an end and a kind."""
+
+    ids: Row
+    spans: tuple[tuple[int, int, str], ...]
+
+
+def packed(texts: Iterable[tuple[str, Row]], length: int) -> Iterator[Packed]:
+    """Texts, each with its kind, end to end in rows of `length`. The last row may be shorter.
+
+    The text that ends a row is cut there, so that each row opens as a text does, with any BOS.
+    """
+    remaining = iter(texts)
+    while True:
+        pieces, spans, end = [], [], 0
+        for kind, ids in remaining:
+            pieces.append(ids[: length - end])
+            spans.append((end, end := end + len(pieces[-1]), kind))
+            if end == length:
+                break
+        if not pieces:
+            return
+        yield Packed(np.concatenate(pieces), tuple(spans))
 
 
 def joined(rows: Sequence[Row], context: int) -> list[Row]:

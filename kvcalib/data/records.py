@@ -21,7 +21,16 @@ ANSWERS = (*RESPONSES, "chosen")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 HISTORY = "history"
 TEXT_COLUMN = "--text-column"
-REQUEST = "body"  # of a row in an OpenAI batch file
+# Where a row keeps an API's request, and a column that it then has too.
+_REQUESTS = {"body": "custom_id", "request": "response", "params": "custom_id"}
+# The columns of a row that is one message. It has the first three.
+_MESSAGE = {
+    "id": ("conversation_id", "session_id", "thread_id", "chat_id", "dialogue_id"),
+    "role": ("role",),
+    "content": ("content", "text", "message"),
+    "order": ("message_index", "turn_index", "turn", "timestamp", "created_at"),
+    **{key: (key,) for key in ("tool_calls", "tool_call_id", "name", *REASONING)},
+}
 # What is read beside any column, even the one that --text-column names.
 _EXTRAS = ("attention_mask", "tools", "functions", *SYSTEMS, *ANSWERS, *REASONING)
 _KNOWN = (*WHOLE_ROW, *PROMPTS, *CONTEXTS, HISTORY, *_EXTRAS)
@@ -34,11 +43,15 @@ NAME_A_COLUMN = (
 
 @dataclass(frozen=True)
 class Record:
-    """`where` names the file and line, for messages. A blank row has no fields."""
+    """`where` names the file and line, for messages. A blank row has no fields.
+
+    Nor has an `unreadable` one: a line that is not JSON.
+    """
 
     where: str
     fields: dict[str, Any]
     storage: Literal["json", "csv", "arrow"] = "json"
+    unreadable: bool = False
 
 
 def check_size(where: str, size: int) -> None:
@@ -94,17 +107,34 @@ def find_columns(where: str, names: tuple[str, ...], text_column: str | None) ->
 
 def columns_to_load(where: str, names: tuple[str, ...], text_column: str | None) -> list[str]:
     """The others may hold images or audio, which are slow to read."""
-    if text_column or REQUEST not in names:
+    if not text_column and (columns := message_columns(names)):
+        return list(columns.values())
+    if text_column or _REQUESTS.keys().isdisjoint(names):
         return list(dict.fromkeys(find_columns(where, names, text_column).values()))
     if not _has_content_column(where, names, None):
-        return list(names)  # a batch file, or one to refuse with all its columns' names
+        return list(names)  # requests, or a file to refuse with all its columns' names
     known = {name for found in _matches(names, None).values() for name in found}
-    return [name for name in names if name in known or name in (REQUEST, "custom_id")]
+    return [name for name in names if name in {*known, *_REQUESTS, *_REQUESTS.values()}]
 
 
 def is_header(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
-    is_batch = not text_column and {REQUEST, "custom_id"} <= set(names)
-    return _has_content_column(where, names, text_column) or is_batch
+    is_log = message_columns(names) or any({*pair} <= {*names} for pair in _REQUESTS.items())
+    return _has_content_column(where, names, text_column) or bool(is_log and not text_column)
+
+
+@lru_cache(maxsize=64)
+def message_columns(names: tuple[str, ...]) -> Mapping[str, str]:
+    """The stored name of each part of a message, if the row is one. A call may lack content."""
+    stored = {name.strip().lower().replace("_", "").replace(" ", ""): name for name in names}
+    found = {
+        key: stored[spelling]
+        for key, choices in _MESSAGE.items()
+        for choice in reversed(choices)
+        if (spelling := choice.replace("_", "")) in stored
+    }
+    return (
+        found if found.keys() >= {"id", "role"} and found.keys() & {"content", "tool_calls"} else {}
+    )
 
 
 def _has_content_column(where: str, names: tuple[str, ...], text_column: str | None) -> bool:
@@ -184,22 +214,28 @@ def _members(where: str, value: Any, path: str) -> dict[str, Any]:
 
 
 def _open_request(record: Record) -> tuple[Record, str | None]:
-    """A request's body is the row, unless the row has content of its own."""
-    body = record.fields.get(REQUEST)
-    if is_blank(body):
+    """A request is the row, with any response beside it, unless the row has content of its own."""
+    filled = {name: value for name, value in record.fields.items() if not is_blank(value)}
+    name = next((name for name in _REQUESTS if name in filled), None)
+    if not name or _has_content_column(record.where, tuple(filled), None):
         return record, None
-    filled = tuple(name for name, value in record.fields.items() if not is_blank(value))
-    if _has_content_column(record.where, filled, None):
-        return record, None
-    where = f"{record.where}, {REQUEST}"
-    if isinstance(body, str) and body.lstrip().startswith("{") and "custom_id" in record.fields:
+    where, body = f"{record.where}, {name}", filled[name]
+    if isinstance(body, str) and body.lstrip().startswith("{") and _REQUESTS[name] in record.fields:
         body = parse_json(where, body, "Correct that row.")
     if not isinstance(body, dict):
         return record, None
+    body = {"response": filled.get("response")} | body if "response" in record.fields else body
     fields = {name: value for name, value in body.items() if value is not None}
     if "messages" in fields or not fields.keys() & {"prompt", "input"}:
-        return replace(record, where=where, fields=body), None
-    if "input" in fields and fields.keys() & {"instructions", "tools"}:  # the Responses API
+        return _open_request(replace(record, where=where, fields=body))
+    match fields:
+        case {"prompt": str(prompt), "response": {"choices": [{"text": str(rest)}, *_]}}:
+            fields["prompt"] = prompt + rest
+    if "input" in fields and fields.keys() & {
+        "instructions",
+        "tools",
+        "response",
+    }:  # the Responses API
         said = fields["input"]
         turns = [{"role": "user", "content": said}] if isinstance(said, str) else said
         fields |= {"input": turns, "system": fields.get("instructions")}

@@ -11,7 +11,9 @@ from kvcalib.errors import DataError
 from kvcalib.options import DataOptions
 
 from .content import Content, content_of
+from .logs import as_conversations
 from .read import read_records
+from .records import Record, is_blank
 from .sources import HUB, IN_MEMORY
 
 # A hub stream is left after this many rows for each one wanted, but not before the minimum.
@@ -21,10 +23,14 @@ HUB_MIN_ROWS = 1000
 
 @dataclass(frozen=True)
 class Drawn:
-    """`source` is a path, a hub id, or the name of rows in memory."""
+    """`source` is a path, a hub id, or the name of rows in memory.
+
+    `unreadable` counts the lines of that source that are not JSON, and were left out.
+    """
 
     source: str
     content: Content
+    unreadable: int = 0
 
 
 def draw(
@@ -42,20 +48,21 @@ def draw(
 
 
 def _pool(options: DataOptions, index: int, count: int, from_end: bool) -> tuple[list[Drawn], int]:
-    source, skipped = options.data[index], 0
+    source, skipped, unreadable = options.data[index], 0, 0
     name = source if isinstance(source, str) else IN_MEMORY
     reach = max(HUB_MIN_ROWS, HUB_ROWS_A_SAMPLE * options.samples)
 
     def contents() -> Iterator[Content]:
-        nonlocal skipped
-        with closing(read_records(source, options.text_column)) as records:
-            for number, record in enumerate(records, 1):
-                if content := content_of(record, options.text_column):
+        nonlocal skipped, unreadable
+        with closing(read_records(source, options.text_column)) as stored:
+            records = _first(stored, reach) if name.startswith(HUB) else stored
+            for record in records if options.text_column else as_conversations(records):
+                if record.unreadable:
+                    unreadable += 1
+                elif content := content_of(record, options.text_column):
                     yield content
                 else:
                     skipped += 1
-                if number - skipped == reach and name.startswith(HUB):
-                    return
 
     # Only rows with content draw a number, so blank ones do not move the sample.
     number = random.Random(f"{options.seed}/{index}").random
@@ -65,4 +72,13 @@ def _pool(options: DataOptions, index: int, count: int, from_end: bool) -> tuple
         fault = "has only blank rows" if skipped else "is empty: it has no rows"
         subject = source if isinstance(source, str) else f"The source of {IN_MEMORY}"
         raise DataError(f"{subject} {fault}.", "Give it some text, or leave it out.")
-    return [Drawn(name, content) for content in chosen], skipped
+    return [Drawn(name, content, unreadable) for content in chosen], skipped
+
+
+def _first(records: Iterator[Record], count: int) -> Iterator[Record]:
+    """So many that are not blank, and the blank ones among them."""
+    for record in records:
+        yield record
+        count -= not all(map(is_blank, record.fields.values()))
+        if not count:
+            return

@@ -46,9 +46,11 @@ def read_text(path: Path) -> Iterator[Record]:
         yield Record(where, {"text": line.removesuffix("\n")})
 
 
-def read_lines(path: Path, newline: str | None = None) -> Generator[tuple[int, str], None, None]:
+def read_lines(
+    path: Path, newline: str | None = None, errors: str = "strict"
+) -> Generator[tuple[int, str], None, None]:
     """Numbered from 1. A line past the limit is refused before the rest of it is read."""
-    with open_text(path, newline) as stream:
+    with open_text(path, newline, errors) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW + 1), ""), 1):
             if len(line) > MAX_ROW:
                 check_size(f"{path}, line {number}", len(line))
@@ -56,12 +58,12 @@ def read_lines(path: Path, newline: str | None = None) -> Generator[tuple[int, s
 
 
 @contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+def open_text(path: Path, newline: str | None = None, errors: str = "strict") -> Iterator[TextIO]:
     decompress = _DECOMPRESSORS.get(path.suffix.lower(), lambda file: file)
     try:
         with (
             path.open("rb") as file,
-            io.TextIOWrapper(decompress(file), "utf-8-sig", newline=newline) as stream,
+            io.TextIOWrapper(decompress(file), "utf-8-sig", errors, newline) as stream,
         ):
             yield stream
     except UnicodeDecodeError as error:

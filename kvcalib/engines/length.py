@@ -1,7 +1,7 @@
 """How many tokens a launch allows, held against how many a fit of Q and K covers."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeGuard
 
@@ -35,6 +35,20 @@ def default_length(checkpoint: Checkpoint, engine: str) -> float:
     if engine == "vllm" and "gemma3" in decoder.model_type:  # its context includes the factor
         return stated
     return max([stated, *(_stretched(stated, rope) for rope in _ropes(config))])
+
+
+def longest_context(checkpoint: Checkpoint) -> float:
+    """The most that any engine reads from the config."""
+    return max(default_length(checkpoint, engine) for engine in LENGTH_FLAGS)
+
+
+def served_length(checkpoint: Checkpoint, engines: Iterable[str], launch: Launch) -> int | None:
+    """The most tokens that this launch allows in any of these engines, if that is known."""
+    longest = max(
+        capped(checkpoint, engine, launch).fixed_length or default_length(checkpoint, engine)
+        for engine in engines
+    )
+    return int(longest) if longest < math.inf else None
 
 
 def capped(checkpoint: Checkpoint, engine: str, launch: Launch) -> Launch:

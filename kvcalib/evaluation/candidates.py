@@ -11,7 +11,7 @@ from kvcalib.engines.launch import Launch
 from kvcalib.engines.vllm.launch import model_dtype_of
 from kvcalib.engines.vllm.speed import benchmark_speed
 from kvcalib.engines.vllm.surveys import nearest_release
-from kvcalib.findings import RECALIBRATE, Code, Finding, passes
+from kvcalib.findings import RECALIBRATE, Code, Finding, open_doubts, passes
 from kvcalib.results import Candidate, Result, Speed
 from kvcalib.scales import LayerScales
 
@@ -68,9 +68,10 @@ def recommend(given: CheckInput, checked: Sequence[CheckedLaunch]) -> Result:
     if not contenders:
         message = "None of these caches is smaller than 16 bits, and can be served and measured."
         return conclude(given, [], [*findings, Code.NO_CACHE_PASSES.finding(message, _OTHERS)])
+    doubts = [len(open_doubts(each.findings, given.options.allow)) for each in measured]
     passing = [n for n in contenders if not rows[n].faults]
     if passing:
-        shown = max(passing, key=lambda n: _merit(rows[n]))
+        shown = max(passing, key=lambda n: (-doubts[n], _merit(rows[n])))
         rows[shown] = replace(rows[shown], recommended=True)
     else:
         shown = min(contenders, key=lambda n: (math.isnan(rows[n].kl), rows[n].kl))

@@ -6,6 +6,7 @@ docs/verify.md has the measurements behind the constants.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,6 +32,7 @@ MOST_EXCESS = 80
 _BAND_EDGES = (0, *(256 << doubling for doubling in range(20)))
 _MOST_BAD_BANDS = 3
 _MOST_PERPLEXITY = 1000.0
+_TOKENS_A_DRAW = 2048  # for an interval, a longer row counts as several
 RISK = 0.05  # that an interval misses the truth
 
 
@@ -67,6 +69,17 @@ class Tokens:
     def followed(self) -> Tensor:
         """The tokens whose next one tells a perplexity: not a row's last, nor one after a jump."""
         return (self.offsets < self.lengths[self.rows] - 1) & (self.offsets == self.positions)
+
+    @cached_property
+    def kinds(self) -> dict[str, Tensor]:
+        """Which tokens are of each kind of text."""
+        masks: dict[str, Tensor] = defaultdict(
+            lambda: torch.zeros(len(self.rows), dtype=torch.bool)
+        )
+        for row, (first, spans) in enumerate(zip(self._starts, self.text.spans, strict=True)):
+            for start, end, kind in spans:
+                masks[kind][first + start : first + min(end, len(self.text.rows[row]))] = True
+        return {kind: mask for kind, mask in masks.items() if mask.any()}
 
     @cached_property
     def _starts(self) -> Tensor:
@@ -106,8 +119,9 @@ class Parts:
 
     def interval(self, values: Tensor | None = None) -> tuple[float, float] | None:
         """Of the mean of a figure that each token has: by default, its KL in prefill."""
-        by_row = torch.bincount(self.tokens.rows, self.phases[0][0] if values is None else values)
-        return confidence_interval(by_row.numpy(), self.tokens.lengths.numpy())
+        draws = (self.tokens.offsets % _TOKENS_A_DRAW == 0).cumsum(0) - 1
+        sums = torch.bincount(draws, self.phases[0][0] if values is None else values)
+        return confidence_interval(sums.numpy(), torch.bincount(draws).numpy())
 
     def bands(self) -> tuple[PositionQuality, ...]:
         longest = self.tokens.text.reach
@@ -115,7 +129,7 @@ class Parts:
         return tuple(self._band(start, min(end, longest)) for start, end in edges)
 
     def kinds(self) -> tuple[KindQuality, ...]:
-        return tuple(map(self._kind, self._kinds))
+        return tuple(map(self._kind, self.tokens.kinds))
 
     def bad_bands(self, limit: float) -> tuple[PositionQuality, ...]:
         """The runs of positions with the most excess, in either phase."""
@@ -131,12 +145,16 @@ class Parts:
         return tuple(sorted(bands, key=lambda band: band.start))
 
     def bad_kinds(self, limit: float) -> tuple[KindQuality, ...]:
+        """A kind with enough tokens for a verdict of its own is judged by its plain mean too."""
         excess = self._excess(limit)
-        return tuple(
-            self._kind(kind)
-            for kind, rows in self._kinds.items()
-            if any(phase[rows].sum() > MOST_EXCESS * limit for phase in excess)
-        )
+
+        def is_bad(kind: KindQuality) -> bool:
+            inside = self.tokens.kinds[kind.kind]
+            if kind.tokens >= Limits.distinct_tokens and not kind.kl <= ALLOWANCE * limit:
+                return True
+            return any(phase[inside].sum() > MOST_EXCESS * limit for phase in excess)
+
+        return tuple(filter(is_bad, self.kinds()))
 
     def meet(self, limit: float) -> bool:
         """Whether the whole text and every part of it is within this limit."""
@@ -164,20 +182,11 @@ class Parts:
         return PositionQuality(start, end, *self.figures(inside), self._kl_weights(inside))
 
     def _kind(self, kind: str) -> KindQuality:
-        inside = self._kinds[kind]
+        inside = self.tokens.kinds[kind]
         return KindQuality(kind, *self.figures(inside), self._kl_weights(inside))
 
     def _kl_weights(self, inside: Tensor) -> float | None:
         return None if self.weights is None else mean(self.weights[inside])
-
-    @cached_property
-    def _kinds(self) -> dict[str, Tensor]:
-        return {
-            kind: torch.tensor([other == kind for other in self.tokens.text.kinds])[
-                self.tokens.rows
-            ]
-            for kind in dict.fromkeys(self.tokens.text.kinds)
-        }
 
 
 def mean(values: Tensor) -> float:

@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.record import calibration_record
+from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.launch import Launch
+from kvcalib.engines.length import longest_context, served_length
+from kvcalib.engines.vllm.launch import model_dtype_of
 from kvcalib.errors import OptionError
-from kvcalib.options import CheckOptions
+from kvcalib.options import DEFAULT_LENGTH, TESTED_ON_CPU, TESTED_ON_GPU, CheckOptions
 from kvcalib.prediction import Prediction
 from kvcalib.progress import Progress, silent
 from kvcalib.runtime.ranks import ALONE, Ranks
@@ -44,9 +46,32 @@ class CheckInput:
     rows: "HeldOut | None" = None
     is_fit_proof: bool = False
 
+    @property
+    def served_dtype(self) -> str:
+        return model_dtype_of(self.checkpoint.decoder, self.launch).value
+
+    @cached_property
+    def served_length(self) -> int | None:
+        engines = (engine.name for engine, _ in parse_engines(self.options.engine))
+        return served_length(self.checkpoint, engines, self.launch)
+
+    def length_to_test(self, on_gpu: bool) -> int:
+        """The served length, as far as the model's positions and the bound on a check go."""
+        asked = self.options.max_length
+        bound = asked or (TESTED_ON_GPU if on_gpu else TESTED_ON_CPU)
+        served = self.served_length or asked or DEFAULT_LENGTH
+        return int(min(bound, served, longest_context(self.checkpoint)))
+
+    @property
+    def tested_length(self) -> int:
+        return self.length_to_test(self.on_gpu)
+
     @cached_property
     def compute(self) -> "Compute":
-        with starting_device(self.checkpoint, self.options, self.ranks) as compute:
+        """In the dtype that is served, unless --dtype names another."""
+        dtype = self.served_dtype if self.options.dtype == "auto" else self.options.dtype
+        options = self.options.model_copy(update={"dtype": dtype})
+        with starting_device(self.checkpoint, options, self.ranks) as compute:
             import kvcalib.runtime.job  # noqa: F401
         return compute
 
@@ -70,8 +95,9 @@ class CheckInput:
     def text(self) -> "HeldOut":
         from kvcalib.data.held_out import rows_to_verify_on
 
-        record = calibration_record(self.checkpoint)
-        text = self.rows or rows_to_verify_on(self.encoder, self.options, self.on_gpu, record)
+        text = self.rows or rows_to_verify_on(
+            self.encoder, self.options, self.on_gpu, self.tested_length
+        )
         if self.reference:
             _check_reference(self.encoder, self.reference, text)
         return text
@@ -82,13 +108,17 @@ class CheckInput:
         from kvcalib.data.held_out import reaching
 
         fitted = self.checkpoint.decoder.fitted_context
-        return reaching(self.text, fitted) if fitted and self.reference else self.text
+        if not (fitted and self.reference):
+            return self.text
+        return reaching(self.text, min(fitted, self.served_length or fitted))
 
     @cached_property
     def tasks(self) -> "TaskSet":
         from .tasks.task_set import TaskSet
 
-        return TaskSet.of(self.encoder, self.options, self.on_gpu, self.launch.fixed_length)
+        return TaskSet.of(
+            self.encoder, self.options, self.on_gpu, self.served_length, self.tested_length
+        )
 
     @cached_property
     def _job(self) -> "Job":
@@ -134,7 +164,7 @@ def _check_reference(encoder: "Encoder", reference: Checkpoint, text: "HeldOut")
             raise OptionError(
                 f"{reference.name} has another vocabulary: its tokenizer gives other ids.", _FIX
             )
-    if theirs.context and text.longest > theirs.context:
+    if text.longest > longest_context(reference):
         raise OptionError(
             f"{reference.name} takes {theirs.context:,} tokens, and a row has {text.longest:,}.",
             f"Add `--max-length {theirs.context}`.",

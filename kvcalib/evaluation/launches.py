@@ -26,6 +26,7 @@ class CheckedLaunch:
     prediction: Prediction
     findings: tuple[Finding, ...]
     is_baseline: bool = False
+    served_length: int | None = None  # as the engine or the server gives it, if one ran
     quality: Quality | None = None
     advice: Advice | None = None
     observation: Observation | None = None

@@ -72,18 +72,21 @@ def conclude(
         tasks=tuple(task for each in launches for task in each.tasks or ()) or None,
         strict=given.options.strict,
         allowed=given.options.allow,
-        subject=_subject(given, bool(first("quality")), bool(first("observation"))),
+        subject=_subject(
+            given, first("served_length"), bool(first("quality")), bool(first("observation"))
+        ),
         **more,
     )
 
 
-def _subject(given: CheckInput, simulated: bool, observed: bool) -> Subject:
+def _subject(given: CheckInput, served: int | None, simulated: bool, observed: bool) -> Subject:
     text = given.simulated_text if simulated else given.text if observed else None
     return Subject(
         **identify(given.checkpoint),
         weights_fingerprint=weights_fingerprint(given.checkpoint),
         context=given.checkpoint.decoder.context,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
+        served_length=served or given.served_length,
         data=str(text) if text else None,
         reference=identify(given.reference)["model"] if text and given.reference else None,
         device=given.compute.device_name if simulated else None,

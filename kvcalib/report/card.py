@@ -20,7 +20,7 @@ def card_section(result: Result, how: str, commands: Iterable[str]) -> str:
         "",
         "| | |",
         "|---|---|",
-        f"| Verdict | {sections.word(result)}{f' ({scope})' if scope else ''} |",
+        f"| Verdict | {result.verdict}{f' ({scope})' if scope else ''} |",
         *(f"| {label} | {plain(text)} |" for label, text in _facts(result)),
         "",
         f"`MODEL` stands for this checkpoint. {sections.launch_label(result)}:",

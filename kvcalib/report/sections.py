@@ -15,10 +15,6 @@ _BENCHMARK = (
     "Speeds are not this model's: they are the ratios of kvcalib's benchmark, with Llama 8B's "
     "shape at 32 x 8,192 tokens on an H100. --run times your own engine."
 )
-_FLOAT32 = (
-    "Each KL is in float32, which omits the engine's 16-bit rounding noise. --dtype bfloat16 "
-    "includes it."
-)
 
 
 class Tile(NamedTuple):
@@ -38,16 +34,10 @@ class Point(NamedTuple):
     is_chosen: bool = False
 
 
-def word(result: Result) -> str:
-    if not result.ok:
-        return "FAILED"
-    return "PASSED" if result.confirmed else "UNCONFIRMED"
-
-
 def scope(result: Result) -> str:
     """What the verdict leaves out. Empty only if every engine's cache was measured."""
     if result.plan:
-        return "dry run: nothing was measured, and no checkpoint was written"
+        return "dry run: no checkpoint was written"
     if result.observation:
         return ""
     if not result.engines:
@@ -57,30 +47,58 @@ def scope(result: Result) -> str:
             return "the engine gave no answers: nothing was measured"
         if result.server:
             return "static and server checks only: no layer was measured"
-        return "static check only: nothing was measured"
+        return "static check only"
     unmeasured = [name for name in result.engines if name not in result.qualities]
     return f"static check only for {', '.join(unmeasured)}" if unmeasured else ""
 
 
+def summary(result: Result) -> Iterator[Fact]:
+    """What the cache loses, and what it saves."""
+    for name, quality in result.qualities.items():
+        where = f" in {name}" if len(result.qualities) > 1 else ""
+        seen = result.observation
+        kl = (
+            f"{figure(seen.kl)} observed, {figure(quality.kl)} predicted"
+            if seen
+            else figure(quality.kl)
+        )
+        yield "KL", f"{kl}{where}; floor {figure(quality.kl_floor)}, limit {quality.max_kl:g}"
+    if (seen := result.observation) and not result.qualities:
+        yield "KL", f"{figure(seen.kl)} observed; limit {seen.max_kl:g}"
+    if (figures := result.observation or result.quality) and len(figures.kinds) > 1:
+        worst = max(figures.kinds, key=lambda kind: kind.kl)
+        yield "Worst text", f"{worst.kind}, at {figure(worst.kl)}"
+    for task in result.tasks or ():
+        scores = f"{task.score:.3g}, against {task.reference_score:.3g} with a 16-bit cache"
+        yield "Task", f"{task.name}: {scores}"
+    if held := result.capacity:
+        saved = 1 - held.bytes_per_token / held.bytes_per_token_16bit
+        yield "Memory", f"{saved:.0%} saved: {held.gain:.2f} times the tokens of a 16-bit cache"
+
+
 def coverage(result: Result) -> Iterator[Fact]:
-    yield from (("Doubt", doubt) for doubt in result.doubts)
+    doubts = {f.code: is_allowed(f, result) for f in result.findings if f.severity == "doubt"}
+    for label, waived in (("Doubts", False), ("Allowed", True)):
+        if named := [code for code in doubts if doubts[code] == waived]:
+            yield label, ", ".join(named)
     warnings = (f for f in result.findings if f.severity == "warning")
     if result.strict and (codes := {f.code for f in warnings if not is_allowed(f, result)}):
         yield "Strict", f"these warnings fail under --strict: {', '.join(sorted(codes))}"
     yield from (("Engine", _engine(prediction)) for prediction in result.engines.values())
-    if result.qualities:
-        longest = min(quality.longest_position for quality in result.qualities.values())
-        row = min(quality.longest_row for quality in result.qualities.values())
-        jumps = f", by jumps in rows of up to {row:,}" if row < longest else ""
-        yield "Tested", f"up to position {_against_context(longest, result.subject)}{jumps}"
+    if quality := result.quality:
+        jumps = f", and by jumps to {quality.longest_position:,}"
+        rows = _against_served(quality.longest_row, result.subject)
+        yield "Tested", rows + jumps * (quality.longest_position > quality.longest_row)
     elif seen := result.observation:
-        longest_row = _against_context(seen.longest_position, result.subject)
-        yield "Tested", f"up to position {longest_row}, in the engine alone"
+        yield (
+            "Tested",
+            f"{_against_served(seen.longest_position, result.subject)}, in the engine alone",
+        )
     if result.server_info:
         yield "Server", _published(result.server_info)
     if result.server:
         longest = max(gap.longest_prompt for gap in result.server)
-        yield "Live test", f"prompts up to position {_against_context(longest, result.subject)}"
+        yield "Live test", _against_served(longest, result.subject)
 
 
 def subject_facts(subject: Subject) -> Iterator[Fact]:
@@ -95,7 +113,7 @@ def subject_facts(subject: Subject) -> Iterator[Fact]:
 
 
 def is_allowed(finding: Finding, result: Result) -> bool:
-    return finding.severity == "warning" and finding.code in result.allowed
+    return finding.severity in ("doubt", "warning") and finding.code in result.allowed
 
 
 def source_of(prediction: Prediction) -> str:
@@ -133,10 +151,10 @@ def _published(info: ServerInfo) -> str:
     return f"{info.model} at {info.url} ({', '.join(published)})"
 
 
-def _against_context(longest: int, subject: Subject | None) -> str:
-    if subject is None or subject.context is None:
-        return f"{longest:,}; the model's context is not known"
-    return f"{longest:,} of a context of {subject.context:,}"
+def _against_served(longest: int, subject: Subject | None) -> str:
+    if subject is None or subject.served_length is None:
+        return f"to {longest:,} tokens; the served length is not known"
+    return f"to {longest:,} of the {subject.served_length:,} tokens served"
 
 
 def opening(result: Result) -> Iterator[Tile]:
@@ -156,7 +174,8 @@ def opening(result: Result) -> Iterator[Tile]:
     if (seen := result.observation or result.quality) is None:
         yield from [Tile("Quality lost", "-", "not measured")] * bool(result.engines)
         return
-    note = f"nats a token; limit {seen.max_kl:g}"
+    floor = f"floor {figure(result.quality.kl_floor)}, " if result.quality else ""
+    note = f"nats a token; {floor}limit {seen.max_kl:g}"
     if seen.kl and seen.perplexity and seen.reference_perplexity:
         change = seen.perplexity / seen.reference_perplexity - 1
         note += f". Perplexity {'falls' if change < 0 else 'rises'} by {percent(abs(change))}"
@@ -207,14 +226,13 @@ def candidate_table(candidates: Sequence[Candidate]) -> Table:
 def notes(result: Result) -> Iterator[Fact]:
     """Where the table's figures come from, and what else it shows."""
     candidates = result.candidates or ()
-    if result.subject and result.subject.dtype == "float32":
-        yield "KL", _FLOAT32
     timed = next((c.speed for c in candidates if c.speed and c.speed.source == "engine"), None)
     if timed and timed.sequences:
         prompts = f"{counted(timed.sequences, 'prompt')} of {timed.length:,} tokens"
         yield "Speed", f"Timed in your vLLM, on {prompts} at once."
     elif any(each.speed for each in candidates):
-        yield "Speed", _BENCHMARK
+        elsewhere = (best := result.recommended) and best.speed and best.speed.elsewhere
+        yield "Speed", _BENCHMARK + " Your GPU or backend is another." * bool(elsewhere)
     passing = [each for each in candidates if each.is_eligible and each.gain]
     smallest = max(passing, key=lambda each: each.gain or 0, default=None)
     best = result.recommended

@@ -99,6 +99,7 @@ def simulated(quality: Quality, prediction: Prediction) -> Iterator[Fact]:
     if quality.kl_weights is not None and quality.kl_cache is not None:
         weights, cache = figure(quality.kl_weights), figure(quality.kl_cache)
         yield "KL by part", f"{weights} from the weights alone, {cache} from the cache alone"
+    yield "KL floor", f"{figure(quality.kl_floor)}, between two runs with a 16-bit cache"
     yield "Top-1", f"{percent(quality.top1_agreement)} agreement"
     unscaled = f"KL {figure(quality.kl_unscaled)}. " if prediction.has_scales else ""
     yield "Scale 1.0", unscaled + gain(quality, prediction)

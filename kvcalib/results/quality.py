@@ -108,7 +108,8 @@ class Quality:
     The reference is the checkpoint with a 16-bit cache, unless --reference names another. Then
     `kl_weights` is the checkpoint's KL from it with a 16-bit cache, and `kl_cache` what the fp8
     cache does to the checkpoint itself. The intervals are at 95%, over rows: of `kl`, and of the
-    gain `kl_unscaled - kl`. A perplexity is None if no row has a second token.
+    gain `kl_unscaled - kl`. A perplexity is None if no row has a second token. `kl_floor` is the KL
+    between two sound runs with a 16-bit cache: the dtype's own noise, which no scale can remove.
 
     `distinct_tokens` leaves out repeated text and rows that were calibrated on. `bad_positions`
     and `bad_kinds` are the parts of the text whose KL is over `max_kl` beyond doubt.
@@ -124,6 +125,7 @@ class Quality:
     kl: float
     kl_decode: float
     kl_unscaled: float
+    kl_floor: float
     kl_interval: tuple[float, float] | None
     gain_interval: tuple[float, float] | None
     top1_agreement: float

@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from kvcalib.findings import Code, Finding, passes
+from kvcalib.findings import Finding, open_doubts, passes
 from kvcalib.prediction import Capacity, Prediction
 
-from .quality import Advice, Limits, Observation, Quality, ServerGap, ServerInfo, TaskResult
+from .quality import Advice, Observation, Quality, ServerGap, ServerInfo, TaskResult
 
 SCHEMA_VERSION = 1
+Verdict = Literal["PASSED", "NOT MEASURED", "UNCONFIRMED", "FAILED"]
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ class Candidate:
 class Subject:
     """What was judged, and when (UTC). The last four are None if the model did not run.
 
-    `context` is the most tokens that the model takes, and `revision` its hub commit.
+    `context` is the most tokens that the model takes, and `served_length` the most that the launch
+    allows. `revision` is the hub commit.
     """
 
     model: str
@@ -90,6 +92,7 @@ class Subject:
     weights_fingerprint: str
     context: int | None
     date: str
+    served_length: int | None = None
     data: str | None = None
     reference: str | None = None
     device: str | None = None
@@ -132,37 +135,28 @@ class Result:
     candidates: tuple[Candidate, ...] | None = None
 
     @property
+    def verdict(self) -> Verdict:
+        if not passes(self.findings, strict=self.strict, allowed=self.allowed):
+            return "FAILED"
+        if self.doubts:
+            return "UNCONFIRMED"
+        return "PASSED" if self.qualities or self.observation or self.server else "NOT MEASURED"
+
+    @property
     def ok(self) -> bool:
-        """No error; under `strict`, no warning either but for the `allowed` codes."""
-        return passes(self.findings, strict=self.strict, allowed=self.allowed)
+        """Exit status 0: nothing fails, and no doubt is left that was not `allowed`."""
+        return self.verdict in ("PASSED", "NOT MEASURED")
 
     @property
     def confirmed(self) -> bool:
-        """Whether the verdict rests on no guess and on enough text."""
-        return bool(self.engines) and not self.doubts
+        """Whether the launch was measured to its full length, and no doubt was even raised."""
+        return bool(self.qualities or self.observation or self.server) and not open_doubts(
+            self.findings
+        )
 
     @property
     def doubts(self) -> list[str]:
-        """Why the verdict is not confirmed, one phrase for each reason."""
-        doubts = [f"{name}: {guess}" for name, p in self.engines.items() for guess in p.guesses]
-        if self.plan:
-            doubts.append("a dry run has no scales to judge")
-        quality, seen = self.quality, self.observation
-        needed = (quality.limits if quality else Limits).distinct_tokens
-        tokens = quality.distinct_tokens if quality else seen.distinct_tokens if seen else needed
-        if tokens < needed:
-            doubts.append(f"{tokens:,} distinct held-out tokens, of {needed:,} needed")
-        if any(each and each.is_nonsense for each in (quality, seen)):
-            doubts.append("the model does not predict this text even with a 16-bit cache")
-        if {Code.OTHER_CACHE, Code.NOT_MEASURED} <= {f.code for f in self.findings} and not seen:
-            doubts.append("what this cache loses was not measured")
-        if any(finding.code == Code.FIT_UNPROVEN for finding in self.findings):
-            doubts.append("no run from its source proves the fit of Q and K")
-        if any(finding.code == Code.TASK_INCONCLUSIVE for finding in self.findings):
-            doubts.append("a task tells too little")
-        if (best := self.recommended) and best.speed and best.speed.elsewhere:
-            doubts.append("the speeds are those of a benchmark on another GPU or backend")
-        return doubts
+        return list(dict.fromkeys(f.message for f in open_doubts(self.findings, self.allowed)))
 
     @property
     def recommended(self) -> Candidate | None:

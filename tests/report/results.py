@@ -29,7 +29,7 @@ ADVICE = Advice((0,), 0.0412, 0.5, "vllm serve m --skip 0", (LayerCost(0, 0.3), 
 GAPS = (ServerGap("short", 40, 64, 0.021, 0.02, 0.11), ServerGap("long", 900, 64, 7.25, 0.03, 0.14))
 SERVER = ServerInfo("http://127.0.0.1:8000", "served", "0.35.1", "fp8", 123456)
 SUBJECT = Subject(
-    "org/model", "c0ffee12", "ab12" * 16, 8192, "2026-01-02T03:04:05Z",
+    "org/model", "c0ffee12", "ab12" * 16, 8192, "2026-01-02T03:04:05Z", 8192,
     "chats.jsonl", "org/original", "cuda:0", "bfloat16",
 )  # fmt: skip
 
@@ -62,7 +62,7 @@ def quality(layers=range(2), **changes):
         PositionQuality(64, 200, 5440, 0.013, 0.012),
     )
     sound = Quality(
-        8000, 40, 200, 0.012, 0.0119, 0.016, (0.011, 0.013), (0.003, 0.005), 0.94, "triton",
+        8000, 40, 200, 0.012, 0.0119, 0.016, 0.002, (0.011, 0.013), (0.003, 0.005), 0.94, "triton",
         tuple(map(layer, layers)), positions, (), (), (), 8000, None, None, None, 1000.0,
         None, None, 0.05, None, 200, False,
     )  # fmt: skip

@@ -12,6 +12,9 @@ from testkit.models.tiny import edit_tensors
 
 SCALE_SHARD = "model-kv-scales.safetensors"
 SHORT = {"samples": 4, "max_length": 96}
+# A short check in float32 is quick, and free of 16 bits' noise. It raises these doubts.
+QUICK = {"device": "cpu", "dtype": "float32"}
+WAIVED = {"allow": ["length-untested", "too-little-text", "dtype-untested"]}
 
 
 def write_rows(file, lengths, seed=0):
@@ -34,7 +37,7 @@ def calibrated(model, output, **options):
 
 
 def verified(checkpoint, **options):
-    return kvcalib.verify(checkpoint, **SHORT | {"device": "cpu"} | options)
+    return kvcalib.verify(checkpoint, **SHORT | QUICK | WAIVED | options)
 
 
 def gated(checkpoint, folder, **options):

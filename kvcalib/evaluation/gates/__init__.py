@@ -10,11 +10,11 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import judge_record
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch
-from kvcalib.findings import Code, Finding, passes
+from kvcalib.findings import OBSERVE, Code, Finding, passes
 from kvcalib.prediction import Prediction
 from kvcalib.results import Quality
 
-from .evidence import judge_content, judge_model, judge_text
+from .evidence import judge_content, judge_dtype, judge_length, judge_model, judge_text
 from .fit import judge_fit
 from .fixes import Fixes
 from .gain import judge_gain
@@ -40,17 +40,22 @@ def _findings(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
     options, quality, reference = given.options, launch.quality, given.reference
     yield from judge_record(given.checkpoint)
     if launch.figures or launch.server:
-        yield from judge_text(given.text, options.max_length)
+        yield from judge_text(given.text)
+        yield from judge_length(given, launch.served_length or given.served_length)
         yield from judge_content(given.text)
     if quality and (simulated := launch.to_simulate):
         yield from judge_model(quality)
+        yield from [] if launch.observation else judge_dtype(given)
         yield from judge_quality(quality, simulated, given.checkpoint)
     elif launch.observation and launch.to_simulate and not given.simulates:
         message = "kvcalib's own torch has no GPU, so no layer was measured."
         yield Code.NOT_MEASURED.finding(message, "Give `--device cpu` to wait.")
     elif not (options.static or launch.to_simulate or launch.observation or launch.server):
         message = "Nothing was measured: this launch gives no working cache that kvcalib rounds to."
-        yield Code.NOT_MEASURED.finding(message, engine=launch.engine)
+        if launch.errors:
+            yield Code.NOT_MEASURED.finding(message, engine=launch.engine)
+        else:
+            yield Code.NOT_MEASURED.finding(message, OBSERVE, launch.engine, severity="doubt")
     if launch.observation:
         yield from judge_observation(launch.observation, quality)
     if not (quality and reference) or reference.decoder.fitted_context:  # not from its source

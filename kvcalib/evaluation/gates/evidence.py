@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kvcalib.data.rows import Rows
-from kvcalib.findings import Code, Finding
+from kvcalib.engines.length import longest_context
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.findings import Code, Finding, kvcalib_command
 from kvcalib.results import Limits, Quality
 
 if TYPE_CHECKING:
     from kvcalib.data.held_out import HeldOut
 
 
-def judge_text(text: "HeldOut", max_length: int | None = None) -> Iterator[Finding]:
-    """`max_length` is the length that the user asked to have tested."""
+def judge_text(text: "HeldOut") -> Iterator[Finding]:
     if text.calibrated_on:
         message = "Every row is one that the scales were calibrated on, so none is held out."
         yield Code.CALIBRATION_ROWS.finding(message, "Give other rows, or leave out `--data`.")
@@ -26,9 +27,33 @@ def judge_text(text: "HeldOut", max_length: int | None = None) -> Iterator[Findi
         )
         fix = "Give more text, or leave out `--data`, `--samples` and `--max-length`."
         yield Code.TOO_LITTLE_TEXT.finding(message, fix)
-    if max_length and text.longest < max_length:
-        message = f"The longest row has {text.longest:,} tokens, so {max_length:,} was not tested."
-        yield Code.LENGTH_NOT_REACHED.finding(message, "Give longer rows with --data.")
+
+
+def judge_length(given: CheckInput, served: int | None) -> Iterator[Finding]:
+    """An engine answers with one more token than the longest row that it takes."""
+    tested = given.text.longest
+    if served and tested >= served - given.options.run:
+        return
+    allows = f"{served:,} tokens" if served else "a length that the config does not give"
+    message = f"The launch allows {allows}, and only {tested:,} were tested."
+    if given.options.server:
+        fix = f"Start the server with a limit of {tested} tokens."
+    elif given.launch.line and given.launch.max_length != given.options.context:
+        fix = f"Lower the launch line's length to {tested}."
+    else:
+        fix = f"To serve no more than was tested, add `--context {tested}`."
+    if tested < given.tested_length:
+        fix += " Without a tokenizer, kvcalib has no text of its own: give more rows with --data."
+    elif served and served <= longest_context(given.checkpoint):
+        fix += f" Or test it all, with {kvcalib_command('verify', '--max-length', served)}."
+    yield Code.LENGTH_UNTESTED.finding(message, fix)
+
+
+def judge_dtype(given: CheckInput) -> Iterator[Finding]:
+    """float32 omits the rounding noise of 16 bits, and float16 can overflow."""
+    if given.compute.name != given.served_dtype:
+        message = f"The model is served in {given.served_dtype}, and ran in {given.compute.name}."
+        yield Code.DTYPE_UNTESTED.finding(message, "Leave out kvcalib's own `--dtype`.")
 
 
 def judge_content(rows: Rows) -> Iterator[Finding]:

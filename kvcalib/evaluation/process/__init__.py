@@ -53,7 +53,7 @@ def _with_replies(
         mine, theirs = (given.tasks.questions.replies_in(each.scores) for each in (ours, truth))
         launch = replace(launch, tasks=given.tasks.results(mine, theirs, launch.prediction))
     observation = _observation(ours, truth, engine_text(given), given.options.max_kl)
-    return replace(launch, observation=observation)
+    return replace(launch, observation=observation, served_length=ours.seen.max_length)
 
 
 def _corrected(given: CheckInput, launch: CheckedLaunch, observed: Prediction) -> CheckedLaunch:

@@ -50,7 +50,7 @@ def ask_launch(given: CheckInput, command: ServeCommand, clears_scales: bool) ->
 
 def engine_text(given: CheckInput) -> HeldOut:
     """The engine answers with one more token, which has to fit."""
-    limit = given.launch.fixed_length or given.checkpoint.decoder.context
+    limit = given.served_length
     return replace(given.text, rows=tuple(row[: limit and limit - 1] for row in given.text.rows))
 
 

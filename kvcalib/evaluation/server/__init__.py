@@ -60,7 +60,10 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
         notes = [*_coverage(tokens, gaps), *caveats(info, judged)]
         findings.append(Code.SERVER_SOUND.finding(" ".join(notes)))
     findings += check_served_length(given.checkpoint.decoder, info.max_length, info.engine)
-    return [replace(each, server=gaps, server_info=info).adding(findings) for each in launches]
+    return [
+        replace(each, server=gaps, server_info=info, served_length=info.max_length).adding(findings)
+        for each in launches
+    ]
 
 
 def _ask(given: CheckInput, job: Job, cache: QuantisedCache) -> tuple[ServerInfo, list[Token]]:

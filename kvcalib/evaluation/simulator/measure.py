@@ -15,7 +15,7 @@ from kvcalib.scales import KINDS
 
 from .cache import PhaseCaches
 from .probes import Change
-from .scores import UNQUANTISED, Scores
+from .scores import AGAIN, UNQUANTISED, Scores
 from .streams import LayerSums, Streams, run_streams
 
 
@@ -38,9 +38,10 @@ def _measure(given: CheckInput, job: Job, predictions: Iterable[Prediction]) -> 
         on_reference=[cache for cache in caches if cache.model == "reference"],
         rounding_probed={launch.coarsest for launch in launches},
         path_probed=set(phases),
+        with_floor=True,
     )
-    # The unquantised stream costs one more pass, and the probes about as much.
-    text, passes = given.simulated_text, len(caches) + 2 + bool(given.reference)
+    # The two unquantised streams cost a pass each, and the probes about as much.
+    text, passes = given.simulated_text, len(caches) + 3 + bool(given.reference)
     job.announce("Verifying", text, text.tokens * passes)
     scores, layers = run_streams(job, text, streams, "Verifying")
     return [_quality(given, launch, scores, layers) for launch in launches]
@@ -62,6 +63,7 @@ def _quality(
         kl=kl,
         kl_decode=kl_decode,
         kl_unscaled=mean(unscaled.kl),
+        kl_floor=mean(scores[AGAIN].own_kl),
         kl_interval=parts.interval(),
         gain_interval=parts.interval(unscaled.kl - prefill.kl),
         top1_agreement=mean(prefill.agrees),

@@ -12,11 +12,12 @@ from kvcalib.errors import ActivationError
 from kvcalib.evaluation.figures import Parts, Tokens
 from kvcalib.runtime.forward import Logits
 
-from .cache import PhaseCaches, QuantisedCache, decode_stride, is_decoded
+from .cache import PhaseCaches, decode_stride, is_decoded
 from .probes import Sums
 
 # The streams whose caches are not rounded: the checkpoint's own, and that of --reference.
 UNQUANTISED, REFERENCE = "the checkpoint", "the reference"
+AGAIN = "the checkpoint, run again"  # with its sums in another order, which gives the floor
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ class Scores(Tokens):
     streams: dict[Hashable, StreamScores]
 
     @staticmethod
-    def empty(text: HeldOut, caches: Sequence[QuantisedCache], with_reference: bool) -> "Scores":
-        names = [*[REFERENCE] * with_reference, UNQUANTISED, *caches]
+    def empty(text: HeldOut, names: Sequence[Hashable]) -> "Scores":
         shape = (len(fields(StreamScores)), text.tokens)
         return Scores(text, {n: StreamScores(*torch.zeros(shape).double()) for n in names})
 

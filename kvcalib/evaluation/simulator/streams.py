@@ -21,7 +21,7 @@ from kvcalib.runtime.maxima import finite_maxima, maxima
 
 from .cache import QuantisedCache, decode_stride, needs_reference
 from .probes import Change, Probe, Ranges, Sums
-from .scores import REFERENCE, UNQUANTISED, Scores
+from .scores import AGAIN, REFERENCE, UNQUANTISED, Scores
 
 S = TypeVar("S", bound=Sums)
 
@@ -39,6 +39,7 @@ class Streams:
     on_reference: Sequence[QuantisedCache] = ()
     rounding_probed: Collection[QuantisedCache] = ()
     path_probed: Collection[QuantisedCache] = ()
+    with_floor: bool = False
 
     @cached_property
     def followed_by_decode(self) -> set[QuantisedCache]:
@@ -84,25 +85,32 @@ def _run_share(
     mine = job.ranks.share(range(len(rows.rows)))
     places = rows.positions and [rows.positions[index] for index in mine]
     batches = job.batches([rows.rows[index] for index in mine], places)
-    caches = [*streams.caches, *streams.on_reference]
-    scores, layers = Scores.empty(rows, caches, bool(streams.reference)), {}
+    names = [UNQUANTISED, *[AGAIN] * streams.with_floor, *streams.caches]
+    on_reference = [REFERENCE, *streams.on_reference] if streams.reference else []
+    scores, layers = Scores.empty(rows, [*names, *on_reference]), {}
     with ExitStack() as passes:
         reference = None
         if streams.reference:
             other = replace(streams.reference, batch_tokens=job.batch_tokens)
             reference = passes.enter_context(_run_reference(other, batches, streams.on_reference))
-        names = [UNQUANTISED, *streams.caches]
         forward = passes.enter_context(job.forward(batches, names, stage=stage, logits=True))
         for layer in forward.layers():
             probes = _Probes(layer, streams)
             for step in layer.steps():
                 step.advance(UNQUANTISED, probes.unquantised)
+                if streams.with_floor:
+                    step.advance(AGAIN, _in_another_order)
                 for cache in streams.caches:
                     step.advance(cache, partial(probes.through, cache))
             layers[layer.index] = probes.sums()
         for logits in _side_by_side(forward, reference):
             scores.record(torch.tensor(mine)[logits.rows], logits)
     return scores, layers
+
+
+def _in_another_order(attention: Attention) -> Tensor:
+    """The same attention, with the channels of Q and K reversed. Only its rounding differs."""
+    return replace(attention, q=attention.q.flip(-1), k=attention.k.flip(-1)).unquantised()
 
 
 @contextmanager

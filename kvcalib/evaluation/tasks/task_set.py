@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Protocol
 
 from kvcalib.data.encode import Encoder
-from kvcalib.data.select import row_length
 from kvcalib.errors import OptionError
 from kvcalib.options import DEFAULT_LENGTH, CheckOptions
 from kvcalib.prediction import Prediction
@@ -39,17 +38,16 @@ class TaskSet:
 
     @staticmethod
     def of(
-        encoder: Encoder, options: CheckOptions, on_gpu: bool, max_model_len: int | None = None
+        encoder: Encoder, options: CheckOptions, on_gpu: bool, served: int | None, tested: int
     ) -> "TaskSet":
-        """`max_model_len` is the launch's, if it sets one."""
-        context = max_model_len or encoder.checkpoint.decoder.context
-        context = context or max(DEFAULT_LENGTH, options.max_length or 0)
+        """No question is beyond the `served` length. --max-length takes retrieval further."""
+        context = served or tested
         # An engine adds a token to every prompt. Our own path never reads a question's last one.
         longest = context - 1 if options.run else context + 1
         tasks: dict[str, Task] = {}
         for name in dict.fromkeys(options.task):
             if name == RETRIEVAL:
-                length = min(row_length(encoder, options.max_length), context, longest)
+                length = min(tested if options.max_length else DEFAULT_LENGTH, tested, longest)
                 rows = options.task_limit or _RETRIEVAL_ROWS[on_gpu]
                 tasks[name] = Retrieval.of(encoder.tokenizer, length, rows, options.seed)
             else:
