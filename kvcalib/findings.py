@@ -141,6 +141,9 @@ class Code(StrEnum):
     E5M2_CACHE = "e5m2-cache", "warning"
     UNMODELLED_ARCHITECTURE = "unmodelled-architecture", "doubt"
     UNMODELLED_VERSION = "unmodelled-version", "doubt"
+    UNMODELLED_GPU = "unmodelled-gpu", "doubt"
+    UNMODELLED_FLAG = "unmodelled-flag", "doubt"
+    UNMODELLED_SETTING = "unmodelled-setting", "doubt"
     OTHER_CACHE = "other-cache", "info", "warning"
 
     # vLLM
@@ -159,7 +162,7 @@ class Code(StrEnum):
 
     # TensorRT-LLM
     UNDEPLOYABLE_CACHE = "undeployable-cache", "error"
-    LOAD_UNCERTAIN = "load-uncertain", "warning"
+    LOAD_UNCERTAIN = "load-uncertain", "doubt"
 
     # Measured quality
     HIGH_KL = "high-kl", "error"

@@ -88,7 +88,7 @@ def _words(value: Any) -> tuple[str, ...]:
 
 def _gpu(value: Any) -> str:
     """An H200 is an H100 with more memory."""
-    if (name := str(value).lower().replace("h200", "h100")) not in GPUS:
+    if (name := str(value).lower().replace("h200", "h100")) not in (*GPUS, "auto"):
         raise ValueError(value)
     return name
 
@@ -190,8 +190,8 @@ class GpuOptions(Options):
         str,
         PlainValidator(_gpu),
         _one_of(*GPUS, "h200"),
-        Flag("Engine", "Where it is served: h100, a100, l40s, b200 or mi300x.", "NAME"),
-    ] = "h100"
+        Flag("Engine", "h100, a100, l40s, b200 or mi300x. Default: this machine's.", "NAME"),
+    ] = "auto"
 
 
 class PrecisionOptions(Options):

@@ -15,6 +15,8 @@ from kvcalib.serve_command import ServeCommand
 #   ignored    not at all, for this architecture or backend: it runs at 1.0
 #   ruled-out  not at all, because of the weight format
 ScaleRoute = Literal["tensors", "side-file", "ignored", "ruled-out"]
+# Where a verdict's engine release or GPU comes from: the user, this machine, or neither.
+Origin = Literal["named", "detected", "assumed"]
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,8 @@ class Prediction:
     if the checkpoint does not load. `findings` are those particular to the engine; `static_check`
     adds the ones that all engines share.
 
-    `guesses` names each thing that is assumed rather than modelled. `basis` is "run" if there is
-    none, and cases of this kind are tested against the engine's own code. Even then no engine ran
-    for this verdict: only `observed` says that.
+    `basis` is "run" if nothing is guessed, and cases of this kind are tested against the engine's
+    own code. Even then no engine ran for this verdict: only `observed` says that.
     """
 
     engine: str
@@ -89,7 +90,6 @@ class Prediction:
     findings: tuple[Finding, ...] = ()
     gpu: str = "h100"
     observed: bool = False
-    guesses: tuple[str, ...] = ()
     skip_layers: tuple[int, ...] = ()
     misreads_skipped_layers: bool = False  # it would apply the scales to a 16-bit cache
     skip_types: tuple[str, ...] = ()  # such as sliding_window, which the command gives by name
@@ -97,6 +97,14 @@ class Prediction:
     fnuz: bool = False  # fp8 is ROCm's e4m3fnuz, whose values are half of e4m3's
     expands_latent: bool = False  # it caches an MLA model's expanded K and V
     capacity: Capacity | None = field(default=None, compare=False)  # it follows from the rest
+    version_origin: Origin = field(default="assumed", compare=False)
+    gpu_origin: Origin = field(default="assumed", compare=False)
+    card: str | None = None  # the GPU that was detected, if `gpu` only stands in for it
+
+    @property
+    def guesses(self) -> tuple[str, ...]:
+        """Each thing that is assumed rather than modelled or observed."""
+        return tuple(finding.message for finding in self.findings if finding.severity == "doubt")
 
     @property
     def serve_command(self) -> str:

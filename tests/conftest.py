@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from kvcalib.attention import kernel_for
 from kvcalib.calibration.edits import fit
+from kvcalib.engines import target
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated
 
@@ -13,6 +16,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU with fp8 units"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bare_machine(tmp_path_factory):
+    """A verdict's target is the same wherever the tests run: no GPU and no engine is detected."""
+    folder = tmp_path_factory.mktemp("bare")
+    (folder / "nvidia-smi").write_text("#!/bin/sh\n")
+    (folder / "nvidia-smi").chmod(0o755)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(folder), prepend=os.pathsep)  # for child processes too
+        patch.setattr(target, "AMD_CARDS", folder)
+        patch.setattr(target, "PACKAGES", dict.fromkeys(target.PACKAGES, "no-engine"))
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,14 +8,16 @@ from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import declares_nvfp4, format_of, modelopt
 from kvcalib.errors import OptionError
-from kvcalib.findings import REPAIR, Code, Finding, Severity
+from kvcalib.findings import REPAIR, Code, Finding, Severity, open_doubts
 from kvcalib.prediction import Prediction
 
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint, audit_prediction
-from .launch import Engine, Launch, layers_to_skip
+from .guesses import doubt, guess
+from .launch import TITLES, Engine, Launch, layers_to_skip
 from .length import audit_length, capped, default_length
 from .sglang.release import SGLANG_1_0
+from .target import Gpu, installed_version, modelled_gpu, target_gpu
 
 # For each engine, the modelled release that is nearest to a version.
 ENGINES: dict[str, Callable[[str | None], Engine]] = {
@@ -32,6 +34,12 @@ class Judgement:
 
 
 def parse_engines(specs: Sequence[str]) -> list[tuple[Engine, str | None]]:
+    """Each engine's model, and its version: the one named, or else the one installed here."""
+    versions = {name: named or installed_version(name) for name, named in _named(specs).items()}
+    return [(ENGINES[name](version), version) for name, version in versions.items()]
+
+
+def _named(specs: Sequence[str]) -> dict[str, str | None]:
     """Read `NAME[==VERSION]` arguments."""
     if not specs:
         raise OptionError("No engine is named.", f"Use {', '.join(ENGINES)}.")
@@ -44,7 +52,7 @@ def parse_engines(specs: Sequence[str]) -> list[tuple[Engine, str | None]]:
             )
         if versions.setdefault(name, version or None) != (version or None):
             raise OptionError(f"{name} is named with two versions.", "Check one version a run.")
-    return [(ENGINES[name](version), version) for name, version in versions.items()]
+    return versions
 
 
 def engine_specs(engine: str | Sequence[str]) -> list[str]:
@@ -63,16 +71,21 @@ def predict_all(
     """Each engine's prediction, and the findings with their usual fixes."""
     predictions: dict[str, Prediction] = {}
     findings: list[Finding] = []
+    gpu, named = target_gpu(launch.gpu), _named(engines)
     for engine, version in parse_engines(engines):
         skipped = layers_to_skip(engine.name, checkpoint.decoder, launch.skip_layers)
-        flags = replace(launch, version=version, skip_layers=skipped)
+        flags = replace(launch, version=version, gpu=gpu.modelled, skip_layers=skipped)
         if checkpoint.decoder.fitted_context:
             flags = capped(checkpoint, engine.name, flags)
             findings += audit_length(checkpoint, engine.name, flags)
-        prediction = engine.predict(checkpoint, flags)
-        if more := tuple(_guesses(prediction, checkpoint, launch)):
-            guesses = prediction.guesses + more
-            prediction = replace(prediction, gpu=launch.gpu, guesses=guesses, basis="source")
+        prediction = _on_gpu(engine.predict(checkpoint, flags), gpu)
+        own = (*prediction.findings, *_line_guesses(prediction, checkpoint, launch))
+        prediction = replace(
+            prediction,
+            findings=own,
+            basis="source" if open_doubts(own) else prediction.basis,
+            version_origin="named" if named[engine.name] else "detected" if version else "assumed",
+        )
         prediction = observed or prediction
         predictions[engine.name] = prediction
         findings += _audit_conflict(checkpoint, engine, flags)
@@ -92,21 +105,40 @@ def _suits_declared_cache(checkpoint: Checkpoint, prediction: Prediction) -> boo
     return prediction.loads and (is_own or cache.scales_itself)
 
 
-def _guesses(prediction: Prediction, checkpoint: Checkpoint, launch: Launch) -> Iterator[str]:
-    """What any engine's prediction leaves open about the GPU and the user's launch line."""
-    if prediction.gpu != launch.gpu:  # only vLLM is modelled on other GPUs
-        yield f"that it behaves on {launch.gpu.upper()} as on H100"
+def _on_gpu(prediction: Prediction, gpu: Gpu) -> Prediction:
+    """A GPU that the engine's model does not know is one doubt, whatever follows from it."""
+    engine, findings = prediction.engine, prediction.findings
+    card = gpu.card if gpu.card and not modelled_gpu(gpu.card) else None
+    if card or prediction.gpu != gpu.modelled:  # only vLLM is modelled beyond the H100
+        message = (
+            f"{TITLES[engine]} is not modelled on {card or gpu.modelled.upper()}; this prediction "
+            f"is that for {prediction.gpu.upper()}."
+        )
+        instead = "If another GPU will serve, name it with `--gpu`." if gpu.card else ""
+        others = (finding for finding in findings if finding.code != Code.UNMODELLED_GPU)
+        findings = (*others, doubt(Code.UNMODELLED_GPU, engine, message, instead))
+    where = prediction.gpu if card else gpu.modelled
+    return replace(prediction, findings=findings, gpu=where, gpu_origin=gpu.origin, card=card)
+
+
+def _line_guesses(
+    prediction: Prediction, checkpoint: Checkpoint, launch: Launch
+) -> Iterator[Finding]:
+    """What any engine's prediction leaves open about the user's launch line."""
     if not launch.line:
         return
+    engine, setting = prediction.engine, Code.UNMODELLED_SETTING
     for flag in launch.line.unmodelled:
-        yield f"that {flag}, which is not modelled, changes neither the cache nor the length"
+        message = f"{flag} is not modelled, and may change the cache or the length."
+        yield doubt(Code.UNMODELLED_FLAG, engine, message, "Serve without it, if you can.")
     for name in launch.skip_types:
         if name != "sliding_window":
-            yield f"which layers are skipped as {name!r}"
+            yield guess(setting, engine, f"which layers are skipped as {name!r}")
     if set(prediction.skip_layers) - {*launch.skip_layers, *prediction.skipped_by_type}:
-        yield "skipping only some of the layers that share a cache"
-    if (launch.max_length or 0) > default_length(checkpoint, prediction.engine):
-        yield "that it starts, and answers well, with a length beyond the model's context"
+        yield guess(setting, engine, "what skipping only some layers that share a cache does")
+    if (launch.max_length or 0) > default_length(checkpoint, engine):
+        what = "that it starts, and answers well, with a length beyond the model's context"
+        yield guess(setting, engine, what)
 
 
 def _audit_conflict(checkpoint: Checkpoint, engine: Engine, launch: Launch) -> Iterator[Finding]:

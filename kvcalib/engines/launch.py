@@ -1,14 +1,14 @@
 """An engine as kvcalib models it, and the launch that it is asked about."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.errors import OptionError
-from kvcalib.findings import Code, Finding, Remedy, spans
+from kvcalib.findings import spans
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 from kvcalib.serve_command import LineFlag, ServeCommand, Word
@@ -49,7 +49,7 @@ class Launch:
     max_length: int | None = None  # the most tokens that the engine is told to take
     tested_length: int | None = None  # the most that the measured check is told to run
     line: LaunchLine | None = None  # what the fields above do not hold of a launch line
-    gpu: str = "h100"
+    gpu: str = "auto"  # this machine's: `predict_all` settles it before an engine is asked
     observing: bool = False  # the engine will be started, and may know flags that kvcalib does not
 
     def __post_init__(self) -> None:
@@ -108,15 +108,6 @@ def minor_of(version: str) -> tuple[int, ...]:
     """Empty for anything but a published release: a nightly build may be far from any."""
     number = re.fullmatch(r"v?(\d{1,6})\.(\d{1,6})(\.\d+)*(\.post\d+)?(\+.*)?", version)
     return (int(number[1]), int(number[2])) if number else ()
-
-
-def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]:
-    if not is_release(version, modelled):
-        message = (
-            f"{TITLES[engine]} {version} is not modelled; this prediction is that of {modelled}."
-        )
-        fix = Remedy("check-live", after=f"Or serve with {TITLES[engine]} {modelled}.")
-        yield Code.UNMODELLED_VERSION.finding(message, fix, engine)
 
 
 def can_skip(prediction: Prediction) -> bool:

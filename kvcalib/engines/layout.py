@@ -48,7 +48,7 @@ def place_scales(
     checkpoint: Checkpoint,
     scales: Sequence[LayerScales],
     engines: Sequence[str],
-    gpu: str = "h100",
+    gpu: str = "auto",
     cache: str = "fp8",
 ) -> tuple[Checkpoint, list[Finding]]:
     """The best way of storing `scales` that satisfies every engine, and any caveats of that way.
@@ -77,7 +77,7 @@ def check_placeable(
     checkpoint: Checkpoint,
     engines: Sequence[str],
     per_head: bool = False,
-    gpu: str = "h100",
+    gpu: str = "auto",
     cache: str = "fp8",
 ) -> Checkpoint:
     """Place made-up scales, so as to fail now if real ones could not be placed after the run."""

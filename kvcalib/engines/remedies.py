@@ -16,7 +16,6 @@ from kvcalib.findings import (
 )
 
 from .audit import has_whole_scales, intended_scales
-from .judgement import parse_engines
 from .launch import Launch
 from .layout import check_placeable
 
@@ -52,7 +51,7 @@ def _rewrites(
     checkpoint: Checkpoint, engines: Sequence[str], gpu: str, *, trial: bool
 ) -> dict[Action, str]:
     """What to say for the two that write scales. `trial` places made-up scales in memory."""
-    names = [f"{e.name}=={v}" if v else e.name for e, v in parse_engines(engines)]
+    names = list(dict.fromkeys(spec.lower().replace(" ", "") for spec in engines))
     flags = () if names == ["vllm"] else tuple(f"--engine {name}" for name in names)
     if trial and (refusal := _refusal(checkpoint, names, False, gpu)):
         fix = f"New scales would not help this checkpoint as it is. {refusal.fix}"

@@ -135,9 +135,13 @@ def launch_label(result: Result) -> str:
 
 
 def _engine(prediction: Prediction) -> str:
-    gpu = prediction.gpu.upper()
-    where = f"on {gpu}" if prediction.observed else f"assuming {gpu}"
-    return f"{prediction.engine} {prediction.version}, {where}: {source_of(prediction)}"
+    def told(name: str, origin: str) -> str:
+        return name if prediction.observed or origin == "named" else f"{name} ({origin})"
+
+    release = told(f"{prediction.engine} {prediction.version}", prediction.version_origin)
+    gpu = told(prediction.card or prediction.gpu.upper(), prediction.gpu_origin)
+    taken_for = f", taken for {prediction.gpu.upper()}" if prediction.card else ""
+    return f"{release} on {gpu}{taken_for}: {source_of(prediction)}"
 
 
 def _published(info: ServerInfo) -> str:

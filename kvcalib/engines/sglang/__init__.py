@@ -8,8 +8,10 @@ from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.names import as_k
-from kvcalib.engines.launch import Engine, Launch, is_release
+from kvcalib.engines.guesses import guess
+from kvcalib.engines.launch import Engine, Launch
 from kvcalib.engines.startup import LoadFailure, check_settings
+from kvcalib.findings import Code, Finding
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 
@@ -71,14 +73,17 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
             layers, faults = read_scale_file(checkpoint, launch.tp, flag)
             findings += faults
         findings += backends.misreadings(release, decoder, backend, cache, layers)
-    guesses = tuple(_guesses(release, decoder, version, backend))
+    findings += _backend_guesses(release, decoder, backend)
     tried = loader.scales.keys() - {OTHER_NAME}
     is_surveyed = all(as_k(scale.suffix) in tried for scale in checkpoint.scales)
     is_plain = is_surveyed and quantization.method in (None, "compressed-tensors")
     if loader.confirmed and not (is_plain or decoder.architecture in release.tested_architectures):
-        guesses += (f"how {decoder.architecture} loads scales under these names, in this format",)
+        what = f"how {decoder.architecture} loads scales under these names, in this format"
+        findings.append(guess(Code.UNMODELLED_ARCHITECTURE, NAME, what))
     if names_other_file(checkpoint, launch, passed):
-        guesses += (f"what the file after {SCALE_FILE_FLAG} holds",)
+        what = f"what the file after {SCALE_FILE_FLAG} holds"
+        instead = "Name the scale file in the checkpoint's own folder, if it has one."
+        findings.append(guess(Code.UNMODELLED_FLAG, NAME, what, instead))
     tested = is_surveyed and quantization.method in (None, *release.tested_methods)
     return Prediction(
         engine=NAME,
@@ -90,13 +95,12 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         ),
         layers=layers,
         backend=backend.name,
-        basis="run" if tested and not guesses else "source",
+        basis="run" if tested else "source",
         scale_route=scale_route if backend.applies_scales else "ignored",
         reads_q_scale=False,
         fp8_query_in_prefill=backend.fp8_query_in_prefill and cache.is_fp8,
         fp8_query_in_decode=backend.fp8_query_in_decode and cache.is_fp8,
         findings=tuple(findings),
-        guesses=guesses,
     )
 
 
@@ -110,14 +114,11 @@ def side_files(
     return scale_files(checkpoint.decoder, scales)
 
 
-def _guesses(release: Release, decoder: Decoder, version: str, backend: Backend) -> Iterator[str]:
-    if not is_release(version, release.version):
-        yield f"that SGLang {version} behaves as {release.version}"
-    if not loader_of(decoder.architecture).confirmed:
-        yield f"how SGLang loads {decoder.architecture or 'this model'}"
-    # The differential test ends at the loader. Only the usual default is taken as known from there.
+def _backend_guesses(release: Release, decoder: Decoder, backend: Backend) -> Iterator[Finding]:
+    """The differential test ends at the loader. Only the usual default is known from there."""
     if decoder.is_mla or backend.name != next(iter(release.backends)):
-        yield f"what {backend.name} does with {'MLA' if decoder.is_mla else 'the'} scales"
+        what = f"what {backend.name} does with {'MLA' if decoder.is_mla else 'the'} scales"
+        yield guess(Code.UNMODELLED_SETTING, NAME, what)
 
 
 def _check_config(release: Release, checkpoint: Checkpoint) -> None:

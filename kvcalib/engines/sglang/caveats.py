@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.launch import check_release
+from kvcalib.engines.guesses import check_release, doubt
 from kvcalib.findings import (
-    CHECK_LIVE,
     MEASURE_AT_ONE,
     OTHER_WEIGHTS,
     REPAIR,
@@ -40,7 +39,7 @@ def unmodelled(release: Release, architecture: str, version: str) -> Iterator[Fi
             f"SGLang's loader for {architecture or 'this model'} is not modelled. It may load the "
             "scales, drop them or crash on them; this prediction assumes 1.0."
         )
-        yield Code.UNMODELLED_ARCHITECTURE.finding(message, CHECK_LIVE, NAME)
+        yield doubt(Code.UNMODELLED_ARCHITECTURE, NAME, message)
 
 
 def lost_scales(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import other_cache_format
+from kvcalib.engines.guesses import doubt
 from kvcalib.engines.launch import LENGTH_FLAGS, Engine, Launch
 from kvcalib.engines.startup import LoadFailure, check_heads
 from kvcalib.errors import OptionError
@@ -15,7 +16,7 @@ from kvcalib.findings import MEASURE_AT_ONE, Code, Finding
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 
-from .config import NAME, TRY_IT, check_config, check_tensors, declares_fp8
+from .config import NAME, check_config, check_tensors, declares_fp8
 
 _FLAGS = {None: None, "auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}  # commands/serve.py
 # Taken to use the common attention module. No model's own file was read.
@@ -38,7 +39,7 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
     declared = declares_fp8(checkpoint)
     flag = flag or (None if declared else "fp8")
     fp8 = declared or flag == "fp8"  # _torch/pyexecutor/model_loader.py
-    findings = [*_unmodelled(checkpoint, launch), *check_config(checkpoint)]
+    findings = [*_unmodelled(checkpoint), *check_config(checkpoint)]
     findings += [*_check_ranks(checkpoint, launch.tp), *check_tensors(checkpoint)]
     loads = all(finding.code != Code.LOAD_FAILURE for finding in findings)
     if loads and fp8:
@@ -66,7 +67,6 @@ def predict(checkpoint: Checkpoint, launch: Launch) -> Prediction:
         fp8_query_in_prefill=fp8,
         fp8_query_in_decode=fp8,
         findings=tuple(findings),
-        guesses=("all that TensorRT-LLM does, which was read in its source and never run",),
     )
 
 
@@ -88,14 +88,13 @@ def _check_launch(checkpoint: Checkpoint, launch: Launch) -> None:
         )
 
 
-def _unmodelled(checkpoint: Checkpoint, launch: Launch) -> Iterator[Finding]:
-    if launch.version:
-        message = f"The TensorRT-LLM model is tied to no release, so not to {launch.version}."
-        yield Code.UNMODELLED_VERSION.finding(message, TRY_IT, NAME)
+def _unmodelled(checkpoint: Checkpoint) -> Iterator[Finding]:
+    message = "No release of TensorRT-LLM is modelled: its source was read, and never run."
+    yield doubt(Code.UNMODELLED_VERSION, NAME, message)
     architecture = checkpoint.decoder.architecture
     if not architecture.startswith(_FAMILIES):
         message = f"Whether TensorRT-LLM can serve {architecture or 'this model'} is not modelled."
-        yield Code.UNMODELLED_ARCHITECTURE.finding(message, TRY_IT, NAME)
+        yield doubt(Code.UNMODELLED_ARCHITECTURE, NAME, message)
 
 
 def _check_ranks(checkpoint: Checkpoint, tp: int) -> Iterator[Finding]:

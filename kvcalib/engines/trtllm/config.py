@@ -8,12 +8,11 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import is_fp8_scheme, quantization_config
 from kvcalib.checkpoint.formats.compressed_tensors import is_kv_only
 from kvcalib.checkpoint.names import ON_PROJECTION
+from kvcalib.engines.guesses import doubt
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import RECALIBRATE, Code, Finding, kvcalib_command
 
 NAME = "trtllm"
-# trtllm-serve rejects the requests that kvcalib's check of a live server makes.
-TRY_IT = "Start trtllm-serve, and test its answers with your own evaluation."
 
 # update_quant_config_from_compressed_tensors. Of the weights: bits, type, strategy and group size.
 # Of the inputs: strategy and group size.
@@ -85,7 +84,7 @@ def _check_inline(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield from _check_compressed_tensors(inline, weightless=is_kv_only(checkpoint))
     elif method == "fp8" and inline.get("weight_block_size") != [128, 128]:
         message = "TensorRT-LLM is known to load `fp8` weights only in blocks of 128 by 128."
-        yield Code.LOAD_UNCERTAIN.finding(message, TRY_IT, NAME)
+        yield doubt(Code.LOAD_UNCERTAIN, NAME, message)
     elif method in ("mxfp8", "nvfp4"):
         key, size = _FIXED_SIZES[method]
         if inline.get(key, size) != size:
@@ -112,7 +111,7 @@ def _check_compressed_tensors(inline: Json, *, weightless: bool) -> Iterator[Fin
         yield _failure("with several groups, it takes targets by name and not by class", _EXPORT)
     elif len(groups) > 1:
         message = "Only recent revisions of TensorRT-LLM read more than the first config group."
-        yield Code.LOAD_UNCERTAIN.finding(message, TRY_IT, NAME)
+        yield doubt(Code.LOAD_UNCERTAIN, NAME, message)
 
 
 def _scheme(group: Json) -> tuple[object, ...]:

@@ -6,7 +6,9 @@ from functools import partial
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import text_config
+from kvcalib.engines.guesses import guess
 from kvcalib.engines.launch import Engine, Launch, is_release
+from kvcalib.findings import Code
 from kvcalib.prediction import Prediction
 
 from .caveats import caveats, scale_route_of
@@ -30,16 +32,17 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     launch, cache, backend = start.launch, start.cache, start.backend
     quantization, architecture = start.quantization, start.architecture
     version = launch.version or release.version
+    about_model = _model_guesses(release, checkpoint, quantization, architecture)
+    about_skips = _skip_guesses(checkpoint, architecture, launch)
     findings = (
         *release.check_version(version),
         *start.findings,
         *caveats(release, checkpoint, quantization, architecture, launch, cache),
-    )
-    in_prefill, in_decode = backend.fp8_query(cache) if backend else (False, False)
-    guesses = (
-        *_guesses(release, checkpoint, quantization, architecture, launch),
+        *(guess(Code.UNMODELLED_ARCHITECTURE, NAME, what) for what in about_model),
+        *(guess(Code.UNMODELLED_SETTING, NAME, what) for what in about_skips),
         *(() if architecture.backend else start.choice.guesses(backend)),
     )
+    in_prefill, in_decode = backend.fp8_query(cache) if backend else (False, False)
     prediction = Prediction(
         engine=NAME,
         version=version,
@@ -48,7 +51,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         command=serve_command(checkpoint, launch, start.added),
         layers=tuple(scales for scales in start.layers if scales.layer not in start.skipped),
         backend=backend.name if backend else "none",
-        basis="run" if quantization.tested and not guesses else "source",
+        basis="run" if quantization.tested and is_release(version, release.version) else "source",
         scale_route=scale_route_of(quantization, architecture),
         reads_q_scale=in_prefill or in_decode,
         fp8_query_in_prefill=in_prefill,
@@ -56,7 +59,6 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         findings=findings,
         gpu=launch.gpu,
         expands_latent="expands-latent" in architecture.traits,
-        guesses=guesses,
         skip_layers=tuple(sorted(start.skipped)),
         skip_types=launch.skip_types,
         skipped_by_type=tuple(sorted(start.skipped - set(launch.skip_layers))),
@@ -69,22 +71,14 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     return on_rocm(release, quantization, prediction) if is_rocm else prediction
 
 
-def _guesses(
-    release: Release,
-    checkpoint: Checkpoint,
-    quantization: Quantization,
-    architecture: Architecture,
-    launch: Launch,
+def _model_guesses(
+    release: Release, checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
 ) -> Iterator[str]:
     decoder, config = checkpoint.decoder, text_config(checkpoint.config)
     name = decoder.architecture or "this model"
-    if launch.version and not is_release(launch.version, release.version):
-        yield f"that vLLM {launch.version} behaves as {release.version}"
     if architecture.backend:
         yield f"what {name} does with its own backend, which was read and never run"
-    elif not architecture.modelled:
-        yield f"how vLLM loads {name}"
-    elif not architecture.read:
+    elif architecture.modelled and not architecture.read:
         yield from building_guesses(checkpoint, quantization, architecture)
         if not is_surveyed(checkpoint, quantization, architecture):
             yield f"how {name} loads scales under these names, in this format"
@@ -98,12 +92,16 @@ def _guesses(
         yield "the choice of backend where layers differ in head size"
     elif "own-backend" in architecture.traits:
         yield f"the choice of backend, which {name} makes in its own way"
+
+
+def _skip_guesses(
+    checkpoint: Checkpoint, architecture: Architecture, launch: Launch
+) -> Iterator[str]:
+    decoder = checkpoint.decoder
     if "own-windows" in architecture.traits and "sliding_window" in launch.skip_types:
-        yield f"which layers of {name} have a sliding window"
-    if quantization.per_head and not decoder.uniform_heads:
-        yield "per-head scales where layers differ in their KV head count"
+        yield f"which layers of {decoder.architecture} have a sliding window"
     skips = launch.skip_layers or launch.skip_types
     if skips and decoder.is_mla:
-        yield "skipping layers of an MLA model"
+        yield "what skipping layers of an MLA model does"
     if skips and launch.values_of("--enforce-eager") is not None:
-        yield "that skipped layers work with --enforce-eager, which has been seen to crash"
+        yield "that skipped layers work in eager mode, which has been seen to crash"

@@ -7,6 +7,7 @@ from typing import Literal
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import count_in, text_config
+from kvcalib.engines.guesses import guess
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import DEFAULT_CACHE, Code, Finding, Remedy
 from kvcalib.scales import LayerScales
@@ -115,18 +116,19 @@ class Choice:
             if {*scales.k_scale, *scales.v_scale} != {1.0}:
                 yield Code.CACHE_MISREAD.finding(message, fix, NAME, scales.layer)
 
-    def guesses(self, backend: Backend | None) -> Iterator[str]:
+    def guesses(self, backend: Backend | None) -> Iterator[Finding]:
         """What neither the selector's answers nor a run on a GPU covers."""
-        needs = self.needs
+        needs, model, setting = self.needs, Code.UNMODELLED_ARCHITECTURE, Code.UNMODELLED_SETTING
         if needs.kind != "full" and needs.head_size != _USUAL_LATENT:
-            yield "the choice of backend for this kind of MLA"
+            yield guess(model, NAME, "the choice of backend for this kind of MLA")
         elif needs.kind == "full" and (needs.head_size > _FA3_HEAD_SIZE or needs.head_size % 4):
-            yield f"what the backends do at head size {needs.head_size}"
+            yield guess(model, NAME, f"what the backends do at head size {needs.head_size}")
         if "float32" in needs.features and needs.cache.is_quantised:
-            yield "that --dtype float32 works with this cache"
+            yield guess(setting, NAME, "that a float32 model works with this cache")
         if backend and not backend.served and not backend.own_cache:
             where = "" if self.gpu == "h100" else f" on {self.gpu.upper()}"
-            yield f"what {backend.name} does with the scales{where}, which was read and never run"
+            what = f"what {backend.name} does with the scales{where}, which was read and never run"
+            yield guess(Code.UNMODELLED_GPU if where else setting, NAME, what)
 
     @property
     def _order(self) -> list[str]:

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.engines.guesses import doubt
 from kvcalib.engines.launch import Launch
-from kvcalib.findings import MEASURE_AT_ONE, OBSERVE, Code, Finding, Remedy, kvcalib_command
+from kvcalib.findings import MEASURE_AT_ONE, Code, Finding, Remedy, kvcalib_command
 from kvcalib.prediction import ScaleRoute
 
 from .launch import serve_command
@@ -43,10 +44,10 @@ def caveats(
             f"modelled; the prediction takes it to be like "
             f"{'the one for DeepSeek' if decoder.is_mla else 'the common one'}."
         )
-        yield Code.UNMODELLED_ARCHITECTURE.finding(message, OBSERVE, NAME)
+        yield doubt(Code.UNMODELLED_ARCHITECTURE, NAME, message)
     elif quantization.per_head and not decoder.uniform_heads:
         message = "Per-head scales are not modelled where layers differ in their KV head count."
-        yield Code.UNMODELLED_ARCHITECTURE.finding(message, OBSERVE, NAME)
+        yield doubt(Code.UNMODELLED_ARCHITECTURE, NAME, message)
     if files := shadowing_files(checkpoint):
         message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
         more = (

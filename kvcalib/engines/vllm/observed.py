@@ -10,22 +10,23 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.audit import same_scale
 from kvcalib.engines.dialects import DIALECTS
-from kvcalib.findings import Code, Finding, spans
-from kvcalib.prediction import LayerCache, Prediction
+from kvcalib.engines.launch import Launch, is_release, layers_to_skip
+from kvcalib.engines.length import check_served_length
+from kvcalib.engines.target import modelled_gpu
+from kvcalib.findings import Code, Finding, Remedy, spans
+from kvcalib.prediction import Capacity, LayerCache, Prediction
 from kvcalib.scales import KINDS, LayerScales
 from kvcalib.serve_command import ServeCommand
 
+from . import engine
 from .launch import cache_dtype
 from .release import NAME
 from .source import backend_on
 
-_GPUS = {"h100": "H[128]00", "a100": "A[18]00", "l40s": "L40", "b200": "B200", "mi300x": "MI3[02]"}
 _DRAFT = re.compile(r"draft|mtp|eagle")
-# Findings that the engine's start has answered, and those that its scales have.
-_ANSWERED = {
-    *(Code.UNMODELLED_ARCHITECTURE, Code.UNMODELLED_VERSION),
-    *(Code.LOAD_FAILURE, Code.BACKEND_UNSUPPORTED),
-}
+# Besides its doubts, the findings that the engine's start has answered, and those that its scales
+# have.
+_ANSWERED = {Code.LOAD_FAILURE, Code.BACKEND_UNSUPPORTED}
 _ABOUT_SCALES = {
     *(Code.SCALES_IGNORED, Code.SCALES_RULED_OUT, Code.ATTENTION_EXCLUDED),
     *(Code.CACHE_MISREAD, Code.RANGE_HALVED),
@@ -64,7 +65,7 @@ class EngineState:
     @property
     def known_gpu(self) -> str | None:
         """As --gpu names it."""
-        return next((name for name, ours in _GPUS.items() if re.search(ours, self.gpu)), None)
+        return modelled_gpu(self.gpu)
 
 
 def seen_in(started: Mapping[str, Any], checkpoint: Checkpoint) -> EngineState | None:
@@ -115,6 +116,30 @@ def _caches(ranks: Sequence[Mapping[str, Any]]) -> tuple[LayerCache, ...]:
     )
 
 
+def as_seen(
+    asked: Prediction,
+    launch: Launch,
+    checkpoint: Checkpoint,
+    seen: EngineState,
+    in_16_bits: EngineState,
+) -> Prediction:
+    """What takes the place of `asked`, the prediction that was made before the engine started."""
+    decoder = checkpoint.decoder
+    skipped = layers_to_skip(NAME, decoder, launch.skip_layers)
+    there = replace(launch, version=seen.version, gpu=seen.known_gpu or asked.gpu)
+    expected = engine(seen.version).predict(checkpoint, replace(there, skip_layers=skipped))
+    # A flag that is not modelled may be why the engine does otherwise than expected.
+    flags = (finding for finding in asked.findings if finding.code == Code.UNMODELLED_FLAG)
+    own = (*expected.findings, *flags, *check_served_length(decoder, seen.max_length, NAME))
+    observed = as_observed(replace(expected, command=asked.command, findings=own), seen, checkpoint)
+    capacity = Capacity.of(seen.caches, in_16_bits.caches, seen.max_length)
+    return replace(
+        observed,
+        findings=(*observed.findings, *_not_as_asked(asked, seen)),
+        capacity=capacity and replace(capacity, observed=True),
+    )
+
+
 def as_observed(predicted: Prediction, seen: EngineState, checkpoint: Checkpoint) -> Prediction:
     """`predicted` is for the release and the GPU that were seen."""
     cached = [layer for layer in seen.layers if layer.cache is seen.cache]
@@ -136,33 +161,52 @@ def as_observed(predicted: Prediction, seen: EngineState, checkpoint: Checkpoint
         fp8_query_in_prefill=in_prefill,
         fp8_query_in_decode=in_decode,
         observed=True,
-        guesses=tuple(_guesses(seen, checkpoint, predicted.command)),
         skip_layers=tuple(layer.scales.layer for layer in seen.layers if layer not in cached),
         fnuz=seen.fnuz and seen.cache is CacheDtype.FP8_E4M3,
     )
     differences = list(_differences(predicted, observed))
     answered = _ANSWERED | (_ABOUT_SCALES if holds and differences else set())
-    findings = [finding for finding in predicted.findings if finding.code not in answered]
+    findings = [f for f in predicted.findings if f.severity != "doubt" and f.code not in answered]
+    findings += _unseen(seen, checkpoint, predicted.command)
     findings += [_differs(predicted, differences)] if differences else []
     return replace(observed, findings=tuple(findings))
 
 
 def as_failed(predicted: Prediction, failure: Finding, version: str | None) -> Prediction:
     """What was predicted to stop it stays, since that comes with a remedy."""
-    unmodelled = (Code.UNMODELLED_ARCHITECTURE, Code.UNMODELLED_VERSION)
-    findings = (*(f for f in predicted.findings if f.code not in unmodelled), failure)
-    seen = {"loads": False, "layers": (), "observed": True, "guesses": (), "findings": findings}
-    return replace(predicted, version=version or predicted.version, **seen)  # type: ignore[arg-type]
+    findings = (
+        *(finding for finding in predicted.findings if finding.severity != "doubt"),
+        failure,
+    )
+    failed = replace(predicted, loads=False, layers=(), observed=True, findings=findings)
+    return replace(failed, version=version or predicted.version)
 
 
-def _guesses(seen: EngineState, checkpoint: Checkpoint, command: ServeCommand) -> Iterator[str]:
-    if unseen := checkpoint.decoder.attention.keys() - {s.scales.layer for s in seen.layers}:
-        yield f"the cache of layers {spans(unseen)}, which it does not show"
+def _not_as_asked(asked: Prediction, seen: EngineState) -> Iterator[Finding]:
+    """--engine and --gpu may name another place than the one that was observed."""
+    is_same = asked.version == seen.version or is_release(asked.version, seen.version)
+    if asked.version_origin == "named" and not is_same:
+        message = f"vLLM {seen.version} was observed, and {asked.version} may do otherwise."
+        fix = "Give that release's interpreter with `--engine-python`, or name no version."
+        yield Code.UNMODELLED_VERSION.finding(message, fix, NAME)
+    if asked.gpu_origin == "named" and asked.gpu != seen.known_gpu:
+        message = f"vLLM was observed on {seen.gpu}, and may do otherwise on {asked.gpu.upper()}."
+        yield Code.UNMODELLED_GPU.finding(message, "Run on that GPU, or leave out `--gpu`.", NAME)
+
+
+def _unseen(seen: EngineState, checkpoint: Checkpoint, command: ServeCommand) -> Iterator[Finding]:
+    def unseen(code: Code, message: str) -> Finding:
+        fix = Remedy("check-live", after=f"If it is sound, add `--allow {code}`.")
+        return code.finding(message, fix, NAME)
+
+    if layers := checkpoint.decoder.attention.keys() - {s.scales.layer for s in seen.layers}:
+        message = f"vLLM does not show the cache of layers {spans(layers)}."
+        yield unseen(Code.UNMODELLED_ARCHITECTURE, message)
     shown = {flag.name for flag in command.flags}
     for flag in seen.other_flags:
         if not DIALECTS[NAME].passes(name := flag.replace("_", "-")):
             named = flag if name in shown else command.redact(flag)
-            yield f"that {named}, which was left out, changes nothing"
+            yield unseen(Code.UNMODELLED_FLAG, f"{named} is not modelled, and the run left it out.")
 
 
 def _differences(predicted: Prediction, observed: Prediction) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.names import as_k
-from kvcalib.engines.launch import check_release
+from kvcalib.engines.guesses import check_release
 from kvcalib.engines.startup import Settings
 from kvcalib.findings import Code, Finding
 

@@ -6,17 +6,14 @@ from dataclasses import replace
 import torch
 
 from kvcalib.data.held_out import HeldOut
-from kvcalib.engines import static_check
-from kvcalib.engines.launch import is_release
-from kvcalib.engines.length import check_served_length
-from kvcalib.engines.vllm.observed import EngineState, as_failed, as_observed
+from kvcalib.engines.vllm.observed import as_failed, as_seen
 from kvcalib.evaluation.divergence import estimated_kl
 from kvcalib.evaluation.figures import Parts, Tokens
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch, predict
 from kvcalib.findings import Code
-from kvcalib.options import CheckOptions, CompareOptions
-from kvcalib.prediction import Capacity, Prediction
+from kvcalib.options import CompareOptions
+from kvcalib.prediction import Prediction
 from kvcalib.results import Observation, ObservedLayer
 
 from .ask import Reply, ask_launch, ask_reference, engine_text, time_launch
@@ -48,7 +45,8 @@ def _with_replies(
     given: CheckInput, launch: CheckedLaunch, ours: Reply, truth: Reply
 ) -> CheckedLaunch:
     if not launch.is_unscaled_baseline:
-        launch = _corrected(given, launch, _as_seen(given, launch, ours.seen, truth.seen))
+        seen = as_seen(launch.prediction, launch.launch, given.checkpoint, ours.seen, truth.seen)
+        launch = _corrected(given, launch, seen)
     if given.options.task:
         mine, theirs = (given.tasks.questions.replies_in(each.scores) for each in (ours, truth))
         launch = replace(launch, tasks=given.tasks.results(mine, theirs, launch.prediction))
@@ -60,34 +58,6 @@ def _corrected(given: CheckInput, launch: CheckedLaunch, observed: Prediction) -
     """The static check again, on what the engine showed."""
     (again,) = predict(given, launch.launch, observed)
     return replace(launch, prediction=again.prediction, findings=again.findings)
-
-
-def _as_seen(
-    given: CheckInput, launch: CheckedLaunch, seen: EngineState, in_16_bits: EngineState
-) -> Prediction:
-    checkpoint = given.checkpoint
-    there = replace(launch.launch, gpu=seen.known_gpu or launch.launch.gpu)
-    expected = static_check(checkpoint, [f"vllm=={seen.version}"], there).predictions["vllm"]
-    own = (*expected.findings, *check_served_length(checkpoint.decoder, seen.max_length, "vllm"))
-    expected = replace(expected, command=launch.prediction.command, findings=own)
-    capacity = Capacity.of(seen.caches, in_16_bits.caches, seen.max_length)
-    observed = as_observed(expected, seen, checkpoint)
-    return replace(
-        observed,
-        guesses=(*observed.guesses, *_not_as_asked(given.options, seen)),
-        capacity=capacity and replace(capacity, observed=True),
-    )
-
-
-def _not_as_asked(options: CheckOptions, seen: EngineState) -> list[str]:
-    """--engine and --gpu may name another place than the one that was observed."""
-    version = options.engine[0].partition("==")[2].strip()
-    guesses = []
-    if version and version != seen.version and not is_release(version, seen.version):
-        guesses.append(f"that vLLM {version} behaves as {seen.version}, which was observed")
-    if "gpu" in options.model_fields_set and options.gpu != seen.known_gpu:
-        guesses.append(f"that it behaves on {options.gpu.upper()} as on {seen.gpu}")
-    return guesses
 
 
 def _observation(ours: Reply, reference: Reply, text: HeldOut, max_kl: float) -> Observation:
