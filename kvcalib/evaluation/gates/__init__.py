@@ -37,7 +37,7 @@ def judge(given: CheckInput, launch: CheckedLaunch) -> CheckedLaunch:
 
 
 def _findings(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
-    options, quality, reference = given.options, launch.quality, given.reference
+    options, quality = given.options, launch.quality
     yield from judge_record(given.checkpoint)
     if launch.figures or launch.server:
         yield from judge_text(given.text)
@@ -58,8 +58,7 @@ def _findings(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
             yield Code.NOT_MEASURED.finding(message, OBSERVE, launch.engine, severity="doubt")
     if launch.observation:
         yield from judge_observation(launch.observation, quality)
-    if not (quality and reference) or reference.decoder.fitted_context:  # not from its source
-        yield from judge_fit(given.checkpoint, options.max_kl)
+    yield from judge_fit(given, launch)
     yield from judge_tasks(options.task, launch.tasks or ())
 
 
