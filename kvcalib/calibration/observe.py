@@ -57,10 +57,7 @@ def measure_scales(
     split = _Rows(
         rows.rows[count:], sampled, *sampling.stretched(sampled, decoder.context, recipe.seed)
     )
-    far = sum(map(len, split.stretched))
-    # On a small model, searching a token costs about as much as running it.
-    searched = sum(map(len, sampled)) + far
-    job.announce("Calibrating", rows, rows.tokens + far + searched)
+    job.announce("Calibrating", rows)
 
     by_rank = job.on_every_rank(_observe, split, recipe, edits)
     calibration = Calibration([], [])

@@ -19,6 +19,7 @@ from kvcalib.evaluation.gates.evidence import judge_content
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import predict
 from kvcalib.evaluation.pipeline import check, conclude
+from kvcalib.evaluation.simulator.measure import expect_check
 from kvcalib.findings import Code, Finding
 from kvcalib.options import HELD_OUT_SAMPLES, CalibrateOptions, VerifyOptions
 from kvcalib.progress import Progress
@@ -59,6 +60,9 @@ def calibrate_model(
         return _dry_run(job, output, options, rows, proof)
 
     draft, alone, edits = Draft(output.source, output.destination), job.alone(), None
+    job.expect("Calibrating", rows.rows)
+    if not options.no_verify:
+        expect_check(proof, alone)
     with ranks.leader_holds(draft.copying(output.unchanged)):
         if method:
             edits = ranks.from_leader(alone.within_memory, find_edits, rows, method, options.seed)

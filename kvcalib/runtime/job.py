@@ -11,7 +11,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.encode import Encoder
 from kvcalib.data.rows import Row, Rows
 from kvcalib.errors import DeviceError
-from kvcalib.progress import Note, Progress, silent
+from kvcalib.progress import Forecast, Note, Progress, silent
 
 from .batches import Batch, make_batches
 from .compute import Compute, choose_compute, is_out_of_memory, multiply_rate
@@ -22,7 +22,6 @@ from .runner import Runner
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_EFFICIENCY = 0.6  # of the rate of one large product, over a whole model
 _SMALLEST_BATCH = 512
 
 
@@ -31,7 +30,7 @@ class Job:
     runner: Runner
     encoder: Encoder
     ranks: Ranks
-    progress: Progress
+    progress: Forecast
     batch_tokens: int
     expands_latent: bool = False  # the engine caches an MLA model's expanded K and V
 
@@ -46,7 +45,8 @@ class Job:
         """Builds the model, and reads no weights."""
         runner = Runner(checkpoint, compute, trust_remote_code)
         encoder = Encoder(checkpoint, trust_remote_code)
-        return Job(runner, encoder, ranks, progress, compute.most_batch_tokens)
+        forecast = progress if isinstance(progress, Forecast) else Forecast(progress)
+        return Job(runner, encoder, ranks, forecast, compute.most_batch_tokens)
 
     def on(self, checkpoint: Checkpoint, dtype: str | None = None, device: str = "") -> "Job":
         """The same job on another copy of the model, in another precision or on another device."""
@@ -66,15 +66,17 @@ class Job:
     def compute(self) -> Compute:
         return self.runner.compute
 
-    def announce(
-        self, doing: str, rows: Rows, token_passes: float, more_seconds: float = 0
-    ) -> None:
-        """Say what is used, and roughly how long the weights' arithmetic and the rest will take."""
-        compute = self.compute
-        work = token_passes * self.runner.weights_per_token / self.ranks.size
-        seconds = more_seconds + work / (_EFFICIENCY * multiply_rate(compute))
-        time = "under a minute" if seconds < 60 else f"about {seconds / 60:.0f} min"
-        self.progress(Note(f"{doing} on {rows}, in {compute.name} on {compute.device}: {time}."))
+    def announce(self, doing: str, rows: Rows) -> None:
+        """Say what is used. The time follows, once a layer has run."""
+        self.progress(Note(f"{doing} on {rows}, in {self.compute.name} on {self.compute.device}."))
+
+    def expect(self, stage: str, rows: Sequence[Row], passes: float = 1) -> None:
+        """Count a stage that is yet to start in the whole job's time."""
+        decoder, weights = self.checkpoint.decoder, self.runner.weights_per_token
+        # A token meets half of its row's keys, and as many values.
+        by_pair = len(decoder.attention) * decoder.num_heads * decoder.head_dim
+        work = passes * sum(len(row) * (weights + len(row) * by_pair) for row in rows)
+        self.progress.expect(stage, work / self.ranks.size / multiply_rate(self.compute))
 
     def batches(self, rows: Sequence[Row], positions: Sequence[Row] | None = None) -> list[Batch]:
         return make_batches(rows, self.batch_tokens, positions)
@@ -90,9 +92,8 @@ class Job:
     ) -> Iterator[ForwardPass]:
         """Start a pass. Call this under `within_memory` or `on_every_rank`."""
         with ExitStack() as cleanup:
-            forward = ForwardPass(
-                self.runner, stage, self.progress, logits, cleanup, self.expands_latent
-            )
+            timed = self.progress.timing(stage, len(batches))
+            forward = ForwardPass(self.runner, stage, timed, logits, cleanup, self.expands_latent)
             if batches:  # there may be more ranks than rows
                 forward.embed(batches, streams, self.batch_tokens, self.ranks.local_size)
             yield forward

@@ -17,7 +17,7 @@ from kvcalib.runtime.job import Job
 from .balance import balance
 from .bench import Bench
 from .factors import choose_factors
-from .fit import fit, seconds_a_layer
+from .fit import fit
 from .maps import LayerEdit
 from .rope import Rope, probe_positions
 from .sites import find_target
@@ -68,10 +68,7 @@ class _Batches:
 
 def find_edits(job: Job, rows: Rows, method: Method, seed: int) -> Edits:
     decoder, batches = job.checkpoint.decoder, _batches(job, rows, method, seed)
-    tokens = sum(sum(batch.lengths) for batch in batches.all())
-    # On a small model, finding the factors costs as much as running it.
-    fitting = len(decoder.attention) * seconds_a_layer(job.compute.device)
-    job.announce("Editing Q and K", rows, 2 * tokens, fitting if method.fitted_context else 0)
+    job.announce("Editing Q and K", rows)
     # All the queries that read a shared cache would need one edit.
     shared = {*decoder.kv_sharing, *decoder.kv_sharing.values()}
     edits, fitted = {}, []

@@ -50,11 +50,6 @@ class Effort:
 
 
 EFFORT = {"cuda": Effort(240, 1 << 24), "cpu": Effort(120, 1 << 20)}
-_SECONDS_A_STEP = {"cuda": 0.009, "cpu": 0.1}  # on an H100, and on two cores
-
-
-def seconds_a_layer(device: torch.device) -> float:
-    return EFFORT[device.type].steps * _SECONDS_A_STEP[device.type]
 
 
 def fit(

@@ -15,7 +15,7 @@ from kvcalib.results import Advice
 
 from .advice import advise
 from .measure import measure
-from .tasks import simulate_tasks
+from .tasks import STAGE, simulate_tasks
 
 
 def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedLaunch]:
@@ -36,6 +36,9 @@ def _simulate(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[Chec
     predictions = [each.to_simulate for each in launches if each.to_simulate]
     # Opening the tasks first refuses a wrong one before the model has run.
     with_tasks = given.options.task and not given.options.run and given.tasks
+    if with_tasks and launches:
+        rows = [question.ids for question in given.tasks.questions.forced]
+        given.job_for(None).expect(STAGE, rows, len(launches) + 1)
     qualities = zip(launches, measure(given, predictions), strict=True)
     measured = [_advised(given, replace(each, quality=quality)) for each, quality in qualities]
     if with_tasks and launches:

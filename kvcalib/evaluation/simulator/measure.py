@@ -27,6 +27,14 @@ def measure(given: CheckInput, predictions: Sequence[Prediction]) -> list[Qualit
     return [qualities[number] for number in range(len(predictions))]
 
 
+def expect_check(given: CheckInput, job: Job, caches: int = 3) -> None:
+    """One launch has three caches: its prefill, its decode, and scale 1.0."""
+    rows = given.simulated_text.rows
+    job.expect("Verifying", rows, caches + 2)  # and two streams in 16 bits
+    if given.reference:
+        job.expect("Running the reference", rows)
+
+
 def _measure(given: CheckInput, job: Job, predictions: Iterable[Prediction]) -> list[Quality]:
     model = "reference" if given.is_fit_proof else "checkpoint"
     launches = [PhaseCaches.of(prediction, model) for prediction in predictions]
@@ -40,9 +48,9 @@ def _measure(given: CheckInput, job: Job, predictions: Iterable[Prediction]) -> 
         path_probed=set(phases),
         with_floor=True,
     )
-    # The two unquantised streams cost a pass each, and the probes about as much.
-    text, passes = given.simulated_text, len(caches) + 3 + bool(given.reference)
-    job.announce("Verifying", text, text.tokens * passes)
+    text = given.simulated_text
+    expect_check(given, job, len(caches))
+    job.announce("Verifying", text)
     scores, layers = run_streams(job, text, streams, "Verifying")
     return [_quality(given, launch, scores, layers) for launch in launches]
 

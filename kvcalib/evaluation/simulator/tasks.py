@@ -21,6 +21,7 @@ Scored = dict[tuple[Cache, int], NDArray[np.float64]]
 
 # A pass keeps every row's hidden states, and a task may have tens of millions of tokens.
 _BATCHES_A_PASS = 32
+STAGE = "Scoring tasks"
 
 
 def simulate_tasks(
@@ -47,11 +48,13 @@ def replies_of(job: Job, forced: Sequence[Forced], caches: Sequence[Cache]) -> d
         sharing[question.ids[:-1].tobytes()][number] = question
     groups = sorted(sharing.values(), key=lambda group: -len(_row(group)))
     text = Rows(tuple(map(_row, groups)), "the tasks")
-    job.announce("Scoring", text, text.tokens * len(caches))
+    job.announce("Scoring", text)
     scored: Scored = {}
     passes = list(_passes(groups, _BATCHES_A_PASS * job.compute.most_batch_tokens * job.ranks.size))
-    for number, some in enumerate(passes, 1):
-        stage = "Scoring tasks" + (f", pass {number} of {len(passes)}" if len(passes) > 1 else "")
+    stages = [STAGE, *(f"{STAGE}, pass {n + 1} of {len(passes)}" for n in range(1, len(passes)))]
+    for stage, some in zip(stages, passes, strict=True):
+        job.expect(stage, list(map(_row, some)), len(caches))
+    for stage, some in zip(stages, passes, strict=True):
         for share in job.on_every_rank(_run, job.ranks.share(some), caches, stage):
             scored |= share
     by_cache = {cache: [scored[cache, n] for n in range(len(forced))] for cache in caches}
