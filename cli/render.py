@@ -212,6 +212,7 @@ def _verdict(result: Result) -> Block:
     ]
     commands = [prediction.serve_command for prediction in result.engines.values()]
     lines += _commands(sections.launch_label(result), commands)
+    lines += _commands(sections.ROLL_BACK, sections.rollbacks(result.engines.values()))
     if advice := result.advice:
         skipped = f"With {len(advice.skip_layers)} of the layers in 16 bits"
         lines += _commands(f"{skipped}, at KL {figure(advice.kl)}", [advice.serve_command])

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 
 Severity = Literal["error", "doubt", "warning", "info"]
 Action = Literal[
-    "calibrate", "repair", "verify", "default-cache", "unskip", "check-live", "observe"
+    "calibrate", "repair", "verify", "default-cache", "unskip", "check-live", "observe", "roll-back"
 ]
 
 _OPERANDS = {"calibrate": "CHECKPOINT -o OUT", "apply": "CHECKPOINT CHECKPOINT -o OUT"}
@@ -55,6 +55,7 @@ def _sentence(action: Action, flags: tuple[object, ...]) -> str:
             f"Run {bare} without --kv-cache-dtype, and serve with the command that it prints."
         ),
         "unskip": f"Run {bare} without --skip-layer.",
+        "roll-back": "No backend reads a 16-bit cache beside these scales: serve the source model.",
         "check-live": f"Check the running engine with {verify('--server URL')}.",
         "observe": f"Let your own vLLM answer, with {verify('--run')}.",
     }[action]
@@ -70,6 +71,7 @@ DEFAULT_CACHE, CHECK_LIVE, OBSERVE = (
     Remedy("check-live"),
     Remedy("observe"),
 )
+ROLL_BACK = Remedy("roll-back")  # a command takes its place, wherever there is one
 CORRECT = "Correct the quantisation config, or export the checkpoint again."
 MEASURE_AT_ONE = "The measured check runs at 1.0, and says whether that is safe for this model."
 OTHER_WEIGHTS = "Use unquantised, compressed-tensors, fp8, ModelOpt or Quark weights."
@@ -144,6 +146,7 @@ class Code(StrEnum):
     UNMODELLED_GPU = "unmodelled-gpu", "doubt"
     UNMODELLED_FLAG = "unmodelled-flag", "doubt"
     UNMODELLED_SETTING = "unmodelled-setting", "doubt"
+    LORA_ON_EDITED_WEIGHTS = "lora-on-edited-weights", "doubt"
     OTHER_CACHE = "other-cache", "info", "warning"
 
     # vLLM

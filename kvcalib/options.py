@@ -279,7 +279,16 @@ class OutputOptions(Options):
     ] = False
 
 
-class VerdictOptions(Options):
+class AllowOptions(Options):
+    allow: Annotated[
+        tuple[str, ...],
+        PlainValidator(_waivable_codes),
+        Expects(f"the code of a doubt or a warning, never of an error: {', '.join(_WAIVABLE)}"),
+        Flag("Verdict", "Waive this doubt or, under --strict, this warning; repeatable.", "CODE"),
+    ] = ()
+
+
+class VerdictOptions(AllowOptions):
     """What passes."""
 
     max_kl: Annotated[
@@ -289,12 +298,6 @@ class VerdictOptions(Options):
         Flag("Verdict", "Most KL, in nats a token.", "X"),
     ] = MAX_KL
     strict: Annotated[Switch, Flag("Verdict", "Fail on warnings too.")] = False
-    allow: Annotated[
-        tuple[str, ...],
-        PlainValidator(_waivable_codes),
-        Expects(f"the code of a doubt or a warning, never of an error: {', '.join(_WAIVABLE)}"),
-        Flag("Verdict", "Waive this doubt or, under --strict, this warning; repeatable.", "CODE"),
-    ] = ()
 
 
 class CalibrateOptions(Recipe, GpuOptions, RunOptions, OutputOptions, VerdictOptions):
@@ -381,7 +384,7 @@ class CompareOptions(CheckOptions):
     ] = ()
 
 
-class ApplyOptions(EngineOptions, OutputOptions):
+class ApplyOptions(AllowOptions, GpuOptions, EngineOptions, OutputOptions):
     source: Annotated[Location, Argument("The checkpoint to take the scales from.")]
     model: Model
 

@@ -97,6 +97,7 @@ class Prediction:
     fnuz: bool = False  # fp8 is ROCm's e4m3fnuz, whose values are half of e4m3's
     expands_latent: bool = False  # it caches an MLA model's expanded K and V
     capacity: Capacity | None = field(default=None, compare=False)  # it follows from the rest
+    rollback: ServeCommand | None = field(default=None, compare=False)  # with a 16-bit cache
     version_origin: Origin = field(default="assumed", compare=False)
     gpu_origin: Origin = field(default="assumed", compare=False)
     card: str | None = None  # the GPU that was detected, if `gpu` only stands in for it
@@ -110,6 +111,11 @@ class Prediction:
     def serve_command(self) -> str:
         """The command as it is shown, with no secret in it."""
         return self.command.shell()
+
+    @property
+    def rollback_command(self) -> str | None:
+        """What serves this checkpoint soundly with a 16-bit cache on that GPU, if anything does."""
+        return self.rollback.shell() if self.rollback else None
 
     @property
     def as_e4m3(self) -> "Prediction":

@@ -49,14 +49,16 @@ def apply(source: Source, model: Source, output: Source | None = None, **flags: 
     kept = target if options.in_place else edit.for_new_folder(target)
     if fitted_context := scale_source.decoder.fitted_context:
         kept = edit.with_fitted_context(kept, fitted_context)
-    edited, findings = place_scales(kept, read_scales(scale_source), engines)
+    edited, findings = place_scales(kept, read_scales(scale_source), engines, options.gpu)
     findings += _transfer_caveats(scale_source, target)
     record = _record(scale_source, kept, engines) | {"alignments": edits}
     with reserved(destination):
         check_space(target, edited, destination)
         draft = Draft(target, destination)
-        static = VerifyOptions(checkpoint=destination.name, engine=options.engine, static=True)
-        given = CheckInput(draft.write(edited, record), Launch(), static)
+        static = VerifyOptions(
+            checkpoint=destination.name, engine=options.engine, allow=options.allow, static=True
+        )
+        given = CheckInput(draft.write(edited, record), Launch(gpu=options.gpu), static)
         result = conclude(given, check(given, predict(given, given.launch)), findings)
         return deliver(draft, given, result, record, "copied by `kvcalib apply`")
 

@@ -8,6 +8,7 @@ from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.record import alignments
 from kvcalib.checkpoint.write import Destination, Draft, check_space, unchanged_shards
 from kvcalib.data.sources import unnamed
+from kvcalib.engines import static_check
 from kvcalib.engines.judgement import predict_all
 from kvcalib.engines.layout import check_placeable, launch_for
 from kvcalib.errors import UnsupportedError
@@ -92,9 +93,8 @@ def _to_publish(given: CheckInput, result: Result, how: str) -> tuple[Json, str]
     if result.subject and result.subject.data:
         result = replace(result, subject=replace(result.subject, data=unnamed(result.subject.data)))
     nameless = replace(given.checkpoint, name="MODEL")
-    predictions = predict_all(nameless, given.options.engine, given.launch).predictions.values()
-    commands = [prediction.serve_command for prediction in predictions]
-    return _verdict_json(result), card_section(result, how, commands)
+    launches = static_check(nameless, given.options.engine, given.launch).predictions.values()
+    return _verdict_json(result), card_section(result, how, launches)
 
 
 def _verdict_json(result: Result) -> Json:

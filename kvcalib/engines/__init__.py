@@ -13,6 +13,7 @@ from .capacity import capacity_of
 from .judgement import Judgement, engine_specs, predict_all
 from .launch import Launch
 from .remedies import with_working_fixes
+from .rollback import rollback_of
 
 __all__ = ["Judgement", "engine_specs", "static_check"]
 
@@ -28,9 +29,13 @@ def static_check(
     What was `observed` of a lone engine takes the prediction's place.
     """
     judgement = predict_all(checkpoint, engines, launch, observed)
-    findings = with_working_fixes(judgement.findings, checkpoint, engines, launch)
     predictions = {
-        name: replace(p, capacity=p.capacity or capacity_of(checkpoint, p, launch))
+        name: replace(
+            p,
+            capacity=p.capacity or capacity_of(checkpoint, p, launch),
+            rollback=rollback_of(checkpoint, p, launch),
+        )
         for name, p in judgement.predictions.items()
     }
-    return Judgement(predictions, findings)
+    judgement = replace(judgement, predictions=predictions)
+    return replace(judgement, findings=with_working_fixes(judgement, checkpoint, engines, launch))

@@ -70,7 +70,8 @@ _VLLM = Dialect(
     --prefix-caching-hash-algo --kv-cache-metrics* --enforce-eager --cudagraph-capture-sizes
     --max-cudagraph-capture-size --pipeline-parallel-size -pp --data-parallel-* -dp
     --enable-expert-parallel -ep --distributed-executor-backend --nnodes --node-rank --master-addr
-    --master-port --disable-custom-all-reduce --language-model-only
+    --master-port --disable-custom-all-reduce --language-model-only --enable-lora --lora-modules
+    --max-loras --max-lora-rank --max-cpu-loras --lora-dtype --fully-sharded-loras
     """,
     {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20},
     {
@@ -103,7 +104,9 @@ _SGLANG = Dialect(
     --max-prefill-tokens --chunked-prefill-size --schedule-policy --schedule-conservativeness
     --disable-radix-cache --disable-overlap-schedule --disable-cuda-graph --cuda-graph-max-bs*
     --dp --dp-size --data-parallel-size --load-balance-method --nnodes --node-rank --dist-init-addr
-    --nccl-port --base-gpu-id --disable-custom-all-reduce --quantization-param-path
+    --nccl-port --base-gpu-id --disable-custom-all-reduce --quantization-param-path --enable-lora
+    --lora-paths --max-lora-rank --max-loras-per-batch --max-loaded-loras --lora-backend
+    --lora-target-modules
     """,
     {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20},
 )

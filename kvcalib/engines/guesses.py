@@ -11,7 +11,7 @@ def doubt(code: Code, engine: str, message: str, instead: str = "") -> Finding:
     """Only vLLM can be observed. `instead` is a change to the launch that leaves no doubt."""
     allow = f"`--allow {code}`"
     if engine == "vllm":
-        fix: str = Remedy("observe", before=instead, after=f"Or waive this with {allow}.")
+        fix: str = Remedy("observe", before=instead, after=f"Or accept it with {allow}.")
     elif engine == "sglang":
         fix = Remedy("check-live", ("--engine sglang",), instead, f"If it is sound, add {allow}.")
     else:  # trtllm-serve rejects the requests that kvcalib's check of a live server makes

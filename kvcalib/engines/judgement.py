@@ -16,6 +16,7 @@ from .audit import audit_checkpoint, audit_prediction
 from .guesses import doubt, guess
 from .launch import TITLES, Engine, Launch, layers_to_skip
 from .length import audit_length, capped, default_length
+from .lora import audit_adapters
 from .sglang.release import SGLANG_1_0
 from .target import Gpu, installed_version, modelled_gpu, target_gpu
 
@@ -89,6 +90,7 @@ def predict_all(
         prediction = observed or prediction
         predictions[engine.name] = prediction
         findings += _audit_conflict(checkpoint, engine, flags)
+        findings += audit_adapters(checkpoint, engine.name, flags)
         findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
     # Once an engine has loaded a skipped layer, what is stored for that layer does not matter.
     unused = {layer for p in predictions.values() if p.loads for layer in p.skip_layers}

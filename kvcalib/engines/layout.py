@@ -24,6 +24,7 @@ from kvcalib.scales import KINDS, LayerScales
 from .audit import is_usable
 from .judgement import parse_engines, predict_all
 from .launch import Launch
+from .target import target_gpu
 
 _PER_TENSOR = (
     f"Use one scale per tensor: {kvcalib_command('calibrate', '--granularity tensor', on='')}."
@@ -70,7 +71,10 @@ def place_scales(
             return candidate, _caveats(layout)
         if errors and (layout or not objections):
             objections.append(errors)
-    raise _refusal(checkpoint, engines, objections, _is_per_head(scales))
+    refusal = _refusal(checkpoint, engines, objections, _is_per_head(scales))
+    if (here := target_gpu(gpu)).card and here.modelled != "h100":
+        refusal.fix += f" That is for this machine's {here.card}: name another with `--gpu`."
+    raise refusal
 
 
 def check_placeable(

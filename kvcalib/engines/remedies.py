@@ -16,6 +16,7 @@ from kvcalib.findings import (
 )
 
 from .audit import has_whole_scales, intended_scales
+from .judgement import Judgement
 from .launch import Launch
 from .layout import check_placeable
 
@@ -28,8 +29,9 @@ _OFF_THE_LINE = "First remove that setting from the launch line after `--`."
 
 
 def with_working_fixes(
-    findings: Sequence[Finding], checkpoint: Checkpoint, engines: Sequence[str], launch: Launch
+    judgement: Judgement, checkpoint: Checkpoint, engines: Sequence[str], launch: Launch
 ) -> tuple[Finding, ...]:
+    findings, predictions = judgement.findings, judgement.predictions
     better: dict[Action, str] = {"check-live": _CHECKED_LIVE} if launch.checked_live else {}
     if launch.line:
         better["default-cache"] = _WITHOUT_LINE
@@ -37,14 +39,16 @@ def with_working_fixes(
         # A model that merely lacks scales is the common case, and is spared the trial.
         better |= _rewrites(checkpoint, engines, launch.gpu, trial=codes != {Code.UNCALIBRATED})
 
-    def spelled(fix: str) -> str:
+    def spelled(fix: str, engine: str | None) -> str:
+        if action_of(fix) == "roll-back" and (back := predictions[str(engine)].rollback_command):
+            return f"For a 16-bit cache, serve with `{back}`."
         if isinstance(fix, Remedy) and fix.action in better:
             return " ".join(filter(None, [fix.before, better[fix.action], fix.after]))
         if launch.line and action_of(fix) in ("verify", "unskip"):
             return f"{fix} {_OFF_THE_LINE}"
         return str(fix)
 
-    return tuple(replace(finding, fix=spelled(finding.fix)) for finding in findings)
+    return tuple(replace(f, fix=spelled(f.fix, f.engine)) for f in findings)
 
 
 def _rewrites(

@@ -8,6 +8,7 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.formats import declares_nvfp4
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.launch import Launch
+from kvcalib.engines.rollback import with_working_backend
 from kvcalib.engines.vllm.launch import model_dtype_of
 from kvcalib.engines.vllm.speed import benchmark_speed
 from kvcalib.engines.vllm.surveys import nearest_release
@@ -38,7 +39,7 @@ def candidates(given: CheckInput, caches: Sequence[str]) -> list[CheckedLaunch]:
     for name, flags in wanted:
         # kvcalib's own command for fp8 has whatever other flags that cache needs.
         is_own = name == "fp8" and not launch.line and not declares_nvfp4(given.checkpoint)
-        each = _with_working_backend(given, replace(flags, kv_cache_dtype=None if is_own else name))
+        each = _predicted(given, replace(flags, kv_cache_dtype=None if is_own else name))
         if _is_plain_fp8(each) and each.prediction.has_scales:
             layers = tuple(LayerScales(scales.layer) for scales in each.prediction.layers)
             at_one = CheckedLaunch(each.launch, replace(each.prediction, layers=layers), (), True)
@@ -53,7 +54,7 @@ def advised(given: CheckInput, checked: Sequence[CheckedLaunch]) -> list[Checked
     if given.options.run or given.launch.skip_layers:  # under --run, the GPU is ours by now
         return []
     return [
-        _with_working_backend(given, replace(each.launch, skip_layers=each.advice.skip_layers))
+        _predicted(given, replace(each.launch, skip_layers=each.advice.skip_layers))
         for each in checked
         if each.advice and _is_plain_fp8(each)
     ]
@@ -80,15 +81,9 @@ def recommend(given: CheckInput, checked: Sequence[CheckedLaunch]) -> Result:
     return conclude(given, [measured[shown]], findings, candidates=tuple(rows))
 
 
-def _with_working_backend(given: CheckInput, launch: Launch) -> CheckedLaunch:
-    """FlashInfer misreads a 16-bit cache beside a checkpoint's scales, so another takes over."""
-    backends = [launch.backend, *([] if launch.backend else ["FLASH_ATTN", "TRITON_ATTN"])]
-    (first,) = predict(given, launch)
-    if not any(error.code == Code.CACHE_MISREAD for error in first.errors):
-        return first
-    others = (predict(given, replace(launch, backend=name))[0] for name in backends[1:])
-    sound = (o for o in others if all(e.code == Code.CACHE_UNQUANTISED for e in o.errors))
-    return next(sound, first)
+def _predicted(given: CheckInput, launch: Launch) -> CheckedLaunch:
+    ((engine, _),) = parse_engines(given.options.engine)
+    return predict(given, with_working_backend(given.checkpoint, engine, launch))[0]
 
 
 def _name(launch: CheckedLaunch) -> str:

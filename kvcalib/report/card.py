@@ -1,16 +1,17 @@
 """The section that an output's model card gains. It holds no path, and no calibration text."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
+from kvcalib.prediction import Prediction
 from kvcalib.results import Result
 from kvcalib.version import __version__
 
 from . import sections, wording
 
 
-def card_section(result: Result, how: str, commands: Iterable[str]) -> str:
-    """`how` completes "They were ...". `commands` serve the checkpoint, as MODEL."""
+def card_section(result: Result, how: str, launches: Collection[Prediction]) -> str:
+    """`how` completes "They were ...". `launches` serve the checkpoint, as MODEL."""
     name, scope = wording.format_name(next(iter(result.engines.values()))), sections.scope(result)
     lines = [
         f"## {name} KV cache",
@@ -25,8 +26,10 @@ def card_section(result: Result, how: str, commands: Iterable[str]) -> str:
         "",
         f"`MODEL` stands for this checkpoint. {sections.launch_label(result)}:",
         "",
-        *(f"    {command}" for command in commands),
+        *(f"    {launch.serve_command}" for launch in launches),
     ]
+    if rollbacks := sections.rollbacks(launches):
+        lines += ["", f"{sections.ROLL_BACK}:", "", *(f"    {command}" for command in rollbacks)]
     return "\n".join(lines)
 
 

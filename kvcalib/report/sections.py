@@ -1,7 +1,7 @@
 """The verdict, what it covers, and the choice of cache: for the terminal, the page and the card."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvcalib.findings import Finding
@@ -11,6 +11,7 @@ from kvcalib.results import Candidate, Result, ServerInfo, Subject
 from .tables import Table
 from .wording import Fact, counted, figure, percent
 
+ROLL_BACK = "Roll back with"
 _BENCHMARK = (
     "Speeds are not this model's: they are the ratios of kvcalib's benchmark, with Llama 8B's "
     "shape at 32 x 8,192 tokens on an H100. --run times your own engine."
@@ -132,6 +133,11 @@ def launch_label(result: Result) -> str:
     if best := result.recommended:
         return f"The fastest that passes is {best.name}. Serve it with"
     return "Once it is written, serve with" if result.plan else "Serve with"
+
+
+def rollbacks(predictions: Iterable[Prediction]) -> list[str]:
+    """A launch that has a sound 16-bit cache already needs none."""
+    return [back for p in predictions if (back := p.rollback_command) and back != p.serve_command]
 
 
 def _engine(prediction: Prediction) -> str:

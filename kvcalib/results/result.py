@@ -201,6 +201,7 @@ class Result:
             "loads": prediction.loads,
             "kv_cache_dtype": prediction.kv_cache_dtype.value,
             "serve_command": prediction.serve_command,
+            "rollback_command": prediction.rollback_command,
             "backend": prediction.backend,
             "basis": prediction.basis,
             "gpu": prediction.gpu,

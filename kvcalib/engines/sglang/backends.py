@@ -9,7 +9,7 @@ from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
-from kvcalib.findings import DEFAULT_CACHE, Code, Finding, Remedy
+from kvcalib.findings import ROLL_BACK, Code, Finding, Remedy
 from kvcalib.scales import LayerScales
 
 from .release import NAME, Backend, Release
@@ -58,7 +58,7 @@ def misreadings(
             continue
         if not cache.is_fp8 and backend.scales_16_bit_cache and not decoder.is_mla:
             fault = f"applies the scales when it reads the {cache} cache, which was written without"
-            fix: str = DEFAULT_CACHE
+            fix: str = ROLL_BACK
         elif cache.is_fp8 and backend.name == "flashmla" and used.k_scale != (1.0,):
             fault = "writes the cache unscaled and reads it with k_scale"
             fix = _another_backend(release, decoder, backend, cache)

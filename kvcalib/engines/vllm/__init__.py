@@ -104,4 +104,4 @@ def _skip_guesses(
     if skips and decoder.is_mla:
         yield "what skipping layers of an MLA model does"
     if skips and launch.values_of("--enforce-eager") is not None:
-        yield "that skipped layers work in eager mode, which has been seen to crash"
+        yield "that skipped layers work with --enforce-eager, which has been seen to crash"

@@ -9,7 +9,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import count_in, text_config
 from kvcalib.engines.guesses import guess
 from kvcalib.engines.startup import LoadFailure
-from kvcalib.findings import DEFAULT_CACHE, Code, Finding, Remedy
+from kvcalib.findings import DEFAULT_CACHE, ROLL_BACK, Code, Finding, Remedy
 from kvcalib.scales import LayerScales
 
 from .release import NAME, Architecture, Backend, Selector
@@ -104,7 +104,9 @@ class Choice:
             return
         others = [other for other in self._working if not other.scales_16_bit_cache]
         fix = Remedy("unskip")
-        if not self.needs.cache.is_fp8:
+        if not self.needs.cache.is_quantised:
+            fix = ROLL_BACK
+        elif not self.needs.cache.is_fp8:
             fix = DEFAULT_CACHE
         elif others:
             fix = Remedy("verify", ("--backend", others[0].name))
@@ -124,7 +126,7 @@ class Choice:
         elif needs.kind == "full" and (needs.head_size > _FA3_HEAD_SIZE or needs.head_size % 4):
             yield guess(model, NAME, f"what the backends do at head size {needs.head_size}")
         if "float32" in needs.features and needs.cache.is_quantised:
-            yield guess(setting, NAME, "that a float32 model works with this cache")
+            yield guess(setting, NAME, "that --dtype float32 works with this cache")
         if backend and not backend.served and not backend.own_cache:
             where = "" if self.gpu == "h100" else f" on {self.gpu.upper()}"
             what = f"what {backend.name} does with the scales{where}, which was read and never run"

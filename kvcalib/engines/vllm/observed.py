@@ -13,7 +13,7 @@ from kvcalib.engines.dialects import DIALECTS
 from kvcalib.engines.launch import Launch, is_release, layers_to_skip
 from kvcalib.engines.length import check_served_length
 from kvcalib.engines.target import modelled_gpu
-from kvcalib.findings import Code, Finding, Remedy, spans
+from kvcalib.findings import Code, Finding, Remedy, kvcalib_command, spans
 from kvcalib.prediction import Capacity, LayerCache, Prediction
 from kvcalib.scales import KINDS, LayerScales
 from kvcalib.serve_command import ServeCommand
@@ -187,7 +187,7 @@ def _not_as_asked(asked: Prediction, seen: EngineState) -> Iterator[Finding]:
     is_same = asked.version == seen.version or is_release(asked.version, seen.version)
     if asked.version_origin == "named" and not is_same:
         message = f"vLLM {seen.version} was observed, and {asked.version} may do otherwise."
-        fix = "Give that release's interpreter with `--engine-python`, or name no version."
+        fix = f"Observe that release: {kvcalib_command('verify', '--run --engine-python PATH')}."
         yield Code.UNMODELLED_VERSION.finding(message, fix, NAME)
     if asked.gpu_origin == "named" and asked.gpu != seen.known_gpu:
         message = f"vLLM was observed on {seen.gpu}, and may do otherwise on {asked.gpu.upper()}."
