@@ -55,7 +55,7 @@ def _sentence(action: Action, flags: tuple[object, ...]) -> str:
             f"Run {bare} without --kv-cache-dtype, and serve with the command that it prints."
         ),
         "unskip": f"Run {bare} without --skip-layer.",
-        "roll-back": "No backend reads a 16-bit cache beside these scales: serve the source model.",
+        "roll-back": "For a 16-bit cache, serve the source model, which has no scales.",
         "check-live": f"Check the running engine with {verify('--server URL')}.",
         "observe": f"Let your own vLLM answer, with {verify('--run')}.",
     }[action]

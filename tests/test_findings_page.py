@@ -6,7 +6,7 @@ from pathlib import Path
 from kvcalib.findings import Code
 
 ROOT = Path(__file__).parents[1]
-SEVERITIES = re.compile(r"(error|warning|info)((, | or )(error|warning|info))*")
+SEVERITIES = re.compile(r"(error|doubt|warning|info)((, | or )(error|doubt|warning|info))*")
 
 
 def documented():

@@ -132,6 +132,7 @@ def test_a_hidden_flag_is_still_a_guess_and_a_known_one_is_still_judged(folder):
         '--api-key "${API_KEY_3:?}"'
     )
     assert len(engine.guesses) == 1 and "API_KEY_2" in engine.guesses[0]
+    assert "later" not in str([(f.message, f.fix) for f in engine.findings])
 
 
 def test_an_engines_output_loses_a_secret_in_any_form_and_keeps_the_rest(folder):

@@ -34,6 +34,8 @@ _SCALES_UNUSED = {
 def rollback_of(checkpoint: Checkpoint, judged: Prediction, launch: Launch) -> ServeCommand | None:
     """The `judged` command with a 16-bit cache, if the engine's model finds one that is sound."""
     name, settings = judged.engine, DIALECTS[judged.engine].settings
+    if name == "sglang" and judged.has_scales and (judged.card or judged.gpu != "h100"):
+        return None  # its choice of backend there is not modelled, and may be one that misreads
     rest = (flag for flag in judged.command.flags if flag.name not in (*settings, SCALE_FILE_FLAG))
     launch = replace(
         capped(checkpoint, name, launch),

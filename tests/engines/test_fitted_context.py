@@ -11,10 +11,12 @@ from kvcalib.engines.length import check_served_length
 from kvcalib.errors import CheckpointError
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json
+from tests.support.runs import codes
 
 FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 512}
+UNPROVEN = ("--static", "--allow", "fit-unproven")  # these checkpoints only claim a fit
 
 
 def fitted(tmp_path, tokens=2048, context=8192, **keys):
@@ -50,7 +52,9 @@ def test_apply_keeps_the_models_fitted_context(tmp_path):
     source = ck.make_checkpoint(tmp_path / "source")
     result = kvcalib.apply(source, fitted(tmp_path), tmp_path / "out")
     assert open_checkpoint(tmp_path / "out").decoder.fitted_context == 2048
-    assert result.ok and result.engines["vllm"].serve_command.endswith("--max-model-len 2048")
+    assert not codes(result) and result.engines["vllm"].serve_command.endswith(
+        "--max-model-len 2048"
+    )
 
 
 @pytest.mark.parametrize("engine", FLAGS)
@@ -101,7 +105,7 @@ def test_a_launch_line_may_allow_the_fitted_context_and_no_more(tmp_path, engine
     ],
 )
 def test_the_command_line_fails_beyond_the_fit(tmp_path, capfd, line, status):
-    assert main.run(["verify", str(fitted(tmp_path)), "--static", *line.split()]) == status
+    assert main.run(["verify", str(fitted(tmp_path)), *UNPROVEN, *line.split()]) == status
     assert ("beyond-fitted-context" in capfd.readouterr().out) == bool(status)
 
 

@@ -21,6 +21,7 @@ from kvcalib.engines.launch import Launch
 from kvcalib.engines.line import with_line
 from kvcalib.engines.vllm.observed import EngineState, LayerState, as_observed
 from kvcalib.errors import UnsupportedError
+from kvcalib.scales import LayerScales
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json, save_model
 from tests.engines import vllm_cases
@@ -145,7 +146,6 @@ FAULTS = [
     Fault("backend-unsupported", launch=FP8, edit=config(dtype="float16")),
     Fault("backend-unsupported", {"form": "ct-head"}, sizes={"head_dim": 36}),
     Fault("cache-misread", launch=Launch(backend="FLASHINFER", skip_layers=(0,)), sizes=WIDE),
-    Fault("cache-misread", launch=Launch(None, "bfloat16", "FLASHINFER"), sizes=WIDE),
     Fault("load-failure", launch=E5M2, sizes=WIDE),
     Fault("load-failure", launch=Launch(tp=3)),
     Fault("load-failure", {"family": "gpt2"}),
@@ -183,7 +183,6 @@ FAULTS = [
     sglang("scheme-ignored", {"fault": "asymmetric"}),
     sglang("unmodelled-architecture", edit=config(architectures=["NewForCausalLM"])),
     sglang("backend-unsupported", launch=Launch(backend="fa4")),
-    sglang("cache-misread", launch=Launch(None, "bfloat16", "triton")),
     sglang("cache-misread", MLA, launch=Launch(backend="flashmla")),
     sglang("cache-misread", MLA, launch=Launch(backend="triton")),
     sglang("scale-file-missing", QWEN3),
@@ -228,9 +227,8 @@ def follow(fix, folder, base, engine, launch, scratch):
         if advised.endswith("--run"):  # an engine that does as predicted
             checkpoint = open_checkpoint(folder)
             predicted = static_check(checkpoint, [engine], launch).predictions["vllm"]
-            layers = tuple(
-                LayerState(s, "FLASH_ATTN", predicted.kv_cache_dtype) for s in predicted.layers
-            )
+            held = predicted.layers or map(LayerScales, checkpoint.decoder.attention)
+            layers = tuple(LayerState(s, "FLASH_ATTN", predicted.kv_cache_dtype) for s in held)
             seen = EngineState("0.35.0", "H100", False, "bfloat16", 512, layers, ())
             return static_check(
                 checkpoint, [engine], launch, as_observed(predicted, seen, checkpoint)
@@ -273,12 +271,14 @@ def flags_of(command):
 
 
 def check_flags(fix):
-    """Any command may print a fix, so each flag follows the command that it belongs to."""
+    """Any command may print a fix, so a flag follows its own command, or all commands have it."""
     command = None
     fix = re.sub(r" -- [^`]*", "", fix)  # the engine's own, which `follow` puts to use
-    for ours, theirs, flag in re.findall(r"`kvcalib (\w+)|`(vllm) serve|(--[a-z][\w-]*)", fix):
-        command = ours or theirs or command
-        assert not flag or command == "vllm" or (command and flag in flags_of(command)), fix
+    fix = re.sub(r"`(vllm|sglang) serve[^`]*", "", fix)
+    for ours, flag in re.findall(r"`kvcalib (\w+)|(--[a-z][\w-]*)", fix):
+        command = ours or command
+        owners = [command] if command else ["calibrate", "apply", "verify", "compare"]
+        assert not flag or all(flag in flags_of(owner) for owner in owners), fix
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.engine}-{fault.code}")

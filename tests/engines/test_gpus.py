@@ -120,6 +120,7 @@ def test_scales_that_a_release_does_not_double_for_rocm_clip(tiny_llama, tmp_pat
     tight = calibrated(tiny_llama, tmp_path / "out", headroom=1.2)
     stored = kvcalib.verify(tight, static=True).engines["vllm"].layers
     doubled = verified(tight, gpu="mi300x")
-    assert doubled.ok and doubled.engines["vllm"].layers == tuple(s.times(2) for s in stored)
+    assert not codes(doubled)
+    assert doubled.engines["vllm"].layers == tuple(s.times(2) for s in stored)
     halved = verified(tight, gpu="mi300x", engine="vllm==0.24.0")
     assert "range-halved" in codes(halved, "warning") and "clipping" in codes(halved)

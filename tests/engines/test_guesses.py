@@ -1,12 +1,19 @@
-"""A prediction says what it assumes."""
+"""A prediction says what it assumes, and each guess is a doubt that can be settled or waived."""
 
 import pytest
 
+import kvcalib
+from cli import main
+from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
+from kvcalib.engines.vllm.observed import EngineState, LayerState, as_seen
+from kvcalib.options import GPUS
 from testkit.models import checkpoints as ck
+from testkit.models.tiny import save_model
+from tests.support.runs import codes
 
 NOVEL = {"architectures": ["NovelForCausalLM"]}
 
@@ -81,6 +88,53 @@ def test_the_usual_launches_are_predicted_for_an_h100(make, family, engine, back
     ids=str,
 )
 def test_each_assumption_is_named(make, family, config, engine, flags, guess):
-    prediction = predicted(configured(make(family), **config), engine, **flags)
-    (named,) = prediction.guesses
-    assert guess in named and prediction.basis == "source"
+    judged = static_check(configured(make(family), **config), [engine], Launch(**flags))
+    (prediction,) = judged.predictions.values()
+    (doubt,) = (finding for finding in judged.findings if finding.severity == "doubt")
+    assert prediction.guesses == (doubt.message,) and prediction.basis == "source"
+    assert guess in doubt.message and f"`--allow {doubt.code}`" in doubt.fix
+
+
+def test_a_guess_gives_status_3_until_its_own_code_is_allowed(sound):
+    def status(*allowed):
+        own = ["--static", "--engine", "vllm==0.30.0", *(f"--allow={code}" for code in allowed)]
+        return main.run(["verify", str(sound), *own, "--", "--worker-cls", "my_plugin.Worker"])
+
+    assert [status(), status("unmodelled-flag"), status("unmodelled-version")] == [3, 3, 3]
+    assert status("unmodelled-flag", "unmodelled-version") == 0
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_every_engine_and_gpu_has_a_way_to_status_0(tmp_path, engine):
+    base = save_model(tmp_path / "base", head_dim=64)
+    folder = base if engine == "trtllm" else ck.make_checkpoint(tmp_path / "out", base=base)
+    for gpu in GPUS:
+        target = {"static": True, "engine": engine, "gpu": gpu}
+        doubts = sorted(codes(first := kvcalib.verify(folder, **target), "doubt"))
+        assert first.ok == ((gpu, engine) in {("h100", "vllm"), ("h100", "sglang")})
+        assert kvcalib.verify(folder, allow=doubts, **target).ok
+
+
+@pytest.mark.parametrize(
+    ("engine", "gpu", "seen", "doubts"),
+    [
+        ("vllm", "auto", {"version": "0.99.0", "gpu": "NVIDIA L4"}, []),
+        ("vllm==0.35.1", "h100", {}, []),
+        ("vllm==0.24.0", "auto", {}, ["unmodelled-version"]),
+        ("vllm", "l40s", {}, ["unmodelled-gpu"]),
+        ("vllm", "auto", {"other_flags": ("--port", "--later-flag")}, ["unmodelled-flag"]),
+        ("vllm", "auto", {"shown": 1}, ["unmodelled-architecture"]),
+    ],
+    ids=str,
+)
+def test_a_run_leaves_in_doubt_only_what_it_did_not_see(make, engine, gpu, seen, doubts):
+    checkpoint, launch = make("llama"), Launch(gpu=gpu, observing=True)
+    asked = predicted(checkpoint, engine, gpu=gpu)
+    held = predicted(checkpoint, "vllm").layers[: seen.get("shown")]
+    layers = tuple(LayerState(scales, "FLASH_ATTN", CacheDtype.FP8_E4M3) for scales in held)
+    version, card = seen.get("version", "0.35.0"), seen.get("gpu", "NVIDIA H200")
+    state = EngineState(version, card, False, "bfloat16", 512, layers, seen.get("other_flags", ()))
+    observed = as_seen(asked, launch, checkpoint, state, state)
+    judged = static_check(checkpoint, [engine], launch, observed)
+    assert [finding.code for finding in judged.findings if finding.severity == "doubt"] == doubts
+    assert len(observed.guesses) == len(doubts) and judged.predictions["vllm"].rollback

@@ -90,7 +90,7 @@ def test_other_flags_reach_the_command_as_text(folder):
     words = ["--port=8001", "--chat-template", "my templates/a.jinja", "--seed", "-1"]
     words += ["--served-model-name", "org/a", "c", "--no-enable-prefix-caching"]
     result = kvcalib.verify(folder, static=True, engine_args=[SKIP, 1, *words])
-    assert result.ok and result.confirmed
+    assert result.ok
     assert arguments(result.engines["vllm"].serve_command)[4:] == [*words, SKIP, "1"]
 
 
@@ -123,7 +123,7 @@ def test_other_flags_reach_the_command_as_text(folder):
 def test_what_is_not_modelled_is_a_guess(folder, engine, line, named):
     result = verify(folder, line, engine=engine)
     prediction = result.engines[engine]
-    assert not result.confirmed and prediction.basis == "source"
+    assert not result.ok and prediction.basis == "source"
     assert any(named in guess for guess in prediction.guesses)
     assert set(shlex.split(line)) <= set(prediction.command.argv())
 
@@ -139,7 +139,7 @@ def test_a_float16_model_needs_its_dtype_flag_on_the_line(folder):
     assert errors(verify(folder, "")) == {"backend-unsupported"}
     printed = kvcalib.verify(folder, static=True).engines["vllm"].serve_command
     pasted = kvcalib.verify(folder, static=True, engine_args=arguments(printed)[2:])
-    assert "--dtype bfloat16" in printed and pasted.ok and pasted.confirmed
+    assert "--dtype bfloat16" in printed and pasted.ok
 
 
 def test_sglang_reads_its_scale_file_only_if_the_line_names_it(tmp_path):

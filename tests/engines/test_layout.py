@@ -151,7 +151,8 @@ def _logits(folder):
 def test_transformers_loads_the_output_with_sound_logits(tmp_path, family, form, engines):
     pytest.importorskip("compressed_tensors")
     source = ck.make_checkpoint(tmp_path / "source", family, form)
-    assert apply(source, ck.base_model(family), tmp_path / "out", engine=engines.split()).ok
+    result = apply(source, ck.base_model(family), tmp_path / "out", engine=engines.split())
+    assert result.verdict != "FAILED"
     plain, quantised = _logits(ck.base_model(family)), _logits(tmp_path / "out")
     errors = (quantised - plain).norm(dim=-1) / plain.norm(dim=-1)
     assert errors.median() < 0.1

@@ -27,7 +27,7 @@ def make(tmp_path):
 def verdict(checkpoint, launch=None, engine="sglang"):
     judgement = static_check(checkpoint, [engine], launch or Launch())
     codes = {finding.code for finding in judgement.findings if finding.severity != "info"}
-    return judgement.predictions["sglang"], codes
+    return judgement.predictions["sglang"], codes - {"unmodelled-setting"}  # see test_guesses.py
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_flashinfer_is_as_wrong_where_vllm_selects_it(tmp_path, wide):
 def test_flashinfer_reads_a_skipped_layer_without_scales_rightly(tmp_path, wide):
     scales = {name: value for name, value in ck.sound_scales().items() if ".0." in name}
     folder = ck.make_checkpoint(tmp_path / "model", scales=scales, base=wide)
-    assert not verdict(folder, 1, backend="FLASHINFER")[1]
+    assert [f.code for f in verdict(folder, 1, backend="FLASHINFER")[1]] == ["unmodelled-setting"]
 
 
 def test_layers_that_share_a_cache_are_skipped_together(tmp_path):

@@ -63,8 +63,8 @@ def test_each_release_gets_the_names_that_it_loads(tmp_path):
     older = calibrated(model, tmp_path / "older", engine="vllm==0.24.1")
     assert codes(static(newer, engine="vllm==0.24.0")) == {"load-failure"}
     for result in (static(newer), static(older, engine="vllm==0.24.0")):
-        assert result.ok and result.confirmed
-    assert not static(older, engine="vllm==0.25.0").confirmed
+        assert result.ok
+    assert codes(static(older, engine="vllm==0.25.0"), "doubt") == {"unmodelled-version"}
 
 
 def test_a_class_without_scales_gets_no_output_and_is_measured_at_one(tmp_path):
@@ -79,11 +79,10 @@ def test_a_class_without_scales_gets_no_output_and_is_measured_at_one(tmp_path):
 
 def test_a_name_that_the_survey_did_not_try_is_a_guess(tmp_path):
     base = save_model(tmp_path / "model", "olmo")
-    for name, confirmed in (("module", True), ("fused", False)):
+    for name, verdict in (("module", "NOT MEASURED"), ("fused", "UNCONFIRMED")):
         scales = ck.sound_scales("llama", name)
         assert (
-            static(ck.make_checkpoint(tmp_path / name, scales=scales, base=base)).confirmed
-            is confirmed
+            static(ck.make_checkpoint(tmp_path / name, scales=scales, base=base)).verdict == verdict
         )
 
 
@@ -113,7 +112,7 @@ def test_the_transformers_backend_is_judged_by_its_own_table(tmp_path):
     folder, line = ck.make_checkpoint(tmp_path / "out", "deepseek_v3"), ("--kv-cache-dtype", "fp8")
     assert codes(static(folder, *line), "warning") == {"scales-ignored"}
     result = static(folder, *line, "--model-impl", "transformers")
-    assert result.ok and result.confirmed and not codes(result, "warning")
+    assert result.ok and not codes(result, "warning")
     assert result.engines["vllm"].layers[0].k_scale != (1.0,)
 
 
@@ -124,7 +123,7 @@ def test_sliding_window_skips_the_layers_that_have_one(tmp_path, family, skipped
     line = ("--kv-cache-dtype-skip-layers", "sliding_window")
     result = static(ck.make_checkpoint(tmp_path / "out", family), *line)
     engine = result.engines["vllm"]
-    assert result.confirmed and engine.serve_command.endswith(" ".join(line))
+    assert not result.doubts and engine.serve_command.endswith(" ".join(line))
     assert codes(result) == ({"cache-unquantised"} if skipped is None else set())
     assert engine.skip_layers == (skipped or ())
 
@@ -132,6 +131,6 @@ def test_sliding_window_skips_the_layers_that_have_one(tmp_path, family, skipped
 def test_dtype_decides_whether_a_backend_and_a_model_work(tmp_path):
     llama, gemma = (ck.make_checkpoint(tmp_path / name, name) for name in ("llama", "gemma2"))
     assert codes(static(llama, "--dtype", "half")) == {"backend-unsupported"}
-    assert static(llama, "--dtype", "half", "--attention-backend", "TRITON_ATTN").confirmed
+    assert static(llama, "--dtype", "half", "--attention-backend", "TRITON_ATTN").ok
     assert static(llama, "--dtype", "float32").engines["vllm"].backend == "TRITON_ATTN"
     assert codes(static(gemma, "--dtype", "float16")) == {"load-failure"}

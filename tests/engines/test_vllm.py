@@ -14,7 +14,7 @@ from kvcalib import engines
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
-from kvcalib.engines.launch import Launch
+from kvcalib.engines.launch import Launch, LaunchLine
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.findings import Code, passes
 from testkit.models import checkpoints as ck
@@ -76,7 +76,8 @@ def test_the_peers_checkpoints(name, expected, flagged):
 @pytest.mark.parametrize("family", sorted(set(ck.FAMILIES) - {"deepseek_v3"}))
 def test_a_sound_checkpoint_has_no_findings(make, family):
     prediction, findings = verdict(make(family, name="child" if family == "gpt2" else "module"))
-    assert findings == ()
+    guessed = ["unmodelled-architecture"] * (family == "gemma4")  # its layers differ in head size
+    assert [finding.code for finding in findings] == guessed
     assert [layer.layer for layer in prediction.layers] == list(ck.FAMILIES[family].layers)
 
 
@@ -278,8 +279,11 @@ TRIGGERS = {
     "uncalibrated": ("error", {"fault": "no-scales"}, {}),
     "undeclared-scales": ("error", {"form": "none"}, {}),
     "unlisted-shard": ("error", {"fault": "unlisted"}, {}),
-    "unmodelled-architecture": ("warning", {"architectures": ["NewForCausalLM"]}, {}),
-    "unmodelled-version": ("warning", {}, {"engine": "vllm==0.7.20"}),
+    "unmodelled-architecture": ("doubt", {"architectures": ["NewForCausalLM"]}, {}),
+    "unmodelled-gpu": ("doubt", {"head_dim": 64}, {"gpu": "b200"}),
+    "unmodelled-flag": ("doubt", {}, {"line": LaunchLine((), ("--later",), (), None)}),
+    "unmodelled-setting": ("doubt", {"head_dim": 64}, {"backend": "FLASHINFER"}),
+    "unmodelled-version": ("doubt", {}, {"engine": "vllm==0.7.20"}),
     "weights-mismatch": ("error", {"quantization_config": _FP8}, {}),
 }
 
@@ -295,7 +299,8 @@ def test_each_code_has_a_checkpoint(make, code):
 def test_no_code_lacks_a_trigger():
     root = Path(engines.__file__).parent
     files = [*root.glob("*.py"), *root.glob("vllm/*.py")]
-    source = "".join(file.read_text() for file in files if file.stem not in ("layout", "observed"))
+    tested_apart = ("layout", "observed", "lora", "rollback")
+    source = "".join(file.read_text() for file in files if file.stem not in tested_apart)
     assert {Code[name] for name in re.findall(r"\bCode\.([A-Z0-9_]+)", source)} == set(TRIGGERS)
 
 
