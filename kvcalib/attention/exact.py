@@ -2,15 +2,20 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from .call import Variant
 
 _SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
 _LONG_SUM = 16384  # cuBLAS spreads one over the whole GPU, but not if it is in a batch
+_LONG_ROW, _TILE = 1024, 256  # keys, and queries
 
 
 def exact_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant: Variant) -> Tensor:
     """Attend `q` [queries, heads, d], at `positions`, to one sequence's [keys, kv_heads, d]."""
+    is_plain = variant.softcap is None and variant.bias is None and variant.sinks is None
+    if is_plain and q.device.type == "cpu" and len(k) > _LONG_ROW and len(q) >= _TILE:
+        return _in_tiles(q.float(), k.float(), v.float(), positions, variant)
     queries, heads, _ = q.shape
     k, values = k.float(), v.float().transpose(0, 1)
     # Positions given on the host spare a GPU two waits for each step of the loop.
@@ -24,6 +29,21 @@ def exact_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant:
         weights = attention_weights(q[rows], k[low:high], positions[rows], variant, low)
         out[rows] = ungroup(_weighted(weights, values[:, low:high]), heads)
     return out
+
+
+def _in_tiles(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant: Variant) -> Tensor:
+    """torch's own kernel keeps a long row's scores in a CPU's cache, which halves the time."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    parts = []
+    for some, at in zip(q.split(_TILE, 2), positions[:, None].split(_TILE), strict=True):
+        first = variant.first_visible(at)
+        keys = torch.arange(int(first.min()), int(at.max()) + 1)
+        seen = (x.narrow(2, int(keys[0]), len(keys)) for x in (k, v))
+        visible, scale = (first <= keys) & (keys <= at), variant.softmax_scale
+        parts.append(
+            scaled_dot_product_attention(some, *seen, visible, scale=scale, enable_gqa=True)
+        )
+    return torch.cat(parts, 2)[0].transpose(0, 1)
 
 
 def _weighted(weights: Tensor, values: Tensor) -> Tensor:

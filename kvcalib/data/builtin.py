@@ -16,7 +16,7 @@ from .rows import Row
 Part = Literal["calibration", "heldout"]
 ORIGINS = {"calibration": "the built-in corpus", "heldout": "the built-in held-out text"}
 # What two CPU cores get through in about five minutes, with a 135M model.
-_CPU_TOKENS = {"calibration": 24_000, "heldout": 6_500}
+_CPU_TOKENS = {"calibration": 24_000, "heldout": 4_000}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """The device and precision that a model runs on."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import DeviceError, OptionError
@@ -17,6 +20,15 @@ _OUT_OF_MEMORY = (
     "Cannot allocate memory",
     "ALLOC_FAILED",
 )
+
+
+class _ProductsInFloat32(TorchFunctionMode):
+    """As matrix units do it: 16-bit inputs are summed in float32, and the sum is rounded."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.nn.functional.linear, torch.addmm) or kwargs:
+            return func(*args, **kwargs or {})
+        return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,12 @@ class Compute:
     def most_batch_tokens(self) -> int:
         """Matrix products gain nothing from larger batches."""
         return 16384 if self.on_gpu else 2048
+
+    def products(self) -> AbstractContextManager[object]:
+        """Enter this to multiply matrices. Without units for a dtype, a CPU is slow in it."""
+        has_units = self.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        is_native = self.on_gpu or self.dtype == torch.float32 or has_units
+        return nullcontext() if is_native else _ProductsInFloat32()
 
     def batch_tokens(self, bytes_per_token: int) -> int:
         """How many tokens a batch should hold, given the memory that is free now."""

@@ -59,7 +59,7 @@ class Runner:
     def running(self) -> Iterator[None]:
         """torch's and transformers' settings for a pass, all put back afterwards."""
         compute = self.compute
-        with torch.no_grad(), quiet_transformers(), ExitStack() as stack:
+        with torch.no_grad(), quiet_transformers(), compute.products(), ExitStack() as stack:
             stack.enter_context(routed_experts(self.layers))
             if compute.on_gpu:
                 stack.enter_context(torch.cuda.device(compute.device))

@@ -4,7 +4,10 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
 
+from kvcalib.attention import exact
+from kvcalib.attention.call import Variant
 from kvcalib.evaluation.simulator.scores import kl_and_loss
+from tests.support.runs import verified
 
 
 def logits(vocab, dtype, device):
@@ -36,3 +39,24 @@ def test_one_bad_logit_spoils_its_token(fault, device):
     guess[3, 8500] = fault
     spoiled = kl_and_loss(truth, guess, next_ids).isnan()
     assert spoiled.tolist() == [[token == 3 for token in range(9)]] * 2
+
+
+@pytest.mark.parametrize("variant", [{}, {"window": 300}, {"chunk": 700}], ids=str)
+def test_a_long_row_in_tiles_gives_what_the_definition_does(variant, monkeypatch):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(700, 4, 64), torch.randn(1400, 2, 64), torch.randn(1400, 2, 32)
+    arguments = (q, k, v, torch.arange(1, 1400, 2), Variant(0.125, **variant))
+    tiled = exact.exact_attention(*arguments)
+    monkeypatch.setattr(exact, "_LONG_ROW", 1400)
+    plain = exact.exact_attention(*arguments)
+    assert not torch.equal(tiled, plain) and torch.allclose(tiled, plain, atol=1e-5)
+
+
+def test_a_cpu_without_bfloat16_units_measures_the_same(sound, monkeypatch):
+    def measured(has_units):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_units)
+        return verified(sound, dtype="bfloat16").quality
+
+    native, widened = measured(True), measured(False)
+    assert widened.kl == pytest.approx(native.kl, rel=0.05)
+    assert widened.kl > 1.1 * verified(sound).quality.kl
