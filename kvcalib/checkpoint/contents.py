@@ -1,8 +1,10 @@
 """A checkpoint as a value: its JSON documents, its shards' headers and its KV scales."""
 
-from collections.abc import Mapping
+import gc
+import re
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -14,13 +16,13 @@ from . import filenames
 from .decoder import Decoder, describe_decoder
 from .documents import Json as Json
 from .documents import read_document
-from .files import Files, escaped, reading
+from .files import Files, escaped, open_folder, reading
 from .fingerprint import Fingerprint, fingerprint
-from .gc_pause import gc_paused
 from .names import ScaleName, parse_scale_name
-from .other_kinds import without_config
+from .other_kinds import not_a_folder, without_config
 from .shards import TensorInfo, read_header, with_values
-from .source import locate
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,50 @@ class Checkpoint:
 def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:
     """Read configs, headers and scale tensors. No weight is read or downloaded."""
     with reading(model), gc_paused():
-        return _read(locate(model, revision))
+        return _read(_locate(model, revision))
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """The one place where kvcalib touches the garbage collector.
+
+    Reading the headers of a large mixture of experts, and importing torch, each make hundreds of
+    thousands of objects that all stay alive. The cycle collector would scan them again and again,
+    and free nothing. The pause holds for the whole process, so it is kept to those two steps.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _locate(model: str | Path, revision: str | None) -> Files:
+    """Take `model` as a folder if there is one of that name, else as a hub id."""
+    if (shown := escaped(str(model))) != str(model):
+        raise CheckpointError(
+            f"The name {shown} is not UTF-8, so safetensors and tokenizers cannot open it.",
+            "Rename the folder.",
+        )
+    path = Path(model)
+    if model != "" and path.is_dir():
+        if revision is not None:
+            raise CheckpointError(
+                f"{model} is a folder, so it has no revision {revision!r}.",
+                "Drop --revision, or give a Hugging Face model id.",
+            )
+        return open_folder(str(model))
+    if path.is_file():
+        raise not_a_folder(str(model))
+    if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
+        raise CheckpointError(
+            f"There is no folder {model}.", "Give a checkpoint folder or a Hugging Face model id."
+        )
+    from .hub import open_repository  # the hub client is slow to import
+
+    return open_repository(model, revision)
 
 
 def _read(files: Files) -> Checkpoint:

@@ -9,7 +9,7 @@ from kvcalib.errors import CheckpointError
 from . import filenames
 from .contents import Checkpoint, Json, is_mistral_native
 from .decoder import FITTED_CONTEXT
-from .remote_code import remote_code
+from .documents import remote_code
 from .shards import TensorInfo
 
 

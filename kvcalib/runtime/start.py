@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.gc_pause import gc_paused
+from kvcalib.checkpoint.contents import Checkpoint, gc_paused
 from kvcalib.options import CalibrateOptions, RunOptions
 
 from .ranks import Ranks

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import kvcalib
+from kvcalib.checkpoint import files as source_files
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.edit import with_scale_tensors
-from kvcalib.checkpoint.source import folder as source_folder
 from kvcalib.checkpoint.write import (
     Draft,
     choose_destination,
@@ -57,8 +57,8 @@ def interrupted(step, fault):
             name = function.__name__ if owner in ("posix", "fcntl", "io", "_io") else None
         else:
             return
-        reads = frame.f_code.co_filename == source_folder.__file__ or (
-            name == "open" and frame.f_back.f_code.co_filename == source_folder.__file__
+        reads = frame.f_code.co_filename == source_files.__file__ or (
+            name == "open" and frame.f_back.f_code.co_filename == source_files.__file__
         )
         if name and not reads and (seen or name == "mkdir"):
             seen.append(name)
@@ -205,7 +205,7 @@ def test_a_disk_that_fills_during_the_background_copy_is_named(tiny_llama, tmp_p
         assert threading.current_thread() is not threading.main_thread()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(writer, "reflink", full)
+    monkeypatch.setattr(writer, "_reflink", full)
     with pytest.raises(OutputError, match="No space left"):
         runs.calibrated(tiny_llama, tmp_path / "out")
     assert contents(tmp_path) == {}

@@ -13,8 +13,8 @@ import pytest
 import kvcalib
 from kvcalib.checkpoint import fingerprint
 from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.checkpoint.files import Folder
 from kvcalib.checkpoint.record import read_record, vouched_scales, weights_fingerprint
-from kvcalib.checkpoint.source.folder import Folder
 from kvcalib.errors import CheckpointError
 from kvcalib.scales import LayerScales
 from testkit.models.hollow import write_hollow_checkpoint

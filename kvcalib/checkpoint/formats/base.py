@@ -5,7 +5,9 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
+from kvcalib.checkpoint.edit import with_documents
 from kvcalib.checkpoint.names import Spelling
 
 _PLACES = (
@@ -36,16 +38,16 @@ def quantization_config(config: Mapping[str, Any]) -> Json | None:
     return _at(config, place) if place else None
 
 
-def with_quantization_config(config: Json, block: Json | None) -> Json:
+def with_quantization_config(checkpoint: Checkpoint, block: Json | None) -> Checkpoint:
     """Replace the block where it stands, or add one at the top level; None removes it."""
-    config = deepcopy(config)
+    config = deepcopy(checkpoint.config)
     *parents, key = _place(config) or _PLACES[0]
     holder = config[parents[0]] if parents else config
     if block is None:
         holder.pop(key, None)
     else:
         holder[key] = block
-    return config
+    return with_documents(checkpoint, {filenames.CONFIG: config})
 
 
 def is_fp8_scheme(scheme: object) -> bool:

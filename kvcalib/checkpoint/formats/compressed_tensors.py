@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.decoder import text_config
-from kvcalib.checkpoint.edit import with_documents
 
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
@@ -85,8 +84,7 @@ def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
     block["config_groups"] = groups
     if block.get("ignore", []) is None:  # vLLM iterates over it
         block["ignore"] = []
-    config = with_quantization_config(checkpoint.config, block)
-    return with_documents(checkpoint, {filenames.CONFIG: config})
+    return with_quantization_config(checkpoint, block)
 
 
 def _quantises_model(group: object) -> bool:

@@ -2,7 +2,6 @@
 
 from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.edit import with_documents
 
 from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
@@ -19,8 +18,7 @@ def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
     block = (quantization_config(checkpoint.config) or {}) | {"kv_cache_quant_algo": "FP8"}
     if block.get("kv_cache_scheme") and not is_fp8_scheme(block["kv_cache_scheme"]):
         block["kv_cache_scheme"] = "static"
-    config = with_quantization_config(checkpoint.config, block)
-    return with_documents(checkpoint, {filenames.CONFIG: config})
+    return with_quantization_config(checkpoint, block)
 
 
 FORMAT = Format(

@@ -42,14 +42,11 @@ def is_mixed_precision(checkpoint: Checkpoint) -> bool:
 
 def with_plain_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Replace any quantisation config by one that exempts every weight."""
-    bare = without_config(checkpoint)
-    config = with_quantization_config(bare.config, _PLAIN_WEIGHTS)
-    return with_documents(bare, {filenames.CONFIG: config})
+    return with_quantization_config(without_config(checkpoint), _PLAIN_WEIGHTS)
 
 
 def without_config(checkpoint: Checkpoint) -> Checkpoint:
-    config = with_quantization_config(checkpoint.config, None)
-    return with_documents(checkpoint, {filenames.CONFIG: config, filenames.SIDE_CONFIG: None})
+    return with_documents(with_quantization_config(checkpoint, None), {filenames.SIDE_CONFIG: None})
 
 
 def _algorithms(checkpoint: Checkpoint) -> list[object]:
@@ -78,13 +75,11 @@ def _declares(document: Json) -> bool:
 
 
 def _declare(checkpoint: Checkpoint, per_head: bool, cache: str = "FP8") -> Checkpoint:
-    documents = {}
     if (block := quantization_config(checkpoint.config)) is not None:
-        declared = _declared(block, cache)
-        documents[filenames.CONFIG] = with_quantization_config(checkpoint.config, declared)
-    if checkpoint.side_config is not None:
-        documents[filenames.SIDE_CONFIG] = _declared(checkpoint.side_config, cache)
-    return with_documents(checkpoint, documents)
+        checkpoint = with_quantization_config(checkpoint, _declared(block, cache))
+    if (side := checkpoint.side_config) is not None:
+        checkpoint = with_documents(checkpoint, {filenames.SIDE_CONFIG: _declared(side, cache)})
+    return checkpoint
 
 
 def _declared(document: Json, cache: str) -> Json:

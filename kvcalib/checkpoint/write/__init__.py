@@ -10,9 +10,8 @@ with reserved(destination):
 """
 
 from .destination import Destination, check_local_path, choose_destination
-from .space import check_space
 from .staging import reserved
-from .writer import Draft, unchanged_shards
+from .writer import Draft, check_space, unchanged_shards
 
 __all__ = [
     "Destination",

@@ -15,8 +15,8 @@ from pathlib import Path
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.card import without_section
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.remote_code import remote_code
-from kvcalib.checkpoint.source.folder import Folder
+from kvcalib.checkpoint.documents import remote_code
+from kvcalib.checkpoint.files import Folder
 from kvcalib.errors import CheckpointError
 
 from .destination import Destination

@@ -1,7 +1,10 @@
 """Write an edited checkpoint beside its destination, where it is checked before it moves in."""
 
 import fcntl
+import json
 import os
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +23,7 @@ from kvcalib.checkpoint.files import check_not_pointer, escaped
 from kvcalib.checkpoint.names import starts_with_any
 from kvcalib.checkpoint.record import encode_record, fingerprints
 from kvcalib.checkpoint.shards import write_shard
-from kvcalib.errors import CheckpointError
+from kvcalib.errors import CheckpointError, OutputError
 from kvcalib.findings import Code, Finding
 
 from .destination import Destination, as_output_error
@@ -67,7 +70,7 @@ class Draft:
 
     def write(self, edited: Checkpoint, record: Json) -> Checkpoint:
         """Returns what was written. It has the destination's name, and can be checked and run."""
-        others = [] if self.destination.in_place else companions(edited)
+        others = [] if self.destination.in_place else _companions(edited)
         origins = [tensors[0].origin for tensors in edited.shards.values() if tensors]
         self._used = [*others, *filter(None, origins)]
         self.source.files.fetch(self._used)
@@ -130,7 +133,7 @@ class Draft:
     def _copy(self, origin: str, target: Path) -> str:
         """In chunks, so that an interrupted run need not wait for the end of a shard."""
         with (self._old / origin).open("rb") as old, self._create(target, origin) as new:
-            if reflink(old, new):
+            if _reflink(old, new):
                 return "reflinked"
             while not self._abandoned.is_set() and (chunk := old.read(_CHUNK_BYTES)):
                 new.write(chunk)
@@ -207,15 +210,56 @@ def unchanged_shards(
     }
 
 
-def companions(checkpoint: Checkpoint) -> list[str]:
+def _companions(checkpoint: Checkpoint) -> list[str]:
     """The files to copy besides weights and configs."""
     files = (*checkpoint.other_files, *checkpoint.files.chat_templates())
     return [file for file in files if file != filenames.RECORD]
 
 
-def reflink(old: BinaryIO, new: BinaryIO) -> bool:
+def _reflink(old: BinaryIO, new: BinaryIO) -> bool:
     """Copy without taking space, if the file system can."""
     with suppress(OSError):
         fcntl.ioctl(new, _FICLONE, old.fileno())
         return True
     return False
+
+
+def check_space(
+    source: Checkpoint,
+    edited: Checkpoint,
+    destination: Destination,
+    edited_prefixes: tuple[str, ...] = (),
+) -> int:
+    """Returns the bytes to write, but for headers and kvcalib.json, of a few kilobytes each."""
+    folder, unchanged = source.files.fetch(()), unchanged_shards(source, edited, edited_prefixes)
+    sizes = {file: sum(t.end - t.start for t in tensors) for file, tensors in edited.shards.items()}
+    rest = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
+    rest += sum(size for file, size in sizes.items() if file not in unchanged)
+    with as_output_error(destination.name):
+        if not destination.in_place:
+            rest += sum(map(source.files.size, _companions(edited)))
+        place = _nearest(destination.stage)
+        free, device = shutil.disk_usage(place).free, place.stat().st_dev
+        needed = rest + sum(
+            sizes[file]
+            for file, origin in unchanged.items()
+            if not destination.links(folder / origin)
+            or _nearest(folder / origin).stat().st_dev != device
+        )
+        if rest <= free < needed and _has_reflinks(folder / filenames.CONFIG, place):
+            return rest
+    if needed > free:
+        raise OutputError(
+            f"{destination.name} needs {needed:,} bytes, and its file system has {free:,} free.",
+            "Free some space. On the source's file system, --link shares the unchanged weights.",
+        )
+    return needed
+
+
+def _has_reflinks(file: Path, folder: Path) -> bool:
+    with file.open("rb") as old, tempfile.TemporaryFile(dir=folder) as new:
+        return _reflink(old, new)
+
+
+def _nearest(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())

@@ -12,11 +12,11 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
-from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.remote_code import remote_code
 from kvcalib.errors import CheckpointError
 
-from .folder import Folder
+from . import filenames
+from .documents import remote_code
+from .files import Folder
 
 T = TypeVar("T")
 
