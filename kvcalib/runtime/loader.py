@@ -118,7 +118,7 @@ class WeightLoader:
                     if loaded in targets and empty not in targets:
                         self._set(empty, self.model.get_parameter(loaded))
                         targets.add(empty)
-            round_inputs(self.model, roundings, undo, in_fp8)
+            round_inputs(self.model, roundings, in_fp8, undo)
             yield
 
     def _fuse_experts(self, names: list[str], stored: dict[str, Tensor]) -> None:

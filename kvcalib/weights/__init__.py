@@ -2,13 +2,17 @@
 
 Each format has one file, which reads its config into a WeightScheme for every Linear. The rest is
 shared: matrix.py decodes a weight, rounding.py rounds an input, and activations.py hooks that in.
-On a GPU, kernel.py does the rounding, and product.py multiplies in fp8.
+On a GPU, kernel.py does the rounding, and the product is in fp8.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.contents import Checkpoint
@@ -17,12 +21,9 @@ from kvcalib.checkpoint.names import DOWN, GATE_UP, LATENT_UP, LLAMA_LINEARS, PA
 from kvcalib.errors import CheckpointError
 
 from . import compressed_tensors, fp8, modelopt, mxfp4, quark, qweight
-from .matrix import FLOATS, Matrix
-from .rounding import Rounding
+from .matrix import FLOATS, Matrix, Stored
+from .rounding import Fp8Weight, Rounding
 from .scheme import Inputs, SchemeLookup, unsupported
-from .weight import Stored, Weight, unquantised
-
-__all__ = ["Weight", "stored_weights"]
 
 _FORMATS: dict[str | None, Callable[[Checkpoint], SchemeLookup]] = {
     None: lambda checkpoint: lambda module: None,
@@ -47,6 +48,24 @@ _STACKS: dict[str | None, tuple[str, ...]] = {
 }
 _PROJECTION_WEIGHTS = tuple(f".{name}.weight" for name in LLAMA_LINEARS)
 _EXPERT = re.compile(r"(?<=\.experts)\.\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor of the unquantised model, and the stored `parts` that it is decoded from.
+
+    Each function gets all the stored tensors of this weight's decoder layer, on the device.
+    `decode` gives the tensor, in the compute dtype if it was quantised. `input_rounding`, where
+    the format quantises activations, gives the function that the layer's input passes through.
+    `as_fp8` is given where the fp8 matrix units can take the stored weight and that input.
+    A `spare` weight is left out if the model has no parameter for it.
+    """
+
+    parts: tuple[str, ...]
+    decode: Callable[[Stored, torch.dtype], Tensor]
+    input_rounding: Callable[[Stored], Rounding] | None = None
+    spare: bool = False
+    as_fp8: Callable[[Stored], Fp8Weight] | None = None
 
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
@@ -74,8 +93,12 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             )
         # AutoGPTQ gave every Linear a bias, of zeros if it had none.
         spare = method == "gptq" and name.endswith(".bias")
-        weights[name] = unquantised(name, spare)
+        weights[name] = _unquantised(name, spare)
     return weights
+
+
+def _unquantised(name: str, spare: bool) -> Weight:
+    return Weight((name,), lambda stored, dtype: stored[name], spare=spare)
 
 
 def _fused(

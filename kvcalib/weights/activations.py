@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from types import MappingProxyType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -12,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from kvcalib.errors import CALIBRATE_UNQUANTISED, UnsupportedError
 
-from .product import Fp8Weight
-from .rounding import Rounding
+from .rounding import Fp8Weight, Rounding
 
 T = TypeVar("T")
 
@@ -24,8 +22,8 @@ _MATMULS = {"linear", "matmul", "mm", "bmm", "grouped_mm", "grouped_mm_fallback"
 def round_inputs(
     model: nn.Module,
     roundings: Mapping[str, Rounding],
+    in_fp8: Mapping[str, Fp8Weight],
     undo: ExitStack,
-    in_fp8: Mapping[str, Fp8Weight] = MappingProxyType({}),
 ) -> None:
     """Both are keyed by the name, in `model`, of the weight that multiplies the input."""
     siblings = defaultdict(list)

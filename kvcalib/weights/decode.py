@@ -11,7 +11,27 @@ from .scheme import Tile
 _FP4_AS_FP8 = 2.0**-6
 
 
-def apply_by_tile(
+def dequantise(
+    values: Tensor,
+    dtype: torch.dtype,
+    tile: Tile,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    groups: Tensor | None,
+) -> Tensor:
+    """(values - zero_point) * scale. `groups` gives each column's group, as GPTQ's g_idx does."""
+    if groups is not None:  # sorted, the groups are tiles
+        order = groups.argsort()
+        matrix = dequantise(values[:, order], dtype, tile, scale, zero_point, None)
+        return matrix[:, order.argsort()]
+    matrix = values.to(dtype)
+    if zero_point is not None:
+        _apply_by_tile(Tensor.sub_, matrix, zero_point, tile)
+    _apply_by_tile(Tensor.mul_, matrix, scale, tile)
+    return matrix
+
+
+def _apply_by_tile(
     operation: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, grid: Tensor, tile: Tile
 ) -> None:
     """Run an in-place operation between each tile and its entry of `grid`.

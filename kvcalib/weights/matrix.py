@@ -10,11 +10,11 @@ from torch import Tensor
 from kvcalib.checkpoint import shards
 from kvcalib.errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
 
-from .decode import apply_by_tile, power_of_two, unpack_fp4, unpack_integers
-from .product import Fp8Weight
+from .decode import dequantise, power_of_two, unpack_fp4, unpack_integers
+from .rounding import Fp8Weight
 from .scheme import PER_CHANNEL, PER_TENSOR, WeightScheme, unsupported
-from .weight import Stored
 
+Stored = Mapping[str, Tensor]
 Shape = tuple[int, ...]
 Allowed = tuple[tuple[str, ...], list[Shape]]
 
@@ -94,16 +94,13 @@ class Matrix:
             scale = scale / factor if scheme.global_divides else scale * factor
         if self._bits:
             values = unpack_integers(values, self._bits, self._shape, 1)
-        if scheme.reordered:  # g_idx gives each column's group; sorted, the groups are tiles
-            order = read("weight_g_idx").argsort()
-            values = values[:, order]
-        matrix = unpack_fp4(values, dtype) if values.dtype == torch.uint8 else values.to(dtype)
+        elif values.dtype == torch.uint8:
+            values = unpack_fp4(values, dtype)
+        zero_point = None
         if not scheme.symmetric:
             zero_point = unpack_integers(read("weight_zero_point"), self._bits, self._grid, 0)
-            apply_by_tile(Tensor.sub_, matrix, zero_point, scheme.tile)
-        apply_by_tile(Tensor.mul_, matrix, scale, scheme.tile)
-        if scheme.reordered:
-            matrix = matrix[:, order.argsort()]
+        groups = read("weight_g_idx") if scheme.reordered else None
+        matrix = dequantise(values, dtype, scheme.tile, scale, zero_point, groups)
         return (matrix.mT if self.stacked else matrix).contiguous()
 
     @property

@@ -9,9 +9,8 @@ from torch import Tensor
 from kvcalib.checkpoint.contents import Checkpoint
 
 from .decode import power_of_two, unpack_fp4
-from .matrix import Allowed, Matrix
+from .matrix import Allowed, Matrix, Stored
 from .scheme import SchemeLookup, WeightScheme
-from .weight import Stored
 
 _SCHEME = WeightScheme("mxfp4", (1, 32), scale="scales", layout="blocks")
 

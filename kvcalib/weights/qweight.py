@@ -12,17 +12,9 @@ from torch import Tensor
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quantization_config
 
-from .decode import apply_by_tile, unpack_integers
-from .matrix import FLOATS, Allowed, Matrix
-from .scheme import (
-    SchemeLookup,
-    WeightScheme,
-    compiled,
-    setting,
-    sizes,
-    unsupported,
-)
-from .weight import Stored
+from .decode import dequantise, unpack_integers
+from .matrix import FLOATS, Allowed, Matrix, Stored
+from .scheme import SchemeLookup, WeightScheme, compiled, setting, sizes, unsupported
 
 # Where each of eight neighbouring outputs stands in one of AWQ's words.
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -92,15 +84,10 @@ class QWeight(Matrix):
             values = self._by_output(words)
         else:
             values = unpack_integers(words.T, self._bits, self._shape, 1)
-        if scheme.reordered:
-            order = stored[self.companion_name("g_idx")].argsort()
-            values = values[:, order]
-        matrix = values.to(dtype)
-        if not scheme.symmetric:
-            apply_by_tile(Tensor.sub_, matrix, self._zero_points(stored), scheme.tile)
-        scales = stored[self.companion_name("scales")]
-        apply_by_tile(Tensor.mul_, matrix, scales.T.float(), scheme.tile)
-        return (matrix[:, order.argsort()] if scheme.reordered else matrix).contiguous()
+        scale = stored[self.companion_name("scales")].T.float()
+        zero_point = None if scheme.symmetric else self._zero_points(stored)
+        groups = stored[self.companion_name("g_idx")] if scheme.reordered else None
+        return dequantise(values, dtype, scheme.tile, scale, zero_point, groups).contiguous()
 
     def _zero_points(self, stored: Stored) -> Tensor:
         """GPTQ's first format stores each less one, which wraps around."""

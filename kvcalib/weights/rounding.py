@@ -1,10 +1,10 @@
-"""Activations as an 8-bit matrix product sees them: quantised, then scaled back."""
+"""An 8-bit matrix product: its activations, quantised and scaled back, and the fp8 units."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kvcalib.attention import kernel_for
 from kvcalib.cache_format import E4M3
@@ -14,6 +14,7 @@ from .scheme import Inputs
 _SMALLEST_FP8_SCALE = 1 / (E4M3.largest * 512)  # vLLM 0.35, input_quant_fp8.py
 _TINY = torch.finfo(torch.float32).tiny
 _ELEMENTS_AT_ONCE = 1 << 26  # bounds the float32 copy at 256 MB
+_ALIGNMENT = 16  # of both sizes of a weight, in cuBLAS
 
 
 @dataclass(frozen=True)
@@ -93,3 +94,31 @@ class Rounding:
 
 def _joined(values: tuple[Tensor, ...]) -> Tensor:
     return torch.cat([value.flatten() for value in values]).float()
+
+
+@dataclass(frozen=True)
+class Fp8Weight:
+    """A Linear on the fp8 matrix units, as engines run FP8 weights with FP8 activations.
+
+    It has the stored [out, in] values, and their float32 scale: [1, 1], or [1, out].
+    """
+
+    values: Tensor
+    scale: Tensor
+
+    def can_stand_in(self, module: nn.Module) -> bool:
+        return (
+            kernel_for(self.values.device) == "triton"
+            and type(module).forward is nn.Linear.forward
+            and module.weight.dtype == torch.bfloat16
+            and module.weight.shape == self.values.shape
+            and not any(size % _ALIGNMENT for size in self.values.shape)
+        )
+
+    def times(self, x: Tensor, x_scale: Tensor, bias: Tensor | None) -> Tensor:
+        """`x` is fp8 [tokens, in], and its scale [1, 1] or [tokens, 1]."""
+        scale = self.scale
+        if x_scale.numel() > 1 or scale.numel() > 1:  # torch takes both by row, or neither
+            x_scale = x_scale.expand(len(x), 1).contiguous()
+            scale = scale.expand(1, len(self.values)).contiguous()
+        return torch._scaled_mm(x, self.values.T, x_scale, scale, bias, out_dtype=torch.bfloat16)

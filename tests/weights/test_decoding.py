@@ -162,7 +162,7 @@ def test_experts_whose_product_cannot_be_seen_are_refused():
     x, by_token = activations(2, 3, 8), Rounding(Inputs("fp8", False), "")
     weight = model.seen.experts.down_proj
     with ExitStack() as undo:
-        round_inputs(model, {f"{name}.experts.down_proj": by_token for name in model}, undo)
+        round_inputs(model, {f"{name}.experts.down_proj": by_token for name in model}, {}, undo)
         assert torch.equal(model.seen(x), by_token(x) @ weight)
         with pytest.raises(UnsupportedError, match=r"hidden\.experts\.down_proj"):
             model.hidden(x)

@@ -43,6 +43,6 @@ def test_fp8_products_are_as_near_float32_as_16_bit_ones(form, products, tmp_pat
     monkeypatch.setattr(torch, "_scaled_mm", spy)
     in_fp8 = runner_logits(folder, device="cuda", dtype="bfloat16")
     assert len(used) == products
-    monkeypatch.setattr("kvcalib.weights.product.Fp8Weight.can_stand_in", lambda *_: False)
+    monkeypatch.setattr("kvcalib.weights.rounding.Fp8Weight.can_stand_in", lambda *_: False)
     in_16_bits = runner_logits(folder, device="cuda", dtype="bfloat16")
     assert relative_error(in_fp8, truth) < 1.15 * relative_error(in_16_bits, truth)
