@@ -7,19 +7,30 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvcalib.cache_format import E4M3
 from kvcalib.data.rows import Row, Rows
 from kvcalib.options import Recipe
 from kvcalib.runtime.attention import Attention
 from kvcalib.runtime.forward import Layer
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.maxima import finite_maxima, maxima
-from kvcalib.scales import KINDS, LayerScales
+from kvcalib.scales import KINDS, Kind, LayerScales
 
 from . import sampling
-from .amax import LayerRange, amax_scales
 from .edits.maps import LayerEdit
 from .search import Mantissas, search_mantissas, searched_scales
 from .sensitivity import Sensitivity
+
+# The smallest float16: some loaders round a scale to the model's dtype, and it must not become 0.
+_SMALLEST_SCALE = 2.0**-24
+
+
+@dataclass(frozen=True)
+class LayerRange:
+    """The largest magnitudes that reach a layer's cache: one of each kind, or one per KV head."""
+
+    layer: int
+    amax: dict[Kind, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,7 @@ def measure_scales(
     for layer, leader in by_rank[0].items():
         amax = torch.stack([rank[layer].amax for rank in by_rank if rank]).amax(0)
         seen = LayerRange(layer, dict(zip(KINDS, map(tuple, amax.tolist()), strict=True)))
-        scales = amax_scales(seen, recipe.headroom)
+        scales = _amax_scales(seen, recipe.headroom)
         calibration.ranges.append(seen)
         calibration.scales.append(
             searched_scales(scales, leader.mantissas) if leader.mantissas else scales
@@ -126,3 +137,13 @@ class _Observer:
     def attend(self, for_maxima: bool, sampled: bool, attention: Attention) -> Tensor:
         self.look(for_maxima, sampled, attention)
         return attention.unquantised()
+
+
+def _amax_scale(amax: float, headroom: float) -> float:
+    """Any scale holds an all-zero tensor, so it gets 1.0."""
+    return max(headroom * amax / E4M3.largest, _SMALLEST_SCALE) if amax else 1.0
+
+
+def _amax_scales(seen: LayerRange, headroom: float) -> LayerScales:
+    q, k, v = (tuple(_amax_scale(amax, headroom) for amax in seen.amax[kind]) for kind in KINDS)
+    return LayerScales(seen.layer, k, v, q)

@@ -1,6 +1,6 @@
 """Which rows, positions and queries the search looks at."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvcalib.data.rows import Row
 from kvcalib.options import DEFAULT_LENGTH
-from kvcalib.runtime.attention import Attention, output_weight
+from kvcalib.runtime.attention import Attention, Cached, output_weight
 
 from .sensitivity import Sensitivity
 
@@ -21,10 +21,10 @@ _STRETCH_PIECES = 4
 _MOST_QUERY_HEADS = 32  # a model with more gets fewer queries, for the same memory
 
 
-def count_sample_rows(rows: Sequence[Row]) -> int:
+def count_sample_rows(rows: Sequence[Row], tokens: int = SAMPLE_TOKENS) -> int:
     """The rows come shuffled, so the first few serve."""
     before = np.cumsum([0, *map(len, rows[: SAMPLE_ROWS - 1])])[: len(rows)]
-    return int((before < SAMPLE_TOKENS).sum())
+    return int((before < tokens).sum())
 
 
 def stretched(rows: Sequence[Row], context: int | None, seed: int) -> tuple[list[Row], list[Row]]:
@@ -59,15 +59,20 @@ def output_directions(module: Any, attention: Attention, queries: int, seed: int
 
 def sensitivities(attention: Attention, directions: Tensor) -> list[Sensitivity]:
     """One for each row of the batch, on queries spread along it."""
-    cached, samples = attention.cached, []
-    rows = (x.split(attention.lengths) for x in (cached.q, cached.k, cached.v))
-    for q, k, v, variant in zip(*rows, attention.variants, strict=True):
-        length = min(len(q), SAMPLE_TOKENS)
+    samples = []
+    for row, variant in zip(rows_of(attention), attention.variants, strict=True):
+        length = min(len(row.q), SAMPLE_TOKENS)
         count = min(length, len(directions))
         # Evenly spaced over a long row, they would neglect its start, which every request has.
         power = 2 if length > DEFAULT_LENGTH else 1
-        steps = torch.arange(1, count + 1, device=q.device)
+        steps = torch.arange(1, count + 1, device=row.q.device)
         at = (steps**power * length // count**power - 1).clamp(min=0)
-        seen = slice(length)
-        samples.append(Sensitivity.of(q[at], k[seen], v[seen], at, directions[:count], variant))
+        q, k, v = row.q[at], row.k[:length], row.v[:length]
+        samples.append(Sensitivity.of(q, k, v, at, directions[:count], variant))
     return samples
+
+
+def rows_of(attention: Attention) -> Iterator[Cached]:
+    cached = attention.cached
+    rows = (x.split(attention.lengths) for x in (cached.q, cached.k, cached.v))
+    return (Cached(*row) for row in zip(*rows, strict=True))

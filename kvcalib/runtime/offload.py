@@ -1,8 +1,11 @@
 """Where hidden states wait between layers: on the GPU, then in host memory, then on disk."""
 
+import mmap
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
 import torch
 from torch import Tensor
@@ -10,7 +13,6 @@ from torch import Tensor
 from kvcalib.errors import OutputError
 
 from .compute import Compute
-from .host_memory import available_bytes
 
 _GPU_SHARE = 0.35  # the rest is for two layers' weights and one batch's activations
 _HOST_SHARE = 0.5
@@ -59,3 +61,73 @@ def _on_disk(tensor: Tensor) -> Tensor:
             "Lower --samples or --max-length, or point TMPDIR at a larger disk.",
         ) from error
     return mapped.view(tensor.shape).copy_(tensor)
+
+
+@dataclass(frozen=True)
+class _Hierarchy:
+    """What one version of cgroups calls things. `controller` is as in /proc/self/cgroup."""
+
+    controller: str
+    limits: tuple[str, ...]
+    usage: str
+    page_cache: tuple[str, ...]
+
+
+_HIERARCHIES = (
+    _Hierarchy(
+        controller="",
+        limits=("memory.max", "memory.high"),
+        usage="memory.current",
+        page_cache=("active_file", "inactive_file"),
+    ),
+    _Hierarchy(
+        controller="memory",
+        limits=("memory.limit_in_bytes",),
+        usage="memory.usage_in_bytes",
+        page_cache=("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """How much more memory this process can take before the kernel swaps or kills.
+
+    It is the least of what the machine has free, and what each cgroup around this process has.
+    """
+    machine = _counters(root / "proc/meminfo").get("MemAvailable:")
+    if machine is None:  # not Linux
+        return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+    rooms = [room for folder, names in _cgroups(root) for room in _room(folder, names)]
+    return max(0, min([machine * 1024, *rooms]))
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, _Hierarchy]]:
+    """Ancestors too: Slurm and Kubernetes limit a parent, and a container sees its own as root."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = PurePosixPath(path.lstrip("/"))
+        for names in _HIERARCHIES:
+            if names.controller in controllers.split(","):
+                mount = root / "sys/fs/cgroup" / names.controller
+                yield from ((mount / group, names) for group in (own, *own.parents))
+
+
+def _room(folder: Path, names: _Hierarchy) -> list[int]:
+    """Under each limit. Reading a checkpoint fills the page cache, which the kernel gives back."""
+    limits = (_text(folder / file) for file in names.limits)
+    counters = _counters(folder / "memory.stat")
+    reclaimable = sum(counters.get(name, 0) for name in names.page_cache)
+    used = max(0, int(_text(folder / names.usage) or 0) - reclaimable)
+    return [int(limit) - used for limit in limits if limit.isdigit()]
+
+
+def _counters(file: Path) -> dict[str, int]:
+    return {name: int(count) for name, count, *_ in map(str.split, _text(file).splitlines())}
+
+
+def _text(file: Path) -> str:
+    """Empty where the kernel has no such file, or hides it."""
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""

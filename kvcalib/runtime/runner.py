@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.attention import sdpa_kernel
 
 from kvcalib.attention import kernel_for
@@ -14,11 +17,39 @@ from kvcalib.errors import DeviceError, KvcalibError, UnsupportedError
 
 from .attention import USUAL_BACKENDS
 from .compute import Compute, is_out_of_memory
-from .cost import TokenCost, count_weights
 from .experts import routed_experts
 from .loader import WeightLoader
 from .mask import STATIC_ONLY
 from .meta_model import build_meta_model, output_head, rebuild_buffers
+
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts")
+
+
+@dataclass(frozen=True)
+class TokenCost:
+    """What one token costs in a decoder layer, which sizes the batches and the time to expect.
+
+    `weights` multiply the token, and each of the routed `experts` gets a copy of it.
+    """
+
+    weights: int
+    experts: int
+
+    @staticmethod
+    def of(layer: nn.Module, config: Any) -> "TokenCost":
+        """Experts whose routing is not known all count."""
+        named = (getattr(config, name, None) for name in _EXPERTS_PER_TOKEN)
+        chosen = next((count for count in named if isinstance(count, int)), 0)
+        weights, experts = count_weights(layer), 0
+        for path, module in layer.named_modules():
+            if path.rpartition(".")[2] == "experts" and 0 < chosen <= (total := _number_of(module)):
+                weights -= count_weights(module) * (total - chosen) // total
+                experts = chosen
+        return TokenCost(weights, experts)
+
+    def activations(self, hidden_size: int) -> int:
+        """A generous guess: twice the widths projected to, and twice what experts take and give."""
+        return 2 * (self.weights // hidden_size + 2 * self.experts * hidden_size)
 
 
 class Runner:
@@ -86,3 +117,14 @@ class Runner:
                 f"{type(self.model).__name__} failed when run a layer at a time: {cause}",
                 f"If transformers runs this model on text, report it. {STATIC_ONLY}",
             ) from error
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _number_of(experts: nn.Module) -> int:
+    """They are a list of modules, or stacked in [experts, rows, columns] weights."""
+    if isinstance(experts, nn.ModuleList):
+        return len(experts)
+    return next((len(weight) for weight in experts.parameters() if weight.ndim == 3), 0)

@@ -7,8 +7,7 @@ from torch import nn
 
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.runtime.compute import Compute
-from kvcalib.runtime.cost import TokenCost, count_weights
-from kvcalib.runtime.runner import Runner
+from kvcalib.runtime.runner import Runner, TokenCost, count_weights
 from testkit.models.tiny import save_model
 
 # The model types whose default config is a published model, and its makers' "active parameters".

@@ -13,8 +13,8 @@ from kvcalib.options import VerifyOptions
 from kvcalib.progress import Note, Step
 from kvcalib.runtime import compute, forward, offload
 from kvcalib.runtime.compute import Compute, is_out_of_memory
-from kvcalib.runtime.host_memory import available_bytes
 from kvcalib.runtime.job import Job
+from kvcalib.runtime.offload import available_bytes
 from kvcalib.runtime.ranks import ALONE
 from kvcalib.runtime.start import starting_device
 from tests.support.runs import calibrated, written_scales

@@ -1,6 +1,6 @@
 """The loaded layer, with the rows on which edits are found and tried."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,7 +46,7 @@ class Bench:
         by_row = []
         for batch in batches:
             source, *edited = (self.attention([batch], e)[0] for e in (LayerEdit(), *edits))
-            for stock, *others in zip(*map(rows_of, (source, *edited)), strict=True):
+            for stock, *others in zip(*map(sampling.rows_of, (source, *edited)), strict=True):
                 by_row.append(self._row_errors(stock, others, source.variant))
         return torch.stack(by_row).sum(0).cpu()
 
@@ -68,9 +68,3 @@ class Bench:
     def weight(self) -> Tensor | None:
         weight = output_weight(self.layer.attention_module)
         return None if weight is None else weight.float()
-
-
-def rows_of(attention: Attention) -> Iterator[Cached]:
-    cached = attention.cached
-    rows = (x.split(attention.lengths) for x in (cached.q, cached.k, cached.v))
-    return (Cached(*row) for row in zip(*rows, strict=True))

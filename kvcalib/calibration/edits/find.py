@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, compress
+from itertools import chain, compress
 
 import numpy as np
 import torch
@@ -114,9 +114,8 @@ def _first_better(
 
 def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:
     context, fitted = job.checkpoint.decoder.context, method.fitted_context
-    before = accumulate(map(len, rows.rows[: sampling.SAMPLE_ROWS]), initial=0)
     most = sampling.SAMPLE_TOKENS if job.compute.on_gpu else _CPU_TOKENS[method.flag]
-    plain = list(rows.rows[: min(sampling.SAMPLE_ROWS, sum(tokens < most for tokens in before))])
+    plain = list(rows.rows[: sampling.count_sample_rows(rows.rows, most)])
     near: list[Row] = []
     if fitted:
         if len(plain) < 2:

@@ -22,11 +22,12 @@ from torch import Tensor
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group, ungroup
 from kvcalib.cache_format import E4M3
+from kvcalib.calibration.sampling import rows_of
 from kvcalib.data.positions import stands_for, with_jumps
 from kvcalib.data.rows import Row
 from kvcalib.runtime.attention import Attention, Cached
 
-from .bench import Bench, rows_of
+from .bench import Bench
 from .forms import Form, form_for
 from .maps import HeadMap
 from .rope import Rope
