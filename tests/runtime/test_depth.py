@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import kvcalib
-from benchmarks.depth import commands
 from kvcalib.runtime import shard_reader
 from kvcalib.runtime.meta_model import rebuild_buffers
+from testkit.depth import commands
 from testkit.models.families import FAMILIES, runner_logits, save_family
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, written_scales
