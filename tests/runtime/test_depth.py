@@ -56,7 +56,9 @@ def faster_than_linear(shallow, deep):
     }
 
 
-def test_no_step_of_any_command_outgrows_the_depth(tmp_path):
+def test_no_step_of_any_command_outgrows_the_depth(tmp_path, monkeypatch):
+    # The usual 32 are nearly all of the shallow model's tensors, leaving none for the next step.
+    monkeypatch.setattr("kvcalib.checkpoint.fingerprint.SPREAD_SAMPLES", 2)
     for command in commands(tmp_path / "imports", 1).values():
         command()
     shallow, deep = (commands(tmp_path / str(depth), depth) for depth in (SHALLOW, DEEP))
