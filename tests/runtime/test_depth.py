@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import kvcalib
-from benchmarks.depth import commands
 from kvcalib.runtime import shard_reader
 from kvcalib.runtime.meta_model import rebuild_buffers
+from testkit.depth import commands
 from testkit.models.families import FAMILIES, runner_logits, save_family
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, written_scales
@@ -56,7 +56,9 @@ def faster_than_linear(shallow, deep):
     }
 
 
-def test_no_step_of_any_command_outgrows_the_depth(tmp_path):
+def test_no_step_of_any_command_outgrows_the_depth(tmp_path, monkeypatch):
+    # The usual 32 are nearly all of the shallow model's tensors, leaving none for the next step.
+    monkeypatch.setattr("kvcalib.checkpoint.fingerprint.SPREAD_SAMPLES", 2)
     for command in commands(tmp_path / "imports", 1).values():
         command()
     shallow, deep = (commands(tmp_path / str(depth), depth) for depth in (SHALLOW, DEEP))
