@@ -1,6 +1,7 @@
 """Held-out rows of any length, in which the model has to recall what it read far back.
 
-That is where a quantised cache fails first. A row is one long conversation that takes turns at
+A quantised cache copies a lone passage well. It fails where a value has to be picked from many
+look-alikes, so this text is dense with those. A row is one long conversation that takes turns at
 three kinds of text, each of which uses earlier text again, from any distance.
 """
 
@@ -21,7 +22,7 @@ from .rows import Row
 
 KINDS = ("near copies", "linked records", "tool calls")
 
-# These set the difficulty. docs/data.md has the figures that they give.
+# These set the difficulty, with the `records` in corpus/recall.yaml. docs/data.md has the figures.
 _FAR = 0.7  # the share of references that go anywhere before; the others favour recent text
 _COPIES = 0.55  # the share of documents that are near copies
 _EDITED = 0.05  # the share of its values that a near copy changes
@@ -35,12 +36,12 @@ T = TypeVar("T")
 
 def compose(encoder: Encoder, length: int, seed: int = 0) -> Packed:
     """Exactly `length` tokens, of the KINDS: the start of any longer row with this seed."""
-    turns = _Session(random.Random(seed), _takes_tool_calls(encoder)).turns(first=seed)
+    turns = _Conversation(random.Random(seed), _takes_tool_calls(encoder)).turns(first=seed)
     texts = ((kind, _tokens(encoder, turn, opens=n == 0)) for n, (kind, turn) in enumerate(turns))
     return next(packed(texts, length))
 
 
-class _Session:
+class _Conversation:
     """Writes the conversation, and remembers what it has said."""
 
     def __init__(self, generator: random.Random, native_calls: bool) -> None:
