@@ -132,7 +132,7 @@ def test_ids_are_used_as_given_less_their_padding(read, save):
         ({"messages": ["a"]}, "not an object"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "narrator"),
         ({"messages": [{"role": "user", "text": "a"}]}, "no content, only text"),
-        ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [USER | {"content": [7]}]}, "not text: 7"),
         ({"messages": [ASSISTANT | {"tool_calls": [1]}]}, "tool call"),
     ],
 )

@@ -95,7 +95,7 @@ def test_text_is_never_reinterpreted(name, content, lines, read, save, texts):
 REFUSED = {
     "title.csv": ("Export of May\n" + table(), "title row"),
     "title-one-column.csv": ("Prompts\ntext\nhello\n", "title row"),
-    "title.jsonl": ("Export of May\n" + JSONL, "line 1 is not JSON.*title"),
+    "title.jsonl": ("Export of May\nBy hand\n" + JSONL, "line 1 is not JSON.*title"),
     "tall-header.csv": ('text,"a\nb",c\nx,y,z\n', "header does not end"),
     "headless.csv": ("hello\nthere\n", "add a header"),
     "long-rows.csv": ("id,text\n1,a,b\n2,c,d\n", "Expected 2 fields in line 2"),
