@@ -1,5 +1,5 @@
 """`--task` on a GPU, on kvcalib's own path and in the real vLLM: sound scales must pass, and bad
-ones fail.
+ones fail. Those named "half" are half as large as amax / 448.
 
     python -m benchmarks.tasks SCRATCH [--model MODEL] [--setup '. DIR/env.sh']
 
@@ -97,7 +97,9 @@ def cases_in(options: argparse.Namespace, files: list[Path]) -> dict[str, Case]:
     scratch, sound = options.scratch, options.scratch / "sound"
     if not sound.exists():
         kvcalib.calibrate(options.model, sound, no_verify=True)
-    small = {factor: shrunk(sound, scratch / f"small-{factor}", factor) for factor in (6, 30)}
+    if not (exact := scratch / "amax").exists():
+        kvcalib.calibrate(options.model, exact, method="amax", headroom=1, no_verify=True)
+    half, small = shrunk(exact, scratch / "half", 2), shrunk(sound, scratch / "small-30", 30)
     # The engine's KL is another benchmark's subject, so it gets little text here.
     (text := scratch / "text.txt").write_text(" ".join(r["answer"] for r in word_problems(8, 2)))
     python = interpreter(scratch / "python", options.setup)
@@ -107,13 +109,13 @@ def cases_in(options: argparse.Namespace, files: list[Path]) -> dict[str, Case]:
     written, chosen = (("--task", file) for file in files)
     return {
         "retrieval": Case(sound, retrieval),
-        "retrieval-6x-small": Case(small[6], retrieval, drops=True),
-        "retrieval-30x-small": Case(small[30], retrieval, drops=True),
+        "retrieval-half": Case(half, retrieval, drops=True),
+        "retrieval-30x-small": Case(small, retrieval, drops=True),
         "retrieval-run": Case(sound, (*retrieval, *fewer, *run)),
-        "retrieval-run-30x-small": Case(small[30], (*retrieval, *fewer, *run), drops=True),
+        "retrieval-run-half": Case(half, (*retrieval, *fewer, *run), drops=True),
         "sums": Case(sound, chosen),
         "sums-run": Case(sound, (*written, *chosen, *run)),
-        "sums-run-30x-small": Case(small[30], (*written, *run), drops=True),
+        "sums-run-30x-small": Case(small, (*written, *run), drops=True),
     }
 
 

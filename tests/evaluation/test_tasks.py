@@ -37,7 +37,7 @@ def test_sound_scales_pass(retriever, tmp_path):
     result = with_tasks(retriever, tmp_path, "retrieval", task_limit=4)
     (task,) = json.loads(json.dumps(result.to_json()))["tasks"]
     assert not task_codes(result) and not task["observed"]
-    assert (task["name"], task["questions"], task["outcome"]) == ("retrieval", 80, "held")
+    assert (task["name"], task["questions"], task["outcome"]) == ("retrieval", 440, "held")
     low, high = task["interval"]
     assert low < task["score"] - task["reference_score"] < high and task["score"] > 0.9
     assert {part["length"] for part in task["parts"]} == {None, 256, 512}
@@ -85,7 +85,7 @@ def test_an_engine_that_forgets_the_start_of_long_rows_fails_there_only(retrieve
         ({"task_margin": 0.1}, "--task-margin is for a task"),
         ({"task": "retrieval", "task_margin": 0}, "task-margin is 0"),
         ({"task": "absent.yaml"}, "no task file"),
-        ({"task": "retrieval", "max_length": 16, "device": "cpu"}, "no room for a key"),
+        ({"task": "retrieval", "max_length": 16, "device": "cpu"}, "no room for a note"),
     ],
     ids=str,
 )
@@ -94,8 +94,9 @@ def test_bad_options_are_refused(sound, options, cause):
         kvcalib.verify(sound, **options)
 
 
-@pytest.mark.parametrize("longest", [160, 197, 300, 1023, 5000])
-def test_each_answer_is_a_value_that_stands_once_in_the_text_at_its_depth(tokenizer, longest):
+@pytest.mark.parametrize("longest", [400, 497, 1023, 5000])
+def test_each_answer_is_a_value_of_a_note_that_stands_once_at_its_depth(tokenizer, longest):
+    """With a token a byte, a note takes 180."""
     task = Retrieval.of(tokenizer, longest, rows=5, seed=longest)
     assert max(len(row.ids) for row in task.questions.forced) == longest
     assert {answer.depth for answer in task.answers} == set(DEPTHS)
@@ -103,12 +104,18 @@ def test_each_answer_is_a_value_that_stands_once_in_the_text_at_its_depth(tokeni
         row = task.questions.forced[answer.row]
         text, asked = map(tokenizer.decode, np.split(row.ids, [row.start]))
         value = tokenizer.decode(row.ids[row.start :][answer.tokens])
-        (line,) = re.findall(rf"Remember: .* is(?: the)?{value}\.\n", asked)
-        assert value[1:] in VALUES and text.count(f"{value}.") == text.count(line) == 1
+        (note,) = re.findall(rf"Delivery note .*{value}\b.*\n", asked)
+        assert (value[1:] in VALUES or value[1:].isdigit()) and text.count(note) == 1
         assert len(row.ids) == answer.length and text.startswith("<s>")
-        if answer.length > 2000:
+        if answer.length == 5000:
             middle = (DEPTHS.index(answer.depth) + 0.5) / len(DEPTHS)
-            assert text.index(line) / len(text) == pytest.approx(middle, abs=0.15)
+            assert text.index(note) / len(text) == pytest.approx(middle, abs=0.15)
+            assert len(set(re.findall(r"Delivery note for \w+", text))) == len(DEPTHS)
+
+
+def test_retrieval_needs_no_text_of_its_length(tokenizer):
+    task = Retrieval.of(tokenizer, 131_072, rows=1, seed=0)
+    assert [len(row.ids) for row in task.questions.forced] == [16_384, 32_768, 65_536, 131_072]
 
 
 def judged(task, ours, reference):

@@ -113,6 +113,29 @@ def test_a_group_scores_as_in_lm_eval_and_bad_scales_fail_it(
     assert task_codes(result) == ([] if weighted else ["task-drop"])
 
 
+def test_equal_questions_count_once(retriever, tmp_path, monkeypatch):
+    """Though their ids, their examples and the order of their choices differ."""
+    monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(tmp_path / "no_others/manager.py"))
+    five = [row for row in documents(12) if row["label"] != 1][:5]
+    turned = [row | {"choices": row["choices"][::-1], "label": 2 - row["label"]} for row in five]
+    copies = [row | {"id": n} for n, row in enumerate((five + turned) * 30)]
+    how = CHOICE | metrics("acc")
+    configs = [
+        task_config(tmp_path, "once", five, **how),
+        task_config(tmp_path, "copies", copies, **how),
+        task_config(tmp_path, "shots", copies, **how, num_fewshot=1, fewshot_split="test"),
+        {
+            "group": "twins",
+            "task": [task_config(tmp_path, f"twin{n}", five, **how) for n in range(3)],
+            "aggregate_metric_list": [{"metric": "acc"}],
+        },
+    ]
+    tasks = with_tasks(retriever, tmp_path, *(saved(tmp_path, each) for each in configs)).tasks
+    assert [task.questions for task in tasks] == [5] * 4
+    assert tasks[0].interval == tasks[1].interval == tasks[3].interval
+    assert "held" not in {task.outcome for task in tasks}
+
+
 def test_an_engine_generates_as_lm_evals_own_backend_does(retriever, tmp_path):
     """The engine's cache loses the first of the three keys that may be asked for."""
     rows = list(documents(30))
@@ -182,7 +205,7 @@ def test_without_lm_eval_only_its_tasks_are_refused(retriever, tmp_path, monkeyp
         elif name.startswith(f"{tasks.__name__}."):
             monkeypatch.delitem(sys.modules, name)
             monkeypatch.delattr(tasks, name.rpartition(".")[2])
-    import_module(f"{tasks.__name__}.exam")
+    import_module(f"{tasks.__name__}.task_set")
     assert with_tasks(retriever, tmp_path, "retrieval", max_length=32, task_limit=1).tasks
     with pytest.raises(OptionError, match="needs lm-eval") as refusal:
         with_tasks(retriever, tmp_path, "gsm8k")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -10,22 +11,29 @@ import yaml
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import kvcalib
-from kvcalib.evaluation.tasks.retrieval import FACTS
+from kvcalib.data.phrases import material
 from testkit import engines
 from testkit.models.copying import save_copying_model
 from tests.support.runs import calibrated, write_rows
 
-KEYS = [key.split()[1] for key in FACTS]
-VALUES = " ".join(FACTS.values()).split()
+BLANKS = re.findall(r"\{(\w+)\}", material()["note"])
+KEYS, *_OTHERS = (material()["words"][blank].split(", ") for blank in BLANKS)
+VALUES = [word for words in _OTHERS for word in words]
 
 
 def save_retrieving_model(folder):
-    """The copying model, calibrated. Its tokenizer cuts a key to the one word that matters."""
+    """The copying model, calibrated. Its tokenizer cuts a note to its key and its values."""
     source = save_copying_model(folder / "source")
     words = ["?", *KEYS, *VALUES, "stop"]
     words += [f"word{n}" for n in range(len(words), 256)] + ["<s>", "</s>"]
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
-    core.normalizer = normalizers.Replace(Regex(r"Remember: the| that \w+ \w+ is( the)?"), "")
+    wording = set(re.findall(r"\w+", re.sub(r"\{.*?\}", "", material()["note"])))
+    core.normalizer = normalizers.Sequence(
+        [
+            normalizers.Replace(Regex(r"\A(?!Delivery note).*\.\n"), "? ? ? ? ?"),
+            normalizers.Replace(Regex(rf"\b({'|'.join(sorted(wording))})\b|[:,]|\b\d+"), ""),
+        ]
+    )
     core.pre_tokenizer = pre_tokenizers.Whitespace()
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
     transformers.PreTrainedTokenizerFast(

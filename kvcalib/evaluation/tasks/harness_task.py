@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from statistics import fmean
 from typing import Any
 
@@ -114,6 +114,8 @@ class HarnessTask:
         prompts: list[Prompt] = []
         asked = []
         with contained(name):
+            for task in tasks:
+                _drop_repeats(task)
             for request in (request for task in tasks for request in task.instances):
                 if request.request_type == "generate_until":
                     numbers = range(len(prompts), len(prompts) + request.repeats)
@@ -128,9 +130,10 @@ class HarnessTask:
 
     def mark(self, replies: Replies) -> list[list[Marks]]:
         """A group with scores of its own is one result. Otherwise each task is."""
-        for request, numbers in self.asked:
-            request.resps = self._responses(request, numbers, replies)
-        by_task = [_marks(task, self.margin) for task in self.tasks]
+        for request, asked in self.asked:
+            request.resps = self._responses(request, asked, replies)
+        numbers: dict[str, int] = {}
+        by_task = [_marks(task, self.margin, numbers) for task in self.tasks]
         # lm-eval would take a NaN for the best choice, and in some tasks the first is always right.
         if any(np.isnan(logprobs).any() for logprobs in replies.logprobs):
             by_task = [[replace(m, aggregate=lambda _: math.nan) for m in own] for own in by_task]
@@ -150,24 +153,48 @@ class HarnessTask:
         return [(logprob, bool(replies.likeliest[numbers[0]].all()))] * int(request.repeats)
 
 
-def _marks(task: Any, margin: float) -> list[Marks]:
-    """One for each metric under each filter, in the task's own order."""
+def _question(task: Any, doc: Any) -> str:
+    """What a document asks, whatever its id, its examples and the order of its choices."""
+    target = task.doc_to_target(doc)
+    choices = task.doc_to_choice(doc) if task.OUTPUT_TYPE == "multiple_choice" else ()
+    return repr((task.doc_to_text(doc), sorted(choices), isinstance(target, str) and target))
+
+
+def _documents(task: Any) -> list[list[Any]]:
+    return [list(own) for _, own in groupby(task.instances, lambda request: request.doc_id)]
+
+
+def _drop_repeats(task: Any) -> None:
+    """A question that is asked again is no more evidence, but would narrow the interval."""
+    first: dict[str, list[Any]] = {}
+    for requests in _documents(task):
+        first.setdefault(_question(task, requests[0].doc), requests)
+    task.instances[:] = chain.from_iterable(first.values())
+
+
+def _marks(task: Any, margin: float, numbers: dict[str, int]) -> list[Marks]:
+    """One for each metric under each filter, in the task's own order.
+
+    Their rows are the `numbers` of their questions, which other tasks may ask too.
+    """
     task.apply_filters()
-    documents = [list(own) for _, own in groupby(task.instances, lambda request: request.doc_id)]
+    documents = _documents(task)
+    rows = [numbers.setdefault(_question(task, own[0].doc), len(numbers)) for own in documents]
     aggregations, directions, found = task.aggregation(), task.higher_is_better(), []
     for filter_name in task.instances[0].filtered_resps:
-        items: dict[str, list[Any]] = {metric: [] for metric in aggregations}
-        for requests in documents:
+        items: dict[str, dict[int, Any]] = {metric: {} for metric in aggregations}
+        for row, requests in zip(rows, documents, strict=True):
             responses = [request.filtered_resps[filter_name] for request in requests]
             for metric, item in task.process_results(requests[0].doc, responses).items():
-                items.setdefault(metric, []).append(item)
+                items.setdefault(metric, {})[row] = item
         for metric in (metric for metric, own in items.items() if own):
             higher = directions.get(metric) is not False
             found.append(
                 Marks(
                     name=task.task_name,
                     metric=metric if filter_name == "none" else f"{metric},{filter_name}",
-                    items=items[metric],
+                    items=list(items[metric].values()),
+                    rows=list(items[metric]),
                     aggregate=aggregations.get(metric, fmean),
                     higher_is_better=higher,
                     floor=_floor(task, metric, documents, margin) if higher else None,
@@ -195,13 +222,18 @@ def _group_marks(group: Any, parts: Sequence[Marks]) -> list[Marks]:
             if metric == config.metric and listed:
                 by_filter[filter_name].append(part)
         for own in by_filter.values():
+            once: dict[int, tuple[int, Any]] = {}
+            for n, part in enumerate(own):
+                for row, item in zip(part.rows or (), part.items, strict=True):
+                    once.setdefault(row, (n, item))
             weights = [len(part.items) if config.weight_by_size else 1 for part in own]
             floors = [part.floor for part in own if part.floor is not None]
             found.append(
                 replace(
                     own[0],
                     name=group.name,
-                    items=[(n, item) for n, part in enumerate(own) for item in part.items],
+                    items=list(once.values()),
+                    rows=None,
                     aggregate=partial(_weighted, own, weights),
                     floor=fmean(floors, weights) if len(floors) == len(own) else None,
                 )
