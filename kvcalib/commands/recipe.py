@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+import re
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -13,13 +14,14 @@ from kvcalib.data.records import unique_keys
 from kvcalib.data.sources import HUB, IN_MEMORY, PRIVATE, public_name, resolve, unnamed
 from kvcalib.engines import engine_specs
 from kvcalib.errors import OptionError
-from kvcalib.findings import Code, Finding
+from kvcalib.findings import Code, Finding, kvcalib_command
 from kvcalib.options import Recipe, Recorded, Source
 
 MAX_YAML_BYTES = 64 * 2**10
 MAX_JSON_BYTES = 64 * 2**20  # a record also holds statistics for every layer
 MAX_DEPTH = 8
 OPTIONS = tuple(Recipe.public())
+_MODIFIER = re.compile(rb"(?m)^[ -]*\w+Modifier *:")
 _LAYOUT = "Write one `name: value` on each line."
 
 
@@ -113,6 +115,13 @@ def _parse_json(name: str, content: bytes) -> dict[str, Any]:
 
 def _parse_yaml(name: str, content: bytes) -> dict[str, Any]:
     import yaml
+
+    if _MODIFIER.search(content):  # first, since its tags and depth would be refused below
+        raise OptionError(
+            f"{name} is a recipe for llm-compressor, not for kvcalib.",
+            "Let llm-compressor quantise the weights. Then run "
+            f"{kvcalib_command('calibrate', on='ITS_OUTPUT -o OUT')}, without --recipe.",
+        )
 
     class Loader(yaml.SafeLoader):
         """Decimal numbers only: YAML 1.1 reads 0512 as 330, and 1:30 as 90."""

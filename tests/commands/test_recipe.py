@@ -70,6 +70,11 @@ def test_flags_win_unless_unset(load):
     [
         ("headrom: 2", "'headrom'. Did you mean headroom?"),
         ("Samples: 2", "Did you mean samples?"),
+        ("quant_stage:\n  quant_modifiers:\n    GPTQModifier: {}", "for llm-compressor"),
+        (
+            "s:\n  m:\n    AWQModifier:\n      a: !!python/tuple [1]",
+            "`kvcalib calibrate ITS_OUTPUT -o",
+        ),
         ("recorded: 2", "unknown option"),
         ("seed: 1\nseed: 2", "'seed' is given twice"),
         ("max_length: 1\nmax-length: 2", "'max-length' is given twice"),
