@@ -318,6 +318,7 @@ class CheckOptions(
     engine_args: Annotated[
         tuple[str, ...] | None,
         PlainValidator(_words),
+        Field(repr=False),  # it may hold a key
         Argument("After --, the flags that you launch the engine with. They are judged too."),
     ] = None
     samples: Annotated[Count, Flag("Data", "Most rows to use.", "N")] = HELD_OUT_SAMPLES

@@ -20,7 +20,7 @@ class Rows:
 
     `left_out` counts the rows that lost each kind of content, such as "tool calls". With
     `positions`, the tokens stand there rather than at 0, 1, 2 and so on. `sources` has each
-    row's source, if the user gave it.
+    row's source, if the user gave it. `unreadable` lines of the sources were not JSON.
     """
 
     rows: tuple[Row, ...]
@@ -30,6 +30,7 @@ class Rows:
     left_out: Mapping[str, int] = field(default_factory=dict)
     positions: tuple[Row, ...] | None = None
     sources: tuple[str, ...] = ()
+    unreadable: int = 0
 
     @property
     def tokens(self) -> int:
@@ -76,6 +77,7 @@ class Rows:
 
     def __str__(self) -> str:
         counts = {"skipped as blank": self.skipped, "cut short": self.cut}
+        counts["left out as not JSON"] = self.unreadable
         counts |= {f"with {kind} left out": n for kind, n in sorted(self.left_out.items())}
         notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
         text = f"{self.tokens:,} tokens in {len(self.rows):,} rows of {self.origin}"

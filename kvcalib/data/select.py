@@ -49,6 +49,8 @@ def encoded(encoder: Encoder, drawn: Sequence[Drawn], length: int) -> Rows:
     )
     rows = cut((encoder.encode_start(r.content, length) for r in drawn), length, ", ".join(names))
     left_out = Counter(kind for row in drawn for kind in encoder.left_out(row.content))
+    unreadable = sum({row.source: row.unreadable for row in drawn}.values())
+    rows = replace(rows, unreadable=unreadable)
     return replace(rows, left_out=dict(left_out), sources=tuple(row.source for row in drawn))
 
 

@@ -169,6 +169,7 @@ LINES = [json.dumps({"text": f"é{n}"}, ensure_ascii=False).encode() + b"\n" for
 def test_a_torn_or_stray_line_is_left_out_and_counted(at, line, read, save):
     path = save(b"".join([*LINES[:at], line + b"\n" * (at < 30), *LINES[at:]]), "log.jsonl")
     assert read(path, samples=9).sha256() == read(save(b"".join(LINES)), samples=9).sha256()
+    assert "(1 left out as not JSON)" in str(read(path))
     drawn, skipped = draw(DataOptions(data=path))
     assert (drawn[0].unreadable, skipped) == (1, 0)
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from kvcalib.data.rows import Rows
 from kvcalib.engines.length import longest_context
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.findings import Code, Finding, kvcalib_command
@@ -11,6 +10,7 @@ from kvcalib.results import Limits, Quality
 
 if TYPE_CHECKING:
     from kvcalib.data.held_out import HeldOut
+    from kvcalib.data.rows import Rows
 
 
 def judge_text(text: "HeldOut") -> Iterator[Finding]:
@@ -56,8 +56,11 @@ def judge_dtype(given: CheckInput) -> Iterator[Finding]:
         yield Code.DTYPE_UNTESTED.finding(message, "Leave out kvcalib's own `--dtype`.")
 
 
-def judge_content(rows: Rows) -> Iterator[Finding]:
+def judge_content(rows: "Rows") -> Iterator[Finding]:
     """What the rows hold and the model never saw."""
+    if lines := rows.unreadable:
+        message = f"Lines of --data that are not JSON objects were left out: {lines:,}."
+        yield Code.CONTENT_LEFT_OUT.finding(message, "If they were rows, repair them.")
     for kind, count in sorted(rows.left_out.items()):
         message = f"In {count:,} of the rows, the model never saw this content: {kind}."
         fix = 'Give such rows as "text", rendered as they are served.'
