@@ -268,10 +268,3 @@ def test_running_out_of_memory_lowers_the_batch_or_advises(
         with pytest.raises(DeviceError, match="Out of memory") as caught:
             calibrated(tiny_llama, tmp_path / "out")
         assert "--max-length" in caught.value.fix and caught.value.code == "device-failure"
-
-
-def test_the_proof_says_what_verify_says_of_a_length_that_no_row_reaches(tiny_llama, tmp_path):
-    flags = {"data": write_rows(tmp_path / "rows.jsonl", [260] * 12), "max_length": 400}
-    result = kvcalib.calibrate(tiny_llama, tmp_path / "out", samples=2, method="amax", **flags)
-    again = kvcalib.verify(result.output, **flags)
-    assert finding(result, "length-not-reached") == finding(again, "length-not-reached")

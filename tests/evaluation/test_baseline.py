@@ -37,12 +37,12 @@ def gibberish(tiny_llama, tmp_path_factory):
 
 def test_perplexity_and_each_kl_are_stock_transformers(tiny_llama, tmp_path, device):
     other = broken_copy(tiny_llama, tmp_path, {"down_proj.weight": 1.25})
-    data = write_rows(tmp_path / "rows.jsonl", [80, 50])
+    data = write_rows(tmp_path / "rows.jsonl", [96, 50])
     rows = [np.array(json.loads(line)["input_ids"]) for line in data.read_text().splitlines()]
     models = (load_stock(folder).float() for folder in (tiny_llama, tmp_path / "model"))
     truth, ours = (stock_logits(model, rows).log_softmax(-1) for model in models)
     ids = torch.tensor(np.concatenate(rows)).roll(-1)[:, None]
-    followed = [n for n in range(130) if n not in (79, 129)]
+    followed = [n for n in range(146) if n not in (95, 145)]
 
     result = verified(other, data=data, reference=tiny_llama, device=device, dtype="float32")
     quality = result.quality
@@ -59,11 +59,11 @@ def test_perplexity_and_each_kl_are_stock_transformers(tiny_llama, tmp_path, dev
 
 def test_a_model_that_is_nonsense_is_told_so_and_gets_no_advice_on_its_cache(gibberish, tmp_path):
     result = gated(gibberish, tmp_path, max_kl=0.01)
-    assert "high-kl" in codes(result) and "nonsense-model" in codes(result, "warning")
+    assert "high-kl" in codes(result) and "nonsense-model" in codes(result, "doubt")
     assert result.advice is None and not result.confirmed
     assert not any("kvcalib" in f.fix or "--" in f.fix for f in result.findings)
-    lenient = gated(gibberish, tmp_path, max_kl=100, strict=True)
-    assert not lenient.ok and not codes(lenient)
+    lenient = gated(gibberish, tmp_path, max_kl=100)
+    assert lenient.verdict == "UNCONFIRMED" and not codes(lenient)
 
 
 def test_with_a_reference_nonsense_is_an_error(gibberish, tiny_llama, tmp_path):

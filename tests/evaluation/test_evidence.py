@@ -11,20 +11,20 @@ import kvcalib
 from kvcalib.data.novelty import distinct_tokens
 from kvcalib.errors import OptionError
 from testkit.models.tiny import edit_json
-from tests.support.runs import calibrated, codes, enough_rows, finding, gated, write_rows
+from tests.support.runs import all_codes, calibrated, codes, enough_rows, finding, gated, write_rows
 
 
 def verify(checkpoint, data, **options):
     return kvcalib.verify(checkpoint, data=data, device="cpu", **options)
 
 
-def test_one_short_row_is_unconfirmed_and_fails_under_strict(sound):
+def test_too_little_text_is_a_doubt_until_it_is_allowed(sound):
     result = verify(sound, [{"text": "Hello"}])
-    assert result.ok and not result.confirmed and not result.to_json()["confirmed"]
-    assert "too-little-text" in codes(result, "warning")
-    assert not verify(sound, [{"text": "Hello"}], strict=True).ok
-    allowed = verify(sound, [{"text": "Hello"}], strict=True, allow="too-little-text")
-    assert allowed.ok and not allowed.confirmed
+    assert result.verdict == "UNCONFIRMED" and not result.ok and not result.to_json()["confirmed"]
+    assert codes(result, "doubt") == {"too-little-text"} and "distinct tokens" in result.doubts[0]
+    allowed = verify(sound, [{"text": "Hello"}], allow="too-little-text")
+    assert allowed.verdict == "PASSED" and allowed.ok
+    assert not allowed.confirmed and not allowed.doubts
 
 
 def test_an_error_cannot_be_allowed(sound):
@@ -33,7 +33,7 @@ def test_an_error_cannot_be_allowed(sound):
 
 
 def test_equal_rows_count_once(sound):
-    result = verify(sound, [{"input_ids": list(range(200))}] * 16)
+    result = verify(sound, [{"input_ids": list(range(200))}] * 16, context=200)
     assert (result.quality.rows, result.quality.distinct_tokens) == (1, 200)
     assert result.quality.kl_interval is None and not result.confirmed
 
@@ -47,7 +47,7 @@ def test_equal_rows_count_once(sound):
     ids=["rows that differ in their last token", "a phrase over and over"],
 )
 def test_repeated_text_is_no_evidence(sound, rows):
-    result = verify(sound, rows)
+    result = verify(sound, rows, context=len(rows[0]["input_ids"]))
     assert result.quality.tokens > 4000 and result.quality.distinct_tokens < 300
     assert not result.confirmed
 
@@ -61,14 +61,12 @@ def test_copies_and_starts_of_rows_add_no_distinct_token(rows):
     assert distinct_tokens([*rows, *rows, *(row[: len(row) // 2 + 1] for row in rows)]) == count
 
 
-@pytest.mark.parametrize("max_length", [None, 48])
-def test_calibrate_tops_up_its_proof_from_the_built_in_text(tiny_llama, tmp_path, max_length):
+@pytest.mark.parametrize("context", [None, 48])
+def test_calibrate_tops_up_its_proof_from_the_built_in_text(tiny_llama, tmp_path, context):
     data = write_rows(tmp_path / "rows.jsonl", [2, 2, 2, 2])
-    options = {"data": data, "samples": 3, "method": "amax", "max_length": max_length}
+    options = {"data": data, "samples": 3, "method": "amax", "context": context}
     result = kvcalib.calibrate(tiny_llama, tmp_path / "out", device="cpu", **options)
-    assert result.quality.distinct_tokens >= 2000 and "too-little-text" not in codes(
-        result, "warning"
-    )
+    assert result.quality.distinct_tokens >= 2000 and "too-little-text" not in all_codes(result)
     assert "rows.jsonl and the built-in held-out text" in result.subject.data
 
 
@@ -86,7 +84,7 @@ def test_calibration_rows_are_not_called_held_out(seen, tmp_path, max_length):
     renamed = tmp_path / "other.jsonl"
     renamed.write_text("\n".join(reversed(data.read_text().splitlines())))
     result = verify(checkpoint, renamed, max_length=max_length)
-    assert "calibration-rows" in codes(result, "warning") and not result.confirmed
+    assert "calibration-rows" in codes(result, "doubt") and not result.confirmed
 
 
 def test_calibration_rows_are_left_out_where_there_are_others(seen, tmp_path):
@@ -102,9 +100,9 @@ def test_calibration_rows_are_recognised_through_apply_and_in_an_older_record(
 ):
     checkpoint, data = seen
     moved = kvcalib.apply(checkpoint, tiny_llama, tmp_path / "moved").output
-    assert "calibration-rows" in codes(verify(moved, data), "warning")
+    assert "calibration-rows" in codes(verify(moved, data), "doubt")
     edit_json(moved / "kvcalib.json", lambda r: r["calibration"]["tokens"].pop("sources"))
-    assert "calibration-rows" in codes(verify(moved, data), "warning")
+    assert "calibration-rows" in codes(verify(moved, data), "doubt")
     assert gated(moved, tmp_path, strict=True).ok
 
 
@@ -116,10 +114,12 @@ def test_the_record_holds_the_verdict_and_no_path(tiny_llama, tmp_path):
     record = json.loads(text)
     verdict, subject = record["verdict"], result.to_json()["subject"]
     assert verdict["ok"] and verdict["confirmed"] and "rows.jsonl" in subject["data"]
-    assert verdict["subject"] == subject | {"data": "2,080 tokens in 8 rows of private data"}
+    assert verdict["subject"] == subject | {
+        "data": subject["data"].replace("rows.jsonl", "private data")
+    }
     assert verdict["engines"]["vllm"]["quality"]["kl"] == result.quality.kl
     assert subject["weights_fingerprint"] == record["weights_fingerprint"]
-    assert (subject["model"], subject["device"], subject["dtype"]) == ("out", "cpu", "float32")
+    assert (subject["model"], subject["device"], subject["dtype"]) == ("out", "cpu", "bfloat16")
     assert str(tmp_path) not in text
 
     failed = kvcalib.calibrate(tiny_llama, tmp_path / "bad", max_kl=1e-6, **options)

@@ -13,7 +13,15 @@ from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.report.document import render_page
 from testkit.models.tiny import save_model
 from tests.oracles.vllm import loader_command
-from tests.support.runs import calibrated, codes, finding, rescaled, verified, written_scales
+from tests.support.runs import (
+    WAIVED,
+    calibrated,
+    codes,
+    finding,
+    rescaled,
+    verified,
+    written_scales,
+)
 
 PER_TOKEN = ("int8_per_token_head", "fp8_per_token_head", "int4_per_token_head")
 
@@ -43,12 +51,12 @@ def test_verify_measures_a_cache_that_scales_itself(sound, tiny_llama):
     assert results[0].ok and not results[2].ok and not results[2].advice
     assert "kvcalib compare" in finding(results[2], "high-kl").fix
     assert verified(tiny_llama, kv_cache_dtype=PER_TOKEN[0]).quality.kl == int8
-    assert "Perplexity in int4_per_token_head" in render_page(results[2], "model")
+    assert " in int4_per_token_head, " in render_page(results[2], "model")
 
 
 def test_an_a100_has_no_per_token_fp8(sound):
     def loads(cache):
-        return kvcalib.verify(sound, static=True, gpu="a100", kv_cache_dtype=cache).ok
+        return kvcalib.verify(sound, static=True, gpu="a100", kv_cache_dtype=cache, **WAIVED).ok
 
     assert loads("int8_per_token_head") and not loads("fp8_per_token_head")
 

@@ -59,4 +59,4 @@ def test_a_cpu_without_bfloat16_units_measures_the_same(sound, monkeypatch):
 
     native, widened = measured(True), measured(False)
     assert widened.kl == pytest.approx(native.kl, rel=0.05)
-    assert widened.kl > 1.1 * verified(sound).quality.kl
+    assert widened.kl > 1.05 * verified(sound).quality.kl

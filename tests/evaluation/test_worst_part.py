@@ -13,6 +13,7 @@ from kvcalib.evaluation.gates import judge_quality
 from kvcalib.evaluation.simulator import streams
 from testkit.models.tiny import edit_tensors, save_model
 from tests.support.runs import (
+    WAIVED,
     calibrated,
     codes,
     finding,
@@ -101,7 +102,9 @@ def test_a_dead_head_fails_among_so_many_that_the_layer_s_share_is_small(tmp_pat
 
 def test_an_idle_head_is_no_failure(tmp_path):
     model = with_quiet_head(tmp_path / "model")
-    result = kvcalib.calibrate(model, tmp_path / "out", samples=4, max_length=96, device="cpu")
+    result = kvcalib.calibrate(
+        model, tmp_path / "out", samples=4, context=96, device="cpu", **WAIVED
+    )
     head = result.quality.layers[0].heads[3]
     assert head.v.underflowed > 0.5 and head.range_error < 1e-4
     assert result.ok

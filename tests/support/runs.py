@@ -8,13 +8,15 @@ import numpy as np
 from safetensors.torch import load_file
 
 import kvcalib
+from kvcalib.findings import Code
 from testkit.models.tiny import edit_tensors
 
 SCALE_SHARD = "model-kv-scales.safetensors"
 SHORT = {"samples": 4, "max_length": 96}
-# A short check in float32 is quick, and free of 16 bits' noise. It raises these doubts.
+# A short check in float32 is quick, and free of 16 bits' noise. It raises doubts, and so does a
+# random model. With them all waived, `ok` says that nothing failed.
 QUICK = {"device": "cpu", "dtype": "float32"}
-WAIVED = {"allow": ["length-untested", "too-little-text", "dtype-untested"]}
+WAIVED = {"allow": [code.value for code in Code if "doubt" in code.severities]}
 
 
 def write_rows(file, lengths, seed=0):
