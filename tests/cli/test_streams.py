@@ -113,8 +113,8 @@ def test_a_job_that_is_cut_short_gives_no_verdict(monkeypatch, error, status):
 
 
 def test_a_program_that_calls_main_gets_the_output_where_it_asked(monkeypatch, capsys):
-    monkeypatch.setattr(kvcalib, "verify", lambda **_: results.static(guesses=("a guess",)))
+    monkeypatch.setattr(kvcalib, "verify", lambda **_: results.static(guess="a guess"))
     monkeypatch.setattr(sys, "argv", ["kvcalib", "verify", "model", "--static"])
     with redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as exit:
         main.main()
-    assert exit.value.code == 0 and "UNCONFIRMED" in out.getvalue()
+    assert exit.value.code == 3 and "UNCONFIRMED" in out.getvalue()

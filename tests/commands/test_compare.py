@@ -13,7 +13,9 @@ from kvcalib.report.document import render_page
 from kvcalib.runtime.loader import WeightLoader
 from tests.evaluation.test_run import Stage
 from tests.support.runs import (
+    QUICK,
     SHORT,
+    WAIVED,
     all_codes,
     calibrated,
     codes,
@@ -28,7 +30,7 @@ FEW = ["bfloat16", "fp8", "int4_per_token_head"]
 
 
 def compared(checkpoint, **options):
-    return kvcalib.compare(checkpoint, **SHORT | {"device": "cpu"} | options)
+    return kvcalib.compare(checkpoint, **SHORT | QUICK | WAIVED | options)
 
 
 def by_name(result):
@@ -134,7 +136,8 @@ def test_a_model_without_scales_is_compared_at_one(tiny_llama, capsys):
 
 def test_16_bits_get_a_backend_that_does_not_misread_them(sound):
     result = compared(sound, cache=FEW[:2], gpu="b200")
-    assert by_name(result)["16 bits"].backend == "FLASH_ATTN" and "benchmark" in result.doubts[-1]
+    assert by_name(result)["16 bits"].backend == "FLASH_ATTN"
+    assert "Your GPU or backend is another" in render_page(result, "model")
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,12 @@ def prediction(
         "vllm", "0.35.0", True, CacheDtype.FP8_E4M3, command, rows,
         "FLASH_ATTN", "run", "tensors", True, True, True,
     )  # fmt: skip
-    return replace(sound, **changes)
+    guess = changes.pop("guess", None)
+    return replace(sound, findings=(doubt(guess),) if guess else (), **changes)
+
+
+def doubt(message):
+    return Finding("unmodelled-version", "doubt", message, "", "vllm")
 
 
 def quality(layers=range(2), **changes):
@@ -70,7 +75,8 @@ def quality(layers=range(2), **changes):
 
 
 def static(layers=range(2), findings=(), **changes):
-    return Result(tuple(findings), {"vllm": prediction(layers, **changes)})
+    launch = prediction(layers, **changes)
+    return Result((*findings, *launch.findings), {"vllm": launch})
 
 
 def measured(layers=range(2), findings=(), heads=1, **changes):

@@ -18,7 +18,7 @@ def shown(capsys, monkeypatch):
     def show(result, terminal=False):
         monkeypatch.setenv("COLUMNS", "80")
         monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
-        render(result)
+        render(result, verbose=True)
         return re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
 
     return show
@@ -90,9 +90,9 @@ def test_a_nan_is_not_hidden_by_its_neighbours(shown):
     ("result", "verdict"),
     [
         (results.measured(), "PASSED.\n"),
-        (results.static(), "PASSED (static check only: nothing was measured)."),
+        (results.static(), "NOT MEASURED (static check only)."),
         (replace(results.static(), server=results.GAPS), "PASSED (static and server checks only"),
-        (results.dry_run(), "UNCONFIRMED (dry run"),
+        (results.dry_run(), "NOT MEASURED (dry run"),
         (results.measured(findings=results.in_layers([0])), "FAILED.\n"),
     ],
 )
@@ -101,10 +101,12 @@ def test_the_verdict_says_what_it_rests_on(shown, result, verdict):
 
 
 def test_the_last_lines_say_what_the_verdict_covers(shown):
-    assert rows(shown(results.detailed()))[-5:] == [
+    assert rows(shown(results.detailed()))[-7:] == [
         "PASSED.",
-        "Engine vllm 0.35.0, assuming H100: predicted by tested rules, not observed",
-        "Tested up to position 200 of a context of 8,192",
+        "KL 0.0120; floor 0.00200, limit 0.07",
+        "Worst text code, at 0.0150",
+        "Engine vllm 0.35.0 (assumed) on H100 (assumed): predicted by tested rules, not observed",
+        "Tested to 200 of the 8,192 tokens served",
         "Serve with:",
         "vllm serve m --kv-cache-dtype fp8",
     ]

@@ -13,6 +13,7 @@ from tests.report import results
 from tests.report.test_document import Page
 
 WARNING = Finding("attention-error", "warning", "It rounds badly.", "", "vllm", 0)
+DOUBT = results.doubt("It is another release.")
 
 
 @pytest.fixture(params=["terminal", "page"])
@@ -24,29 +25,33 @@ def read(request, capsys, monkeypatch):
     def read(result):
         if request.param == "page":
             return Page(result).text
-        render(result)
+        render(result, verbose=True)
         return " ".join(capsys.readouterr().out.split())
 
     return read
 
 
 def words(text):
-    return {word for word in ("PASSED", "UNCONFIRMED", "FAILED") if word in text}
+    return {word for word in ("PASSED", "NOT MEASURED", "UNCONFIRMED", "FAILED") if word in text}
 
 
 @pytest.mark.parametrize(
     ("result", "word", "reason"),
     [
         (results.detailed(), "PASSED", "7,500 distinct and held out (minimum 2,000)"),
-        (results.static(), "PASSED", "nothing was measured"),
-        (results.dry_run(), "UNCONFIRMED", "no checkpoint was written"),
-        (results.static(guesses=("a new release",)), "UNCONFIRMED", "Doubt vllm: a new release"),
-        (results.detailed(distinct_tokens=2), "UNCONFIRMED", "Doubt 2 distinct held-out tokens"),
-        (results.detailed(perplexity_16bit=8051.0), "UNCONFIRMED", "Doubt the model does not"),
-        (results.detailed(findings=results.in_layers([0]), distinct_tokens=2), "FAILED", "Doubt"),
+        (results.static(), "NOT MEASURED", "tatic check only"),
+        (results.dry_run(), "NOT MEASURED", "no checkpoint was written"),
+        (results.static(guess="a new release"), "UNCONFIRMED", "a new release"),
+        (results.detailed(findings=[DOUBT]), "UNCONFIRMED", "Doubts unmodelled-version"),
+        (
+            replace(results.detailed(findings=[DOUBT]), allowed=(DOUBT.code,)),
+            "PASSED",
+            "Allowed un",
+        ),
+        (results.detailed(findings=[DOUBT, *results.in_layers([0])]), "FAILED", "Doubts"),
         (replace(results.dry_run(), findings=results.in_layers([0])), "FAILED", "K is clipped"),
     ],
-    ids=["sound", "static", "dry", "guess", "little", "nonsense", "error", "dry error"],
+    ids=["sound", "static", "dry", "guess", "doubt", "allowed", "error", "dry error"],
 )
 def test_there_is_one_word_and_its_reason(read, result, word, reason):
     text = read(result)
@@ -56,25 +61,28 @@ def test_there_is_one_word_and_its_reason(read, result, word, reason):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, "assuming H100: predicted by tested rules, not observed"),
-        ({"basis": "source", "gpu": "a100"}, "assuming A100: predicted from its source, not obs"),
-        ({"guesses": ("a new release",)}, "assuming H100: guessed, not observed"),
+        ({}, "(assumed) on H100 (assumed): predicted by tested rules, not observed"),
+        (
+            {"basis": "source", "gpu_origin": "named"},
+            "(assumed) on H100: predicted from its source",
+        ),
+        ({"guess": "a new release"}, "(assumed) on H100 (assumed): guessed, not observed"),
         ({"observed": True}, "on H100: observed"),
     ],
     ids=["tested", "source", "guessed", "observed"],
 )
 def test_an_engine_is_said_to_have_run_only_if_it_did(read, changes, expected):
     text = read(results.static(**changes))
-    assert f"Engine vllm 0.35.0, {expected}" in text
+    assert f"Engine vllm 0.35.0 {expected}" in text
     assert ("observed" in text.replace("not observed", "")) == ("observed" in changes)
 
 
 def test_the_longest_position_stands_against_the_context(read):
     result = results.detailed()
-    assert "Tested up to position 200 of a context of 8,192" in read(result)
-    unknown = replace(result, subject=replace(results.SUBJECT, context=None))
-    assert "up to position 200; the model's context is not known" in read(unknown)
-    assert "position" not in read(replace(results.static(), subject=results.SUBJECT))
+    assert "Tested to 200 of the 8,192 tokens served" in read(result)
+    unknown = replace(result, subject=replace(results.SUBJECT, served_length=None))
+    assert "to 200 tokens; the served length is not known" in read(unknown)
+    assert "Tested" not in read(replace(results.static(), subject=results.SUBJECT))
 
 
 def test_the_subject_is_shown(read):
@@ -131,7 +139,7 @@ def test_a_server_is_shown_with_its_measures_and_what_it_publishes(read):
     text = read(result)
     assert "short 40 64 0.0210 0.0200 0.110 first token" in text
     assert "version 0.35.1, fp8 cache, room for 123,456 tokens" in text
-    assert "prompts up to position 900 of a context of 8,192" in text
+    assert "Live test to 900 of the 8,192 tokens served" in text
     silent = replace(result, server_info=ServerInfo("http://127.0.0.1:8000", "served"))
     assert "(version not published, cache size not published)" in read(silent)
 
@@ -142,7 +150,7 @@ def test_strict_names_the_warnings_that_fail_and_marks_those_allowed(read):
     assert words(text) == {"FAILED"} and "fail under --strict: attention-error" in text
     assert "allowed" not in text
     text = read(replace(strict, allowed=("attention-error",)))
-    assert words(text) == {"PASSED"} and "allowed" in text and "--strict" not in text
+    assert words(text) == {"NOT MEASURED"} and "allowed" in text and "--strict" not in text
 
 
 def test_skipped_layers_are_named(read):
@@ -154,7 +162,7 @@ def test_every_name_in_a_verdict_stays_text(read):
     fields = dict.fromkeys(("model", "revision", "data", "reference", "device"), name)
     result = replace(
         results.detailed(bad_kinds=(KindQuality(name, 1, 0.0, 0.0),)),
-        engines={"vllm": results.prediction(guesses=(name,))},
+        engines={"vllm": results.prediction(guess=name)},
         subject=replace(results.SUBJECT, **fields),
         server=(replace(results.GAPS[0], measure=name),),
         server_info=ServerInfo(name, name, name, name),
