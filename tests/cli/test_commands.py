@@ -32,7 +32,16 @@ def strict_json(text):
 
 
 def test_calibrate_prints_one_json_object_of_the_fixed_shape(run, tiny_llama, tmp_path):
-    status, out, err = run("calibrate", tiny_llama, "-o", tmp_path / "out", *SHORT, "--json")
+    status, out, err = run(
+        "calibrate",
+        tiny_llama,
+        "-o",
+        tmp_path / "out",
+        *SHORT,
+        "--json",
+        "--allow",
+        "nonsense-model",
+    )
     report = strict_json(out)
     assert (status, report["schema_version"], report["ok"]) == (0, 1, True)
     assert report["findings"][0].keys() == {"code", "severity", "engine", "layer", "message", "fix"}
@@ -53,14 +62,14 @@ def test_the_serve_command_is_printed_whole_and_quoted(run, sound, tmp_path):
     folder = tmp_path / ("[bold]it's; $(x) " + "long " * 20)
     status, out, _ = run("apply", sound, sound, "-o", folder)
     assert status == 0
-    assert shlex.split(out.splitlines()[-1]) == ["vllm", "serve", str(folder)]
+    assert shlex.split(out.splitlines()[-3]) == ["vllm", "serve", str(folder)]
 
 
 def test_exit_statuses(run, sound, tmp_path):
     assert run("verify", sound, "--static")[0] == 0
     assert run("verify", sound, "--static", "--engine", "vllm==0.7.2")[0] == 1
-    assert run("verify", sound, "--static", "--engine", "vllm==0.34.0")[0] == 0
-    assert run("verify", sound, "--static", "--engine", "vllm==0.34.0", "--strict")[0] == 1
+    assert run("verify", sound, "--static", "--engine", "vllm==0.34.0")[0] == 3
+    assert run("verify", sound, "--static", "--engine", "vllm==0.34.0", "--strict")[0] == 3
     assert run("verify", sound, "--static", "--kv-cache-dtype", "bfloat16")[0] == 1
     assert run("verify", sound, *SHORT, "--max-kl", 0)[0] == 1
     status, out, _ = run("verify", rescaled(sound, tmp_path / "nan", float("nan")), "--json")

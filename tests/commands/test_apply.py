@@ -202,7 +202,7 @@ def test_edited_q_and_k_are_known_without_a_record(tmp_path, quick_fit, family, 
             apply(source, model, tmp_path / "refused")
     # Once every weight has changed, only the config tells.
     runs.scale_weights(converted, {".weight": 1.02})
-    assert apply(edited, converted, tmp_path / "onto-converted").ok
+    assert apply(edited, converted, tmp_path / "onto-converted", allow="fit-unproven").ok
     with pytest.raises(CheckpointError, match="Q and K weights differ"):
         apply(converted, original, tmp_path / "refused")
 

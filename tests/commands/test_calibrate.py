@@ -25,6 +25,8 @@ from tests.support.runs import (
     written_scales,
 )
 
+RANDOM = {"allow": "nonsense-model"}  # no model here predicts text
+
 
 def assert_same_scales(one, other, rel=1e-5):
     assert one.keys() == other.keys()
@@ -36,9 +38,11 @@ def assert_same_scales(one, other, rel=1e-5):
 def test_the_main_job(tmp_path, device, model_type):
     model, events = save_model(tmp_path / "model", model_type), []
     result = kvcalib.calibrate(
-        model, tmp_path / "out", device=device, progress=events.append, **SHORT
+        model, tmp_path / "out", device=device, progress=events.append, **SHORT | RANDOM
     )
-    assert result.ok and codes(result, "warning") == {"nonsense-model"}  # its weights are random
+    assert (
+        result.ok and codes(result, "doubt") == {"nonsense-model"} and not codes(result, "warning")
+    )
     assert result.quality.kernel == {"cpu": "reference", "cuda": "triton"}[device]
     assert 0 < result.quality.kl < 0.005
     assert result.quality.kl_decode == pytest.approx(result.quality.kl, rel=0.2, abs=5e-5)
@@ -102,7 +106,7 @@ def test_padding_never_counts(tiny_llama, tmp_path, monkeypatch):
 @pytest.mark.parametrize("method", ["amax", "search"])
 def test_an_all_zero_v_gets_a_usable_scale(tmp_path, method):
     model = scale_weights(save_model(tmp_path / "model"), {"1.self_attn.v_proj.weight": 0})
-    result = kvcalib.calibrate(model, tmp_path / "out", method=method, **SHORT)
+    result = kvcalib.calibrate(model, tmp_path / "out", method=method, **SHORT | RANDOM)
     assert result.ok
     assert all(0 < scale < math.inf for (scale,) in written_scales(tmp_path / "out").values())
 
@@ -155,7 +159,7 @@ def test_a_check_that_cannot_run_says_that_the_output_is_there(tiny_llama, tmp_p
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_every_shipped_recipe_runs(tiny_llama, tmp_path, recipe):
     result = kvcalib.calibrate(
-        tiny_llama, tmp_path / "out", recipe=recipe, samples=2, max_length=32
+        tiny_llama, tmp_path / "out", recipe=recipe, samples=2, max_length=32, **RANDOM
     )
     assert result.ok and result.quality is not None
     assert list(result.engines) == ["vllm", "sglang"][: 1 + (recipe == "portable")]
@@ -213,7 +217,7 @@ def test_what_can_fail_early_does(tiny_llama, tmp_path, monkeypatch, options, er
 
 def test_in_place_from_inside_the_folder(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(tiny_llama, tmp_path / "model"))
-    result = kvcalib.calibrate(".", in_place=True, **SHORT)
+    result = kvcalib.calibrate(".", in_place=True, **SHORT | RANDOM)
     assert result.ok and result.quality is not None
     assert len(written_scales(tmp_path / "model")) == 6
 

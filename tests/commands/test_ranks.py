@@ -29,6 +29,7 @@ def torchrun(*arguments, program=("-m", "kvcalib")):
         "--device",
         "cpu",
         "--json",
+        *("--allow", "nonsense-model", "--allow", "too-little-text"),
     ]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     run = subprocess.run(command, capture_output=True, text=True, timeout=300, env=env, check=False)

@@ -79,7 +79,7 @@ def test_the_page_needs_nothing_outside_itself(large):
 
 def test_a_static_pass_does_not_look_measured():
     page = Page(results.static(fp8_query_in_prefill=False, fp8_query_in_decode=False))
-    assert "PASSED Static check only: nothing was measured." in page.text
+    assert "NOT MEASURED Static check only." in page.text
     assert "verdict unmeasured" in page.values("class")
     assert "amax" not in page.text and "Top-1" not in page.text
     assert page.values("aria-label") == ["K in e4m3", "V in e4m3"]
@@ -87,10 +87,7 @@ def test_a_static_pass_does_not_look_measured():
 
 def test_a_dry_run_shows_its_plan_and_no_scales():
     page = Page(results.dry_run())
-    assert (
-        "UNCONFIRMED Dry run: nothing was measured" in page.text
-        and "1.0 MB of weights" in page.text
-    )
+    assert "NOT MEASURED Dry run" in page.text and "1.0 MB of weights" in page.text
     assert "svg" not in page.tags
 
 

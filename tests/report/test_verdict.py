@@ -162,7 +162,7 @@ def test_every_name_in_a_verdict_stays_text(read):
     fields = dict.fromkeys(("model", "revision", "data", "reference", "device"), name)
     result = replace(
         results.detailed(bad_kinds=(KindQuality(name, 1, 0.0, 0.0),)),
-        engines={"vllm": results.prediction(guess=name)},
+        findings=(results.doubt(name),),
         subject=replace(results.SUBJECT, **fields),
         server=(replace(results.GAPS[0], measure=name),),
         server_info=ServerInfo(name, name, name, name),
