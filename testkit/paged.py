@@ -34,7 +34,7 @@ class Problem:
 
     def write(self, write: Callable[..., None] = write_cache) -> "Problem":
         scales = {name: self.scales[name] for name in ("k_scale", "v_scale")}
-        write(self.k, self.v, self.cache, self.slots, **scales)
+        write(self.k, None if self.v is self.k else self.v, self.cache, self.slots, **scales)
         return self
 
     def arguments(self) -> dict[str, Any]:
@@ -64,6 +64,7 @@ def make_problem(
     kv_heads: int = 2,
     head_dim: int = 64,
     v_head_dim: int | None = None,
+    latent: bool = False,
     page: int = 16,
     order: str = "HND",
     per_head: bool = False,
@@ -71,7 +72,10 @@ def make_problem(
     cache_dtype: torch.dtype = torch.float8_e4m3fn,
     seed: int = 0,
 ) -> Problem:
-    """Q and K are drawn from N(0, 1) and V from N(1, 1), whose mean exposes a drifting sum."""
+    """Q and K are drawn from N(0, 1) and V from N(1, 1), whose mean exposes a drifting sum.
+
+    With `latent`, one tensor of `head_dim` channels is both K and V, under one scale.
+    """
     queries = list(lengths if queries is None else queries)
     v_head_dim = v_head_dim or head_dim
     random = torch.Generator(device).manual_seed(seed)
@@ -88,19 +92,20 @@ def make_problem(
     every_slot = (table[..., None].long() * page + torch.arange(page, device=device)).flatten(1)
     slots = torch.cat([row[:length] for row, length in zip(every_slot, lengths, strict=True)])
     axes = (kv_heads, page) if order == "HND" else (page, kv_heads)
-    cache = torch.full(
-        (blocks, *axes, head_dim + v_head_dim), 0x7F, dtype=torch.uint8, device=device
-    )
+    entry = head_dim if latent else head_dim + v_head_dim
+    cache = torch.full((blocks, *axes, entry), 0x7F, dtype=torch.uint8, device=device)
+    q, k = normal(sum(queries), heads, head_dim), normal(sum(lengths), kv_heads, head_dim)
+    v_scale = scale(0.023 if latent else 0.047)
     return Problem(
-        normal(sum(queries), heads, head_dim),
-        normal(sum(lengths), kv_heads, head_dim),
-        normal(sum(lengths), kv_heads, v_head_dim) + 1,
+        q,
+        k,
+        k.add_(1) if latent else normal(sum(lengths), kv_heads, v_head_dim) + 1,
         (cache if order == "HND" else cache.transpose(1, 2)).view(cache_dtype),
         table,
         slots,
         queries,
         list(lengths),
-        {"q_scale": scale(0.031), "k_scale": scale(0.023), "v_scale": scale(0.047)},
+        {"q_scale": scale(0.031), "k_scale": scale(0.023), "v_scale": v_scale},
     )
 
 
@@ -113,7 +118,8 @@ def pytorch_attention(problem, **variant):
     k = fp8.dequantise(fp8.quantise(problem.k, scales["k_scale"], dtype), scales["k_scale"])
     v = fp8.dequantise(fp8.quantise(problem.v, scales["v_scale"], dtype), scales["v_scale"])
     parts = (q.split(problem.queries), k.split(problem.lengths), v.split(problem.lengths))
-    return torch.cat([one_sequence(*part, **variant) for part in zip(*parts, strict=True)])
+    out = torch.cat([one_sequence(*part, **variant) for part in zip(*parts, strict=True)])
+    return out[..., : variant.get("latent_dim")]
 
 
 def one_sequence(q, k, v, window=None, chunk=None, softcap=None, sinks=None, **rest):

@@ -1,10 +1,11 @@
 """What the fused kernels can take. The reference takes any head."""
 
 MAX_HEAD_DIM = 512
-WIDEST_IN_PREFILL = 256  # wider heads run as decode steps
+WIDEST_IN_PREFILL = 256  # the plain kernel's head, and any kernel's V in one pass
+WIDEST_LATENT = 576  # of the entries that Hopper's kernel for MLA takes
 MAX_BEYOND_V = 256  # of K's channels, which decode multiplies apart
 
-# Why the warp-specialised prefill could not be built in this process, once that has been tried.
+# Why a Gluon kernel could not be built in this process, once that has been tried.
 specialised_faults: list[str] = []
 
 

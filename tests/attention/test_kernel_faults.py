@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from kvcalib.attention import fp8, write_cache
+from kvcalib.attention import fp8
 from testkit.paged import TOLERANCE, make_problem, pytorch_attention, relative_error
 
-LATENT = 48
 # name: (the problem's shape, the call's options). Windows and chunks still reach far back.
 VARIANTS = {
     "plain": ({}, {}),
@@ -18,7 +17,10 @@ VARIANTS = {
     "softcap": ({}, {"softcap": 50.0}),
     "sinks": ({}, {"sinks": torch.tensor([0.5, 3.0])}),
     "16-bit q": ({}, {"q_scale": None}),
-    "latent": ({}, {"latent_dim": LATENT}),
+    "512": ({"head_dim": 512}, {}),
+    "512, 16-bit q": ({"head_dim": 512}, {"q_scale": None}),
+    "latent": ({"latent": True}, {"latent_dim": 48}),
+    "wide latent": ({"latent": True, "head_dim": 576}, {"latent_dim": 512}),
 }
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 both_phases = pytest.mark.parametrize("queries", [1, 4], ids=["decode", "prefill"])
@@ -34,14 +36,7 @@ def solve(problem, variant):
     options = dict(VARIANTS[variant][1])
     if "sinks" in options:
         options["sinks"] = options["sinks"].to(problem.q.device)
-    if "latent_dim" not in options:
-        return options, pytorch_attention(problem.write(), **options)
-    # One entry is both K and V; its first channel stays K's, where a test may have put a sink.
-    problem.k = problem.v = torch.cat([problem.k[..., :1], problem.v[..., 1:]], -1)
-    scale = options["v_scale"] = problem.scales["k_scale"]
-    problem.cache = problem.cache[..., : problem.k.shape[2]]
-    write_cache(problem.k, None, problem.cache, problem.slots, k_scale=scale, v_scale=scale)
-    return options, pytorch_attention(problem, **options)[..., :LATENT]
+    return options, pytorch_attention(problem.write(), **options)
 
 
 @every_variant
@@ -92,7 +87,7 @@ def test_small_weights_survive_beside_a_sink(device, variant, queries):
     options, _ = solve(problem, variant)
     # A score of 15: every other key's weight is near 3e-7 of this one's.
     options["softmax_scale"] = 1 / 8
-    expected = pytorch_attention(problem, **options)[..., 1 : options.get("latent_dim")]
+    expected = pytorch_attention(problem, **options)[..., 1:]
     assert 0 < expected.mean() < 0.05
     out = problem.attend(**options)[..., 1:]
     assert relative_error(out, expected) < TOLERANCE[device]

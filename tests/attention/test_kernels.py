@@ -45,7 +45,7 @@ def test_a_batch_too_large_for_scratch_gives_the_same_output(monkeypatch):
 
 
 def test_a_kernel_failure_is_never_a_fallback(monkeypatch):
-    def fail(call, out):
+    def fail(call, out, is_specialised):
         raise RuntimeError("launch failed")
 
     monkeypatch.setattr("kvcalib.attention.kernels.prefill.launch", fail)

@@ -113,15 +113,12 @@ def test_wrong_arguments_raise(device, name, spoil):
         problem.attend(**{name: spoil(problem.arguments().get(name))})
 
 
-@pytest.mark.parametrize(("latent", "rope", "heads"), [(512, 64, 32), (48, 16, 3)])
+@pytest.mark.parametrize(("latent", "rope", "heads"), [(512, 64, 32), (256, 64, 8), (48, 16, 3)])
 @pytest.mark.parametrize("queries", [[1, 1], [40, 3]], ids=["decode", "prefill"])
-def test_latent_cache_matches_pytorch(device, latent, rope, heads, queries):
-    width = latent + rope
-    problem = make_problem(device, [40, 700], queries, heads=heads, kv_heads=1, head_dim=width // 2)
-    entries, scale = torch.cat([problem.v, problem.k], -1), problem.scales["k_scale"]
-    problem.q = torch.cat([problem.q, problem.q.flip(1)], -1)
-    write_cache(entries, None, problem.cache, problem.slots, k_scale=scale, v_scale=scale)
-    out = problem.attend(latent_dim=latent, v_scale=scale)
-    problem.k = problem.v = entries
-    expected = pytorch_attention(problem, v_scale=scale)[..., :latent]
-    assert relative_error(out, expected) < TOLERANCE[device]
+@pytest.mark.parametrize("variant", ["plain", "16-bit q"])
+def test_latent_cache_matches_pytorch(device, latent, rope, heads, queries, variant):
+    shape = {"heads": heads, "kv_heads": 1, "head_dim": latent + rope, "latent": True}
+    problem = make_problem(device, [40, 700], queries, **shape).write()
+    options = VARIANTS[variant] | {"latent_dim": latent}
+    expected = pytorch_attention(problem, **options)
+    assert relative_error(problem.attend(**options), expected) < TOLERANCE[device]

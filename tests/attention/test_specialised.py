@@ -36,6 +36,9 @@ def launched(monkeypatch):
         (1, 192, 128, torch.bfloat16, {"window": 5, "softcap": 1.5}),
         (2, 256, 256, torch.bfloat16, {"window": 1024}),
         (3, 160, 160, torch.float16, {"softcap": 30.0}),
+        (1, 320, 128, torch.bfloat16, {"chunk": 100}),
+        (2, 512, 512, torch.bfloat16, {}),
+        (1, 384, 320, torch.float16, {"window": 100, "sinks": True}),
     ],
 )
 def test_ragged_batches_match_pytorch(launched, group, k, v, dtype, variant):
@@ -53,7 +56,7 @@ def test_ragged_batches_match_pytorch(launched, group, k, v, dtype, variant):
             assert not len(actual) or relative_error(actual, expected) < TOLERANCE["cuda"]
         # Blocks go to whichever program is free, which must not show in the result.
         assert torch.equal(out, problem.attend(v_head_dim=v, **variant))
-    assert len(launched) == 16
+    assert len(launched) == (32 if v > 256 else 16)  # a pass for each half of a wide V
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,8 @@ def shared_settings(call: Call) -> dict[str, Any]:
         "PAGE": page,
         "K_DIM": call.q.shape[2],
         "V_DIM": call.value_dim,
+        "OUT_DIM": call.value_dim,
+        "V_START": 0 if call.latent_dim else call.q.shape[2],
         "BLOCK_K": padded(call.q.shape[2]),
         "BLOCK_V": padded(call.value_dim),
     }

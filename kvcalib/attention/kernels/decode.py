@@ -5,6 +5,7 @@ Decode waits on memory, not on arithmetic, so it reads the pages where they lie 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -32,8 +33,7 @@ from .common import (
 )
 
 MAX_SPLITS = 128
-HEADS_PER_PROGRAM = 16
-_MERGED_CHANNELS = 32  # by one program
+_MERGES = {8: 512, MAX_SPLITS: 32}  # for up to so many splits, the channels that a program merges
 
 
 @dataclass(frozen=True)
@@ -42,62 +42,71 @@ class Tiling:
     warps: int
     stages: int
     programs_per_sm: int
+    rows: int = 16
 
 
 # By padded head size, as measured on an H100; 512 as MLA's latent.
 TILINGS = {
     32: Tiling(128, 4, 5, 4),
     64: Tiling(64, 4, 5, 4),
-    128: Tiling(64, 2, 5, 2),
+    128: Tiling(64, 4, 5, 2),
     256: Tiling(32, 4, 5, 2),
     512: Tiling(32, 4, 3, 2),
 }
 
 
-class _Plan:
-    """The launch of every call that shares a `memo`."""
+def launch(call: Call, out: Tensor) -> None:
+    if "decode" not in call.memo:
+        tiling = TILINGS[padded(call.value_dim)]
+        call.memo["decode"] = Plan(call, out, [call.cache], _decode, tiling)
+    call.memo["decode"].launch(call, out, [call.cache])
 
-    def __init__(self, call: Call, out: Tensor) -> None:
-        shared, gpu = shared_settings(call), hardware(out.device)
-        tiling, (tokens, heads, v_dim) = TILINGS[shared["BLOCK_V"]], out.shape
-        per_sequence = shared["KV_HEADS"] * ceil_div(shared["GROUP"], HEADS_PER_PROGRAM)
-        self.programs = call.seq_lens.numel() * per_sequence
-        self.keys_per_split = 2 * tiling.keys
-        reach = min(shared["window"], shared["chunk"] or shared["window"])
-        self.most_splits = min(
-            gpu.multi_processor_count * tiling.programs_per_sm // self.programs,
-            ceil_div(reach, self.keys_per_split),
-            MAX_SPLITS,
-        )
-        self.floats_per_split = tokens * heads * (v_dim + 1)
-        self.merge_grid = tokens * heads, ceil_div(v_dim, _MERGED_CHANNELS)
+
+class Plan:
+    """The launch of every call that shares a `memo`, on a kernel that splits the keys.
+
+    `pages` are the arguments through which that kernel reads the cache.
+    """
+
+    def __init__(
+        self, call: Call, out: Tensor, pages: list[Any], kernel: Any, tiling: Tiling, **own: Any
+    ) -> None:
+        shared, gpu = shared_settings(call) | own, hardware(out.device)
+        (tokens, heads, v_dim), sequences = out.shape, call.seq_lens.numel()
+        self._all_kv_heads, self._group = sequences * shared["KV_HEADS"], shared["GROUP"]
+        self._tiling, self._room = tiling, gpu.multi_processor_count * tiling.programs_per_sm
+        self._reach = min(shared["window"], shared["chunk"] or shared["window"])
+        self._rows, self._v_dim = tokens * heads, v_dim
         # From Hopper on, the merge can be launched while the splits still run.
         overlap = gpu.major >= 9
-        shared |= {"tokens": tokens, "BLOCK_M": HEADS_PER_PROGRAM, "BLOCK_N": tiling.keys}
-        shared |= {"V_START": 0 if call.latent_dim else shared["K_DIM"], "OVERLAP": overlap}
-        shared |= {"BLOCK_R": padded(shared["K_DIM"] - v_dim), "BLOCK_S": MAX_SPLITS}
-        self.decode = Prepared(_decode, shared, num_warps=tiling.warps, num_stages=tiling.stages)
-        self.merge = Prepared(_merge, shared | {"BLOCK_V": _MERGED_CHANNELS}, launch_pdl=overlap)
-        # Both are compiled now, so that no later length has to wait for one.
+        shared |= {"tokens": tokens, "sequences": sequences, "OVERLAP": overlap}
+        shared |= {"BLOCK_M": tiling.rows, "BLOCK_N": tiling.keys}
+        shared |= {"BLOCK_R": padded(shared["K_DIM"] - v_dim)}
+        self._attend = Prepared(kernel, shared, num_warps=tiling.warps, num_stages=tiling.stages)
+        # All are compiled now, so that no later length has to wait for one.
         parts = out.new_empty(0, dtype=torch.float32)
-        self.decode.compile(*_tensors(call, out), parts)
-        self.merge.compile(parts, out, MAX_SPLITS)
+        self._attend.compile(*_tensors(call, out, pages), parts)
+        self._merges = []
+        for most, channels in _MERGES.items():
+            sizes = {"BLOCK_S": most, "BLOCK_V": min(channels, shared["BLOCK_V"])}
+            merge = Prepared(_merge, shared | sizes, launch_pdl=overlap)
+            merge.compile(parts, out, MAX_SPLITS)
+            self._merges.append((most, ceil_div(v_dim, channels), merge))
+
+    def launch(self, call: Call, out: Tensor, pages: list[Any]) -> None:
+        blocks = ceil_div(call.max_query_len * self._group, self._tiling.rows)
+        programs, keys = self._all_kv_heads * blocks, min(call.max_seq_len, self._reach)
+        splits = min(self._room // programs, ceil_div(keys, 2 * self._tiling.keys), MAX_SPLITS)
+        if splits <= 1:
+            return self._attend(programs, 1, *_tensors(call, out, pages), None)
+        parts = out.new_empty(self._rows * (self._v_dim + 1) * splits, dtype=torch.float32)
+        self._attend(programs, splits, *_tensors(call, out, pages), parts)
+        _, per_row, merge = self._merges[splits > self._merges[0][0]]
+        merge(self._rows, per_row, parts, out, splits)
 
 
-def launch(call: Call, out: Tensor) -> None:
-    plan = call.memo.get("decode") or call.memo.setdefault("decode", _Plan(call, out))
-    splits = min(plan.most_splits, ceil_div(call.max_seq_len, plan.keys_per_split))
-    if splits <= 1:
-        plan.decode(plan.programs, 1, *_tensors(call, out), None)
-    else:
-        parts = out.new_empty(plan.floats_per_split * splits, dtype=torch.float32)
-        plan.decode(plan.programs, splits, *_tensors(call, out), parts)
-        plan.merge(*plan.merge_grid, parts, out, splits)
-
-
-def _tensors(call: Call, out: Tensor) -> tuple[Tensor | None, ...]:
-    pages = call.cache, call.block_table, call.cu_seqlens_q, call.seq_lens
-    return shared_tensors(call, out) + pages
+def _tensors(call: Call, out: Tensor, pages: list[Any]) -> tuple[object, ...]:
+    return *shared_tensors(call, out), *pages, call.block_table, call.cu_seqlens_q, call.seq_lens
 
 
 @triton.jit
@@ -178,30 +187,57 @@ def _decode(
         # In units of 2**-14, float16 keeps weights down to 2**-38 of the largest.
         p = tl.exp2(logits - (top - 14.0)[:, None])
         total = total * carry + tl.sum(p, 1)
-        low = v.to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
-        high = (v >> 8).to(tl.uint8).to(k.dtype, bitcast=True).to(q.dtype)
-        even = tl.dot(p.to(q.dtype), low, even * carry[:, None])
-        odd = tl.dot(p.to(q.dtype), high, odd * carry[:, None])
+        low, high = even_and_odd(v, k.dtype)
+        even = tl.dot(p.to(q.dtype), low.to(q.dtype), even * carry[:, None])
+        odd = tl.dot(p.to(q.dtype), high.to(q.dtype), odd * carry[:, None])
 
-    acc = tl.interleave(even, odd)
+    row, is_row = token * (KV_HEADS * GROUP) + head, member < GROUP
+    sums_ptr = parts_ptr + tokens * splits * (KV_HEADS * GROUP * V_DIM)
+    factor = finish_rows(sums_ptr, total, top - 14.0, sinks_ptr, head, row, is_row)
+    factor *= tl.load(v_scale_ptr + kv_head * v_scale_stride)
+    out = tl.interleave(even, odd) * factor[:, None]
+    store_rows(out_ptr, parts_ptr, out, row[:, None], d, real, V_DIM)
+
+
+@triton.jit
+def even_and_odd(pairs: Value, DTYPE: tl.constexpr) -> tuple[Value, Value]:
+    """The two fp8 values in each 16 bits, at an instruction for every four."""
+    pick: tl.constexpr = "prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;"
+    even, odd = tl.inline_asm_elementwise(pick, "=r,=r,r,r", [pairs], (tl.int8, tl.int8), True, 4)
+    return even.to(DTYPE, bitcast=True), odd.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def finish_rows(
+    sums_ptr: Value, total: Value, unit: Value, sinks_ptr: Value, head: Value, row: Value,
+    is_row: Value,
+) -> Value:  # fmt: skip
+    """The factor that normalises a split whose weights sum to `total` * 2**`unit`.
+
+    The merge gets the logarithm of that sum, in which the first split counts the sink.
+    """
+    split, splits, carry = tl.program_id(1), tl.num_programs(1), 1.0
     if sinks_ptr is not None:
-        sink = tl.load(sinks_ptr + head, (member < GROUP) & (split == 0), -float("inf"))
+        sink = tl.load(sinks_ptr + head, is_row & (split == 0), -float("inf"))
         sink = sink.to(tl.float32) * LOG2E
-        peak = tl.maximum(top, sink)
-        acc *= tl.exp2(top - peak)[:, None]
-        total = total * tl.exp2(top - peak) + tl.exp2(sink - (peak - 14.0))
-        top = peak
-    v_scale = tl.load(v_scale_ptr + kv_head * v_scale_stride)
-    out = acc * tl.where(total == 0, 0.0, v_scale / total)[:, None]  # a split may have no keys
-    row = token * (KV_HEADS * GROUP) + head
+        peak = tl.maximum(unit, sink)
+        carry = tl.exp2(unit - peak)
+        total, unit = total * carry + tl.exp2(sink - peak), peak
+    tl.store(sums_ptr + row * splits + split, unit + tl.log2(total), is_row & (splits > 1))
+    return tl.where(total == 0, 0.0, carry / total)  # a split may have no keys
+
+
+@triton.jit
+def store_rows(
+    out_ptr: Value, parts_ptr: Value, out: Value, row: Value, d: Value, real: Value,
+    V_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """`parts` holds every split's output, then every split's log-sum-exp."""
+    split, splits = tl.program_id(1), tl.num_programs(1)
     if splits == 1:
-        tl.store(out_ptr + row[:, None] * V_DIM + d, out.to(out_ptr.dtype.element_ty), real)
+        tl.store(out_ptr + row * V_DIM + d, out.to(out_ptr.dtype.element_ty), real)
     else:
-        # `parts` holds every split's output, then every split's log-sum-exp.
-        part = row * splits + split
-        tl.store(parts_ptr + part[:, None] * V_DIM + d, out, real)
-        sums_ptr = parts_ptr + tokens * splits * (KV_HEADS * GROUP * V_DIM)
-        tl.store(sums_ptr + part, top + tl.log2(total), member < GROUP)
+        tl.store(parts_ptr + (row * splits + split) * V_DIM + d, out, real)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)

@@ -59,7 +59,7 @@ def gather_tiles(
     block_stride: Value, head_stride: Value, slot_stride: Value,
     window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, V_START: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy one tile: K as [keys, d] and V as [d, keys]. Unused slots, maybe NaN, become zero.
 
@@ -80,7 +80,7 @@ def gather_tiles(
         offsets = tile_offsets(table_ptr, tile, live, block_stride, slot_stride, PAGE, BLOCK_N)
         entry = cache_ptr + head.to(tl.int64) * head_stride + offsets[:, None]
         k = tl.load(entry + d[None, :], live[:, None] & (d < K_DIM)[None, :], 0.0)
-        v = tl.load(entry + K_DIM + e[None, :], live[:, None] & (e < V_DIM)[None, :], 0.0)
+        v = tl.load(entry + V_START + e[None, :], live[:, None] & (e < V_DIM)[None, :], 0.0)
         if tickets_ptr is not None:
             v = regroup_channels(v)
         k, v = k.to(k_ptr.dtype.element_ty), v.to(v_ptr.dtype.element_ty).T

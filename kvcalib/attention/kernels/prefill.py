@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvcalib.attention.call import Call
-from kvcalib.attention.limits import specialised_faults
+from kvcalib.attention.limits import WIDEST_IN_PREFILL
 
 from .common import (
     NO_SCORE,
@@ -50,6 +50,7 @@ TILINGS = {
     64: Tiling(64, 128, 4, 3, registers=128),
     128: Tiling(64, 128, 4, 2, registers=168),
     256: Tiling(128, 128, 8, 2),
+    512: Tiling(128, 64, 8, 2),
 }
 TILING_16_BIT = Tiling(128, 128, 8, 2)
 
@@ -64,32 +65,23 @@ def _tiling(block_d: int, itemsize: int, gpu: Any) -> Tiling:
     return tiling
 
 
-def can_specialise(call: Call) -> bool:
-    """Whether the warp-specialised kernel covers this call."""
-    return (
-        hardware(call.q.device).major == 9
-        and padded(call.value_dim) > 32
-        and call.cache.dtype == torch.float8_e4m3fn
-        and call.q_scale is not None
-        and not specialised_faults
-    )
-
-
-def launch(call: Call, out: Tensor) -> None:
-    if can_specialise(call):
-        try:
-            return _plan(call, "specialised").launch(call, out)
-        except (ImportError, AttributeError, TypeError, triton.CompilationError) as error:
-            # Gluon is experimental, and a later Triton may change it.
-            specialised_faults.append(f"Triton {triton.__version__} ({type(error).__name__})")
-    _plan(call, "plain").launch(call, out)
+def launch(call: Call, out: Tensor, is_specialised: bool = False) -> None:
+    """The sums of the widest V do not fit in the registers, so each half takes its own pass."""
+    width = call.value_dim // ceil_div(call.value_dim, WIDEST_IN_PREFILL)
+    for channel in range(0, call.value_dim, width):
+        name = f"prefill {channel} {is_specialised}"
+        if name not in call.memo:
+            call.memo[name] = _Plan(call, channel, width, is_specialised)
+        call.memo[name].launch(call, out[..., channel:] if channel else out)
 
 
 class _Plan:
-    """The launch of every call that shares a `memo`."""
+    """The launch of every call that shares a `memo`, for `width` of V's channels."""
 
-    def __init__(self, call: Call, is_specialised: bool) -> None:
+    def __init__(self, call: Call, channel: int, width: int, is_specialised: bool) -> None:
         settings, self._gpu = shared_settings(call), hardware(call.q.device)
+        settings |= {"V_DIM": width, "BLOCK_V": padded(width)}
+        settings["V_START"] += channel
         self._widths = settings["BLOCK_K"], settings["BLOCK_V"]
         # A 16-bit Q meets 16-bit tiles, which hold every fp8 value exactly.
         self._dtype = call.q.dtype if call.q_scale is None else call.cache.dtype
@@ -126,12 +118,6 @@ class _Plan:
                 (starts, lengths, tiles, heads_at_once),
             )  # fmt: skip
             self._attend(gathered, shared_tensors(call, out))
-
-
-def _plan(call: Call, kernel: str) -> _Plan:
-    if kernel not in call.memo:
-        call.memo[kernel] = _Plan(call, kernel == "specialised")
-    return call.memo[kernel]  # type: ignore[no-any-return]
 
 
 class _Plain:

@@ -4,7 +4,7 @@ A step counts the tiles that have gone through it. With a block's first tile goe
 block that is.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,10 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .common import Value
 
-KEYS = gl.constexpr(128)  # in a tile
 _NOTE = gl.constexpr(8)  # the most numbers in one
 
-_start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton 3.6
+start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Triton 3.6
 
 
 class Ring(NamedTuple):
@@ -26,14 +25,16 @@ class Ring(NamedTuple):
     freed: Value
 
 
+@gluon.constexpr_function
+def in_shared_memory(row_bytes: int, bits: int = 8) -> Any:
+    return gl.NVMMASharedLayout(min(row_bytes, 128), element_bitwidth=bits)
+
+
 @gluon.jit
-def new_ring(k_tiles: Value, v_tiles: Value, STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    keys = gl.allocate_shared_memory(
-        k_tiles.dtype, [STAGES, KEYS, k_tiles.block_shape[1]], k_tiles.layout
-    )
-    values = gl.allocate_shared_memory(
-        v_tiles.dtype, [STAGES, v_tiles.block_shape[0], KEYS], v_tiles.layout
-    )
+def new_ring(STAGES: gl.constexpr, K: gl.constexpr, V: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    """`K` and `V` are the shapes of a stage's two tiles."""
+    keys = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, K[0], K[1]], in_shared_memory(K[1]))
+    values = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, V[0], V[1]], in_shared_memory(V[1]))
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     notes = gl.allocate_shared_memory(gl.int32, [STAGES * _NOTE, 1], plain)
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -53,7 +54,7 @@ def _place(ring: Ring, step: Value) -> tuple[Value, Value]:
 
 
 @gluon.jit
-def _wait_for_room(ring: Ring, step: Value) -> Value:
+def wait_for_room(ring: Ring, step: Value) -> Value:
     stage, lap = _place(ring, step)
     mbarrier.wait(ring.freed.index(stage), lap ^ 1)
     return stage
@@ -62,7 +63,7 @@ def _wait_for_room(ring: Ring, step: Value) -> Value:
 @gluon.jit
 def post_note(ring: Ring, step: Value, numbers: Value) -> None:
     """The warpgroups see it once this step's tiles have arrived."""
-    stage = _wait_for_room(ring, step)
+    stage = wait_for_room(ring, step)
     for n in gl.static_range(len(numbers)):
         number = gl.full([1], numbers[n], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
         ring.notes.index(stage * _NOTE + n).store(number)
@@ -70,17 +71,17 @@ def post_note(ring: Ring, step: Value, numbers: Value) -> None:
 
 @gluon.jit
 def load_tiles(ring: Ring, step: Value, k_tiles: Value, v_tiles: Value, tile: Value) -> None:
-    stage = _wait_for_room(ring, step)
+    stage = wait_for_room(ring, step)
     arrived = ring.filled.index(stage)
     mbarrier.expect(arrived, k_tiles.block_type.nbytes + v_tiles.block_type.nbytes)
-    _start_copy(k_tiles, [tile * KEYS, 0], arrived, ring.k.index(stage))
-    _start_copy(v_tiles, [tile * v_tiles.block_shape[0], 0], arrived, ring.v.index(stage))
+    start_copy(k_tiles, [tile * k_tiles.block_shape[0], 0], arrived, ring.k.index(stage))
+    start_copy(v_tiles, [tile * v_tiles.block_shape[0], 0], arrived, ring.v.index(stage))
 
 
 @gluon.jit
 def send_no_tiles(ring: Ring, step: Value) -> None:
     """For the last note, which names no block."""
-    mbarrier.arrive(ring.filled.index(_wait_for_room(ring, step)))
+    mbarrier.arrive(ring.filled.index(wait_for_room(ring, step)))
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ products. A program stays on its multiprocessor and takes one block of rows afte
 block's first tiles arrive while the last block is still at work.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -13,63 +13,26 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from .common import (
-    NO_SCORE,
-    UNSPECIALISED,
-    Prepared,
-    Value,
-    first_visible,
-    round_query,
-)
+from .block import Block, Shape, barrier, keys_seen, load_query, place_rows, shape_of, tiles_seen
+from .common import NO_SCORE, UNSPECIALISED, Prepared, Value, round_query
 from .gather import Gathered, regroup_channels
-from .ring import (
-    KEYS,
-    Ring,
-    load_tiles,
-    new_ring,
-    post_note,
-    read_note,
-    send_no_tiles,
-)
+from .ring import Ring, in_shared_memory, load_tiles, new_ring, post_note, read_note, send_no_tiles
 from .softmax import add_sinks, locate_block
-from .warpgroup import CHANNELS, EACH_ROW, ROWS, attend_tiles, by_row, pass_over, product_layout
+from .warpgroup import CHANNELS, ROWS, attend_tiles, by_row, new_ones, pass_over, product_layout
 
 COALESCED = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
-
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name on Triton 3.6
-
-
-class Shape(NamedTuple):
-    """What is fixed when the kernel is compiled."""
-
-    KV_HEADS: gl.constexpr
-    GROUP: gl.constexpr
-    K_DIM: gl.constexpr
-    V_DIM: gl.constexpr
-    LOCAL: gl.constexpr
-    BLOCK_M: gl.constexpr
-
-
-class Block(NamedTuple):
-    """Some rows of one sequence and KV head. One of no queries ends the work."""
-
-    kv_head: Value
-    first_row: Value
-    first_token: Value
-    queries: Value
-    length: Value
 
 
 class Specialised:
     def __init__(self, settings: dict[str, Any], multiprocessors: int) -> None:
         # The sums of a wider V leave registers for only two warpgroups.
         warpgroups, registers = (3, 128) if settings["BLOCK_V"] <= CHANNELS.value else (2, 168)
-        settings = settings | {"BLOCK_M": warpgroups * ROWS.value, "head_dim": settings["K_DIM"]}
+        settings = settings | {"BLOCK_M": warpgroups * ROWS.value}
         self._settings, self._multiprocessors = settings, multiprocessors
-        self._tiles = [KEYS.value, settings["BLOCK_K"]], [settings["BLOCK_V"], KEYS.value]
-        self._layouts = [_in_shared_memory(tile) for tile in self._tiles]
-        shape = Shape(*(gl.constexpr(settings[name]) for name in Shape._fields))
-        self._kernel = Prepared(_prefill, settings | {"shape": shape}, maxnreg=registers)
+        keys = settings["BLOCK_N"]
+        self._tiles = [keys, settings["BLOCK_K"]], [settings["BLOCK_V"], keys]
+        self._layouts = [in_shared_memory(tile[1]) for tile in self._tiles]
+        self._kernel = Prepared(_prefill, settings | shape_of(settings), maxnreg=registers)
 
     def __call__(self, gathered: Gathered, tensors: tuple[Tensor | None, ...]) -> None:
         k, v = map(TensorDescriptor.from_tensor, gathered[:2], self._tiles, self._layouts)
@@ -81,32 +44,11 @@ class Specialised:
 
 
 @gluon.constexpr_function
-def _in_shared_memory(shape: Any) -> Any:
-    return gl.NVMMASharedLayout(swizzle_byte_width=min(shape[1], 128), element_bitwidth=8)
-
-
-@gluon.constexpr_function
 def _regrouped(columns: int) -> Any:
     """Where `regroup_channels` leaves a product's values, with each thread's eight in order."""
     registers = [[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64]][: 5 + (columns > 64)]
     lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
-
-
-@gluon.jit
-def _keys_seen(block: Block, reach: Value, row: Value, shape: Shape) -> tuple[Value, Value]:
-    """The first and the last, for a row of the block. Rows past its end are as its last token."""
-    token = gl.minimum((block.first_row + row) // shape.GROUP, block.queries - 1)
-    last = block.length - block.queries + token
-    return first_visible(last, reach[0], reach[1]) if shape.LOCAL else last * 0, last
-
-
-@gluon.jit
-def _tiles_seen(block: Block, reach: Value, shape: Shape) -> tuple[Value, Value]:
-    """The run of tiles that any row of a block sees."""
-    first, _ = _keys_seen(block, reach, 0, shape)
-    _, last = _keys_seen(block, reach, shape.BLOCK_M - 1, shape)
-    return first // KEYS, last // KEYS + 1
 
 
 @gluon.jit
@@ -127,7 +69,7 @@ def _deal_blocks(ring: Ring, batch: Value, source: Value, reach: Value, shape: S
         length = gl.load(seq_lens_ptr + sequence).to(gl.int32)
         block = Block(kv_head, number * shape.BLOCK_M, first_token.to(gl.int32), queries, length)
         if number >= 0:
-            start, end = _tiles_seen(block, reach, shape)
+            start, end = tiles_seen(block, reach, shape)
             origin = (sequence * shape.KV_HEADS + kv_head) * tiles
             post_note(ring, step, block)
             for tile in range(start, end):
@@ -148,28 +90,6 @@ def _next_block(ring: Ring, step: Value) -> Block:
 
 
 @gluon.jit
-def _place_rows(block: Block, rows: Value, shape: Shape) -> tuple[Value, Value, Value]:
-    """Each row's token and query head, and whether there is such a row."""
-    rows += block.first_row
-    token = (block.first_token + rows // shape.GROUP).to(gl.int64)
-    head = block.kv_head * shape.GROUP + rows % shape.GROUP
-    return token, head.to(gl.int64), rows < block.queries * shape.GROUP
-
-
-@gluon.jit
-def _load_query(query: Value, block: Block, row: Value, q: Value, shape: Shape) -> Value:
-    q_ptr, token_stride, head_stride, head_dim = query
-    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, COALESCED))[:, None]
-    d = gl.arange(0, q.shape[1], gl.SliceLayout(0, COALESCED))[None, :]
-    token, head, real = _place_rows(block, rows, shape)
-    q_ptr += token * token_stride + head * head_stride + d
-    if q.shape[1] > shape.K_DIM:
-        # Not K_DIM: ptxas 12.8 rounds padding that it knows to be zero into stray bytes, some NaN.
-        real &= d < head_dim
-    return gl.load(q_ptr, real, 0.0)
-
-
-@gluon.jit
 def _store_output(
     out_ptr: Value, out: Value, block: Block, row: Value, channel: Value, shape: Shape
 ) -> None:
@@ -177,8 +97,8 @@ def _store_output(
     out = gl.convert_layout(out, _regrouped(out.shape[1]), assert_trivial=True)
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, out.type.layout))[:, None]
     d = channel + gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
-    token, head, real = _place_rows(block, rows, shape)
-    out_ptr += (token * (shape.KV_HEADS * shape.GROUP) + head) * shape.V_DIM + d
+    token, head, real = place_rows(block, rows, shape)
+    out_ptr += (token * (shape.KV_HEADS * shape.GROUP) + head) * shape.OUT_DIM + d
     gl.store(out_ptr, out, real & (d < shape.V_DIM))
 
 
@@ -191,26 +111,28 @@ def _attend(
     query, out_ptr, scale_ptrs, strides, softmax_scale, queries, ones = job
     row: gl.constexpr = PART * ROWS
     width: gl.constexpr = min(ring.v.shape[1], CHANNELS)
+    keys: gl.constexpr = shape.BLOCK_N
+    each_row: gl.constexpr = gl.SliceLayout(1, product_layout(keys))
     q, step, block = queries.index(PART), 0, _next_block(ring, 0)
-    upcoming = _load_query(query, block, row, q, shape)
+    upcoming = load_query(query, block, row, 0, q, shape, COALESCED)
     while block.queries > 0:
         rounded, q_scale = round_query(upcoming, scale_ptrs[0], block.kv_head * strides[0])
         scale = softmax_scale * q_scale * gl.load(scale_ptrs[1] + block.kv_head * strides[1])
         q.store(rounded)
         hopper.fence_async_shared()
-        _barrier()
+        barrier()
 
         # Only the tiles at the window's edge and on the diagonal need a mask.
-        first, last = _tiles_seen(block, reach, shape)
-        low_first, low_last = _keys_seen(block, reach, row, shape)
-        high_first, high_last = _keys_seen(block, reach, row + ROWS - 1, shape)
-        start, diagonal, end = low_first // KEYS, low_last // KEYS, high_last // KEYS + 1
-        inner = gl.minimum((high_first + KEYS - 1) // KEYS, diagonal)
-        rows = row + gl.arange(0, ROWS, EACH_ROW)
-        firsts, lasts = _keys_seen(block, reach, rows, shape)
-        origin, nothing = step - first, gl.full([ROWS], NO_SCORE, gl.float32, EACH_ROW)
+        first, last = tiles_seen(block, reach, shape)
+        low_first, low_last = keys_seen(block, reach, row, shape)
+        high_first, high_last = keys_seen(block, reach, row + ROWS - 1, shape)
+        start, diagonal, end = low_first // keys, low_last // keys, high_last // keys + 1
+        inner = gl.minimum((high_first + keys - 1) // keys, diagonal)
+        rows = row + gl.arange(0, ROWS, each_row)
+        firsts, lasts = keys_seen(block, reach, rows, shape)
+        origin, nothing = step - first, gl.full([ROWS], NO_SCORE, gl.float32, each_row)
         acc = gl.zeros([ROWS, width], gl.float32, product_layout(width))
-        sums = (acc, acc, gl.zeros([ROWS], gl.float32, EACH_ROW), nothing, nothing)
+        sums = (acc, acc, gl.zeros([ROWS], gl.float32, each_row), nothing, nothing)
         run = (ring, origin, q, ones, scale)
         if shape.LOCAL:
             pass_over(ring, origin, first, start)
@@ -224,8 +146,8 @@ def _attend(
         # The next block's Q is on its way while this one's output is stored.
         step = origin + last
         following = _next_block(ring, step)
-        upcoming = _load_query(query, following, row, q, shape)
-        total = add_sinks(total, base, sinks_ptr, _place_rows(block, rows, shape)[1])
+        upcoming = load_query(query, following, row, 0, q, shape, COALESCED)
+        total = add_sinks(total, base, sinks_ptr, place_rows(block, rows, shape)[1])
         factor = gl.load(scale_ptrs[2] + block.kv_head * strides[2]) / total
         _store_output(out_ptr, acc * by_row(factor, acc), block, row, 0, shape)
         if ring.v.shape[1] > width:
@@ -247,9 +169,9 @@ def _prefill(
     width: gl.constexpr = k_tiles.block_shape[1]
     warpgroups: gl.constexpr = shape.BLOCK_M // ROWS
     queries = gl.allocate_shared_memory(gl.float8e4nv, [warpgroups, ROWS, width], k_tiles.layout)
-    ones = gl.full([8, KEYS], 0x38, gl.int8, COALESCED).to(gl.float8e4nv, bitcast=True)  # 1.0
-    ones = gl.allocate_shared_memory(gl.float8e4nv, [8, KEYS], v_tiles.layout, ones)
-    ring = new_ring(k_tiles, v_tiles, 3 if width > 128 else 4, warpgroups)
+    ones = new_ones(8, shape.BLOCK_N, COALESCED)
+    stages: gl.constexpr = 3 if width > 128 else 4
+    ring = new_ring(stages, [shape.BLOCK_N, width], [shape.BLOCK_V, shape.BLOCK_N], warpgroups)
     hopper.fence_async_shared()
 
     batch = (tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once)

@@ -8,13 +8,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from .common import Value, cap_scores
 from .gather import interleave_keys
-from .ring import KEYS, Ring, free_stage, wait_for_tiles
+from .ring import Ring, free_stage, in_shared_memory, wait_for_tiles
 from .softmax import weigh
 
 ROWS = gl.constexpr(64)  # of a warpgroup
 CHANNELS = gl.constexpr(128)  # the most of V in one product
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-EACH_ROW = gl.constexpr(gl.SliceLayout(1, SCORES.value))
 # `score if bits & bit else -inf`. In plain Gluon, ptxas would not join the tests.
 _KEEP_IF_SET = gl.constexpr(
     "{.reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.u32 p, t, 0;"
@@ -25,6 +23,13 @@ _KEEP_IF_SET = gl.constexpr(
 @gluon.constexpr_function
 def product_layout(columns: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+
+
+@gluon.jit
+def new_ones(COUNT: gl.constexpr, KEYS: gl.constexpr, LAYOUT: gl.constexpr) -> Value:
+    """Weighed as if they were values, they give the sum of the weights."""
+    ones = gl.full([COUNT, KEYS], 0x38, gl.int8, LAYOUT).to(gl.float8e4nv, bitcast=True)  # 1.0
+    return gl.allocate_shared_memory(gl.float8e4nv, [COUNT, KEYS], in_shared_memory(KEYS), ones)
 
 
 @gluon.jit
@@ -52,7 +57,7 @@ def by_row(x: Value, like: Value) -> Value:
 
 
 @gluon.jit
-def _bits_before(column: Value) -> Value:
+def _bits_before(column: Value, KEYS: gl.constexpr) -> Value:
     """A thread holds two of every eight columns. One bit for each that is before this one."""
     column = gl.minimum(gl.maximum(column, 0), KEYS)
     count = (column >> 3) * 2 + gl.minimum(column & 7, 2)
@@ -62,12 +67,14 @@ def _bits_before(column: Value) -> Value:
 @gluon.jit
 def _mask(scores: Value, tile: Value, firsts: Value, lasts: Value) -> Value:
     # A column is a thread's own offset plus a constant. Apart, they take no registers.
-    columns = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :]
-    offset, constant = tile * KEYS + (columns & 6), columns & ~6
+    keys: gl.constexpr = scores.shape[1]
+    columns = gl.arange(0, keys, gl.SliceLayout(0, scores.type.layout))[None, :]
+    offset, constant = tile * keys + (columns & 6), columns & ~6
     if firsts is None:
         scores = gl.where(constant <= lasts[:, None] - offset, scores, -float("inf"))
     else:  # one instruction tests several bits, where each score would take two comparisons
-        bits = _bits_before(lasts[:, None] + 1 - offset) & ~_bits_before(firsts[:, None] - offset)
+        bits = _bits_before(lasts[:, None] + 1 - offset, keys)
+        bits &= ~_bits_before(firsts[:, None] - offset, keys)
         operands = [scores, bits, 1 << ((constant >> 3) * 2 + (constant & 1))]
         scores = gl.inline_asm_elementwise(_KEEP_IF_SET, "=f,f,r,r", operands, gl.float32, True, 1)
     return scores
@@ -102,7 +109,8 @@ def attend_tiles(
         weighted, weights = hopper.warpgroup_mma_wait(0, products)
         free_stage(ring, origin + tile)
         acc = gl.fma(acc, by_row(carry, acc), weighted)
-        total = gl.fma(total, carry, gl.convert_layout(gl.reduce(weights, 1, _either), EACH_ROW))
+        weights = gl.convert_layout(gl.reduce(weights, 1, _either), total.type.layout)
+        total = gl.fma(total, carry, weights)
     return acc, upper, total, base, top
 
 
