@@ -62,7 +62,7 @@ def _advised(given: CheckInput, launch: CheckedLaunch) -> CheckedLaunch:
 
 def _slower_kernels() -> Iterator[Finding]:
     for fault in specialised_faults:
-        message = f"{fault} cannot build the faster prefill kernel, so the plain one ran."
+        message = f"{fault} cannot build the faster kernels, so the plain ones ran."
         yield Code.SLOWER_KERNEL.finding(message, "The verdict holds. For speed, upgrade kvcalib.")
 
 
