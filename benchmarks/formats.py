@@ -28,11 +28,11 @@ from kvcalib.engines.vllm.speed import TIMINGS
 from kvcalib.evaluation.process.ask import LENGTH, NEW_TOKENS, SEQUENCES
 from kvcalib.evaluation.process.running import LOCAL_ONLY
 from testkit.models.tiny import save_model
+from testkit.texts import save_rows
 
 from .live import EAGER, MODEL
 from .observed import CACHE_BYTES, SHARING, interpreter
 from .table import write_csv
-from .texts import save_rows
 
 CACHES = ("fp8", "fp8_per_token_head", "int8_per_token_head", "int4_per_token_head")
 _TOLERANCE = 0.2

@@ -13,8 +13,7 @@ from pathlib import Path
 import transformers
 
 import kvcalib
-
-from .texts import cut, outside_texts, save_rows
+from testkit.texts import cut, outside_texts, save_rows
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/prepare_model.py"
 AMAX = {"method": "amax", "headroom": 1}

@@ -69,10 +69,12 @@ def check(name: str, server: Served, checkpoint: Path) -> None:
     except (kvcalib.KvcalibError, RuntimeError) as error:
         print(f"{name}: no verdict: {error}")
         return
-    sound = any(finding.code == "server-sound" for finding in result.findings)
-    print(
-        f"{name}: {'sound' if sound else 'MISMATCH'}, ok={result.ok}; {worst(result)}", flush=True
-    )
+    print(f"{name}: {verdict(result)}; {worst(result)}", flush=True)
+
+
+def verdict(result: kvcalib.Result) -> str:
+    codes = {f.code for f in result.findings if f.severity in ("error", "doubt")}
+    return " ".join([result.verdict, *sorted(codes)])
 
 
 def worst(result: kvcalib.Result) -> str:
@@ -140,16 +142,16 @@ def check_rounds(case: Case, server: Served, checkpoint: Path, rounds: int, gaps
     for seed in range(rounds):
         start = time.monotonic()
         result = kvcalib.verify(checkpoint, server=server.url, backend=case.backend, seed=seed)
-        passed = any(finding.code == "server-sound" for finding in result.findings)
-        right += passed == case.sound and result.ok == case.sound
+        right += verdict(result) == ("PASSED" if case.sound else "FAILED server-mismatch")
         run = {"server": case.name, "seed": seed}
         with gaps.open("ab", buffering=0) as file:  # one write, since the cases share the file
             file.write(
                 "".join(f"{json.dumps(run | asdict(g))}\n" for g in result.server or ()).encode()
             )
-        verdict = f"{'sound' if passed else 'MISMATCH'}, ok={result.ok}"
         seconds = time.monotonic() - start
-        print(f"{case.name} {seed}: {verdict} in {seconds:.0f} s; {worst(result)}", flush=True)
+        print(
+            f"{case.name} {seed}: {verdict(result)} in {seconds:.0f} s; {worst(result)}", flush=True
+        )
     print(f"{case.name}: {result.server_info}", flush=True)
     return right
 

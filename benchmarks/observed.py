@@ -20,10 +20,11 @@ import numpy as np
 import psutil
 
 import kvcalib
+from kvcalib.findings import Code
 from testkit.models.tiny import save_model
+from testkit.texts import save_rows
 
 from .live import EAGER, MODEL, deepseek, shrunk
-from .texts import save_rows
 
 CACHE_BYTES = 1_500_000_000
 SHARING = f"--gpu-memory-utilization 0.05 --kv-cache-memory-bytes {CACHE_BYTES} --max-num-seqs 64"
@@ -66,7 +67,7 @@ def cases_in(scratch: Path, model: str, setup: str, older: str | None) -> dict[s
     small, new = shrunk(sound, scratch / "small", 30), interpreter(scratch / "new", setup)
     faulty = {
         when: interpreter(scratch / when, setup, f"{_FAULTY} {when}")
-        for when in ("always", "in-decode")
+        for when in ("always", "in-decode", "late-in-decode")
     }
     cases = {
         "sound": Case(sound, new, line=_GRAPHS),
@@ -74,6 +75,7 @@ def cases_in(scratch: Path, model: str, setup: str, older: str | None) -> dict[s
         "too-small": Case(small, new, "engine-kl"),
         "read-without-scales": Case(sound, faulty["always"], "engine-kl"),
         "in-decode-only": Case(sound, faulty["in-decode"], "engine-kl"),
+        "late-in-decode": Case(sound, faulty["late-in-decode"], "engine-kl"),
         "deepseek": Case(mla, new, "scales-ignored", f"{EAGER} --kv-cache-dtype fp8", ids),
         "bloom": Case(alibi, new, line=_TRITON, flags=ids),
         "turboquant": Case(sound, new, line=f"{EAGER} --kv-cache-dtype turboquant_k8v4"),
@@ -117,12 +119,16 @@ def check(name: str, case: Case, logs: Path) -> bool:
         return contained and process.returncode < 0
     result = json.loads((logs / f"{name}.json").read_text())
     codes = {finding["code"] for finding in result["findings"]}
-    right = case.expected in codes if case.expected else result["ok"] and result["confirmed"]
+    status = int(bool(case.expected) and Code(case.expected).severity == "error")
+    right = process.returncode == status and case.expected in {"", *codes}
     figures = [
         f"{label} {part['kl']:.4f}, in decode {part['kl_decode']:.4f}"
         for label, key in (("observed", "observation"), ("predicted", "quality"))
         if (part := result.get(key))
     ]
+    if seen := result.get("observation"):
+        kl = float(seen["kinds"][-1]["kl_decode"])
+        figures.append(f"{seen['generated_tokens']} generated at {kl:.4f}")
     print(f"{name}: {'right' if right else 'WRONG'}", *figures, sorted(codes), sep="; ", flush=True)
     return contained and right
 

@@ -21,9 +21,9 @@ from kvcalib.attention.call import Variant
 from kvcalib.evaluation.figures import confidence_interval
 from kvcalib.evaluation.simulator.cache import QuantisedCache
 from kvcalib.runtime.attention import Attention
+from testkit.texts import cut, outside_texts, save_rows
 
 from .table import write_csv
-from .texts import cut, outside_texts, save_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32

@@ -23,10 +23,10 @@ from numpy.typing import NDArray
 
 import kvcalib
 from kvcalib.data.positions import with_quotes
+from testkit.texts import cut, outside_texts
 
 from .servers import Served, serving
 from .table import write_csv
-from .texts import cut, outside_texts
 
 METHODS: dict[str, dict[str, Any]] = {
     "amax": {"method": "amax", "headroom": 1},

@@ -1,19 +1,20 @@
-"""A small part of `benchmarks.faults`, on a tiny model."""
+"""A small part of the fault benchmark, on a tiny model."""
 
 import pytest
 
-from benchmarks.faults import SCALE_FAULTS, Subject, plant, run_sound, summary
 from kvcalib.evaluation.figures import MOST_EXCESS
+from testkit.faults import SCALE_FAULTS, Subject, plant, run_sound, summary
 from testkit.models.tiny import save_model
 
-KINDS = ("layer", "band", "start corrupted", *SCALE_FAULTS)
+KINDS = ("layer", "band", "start corrupted", "late in one row", *SCALE_FAULTS)
 
 
 @pytest.fixture(scope="module")
 def subject(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     model = save_model(folder / "model", initializer_range=0.09, max_position_embeddings=256)
-    return Subject.prepare(str(model), folder, "float32", rows=2, max_kl=0.02)
+    settings = {"rows": 2, "max_kl": 0.02, "allow": ("nonsense-model",)}  # its weights are random
+    return Subject.prepare(str(model), folder, "float32", **settings)
 
 
 @pytest.fixture(scope="module")

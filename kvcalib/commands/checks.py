@@ -32,9 +32,9 @@ def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
     engine_specs(options.engine)
     if options.run:
         _check_run(options)
-    elif given := sorted({"engine_python", "engine_timeout"} & options.model_fields_set):
+    elif unused := sorted({"engine_python", "engine_timeout"} & options.model_fields_set):
         raise OptionError(
-            f"--{given[0].replace('_', '-')} is for an engine to start.", "Add --run."
+            f"--{unused[0].replace('_', '-')} is for an engine to start.", "Add --run."
         )
     _check_line(options)
     check_tasks(options)
@@ -45,7 +45,12 @@ def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
     check_lengths(options, checkpoint)
     reference = open_checkpoint(options.reference) if options.reference else None
     with joined() as ranks:
-        yield CheckInput(checkpoint, launch, options, reference, ranks, progress)
+        given = CheckInput(checkpoint, launch, options, reference, ranks, progress)
+        if options.server:  # before the text is chosen, which runs to the served length
+            from kvcalib.evaluation.server.published import with_published_length
+
+            given = with_published_length(given)
+        yield given
 
 
 def is_vllm_alone(options: CheckOptions) -> bool:

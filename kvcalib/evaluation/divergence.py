@@ -56,3 +56,11 @@ def least_kl(truth: Tensor, ids: Tensor, logprobs: Tensor) -> Tensor:
     q = torch.cat([q, q_missed, q_rest - q_missed], 1).clamp(min=1e-12)
     p, q = p / p.sum(1, keepdim=True), q / q.sum(1, keepdim=True)
     return (p * (p / q).log()).sum(1).clamp(min=0).float()
+
+
+def sampled_kl(error: Tensor) -> Tensor:
+    """Its mean is KL(other ‖ truth), over tokens that the other sampled.
+
+    `error` is the other's log-probability of each, less the truth's.
+    """
+    return ((-error).expm1() + error).clamp(min=0)

@@ -115,6 +115,8 @@ def observed(seen: Observation, own: Quality | None) -> Iterator[Fact]:
     yield "Observed", f"in {seen.dtype} on {seen.gpu}, against vLLM with a 16-bit cache"
     yield "KL", kl(seen) + prefill
     yield "Decode KL", f"{figure(seen.kl_decode)} over {counted(seen.decode_steps, 'step')}{decode}"
+    generated = counted(seen.generated_tokens, "token")
+    yield "Generated", f"{generated} in one batch, at a KL of {figure(seen.kinds[-1].kl_decode)}"
     yield "Perplexity", f"{perplexity}, and {reference} with a 16-bit cache"
     yield "Text", text_tested(seen)
 

@@ -191,6 +191,10 @@ class Observation:
     """The fields are as in `Quality`, and the reference is the same engine with a 16-bit cache.
 
     Each KL is estimated from the tokens that the engine lists as its likeliest.
+
+    The `generated_tokens` are sampled in one batch, and count only as a kind of text, whose `kl` is
+    from reading them back as a prompt. `bad_generations` are their positions that are over the
+    limit, in all the sequences or in one.
     """
 
     gpu: str
@@ -200,6 +204,7 @@ class Observation:
     rows: int
     distinct_tokens: int
     decode_steps: int
+    generated_tokens: int
     longest_position: int
     kl: float
     kl_decode: float
@@ -208,6 +213,7 @@ class Observation:
     kinds: tuple[KindQuality, ...]
     bad_positions: tuple[PositionQuality, ...]
     bad_kinds: tuple[KindQuality, ...]
+    bad_generations: tuple[PositionQuality, ...]
     perplexity: float
     reference_perplexity: float
     max_perplexity: float

@@ -4,10 +4,11 @@ It shares no code with kvcalib's runner. It suits models with plain causal atten
 output head, such as Llama and GPT-2.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from kvcalib.scales import LayerScales
 from .server_faults import SOUND, Fault, Shape
 
 Json = dict[str, Any]
+Rows = list[list[int]]
+Scales = Sequence[LayerScales]
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 # Not cuDNN's, which builds a plan for each new shape.
@@ -57,25 +60,37 @@ class _Cache:
 def _attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, _: object, *, step: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    cache, fault, positions, visible = step
+    cache, positions, faults = step
     layer, dtype = module.layer_idx, q.dtype
     k, v = cache.append(layer, "k", k, positions), cache.append(layer, "v", v, positions)
-    q = cache.load(layer, "q", cache.store(layer, "q", q))
-    if fault.cache:
-        k, v = fault.cache(layer, k, v, torch.arange(cache.capacity, device=k.device))
-    k, v = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(
-        q.to(dtype), k, v, visible, scale=options.get("scaling")
-    )
+    q = cache.load(layer, "q", cache.store(layer, "q", q)).to(dtype)
+    out = q.new_zeros(())
+    for fault, visible, struck in faults:  # the sound one is first, since a fault edits K and V
+        if fault.cache:
+            k, v = fault.cache(layer, k, v, torch.arange(cache.capacity, device=k.device))
+        read = (x.to(dtype).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            q, *read, visible, scale=options.get("scaling")
+        )
+        out = attended.where(struck[:, None, :, None], out)
     return out.transpose(1, 2).contiguous(), None
 
 
 class Model:
-    """Load it once: it holds no state of a server's. Q is rounded too, as FlashAttention-3 does."""
+    """Load it once: it holds no state of a server's. Q is rounded too, as FlashAttention-3 does.
+
+    With `scripts`, it gives one of those rows where it is asked to sample. That takes one pass in
+    place of a thousand, and each step's log-probabilities are those that decoding would give.
+    """
 
     def __init__(
-        self, folder: str | Path, device: str = "cpu", dtype: torch.dtype = torch.float32
+        self,
+        folder: str | Path,
+        device: str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        scripts: Sequence[Sequence[int]] = (),
     ) -> None:
+        self.scripts = scripts
         transformers.AttentionInterface.register("faulty-server", _attend)
         self.device = torch.device(device)
         config = transformers.AutoConfig.from_pretrained(folder)
@@ -98,50 +113,87 @@ class Model:
     ) -> Tensor:
         """Teacher-forced, [rows, longest, vocab]. Without `scales`, nothing is quantised.
 
-        The fault applies whatever its phases are.
+        For the fault, all but the first token were generated, and every row is its own.
         """
-        return self.network.lm_head(self._prefill(rows, scales, fault, 0)[0])
+        hidden, _ = self._prefill(rows, [1] * len(rows), scales, replace(fault, row=None))
+        return self.network.lm_head(hidden)
 
     @torch.no_grad()
     def complete(
         self, requests: Sequence[Json], scales: Sequence[LayerScales], fault: Fault
     ) -> list[Json]:
-        """One batch. Its requests all ask for the same number of tokens."""
+        """One batch. Its requests all ask for the same number of tokens, greedy or sampled."""
         prompts, count = [request["prompt"] for request in requests], requests[0]["max_tokens"]
-        rows, homes = _shared_rows(prompts) if count == 1 else (prompts, list(range(len(prompts))))
-        now = fault.during("prefill")
-        hidden, cache = self._prefill(rows, scales, now, count - 1)
-        positions = torch.tensor([len(prompt) - 1 for prompt in prompts], device=self.device)
-        hidden, steps = hidden[homes, positions], []
-        most = max(request.get("logprobs") or 0 for request in requests)
-        while True:
-            logprobs = self.network.lm_head(hidden).float().log_softmax(-1)
-            ids = (now.choose(logprobs) if now.choose else logprobs.argmax(-1))[:, None]
-            listed = torch.cat([ids, logprobs.topk(most).indices], 1)
-            steps.append((listed, logprobs.gather(1, listed)))
-            if len(steps) == count:
-                break
-            now, positions = fault.during("decode"), positions + 1
-            hidden = self._forward(ids, positions[:, None], cache, now)[:, 0]
-        tokens, values = (torch.stack(part, 1).tolist() for part in zip(*steps, strict=True))
+        seeds = [request["seed"] for request in requests if request.get("temperature")]
+        if seeds and self.scripts:
+            steps = self._recite(prompts, count, seeds, scales, fault)
+        else:
+            steps = self._decode(prompts, count, seeds, scales, fault)
+        most, parts = max(request.get("logprobs") or 0 for request in requests), []
+        for ids, logprobs in steps:
+            listed = torch.cat([ids[..., None], logprobs.topk(most).indices], 2)
+            parts.append((listed, logprobs.gather(2, listed)))
+        tokens, values = (torch.cat(part, 1).tolist() for part in zip(*parts, strict=True))
         return list(map(_reply, tokens, values))
 
+    def _decode(
+        self, prompts: Rows, count: int, seeds: list[int], scales: Scales, fault: Fault
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Tokens, [batch, steps], with the log-probabilities that each was chosen from."""
+        rows, homes = _shared_rows(prompts) if count == 1 else (prompts, list(range(len(prompts))))
+        width = max(map(len, rows))
+        hidden, cache = self._prefill(rows, [width] * len(rows), scales, fault, count - 1)
+        last = torch.tensor([[len(prompt) - 1] for prompt in prompts], device=self.device)
+        hidden = hidden[homes, last[:, 0]][:, None]
+        random = torch.Generator(self.device).manual_seed(sum(seeds))
+        for generated in range(1, count + 1):
+            logprobs = self._logprobs(hidden)
+            if seeds:
+                ids = logprobs[:, 0].exp().nan_to_num(1).multinomial(1, generator=random)
+            else:
+                ids = logprobs.argmax(2)
+            yield ids, logprobs
+            if generated < count:
+                struck = fault.strikes(torch.full_like(last, generated))
+                hidden = self._forward(ids, last + generated, cache, fault, struck)
+
+    def _recite(
+        self, prompts: Rows, count: int, seeds: list[int], scales: Scales, fault: Fault
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        answers = [list(Random(seed).choice(self.scripts)[:count]) for seed in seeds]
+        rows = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers, strict=True)]
+        hidden, _ = self._prefill(rows, list(map(len, prompts)), scales, fault)
+        steps = torch.stack([hidden[n, len(p) - 1 :][:count] for n, p in enumerate(prompts)])
+        ids = torch.tensor(answers, device=self.device)
+        return zip(ids.split(128, 1), map(self._logprobs, steps.split(128, 1)), strict=True)
+
+    def _logprobs(self, hidden: Tensor) -> Tensor:
+        return self.network.lm_head(hidden).float().log_softmax(-1)
+
     def _prefill(
-        self, rows: Sequence[Sequence[int]], scales: Sequence[LayerScales], fault: Fault, room: int
+        self, rows: Rows, prompt_lengths: list[int], scales: Scales, fault: Fault, room: int = 0
     ) -> tuple[Tensor, _Cache]:
         ids = torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row).long() for row in rows], True)
         heads = self.network.config.num_attention_heads
         by_layer = {own.layer: _on_device(own, heads, self.device) for own in scales}
         cache = _Cache(by_layer, ids.shape[1] + room)
         positions = torch.arange(ids.shape[1], device=self.device)[None]
-        return self._forward(ids.to(self.device), positions, cache, fault), cache
+        generated = (positions + 1 - positions.new_tensor(prompt_lengths)[:, None]).clamp(min=0)
+        struck = fault.strikes(generated)
+        return self._forward(ids.to(self.device), positions, cache, fault, struck), cache
 
-    def _forward(self, ids: Tensor, positions: Tensor, cache: _Cache, fault: Fault) -> Tensor:
-        visible = fault.visible(positions, torch.arange(cache.capacity, device=self.device))
-        step = (cache, fault, positions, visible)
+    def _forward(
+        self, ids: Tensor, positions: Tensor, cache: _Cache, fault: Fault, struck: Tensor
+    ) -> Tensor:
+        keys = torch.arange(cache.capacity, device=self.device)
+        both = ((SOUND, ~struck), (fault, struck))
+        faults = [(f, f.visible(positions, keys), where) for f, where in both if where.any()]
         with sdpa_kernel(_BACKENDS):
             return self.network.base_model(
-                input_ids=ids, position_ids=positions, use_cache=False, step=step
+                input_ids=ids,
+                position_ids=positions,
+                use_cache=False,
+                step=(cache, positions, faults),
             ).last_hidden_state
 
 

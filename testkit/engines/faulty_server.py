@@ -24,7 +24,7 @@ from kvcalib.scales import LayerScales
 from .faulty_model import Json, Model
 from .server_faults import SOUND, Fault
 
-_GATHER_SECONDS = 0.01
+_GATHER_SECONDS = {0: 0.01, 1: 0.3}  # by temperature: the sampled ones must meet in one batch
 
 
 def scales_of(checkpoint: str | Path) -> tuple[LayerScales, ...]:
@@ -74,17 +74,20 @@ def serving(
     waiting: queue.SimpleQueue[tuple[Json, Future[Json]]] = queue.SimpleQueue()
     stopped = threading.Event()
 
-    def batch_of(item: tuple[Json, Future[Json]]) -> tuple[int, int]:
+    def batch_of(item: tuple[Json, Future[Json]]) -> tuple[int, int, int]:
         """Padding costs a GPU less than another batch does, and a CPU more."""
-        size = len(item[0]["prompt"]).bit_length() if model.device.type == "cpu" else 0
-        return item[0]["max_tokens"], size
+        request = item[0]
+        by_size = model.device.type == "cpu" and not request["temperature"]
+        size = len(request["prompt"]).bit_length() if by_size else 0
+        return request["max_tokens"], request["temperature"], size
 
     def work() -> None:
         while not stopped.is_set():
-            gathered = []
+            gathered, temperature = [], 0
             with suppress(queue.Empty):
                 while True:
-                    gathered.append(waiting.get(timeout=_GATHER_SECONDS))
+                    gathered.append(waiting.get(timeout=_GATHER_SECONDS[temperature]))
+                    temperature = gathered[-1][0]["temperature"]
             for _, batch in groupby(sorted(gathered, key=batch_of), batch_of):
                 requests, futures = zip(*batch, strict=True)
                 try:

@@ -17,7 +17,7 @@ PAGE = 16
 class Engine:
     """`misreads(phase, prompt, cached)` says when to read the cache without its scales.
 
-    `choose(logprobs)` picks each token. Its log-probability is reported truly.
+    `choose(logprobs)` picks each greedy token. Its log-probability is reported truly.
     """
 
     def __init__(
@@ -34,9 +34,10 @@ class Engine:
     def __call__(self, method, path, headers, request):
         if method == "GET":
             return 200, {"data": [{"id": "tiny"}]}
-        assert (path, request["model"], request["temperature"]) == ("/v1/completions", "tiny", 0)
+        assert (path, request["model"]) == ("/v1/completions", "tiny")
+        seed = request["seed"] if request["temperature"] else None
         with self.lock, torch.no_grad():
-            steps = list(self.generate(request["prompt"], request["max_tokens"]))
+            steps = list(self.generate(request["prompt"], request["max_tokens"], seed))
         tops = (logprobs.topk(request["logprobs"]) for _, logprobs in steps)
         scores = {
             "token_logprobs": [logprobs[token].item() for token, logprobs in steps],
@@ -47,17 +48,20 @@ class Engine:
         }
         return 200, {"choices": [{"token_ids": [token for token, _ in steps], "logprobs": scores}]}
 
-    def generate(self, prompt, count):
+    def generate(self, prompt, count, seed):
+        random = None if seed is None else torch.Generator().manual_seed(seed)
         cached = any(earlier[:128] == prompt[:128] for earlier in self.prompts if len(prompt) > 128)
         self.prompts.append(prompt)
-        state = {"caches": {}, "layers": self.layers, "length": 0}
+        state = {"caches": {}, "layers": self.layers, "length": 0, "most": len(prompt) + count}
         state["misread"] = self.misreads("prefill", prompt, cached)
         logits = self.earlier_logits(prompt, state["misread"]) if count == 1 else None
         if logits is None:
             logits = self.forward(prompt, state)
             self.prefills.append((prompt, state["misread"], logits))
         for step in range(count):
-            token = int(self.choose(logprobs := logits[-1].log_softmax(-1)))
+            logprobs = logits[-1].log_softmax(-1)
+            drawn = random and logprobs.exp().multinomial(1, generator=random)
+            token = int(drawn if random else self.choose(logprobs))
             yield token, logprobs
             if step + 1 < count:
                 state["misread"] = self.misreads("decode", prompt, cached)
@@ -81,7 +85,8 @@ def attend(module, q, k, v, mask, *, state, **options):
     q, k, v = (x[0].transpose(0, 1).contiguous() for x in (q, k, v))
     own, length = state["layers"][module.layer_idx], state["length"]
     scales = {f"{kind}_scale": torch.tensor(own.of(kind)) for kind in "kv"}
-    empty = torch.zeros(512 // PAGE, k.shape[1], PAGE, 2 * k.shape[2], dtype=torch.float8_e4m3fn)
+    pages = -(-state["most"] // PAGE)
+    empty = torch.zeros(pages, k.shape[1], PAGE, 2 * k.shape[2], dtype=torch.float8_e4m3fn)
     cache = state["caches"].setdefault(module.layer_idx, empty)
     reference.write_cache(k, v, cache, torch.arange(length - len(q), length), **scales)
     if state["misread"]:

@@ -6,19 +6,17 @@ Strengths from 0.1 to 1 run from harmless to plain for most seeds.
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from random import Random
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-Phase = Literal["prefill", "decode"]
-
 _NOISE_PERIOD = 1021
 _NARROWEST_BAND = 64
 _SINK_TOKENS = 4
+_GENERATED, _SEQUENCES = 1024, 4  # what the check is to ask for
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,11 @@ class Shape:
 
 @dataclass(frozen=True)
 class Fault:
-    """What a server gets wrong, in each of `phases`. The default is a sound server.
+    """What a server gets wrong. The default is a sound server.
 
     `cache(layer, k, v, positions)` changes what is read from the cache. K and V are fresh float32
     copies of all of it, [batch, kv_heads, tokens, dim], and `positions` is [tokens].
-    `choose(logprobs)` picks the tokens from [batch, vocab], in the place of argmax.
+    It starts `after` so many generated tokens: 0 takes in prefill. It may keep to a batch's `row`.
     `touches` is the positions at which its true KL is taken.
     """
 
@@ -45,11 +43,13 @@ class Fault:
     cache: Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     sees_last: int | None = None
     keeps_first: int = 0  # beside the last
-    choose: Callable[[Tensor], Tensor] | None = None
-    phases: tuple[Phase, ...] = ("prefill", "decode")
+    after: int = 0
+    row: int | None = None
 
-    def during(self, phase: Phase) -> "Fault":
-        return self if phase in self.phases else SOUND
+    def strikes(self, generated: Tensor) -> Tensor:
+        """[batch, queries], from how many tokens had been generated at each."""
+        rows = torch.arange(len(generated), device=generated.device)[:, None]
+        return (generated >= self.after) & (rows == (rows if self.row is None else self.row))
 
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
         """[batch, 1, queries, keys], from their positions."""
@@ -96,12 +96,27 @@ def start_dropped(shape: Shape, strength: float, seed: int) -> Fault:
     return Fault(name, range(first + last, sys.maxsize), sees_last=last, keeps_first=first)
 
 
+def late_in_decode(shape: Shape, strength: float, seed: int) -> Fault:
+    """From the 96th to the 896th generated token on, or sooner if the row is short."""
+    most = _GENERATED if shape.length >= _GENERATED else shape.length * 3 // 4
+    after = Random(seed).randint(min(96, most // 4), most * 7 // 8)
+    fault = _damaged(f"after {after} tokens", strength, seed, touches=range(after, most))
+    return replace(fault, after=after)
+
+
+def late_in_one_row(shape: Shape, strength: float, seed: int) -> Fault:
+    fault, row = late_in_decode(shape, strength, seed), seed % _SEQUENCES
+    return replace(fault, name=f"row {row}, {fault.name}", row=row)
+
+
 MAKERS: dict[str, Callable[[Shape, float, int], Fault]] = {
     "head": in_head,
     "layer": in_layer,
     "band": in_band,
     "start corrupted": start_corrupted,
     "start dropped": start_dropped,
+    "late": late_in_decode,
+    "late in one row": late_in_one_row,
 }
 
 

@@ -8,15 +8,20 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import kvcalib
+from kvcalib.data.rows import Rows
 from kvcalib.errors import EngineError, OptionError, UnsupportedError
+from kvcalib.evaluation import generations
 from kvcalib.evaluation.divergence import LISTED, estimated_kl
+from kvcalib.evaluation.process.ask import _decode_steps
 from kvcalib.report.document import render_page
 from kvcalib.runtime.job import Job
-from tests.support.runs import calibrated, codes, enough_rows, finding, layers_with
+from testkit.models.tiny import save_model
+from tests.support.runs import calibrated, codes, enough_rows, finding, layers_with, write_rows
 
 STAND_IN = Path(__file__).parents[2] / "testkit/engines/stand_in"
 
@@ -35,7 +40,7 @@ class Stage:
 
     def verify(self, checkpoint=None, **options):
         usual = {"run": True, "engine_python": self.python, "data": self.data, "device": "cpu"}
-        return kvcalib.verify(checkpoint or self.checkpoint, **usual | options)
+        return kvcalib.verify(checkpoint or self.checkpoint, **usual | {"context": 261} | options)
 
     @property
     def starts(self):
@@ -60,6 +65,7 @@ def wait_for(condition, seconds):
 @pytest.fixture
 def stage(tmp_path, sound, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(generations, "NEW_TOKENS", 32)
     return Stage(tmp_path, sound)
 
 
@@ -95,6 +101,36 @@ def test_an_engine_that_answers_badly_fails_with_sound_scales(stage, faults, whe
     result = stage.engine(**faults).verify()
     assert codes(result) == {"engine-kl"}
     assert finding(result, "engine-kl").message.startswith(where)
+
+
+@pytest.mark.parametrize("faults", [{"generated": 96}, {"generated": 900, "row": 2}], ids=str)
+def test_a_fault_that_starts_late_in_a_generation_fails(stage, tmp_path, monkeypatch, faults):
+    monkeypatch.setattr(generations, "NEW_TOKENS", 1024)
+    monkeypatch.setattr("kvcalib.evaluation.simulator.score", lambda given, launches: launches)
+    model = save_model(tmp_path / "model", max_position_embeddings=1100)
+    options = {"data": write_rows(tmp_path / "long.jsonl", [1100]), "context": 1100, "samples": 1}
+    stage.engine(noisy=["decode"], noise=2, **faults)
+    result = stage.verify(calibrated(model, tmp_path / "out"), **options)
+    seen, (late,) = result.observation, result.observation.bad_generations
+    assert codes(result) == {"engine-kl"} and seen.generated_tokens == 4096
+    assert seen.kl_decode < 0.001 and late.kl < 0.001 and 0 <= late.start - faults["generated"] < 80
+    said = next(f for f in result.findings if f.message.startswith("In long generations"))
+    assert "--backend" in said.fix and "--max-kl" not in said.fix
+
+
+def test_every_band_of_a_long_row_has_decode_steps():
+    text = Rows((np.zeros(131_071, np.int32), np.zeros(2048, np.int32)), "")
+    positions = _decode_steps(text, seed=0)[:, 1]
+    assert np.histogram(positions, [0, *(256 << n for n in range(10))])[0].min() >= 16
+    assert positions.sum() < 1e7
+
+
+def test_the_advice_for_a_shorter_engine_can_be_followed(stage):
+    with pytest.raises(OptionError, match="vLLM takes 100 tokens") as raised:
+        stage.engine(length=100).verify(context=None)
+    assert "`--max-length 99`" in raised.value.fix
+    result = stage.verify(context=None, max_length=99, allow=["too-little-text"])
+    assert result.verdict == "PASSED" and result.subject.served_length == 100
 
 
 def test_an_engine_that_loses_more_than_fp8_explains_is_a_warning(stage):
@@ -152,6 +188,7 @@ def test_what_was_not_observed_stays_a_doubt(stage):
         ({"start": "hang"}, {"engine_timeout": 3}, "does not start: --engine-timeout of 3 s"),
         ({"score": "raise"}, {}, "does not score the text: ValueError"),
         ({"ignores_bias": True}, {}, "does not choose a token whose logit_bias"),
+        ({"most_tokens": 9}, {}, "does not generate the 32 tokens"),
         ({}, {"engine_args": ["--max-num-seqs", "many"]}, "--max-num-seqs: invalid int value"),
     ],
     ids=str,
@@ -172,7 +209,6 @@ def test_an_engine_that_fails_is_a_finding_with_its_own_error(stage, faults, opt
         ({"interface": "other", "version": "0.5.0"}, {}, "cannot read vLLM 0.5.0"),
         ({"layers": []}, {}, "shows no attention layer"),
         ({"reference": "raise"}, {}, "The launch works, but"),
-        ({"length": 100}, {}, "vLLM takes 100 tokens"),
         ({}, {"engine": "sglang"}, "no other engine"),
         ({}, {"static": True}, "takes no --run"),
         ({}, {"run": False}, "--engine-python is for"),
@@ -187,7 +223,8 @@ def test_an_engine_that_cannot_be_observed_gives_no_verdict(stage, faults, optio
 
 def test_rows_leave_room_for_the_answer(stage):
     result = stage.engine().verify(engine_args=["--max-model-len", "200"])
-    assert result.ok and result.observation.longest_position == 199
+    assert not codes(result) and result.observation.longest_position == 199
+    assert "length-untested" not in codes(result, "doubt")
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)

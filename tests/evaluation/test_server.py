@@ -1,6 +1,7 @@
 """The live check's verdicts, on a small real server with faults planted in it."""
 
 import json
+import threading
 from functools import partial
 from random import Random
 
@@ -9,14 +10,18 @@ import pytest
 import torch
 
 import kvcalib
-from kvcalib.evaluation.divergence import least_kl
+from kvcalib.data.rows import Rows
+from kvcalib.errors import ServerError
+from kvcalib.evaluation import generations
+from kvcalib.evaluation.divergence import least_kl, sampled_kl
 from kvcalib.evaluation.server import ask
+from kvcalib.evaluation.server.distances import _shared_rows
 from kvcalib.evaluation.simulator.cache import QuantisedCache
 from testkit.engines.server import Engine, canned, serve
 from testkit.models.copying import save_copying_model
 from testkit.models.served import save_served
 from testkit.models.tiny import save_model
-from tests.support.runs import calibrated, codes, rescaled, verified
+from tests.support.runs import calibrated, codes, finding, rescaled, verified
 
 KINDS = ["short", "long", "shared prefix"]
 
@@ -33,16 +38,16 @@ def model(tmp_path_factory):
 def fewer_tokens(monkeypatch):
     monkeypatch.setattr(ask, "NEW_TOKENS", 16)
     monkeypatch.setattr(ask, "_CUTS_A_BAND", 64)
+    monkeypatch.setattr(generations, "NEW_TOKENS", 24)
 
 
-def check(
-    model, served=None, checked=None, through=Engine.__call__, data=(), max_length=300, **fault
-):
+def check(model, served=None, checked=None, through=Engine.__call__, **more):
     """`through(engine, *request)` stands between the client and the engine."""
     source, sound = model
     layers = kvcalib.verify(served or sound, static=True).engines["vllm"].layers
+    fault = {name: more.pop(name) for name in ("misreads", "choose") if name in more}
     with serve(partial(through, Engine(source, layers, **fault))) as url:
-        return verified(checked or sound, server=url, data=data, max_length=max_length)
+        return verified(checked or sound, server=url, **{"max_length": 300} | more)
 
 
 def failed(result, measure):
@@ -62,8 +67,7 @@ def test_a_sound_server_passes_and_the_pass_says_what_it_shows(model):
     assert result.ok and [gap.prompts for gap in result.server[:3]] == KINDS
     assert all(gap.gap == pytest.approx(gap.own_gap, rel=0.1) for gap in result.server[:3])
     assert all(gap.gap < 0.7 * gap.limit for gap in result.server)
-    (finding,) = [finding for finding in result.findings if finding.code == "server-sound"]
-    assert "not show that its cache is fp8" in finding.message
+    assert "a 16-bit cache would pass too" in words(result, "server-sound")
 
 
 @pytest.mark.parametrize(
@@ -173,24 +177,113 @@ def test_a_server_must_recall_all_of_a_prompt(copier, seen, forgotten):
     assert "untested" not in words(result, "server-sound")
 
 
-def test_the_result_holds_what_the_server_publishes_and_the_pass_does_not_overclaim(model):
-    metric = b'vllm:cache_config_info{cache_dtype="bfloat16",kv_cache_size_tokens="4096"} 1.0'
-    pages = {"/version": {"version": "0.1.2"}, "/metrics": metric}
+def publishing(version=None, cache=None, length=None, sglang=False):
+    """It lists no tokens by id, and refuses as long a prompt as SGLang does."""
+    pages = {"/v1/models": {"data": [{"id": "tiny", "max_model_len": length}]}}
+    if sglang:
+        info = {"version": version, "kv_cache_dtype": cache, "max_total_num_tokens": 4096}
+        pages["/server_info"] = info
+    elif version:
+        metric = f'vllm:cache_config_info{{cache_dtype="{cache}",kv_cache_size_tokens="4096"}} 1.0'
+        pages |= {"/version": {"version": version}, "/metrics": metric.encode()}
 
-    def publishing(engine, method, path, headers, request):
+    def through(engine, method, path, headers, request):
         if path in pages:
             return 200, pages[path]
+        if request and length and len(request["prompt"]) + max(request["max_tokens"], 6) > length:
+            return 400, {}
         return engine(method, path, headers, request and request | {"logprobs": 0})
 
-    result = check(model, through=publishing, max_length=64)
-    info, said = result.to_json()["server_info"], words(result, "server-sound")
-    assert (info["version"], info["cache_dtype"], info["cache_tokens"]) == (
-        "0.1.2",
-        "bfloat16",
-        4096,
-    )
-    for limit in ("fp8 was not tested", "runs vllm 0.1.2", "recall is untested", "mild fault"):
-        assert limit in said
+    return through
+
+
+def test_the_result_holds_what_the_server_publishes_and_the_pass_does_not_overclaim(model):
+    through = publishing("0.35.2+cu129", "fp8")
+    result = check(model, through=through, max_length=64, engine="vllm==0.35.0")
+    info, said = result.server_info, words(result, "server-sound")
+    assert (info.version, info.cache_dtype, info.cache_tokens) == ("0.35.2+cu129", "fp8", 4096)
+    assert result.verdict == "PASSED" and "recall is untested" in said and "mild fault" in said
+
+
+@pytest.mark.parametrize("cache", ["bfloat16", "fp8_e5m2"])
+def test_a_server_with_another_cache_than_was_judged_fails(model, cache):
+    through = publishing("0.35.0", cache)
+    result = check(model, through=through, max_length=64, engine="vllm==0.35.0")
+    assert codes(result) == {"server-differs"} and cache in words(result, "server-differs")
+
+
+@pytest.mark.parametrize(
+    ("through", "engine"),
+    [
+        (publishing("0.24.0", "auto"), "vllm==0.24.0"),
+        (publishing("0.37.0rc1.dev5+g1", "auto"), "vllm==0.37.0rc1.dev5"),
+        (publishing("0.5.9", "fp8_e4m3", sglang=True), "sglang==0.5.9"),
+    ],
+    ids=["release", "nightly", "engine"],
+)
+def test_another_engine_or_release_is_a_doubt_that_its_fix_removes(model, through, engine):
+    result = check(model, through=through, max_length=64, engine="vllm==0.35.0")
+    assert result.verdict == "UNCONFIRMED"
+    assert f"`--engine {engine}`" in finding(result, "server-differs").fix
+    assert not words(check(model, through=through, max_length=64, engine=engine), "server-differs")
+
+
+def test_a_capped_server_is_tested_to_the_length_that_it_publishes(model):
+    result = check(model, through=publishing(length=80), max_length=None)
+    assert result.ok and not words(result, "length-untested")
+    assert result.subject.served_length == result.quality.longest_position == 80
+    assert "--max-model-len 80" in result.engines["vllm"].serve_command
+
+
+def test_a_server_that_allows_another_length_than_was_given_does_not_pass(model):
+    capped = {"through": publishing(length=80), "max_length": None}
+    assert words(check(model, context=64, **capped), "length-untested")
+    with pytest.raises(ServerError, match="takes 80 tokens, and the launch to judge allows 96"):
+        check(model, context=96, **capped)
+
+
+def test_four_sampled_answers_are_asked_for_at_once_and_none_may_stop_short(model):
+    together, sampled = threading.Barrier(4, timeout=60), []
+
+    def capped(engine, method, path, headers, request):
+        if request and request["temperature"]:
+            sampled.append(request)
+            together.wait()
+            request = request | {"max_tokens": 20}
+        return engine(method, path, headers, request)
+
+    with pytest.raises(ServerError, match="20 tokens where 24"):
+        check(model, through=capped, max_length=64)
+    assert len({request["seed"] for request in sampled}) == 4
+    assert all((r["top_k"], r["top_p"], r["ignore_eos"]) == (-1, 1, True) for r in sampled)
+
+
+@pytest.mark.parametrize(
+    ("length", "most_prefilled", "most_scored"), [(8192, 3e6, 7e4), (131_072, 9e6, 5.8e5)]
+)
+def test_long_rows_are_affordable_and_every_band_is_asked_about(
+    monkeypatch, length, most_prefilled, most_scored
+):
+    monkeypatch.undo()
+    random = np.random.default_rng(0)
+    rows = Rows(tuple(random.integers(0, 999, n, np.int32) for n in (length, *[2048] * 8)), "")
+    asked = [question for group in ask.make_questions(rows, 32, 0) for question in group]
+    answered = [np.append(q.prompt, random.integers(0, 999, q.new_tokens - 1)) for q in asked]
+    assert max(len(q.prompt) + q.new_tokens for q in asked) == length
+    assert sum(len(question.prompt) for question in asked) < most_prefilled
+    assert sum(map(len, _shared_rows(answered)[0])) < most_scored
+    for band in ask.bands(length):
+        inside = [q for q in asked if q.kind is ask.Kind.BAND and len(q.prompt) - 1 in band]
+        assert len(inside) >= ask.FEWEST_CUTS and sum(q.new_tokens - 1 for q in inside) >= 90
+
+
+def test_the_kl_from_sampled_tokens_alone_is_close_to_the_whole_one():
+    random = torch.Generator().manual_seed(0)
+    logits, change = torch.randn(2, 4000, 200, generator=random)
+    truth, other = (2 * logits).log_softmax(-1), (2 * logits + 0.4 * change).log_softmax(-1)
+    error = (other - truth).gather(1, other.exp().multinomial(1, generator=random))
+    exact = (other.exp() * (other - truth)).sum(1).mean()
+    assert sampled_kl(error).mean() == pytest.approx(float(exact), rel=0.1)
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.3, 3.0])

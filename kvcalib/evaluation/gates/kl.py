@@ -48,9 +48,17 @@ def judge_observation(seen: Observation, own: Quality | None) -> Iterator[Findin
     fix = "A 16-bit cache loses nothing."
     if loses_more:
         fix = f"This cache loses far less in simulation. {_OTHER_BACKEND}"
+    elif any(not part.kl_decode <= _MORE * part.kl + _NOISE for part in seen.bad_generations):
+        fix = f"It loses far less on the same tokens in a prompt. {_OTHER_BACKEND}"
     elif seen.passing_max_kl:
         fix += f" To accept this loss, add `--max-kl {seen.passing_max_kl:g}`."
     faults = [f"{where}, {figure}" for _, where, figure, _ in _over_limit(seen)]
+    if seen.kl <= seen.max_kl and seen.kl_decode <= seen.max_kl:
+        faults += [
+            f"In long generations, at positions {part.start:,} to {part.end - 1:,}, "
+            f"{_both_phases(part)}"
+            for part in seen.bad_generations
+        ]
     for fault in faults:
         message = f"{fault} nats a token in vLLM itself, above the limit of {seen.max_kl:g}."
         yield Code.ENGINE_KL.finding(message, fix, "vllm")

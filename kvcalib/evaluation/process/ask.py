@@ -1,5 +1,6 @@
 """Put held-out text to a launch and to the same engine with a 16-bit cache, or time a launch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from kvcalib.engines.launch import hub_commit
 from kvcalib.engines.vllm.observed import EngineState, seen_in
 from kvcalib.errors import EngineError, OptionError
 from kvcalib.evaluation.divergence import LISTED
+from kvcalib.evaluation.generations import plan_generations
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.progress import Note
 from kvcalib.results import Speed
@@ -23,6 +25,7 @@ from .running import Arrays, EngineFailure, running, unreadable
 # A prompt goes in pieces of 256 tokens, so that each but the first has to read the cache.
 _IN_PIECES = {"enable_chunked_prefill": True, "max_num_batched_tokens": 256, "max_num_seqs": 64}
 _MOST_DECODES, _FEWEST_DECODES = 2048, 128
+_DECODES_A_BAND = 16  # at least, which is enough for a band to fail
 _DECODE_PROMPT_TOKENS = 1 << 22  # in all, in case the launch has no prefix cache
 # What is timed.
 SEQUENCES, LENGTH = 32, 8192
@@ -45,7 +48,7 @@ def ask_launch(given: CheckInput, command: ServeCommand, clears_scales: bool) ->
     text = engine_text(given)
     given.progress(Note(f"Starting vLLM, to score {text}."))
     steps = _decode_steps(text, given.options.seed)
-    return _run(given, given.checkpoint, command, steps, {}, clears_scales)
+    return _run(given, given.checkpoint, command, {"decoded": steps}, {}, clears_scales)
 
 
 def engine_text(given: CheckInput) -> HeldOut:
@@ -54,8 +57,12 @@ def engine_text(given: CheckInput) -> HeldOut:
     return replace(given.text, rows=tuple(row[: limit and limit - 1] for row in given.text.rows))
 
 
-def ask_reference(given: CheckInput, command: ServeCommand, seen: EngineState) -> Reply:
-    """The launch that was `seen`, with a 16-bit cache."""
+def ask_reference(given: CheckInput, command: ServeCommand, replies: Sequence[Reply]) -> Reply:
+    """The launch that gave the first of the `replies`, with a 16-bit cache.
+
+    It reads what each of them generated.
+    """
+    seen = replies[0].seen
     in_16_bits: dict[str, Any] = {
         "kv_cache_dtype": "auto" if seen.dtype == "float32" else seen.dtype,
         "kv_cache_dtype_skip_layers": [],
@@ -65,14 +72,16 @@ def ask_reference(given: CheckInput, command: ServeCommand, seen: EngineState) -
     if seen.cache.is_quantised and not seen.cache.is_fp8:  # its backend may take no other format
         in_16_bits["attention_backend"] = None
     given.progress(Note("Starting vLLM again, with a 16-bit cache."))
-    no_steps = np.zeros((0, 2), dtype=np.int64)
+    asked = {
+        "decoded": np.zeros((0, 2), dtype=np.int64),
+        "generated": np.concatenate([reply.scores["generated"] for reply in replies]),
+    }
     try:
-        return _run(given, reference or given.checkpoint, command, no_steps, in_16_bits, True)
+        return _run(given, reference or given.checkpoint, command, asked, in_16_bits, True)
     except EngineFailure as failure:
-        enough = engine_text(given).longest + 1
         raise EngineError(
             f"The launch works, but with a 16-bit cache to compare it with, vLLM {failure}",
-            f"That cache needs more memory: try `-- --max-model-len {enough}`. "
+            f"If that cache lacks memory, try `-- --max-model-len {seen.max_length // 2}`. "
             f"The log is {failure.log}.",
         ) from None
 
@@ -81,7 +90,7 @@ def _run(
     given: CheckInput,
     model: Checkpoint,
     command: ServeCommand,
-    decoded: NDArray[np.int64],
+    asked: Arrays,
     changes: dict[str, Any],
     clears_scales: bool,
 ) -> Reply:
@@ -94,9 +103,11 @@ def _run(
         settings |= _IN_PIECES | ({"enable_prefix_caching": False} if is_hybrid else {})
     if clears_scales:  # a CUDA graph would keep them
         settings["enforce_eager"] = True
-    job = {"settings": settings | changes, "listed": LISTED}
+    plan = plan_generations(text, given.options.seed)
+    generations = vars(plan) | {"prompts": [prompt.tolist() for prompt in plan.prompts]}
+    job = {"settings": settings | changes, "listed": LISTED, "generations": generations}
     lengths = np.array([len(row) for row in text.rows])
-    arrays = {"ids": np.concatenate(text.rows), "lengths": lengths, "decoded": decoded}
+    arrays = {"ids": np.concatenate(text.rows), "lengths": lengths, **asked}
     if questions:
         arrays |= questions.as_arrays()
     job["clears_scales"] = clears_scales
@@ -111,16 +122,19 @@ def _run(
             )
         if questions:
             questions.check_fit(seen.max_length)
-        return Reply(seen, child.scores(), decoded)
+        return Reply(seen, child.scores(), asked["decoded"])
 
 
 def _decode_steps(text: Rows, seed: int) -> NDArray[np.int64]:
     """[steps, 2]. Neither a row's first token nor its last can be one."""
-    places = [(n, at) for n, row in enumerate(text.rows) for at in range(1, len(row) - 1)]
+    steps = [(n, at) for n, row in enumerate(text.rows) for at in range(1, len(row) - 1)]
+    places = np.random.default_rng(abs(seed)).permutation(np.array(steps, np.int64).reshape(-1, 2))
     affordable = 2 * _DECODE_PROMPT_TOKENS // text.longest
-    count = min(len(places), _MOST_DECODES, max(_FEWEST_DECODES, affordable))
-    chosen = np.random.default_rng(seed).choice(len(places), count, replace=False)
-    return np.array(places, dtype=np.int64).reshape(-1, 2)[chosen]
+    chosen = np.arange(len(places)) < np.clip(affordable, _FEWEST_DECODES, _MOST_DECODES)
+    bands = np.log2(places[:, 1].clip(min=128)).astype(int)  # as they are reported
+    for band in np.unique(bands):
+        chosen[np.flatnonzero(bands == band)[:_DECODES_A_BAND]] = True
+    return places.compress(chosen, axis=0)
 
 
 def time_launch(given: CheckInput, command: ServeCommand, in_16_bits: EngineState) -> Speed | None:

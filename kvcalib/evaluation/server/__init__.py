@@ -16,10 +16,10 @@ from kvcalib.results import ServerGap, ServerInfo
 from kvcalib.runtime.job import Job
 from kvcalib.scales import LayerScales
 
-from .ask import FAR_START, ask_server
+from .ask import FAR_START, Kind, ask_server
 from .distances import Token, measure_distances
 from .gaps import Measure, measure_gaps, share_of_limit
-from .published import caveats
+from .published import differences
 
 _TRY_ANOTHER = "Check that it serves this checkpoint; then try another backend, or a 16-bit cache."
 _WORDS = {
@@ -54,11 +54,10 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
         at_one = tuple(map(LayerScales, given.checkpoint.decoder.attention))
         cache = QuantisedCache(CacheDtype.FP8_E4M3, at_one, "prefill", fp8_query=True)
     info, tokens = given.ranks.from_leader(_ask, given, job, cache)
-    gaps = tuple(measure_gaps(tokens, given.text.longest))
+    gaps = tuple(measure_gaps(tokens))
     if not (findings := list(_mismatches(gaps))):
-        judged = {each.engine: each.prediction for each in launches}
-        notes = [*_coverage(tokens, gaps), *caveats(info, judged)]
-        findings.append(Code.SERVER_SOUND.finding(" ".join(notes)))
+        findings.append(Code.SERVER_SOUND.finding(" ".join(_coverage(tokens, gaps, info))))
+    findings += differences(info, [each.prediction for each in launches])
     findings += check_served_length(given.checkpoint.decoder, info.max_length, info.engine)
     return [
         replace(each, server=gaps, server_info=info, served_length=info.max_length).adding(findings)
@@ -84,9 +83,17 @@ def _mismatches(gaps: Sequence[ServerGap]) -> Iterator[Finding]:
             )
 
 
-def _coverage(tokens: Sequence[Token], gaps: Sequence[ServerGap]) -> Iterator[str]:
+def _coverage(
+    tokens: Sequence[Token], gaps: Sequence[ServerGap], info: ServerInfo
+) -> Iterator[str]:
     longest = max(token.position for token in tokens) + 1
-    yield f"The server's answers are sound, in sequences of up to {longest:,} tokens."
+    in_a_row = max(t.step for t in tokens if t.question.kind is Kind.GENERATION) + 1
+    yield (
+        f"The server's answers are sound, in sequences of up to {longest:,} tokens, and for "
+        f"{in_a_row:,} generated in a row."
+    )
+    if info.cache_dtype in (None, "auto"):
+        yield "It does not publish its cache's dtype, and a 16-bit cache would pass too."
     if not any(gap.prompts == FAR_START for gap in gaps):
         yield "The model recalls no passage from the far start, so the server's recall is untested."
     if all(token.listed == 1 for token in tokens):

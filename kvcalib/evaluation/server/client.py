@@ -35,6 +35,12 @@ _EXTRA_FIELDS = {
     "return_token_ids": True,
     "return_tokens_as_token_ids": True,
 }
+# Each is given, or generation_config.json would choose it. SGLang refuses a top_k of 0.
+_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0}
+_REFUSED = (
+    "Check the URL and --served-model. If a prompt is too long, give the server's length with "
+    "--context, or in the launch line."
+)
 _MUST_SUPPORT = (
     "The server must take prompts as token ids, and support logprobs, ignore_eos and "
     "return_token_ids, as vLLM and SGLang do. trtllm-serve does not: leave out --server."
@@ -63,9 +69,13 @@ class Server:
                 return name
         raise self._error("does not list exactly one model.", "Name the model with --served-model.")
 
-    def complete(self, model: str, prompt: Sequence[int], tokens: int) -> Completion:
-        """Generate greedily. Token ids travel both ways, so no tokenizer can come between."""
+    def complete(
+        self, model: str, prompt: Sequence[int], tokens: int, seed: int | None = None
+    ) -> Completion:
+        """Greedy without a `seed`. Token ids travel both ways, so no tokenizer can come between."""
         request = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+        if seed is not None:
+            request |= _SAMPLING | {"seed": seed}
         for listed in _LISTED[_LISTED.index(self.most_listed) :]:
             response = self._call("completions", request | _EXTRA_FIELDS | {"logprobs": listed})
             if response.status not in _INVALID:
@@ -126,8 +136,7 @@ class Server:
             fault = f"still answered {status} after {RETRIES} retries: {_text(response)}"
             raise self._error(fault, "Try again when it is ready, and less busy.")
         if status != 200:
-            fix = "Check the URL and --served-model. If a prompt is too long, lower --max-length."
-            raise self._error(f"answered {status} to /{path}: {_text(response)}", fix)
+            raise self._error(f"answered {status} to /{path}: {_text(response)}", _REFUSED)
         try:
             return json.loads(response.body)
         except (ValueError, RecursionError):

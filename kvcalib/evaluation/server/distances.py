@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvcalib.data.rows import Row
-from kvcalib.evaluation.divergence import least_kl
+from kvcalib.evaluation.divergence import least_kl, sampled_kl
 from kvcalib.evaluation.simulator.cache import QuantisedCache
 from kvcalib.runtime.job import Job
 
@@ -30,7 +30,7 @@ class Distance:
 
     logprob: float  # the difference in the log-probability of the server's token
     kl: float
-    choice: float  # how far the chosen token is below the model's best
+    choice: float  # how far the chosen token is below the model's best; 0 if it was sampled
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,10 @@ def measure_distances(
                 layer_step.advance(cache, cache.run)
         for logits in forward.logits():
             places = list(zip(logits.rows.tolist(), logits.positions.tolist(), strict=True))
-            truth = logits.streams[None].float().log_softmax(-1)
             asked = [(n, step) for n, place in enumerate(places) for step in steps.get(place, ())]
+            if not asked and controls.keys().isdisjoint(places):
+                continue
+            truth = logits.streams[None].float().log_softmax(-1)
             distances |= _distances(truth, logits.streams[cache], asked, completions)
             for index, place in enumerate(places):
                 if place in controls:
@@ -127,31 +129,38 @@ def _distances(
 
     `asked` gives each step with its row of the two tensors.
     """
+    likeliest = {(q, step): _likeliest(q, completions[q].listed[step]) for _, (q, step) in asked}
 
     def count(item: tuple[int, _Step]) -> int:
-        question, step = item[1]
-        return len(completions[question].listed[step])
+        return len(likeliest[item[1]])
 
     for listed_count, alike in groupby(sorted(asked, key=count), count):
         rows, steps = map(list, zip(*alike, strict=True))
-        listed = [completions[question].listed[step] for question, step in steps]
         # A server's logits have 16 bits, which matters where they are as large as GPT-2's.
         true, own = truth[rows], own_logits[rows].bfloat16().float().log_softmax(-1)
-        top = own.topk(listed_count)
-        ids = top.indices.new_tensor([list(tokens) for tokens in listed])
-        logprobs = own.new_tensor([list(tokens.values()) for tokens in listed])
-        chosen = ids.new_tensor([[completions[q].token_ids[step]] for q, step in steps])
+        best = own.argmax(1, keepdim=True)
+        chosen = best.new_tensor([[completions[q].token_ids[step]] for q, step in steps])
         claimed = own.new_tensor([[completions[q].logprobs[step]] for q, step in steps])
-        server = _side(true, chosen, claimed, least_kl(true, ids, logprobs), chosen)
-        own_kl = least_kl(true, top.indices, top.values)
-        ours = _side(true, chosen, own.gather(1, chosen), own_kl, top.indices[:, :1])
+        errors = [each - true.gather(1, chosen) for each in (claimed, own.gather(1, chosen))]
+        if listed_count:
+            ids = best.new_tensor([list(likeliest[step]) for step in steps])
+            logprobs = own.new_tensor([list(likeliest[step].values()) for step in steps])
+            top = own.topk(listed_count)
+            kls = [least_kl(true, ids, logprobs), least_kl(true, top.indices, top.values)]
+        else:
+            kls = [sampled_kl(error[:, 0]) for error in errors]
+        greedy = own.new_tensor([[question.seed is None] for question, _ in steps])
+        below = [greedy * (true.amax(1, keepdim=True) - true.gather(1, x)) for x in (chosen, best)]
+        server, ours = map(_side, errors, kls, below)
         yield from zip(steps, zip(server, ours, strict=True), strict=True)
 
 
-def _side(
-    truth: Tensor, token: Tensor, logprob: Tensor, kl: Tensor, choice: Tensor
-) -> list[Distance]:
-    """One side gives the server's `token` this `logprob`, and itself picks `choice`."""
-    difference = (logprob - truth.gather(1, token)).abs()
-    shortfall = truth.amax(1, keepdim=True) - truth.gather(1, choice)
-    return [Distance(*step) for step in torch.cat([difference, kl[:, None], shortfall], 1).tolist()]
+def _likeliest(question: Question, listed: dict[int, float]) -> dict[int, float]:
+    """A sampled token is listed too, however unlikely. Then it is the last."""
+    if question.seed is None:
+        return listed
+    return dict(sorted(listed.items(), key=lambda item: -item[1])[:-1])
+
+
+def _side(error: Tensor, kl: Tensor, choice: Tensor) -> list[Distance]:
+    return [Distance(*step) for step in torch.cat([error.abs(), kl[:, None], choice], 1).tolist()]

@@ -5,18 +5,22 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import groupby
 from operator import attrgetter
 from statistics import fmean
 
+from kvcalib.evaluation.generations import SEQUENCES
 from kvcalib.results import ServerGap
 
-from .ask import DEPTHS, Kind, bands
+from .ask import DEPTHS, FEWEST_CUTS, Kind, bands
 from .distances import Distance, Token
 
 FEWEST_RECALLED = 4
-_FEWEST_TOKENS = 32
-_STRETCH_TOKENS = (24, 48, 96)
+_STRETCH_CUTS = (24, 48, 96)
+_STRETCH_STEPS = (96, 256)  # longer, since neighbouring steps err together
 _CONTINUED = (Kind.SHORT, Kind.LONG, Kind.SHARED_PREFIX)
+
+_Part = tuple[str, Sequence[Token]]  # with its name
 
 
 class Measure(StrEnum):
@@ -62,10 +66,11 @@ _RULES = {
 }
 
 
-def measure_gaps(tokens: Sequence[Token], length: int) -> list[ServerGap]:
-    """`length` is that of the longest row."""
+def measure_gaps(tokens: Sequence[Token]) -> list[ServerGap]:
+    length = max(len(t.question.prompt) + t.question.new_tokens for t in tokens)
     # Random passages are noisier than text, and are judged only by whether they are recalled.
-    text = [token for token in tokens if not token.question.passage]
+    generated = [token for token in tokens if token.question.kind is Kind.GENERATION]
+    text = [t for t in tokens if t.question.kind not in (Kind.RECALL, Kind.GENERATION)]
     phases = {
         "first tokens": [token for token in text if token.step == 0],
         "later tokens": [token for token in text if token.step > 0],
@@ -77,32 +82,52 @@ def measure_gaps(tokens: Sequence[Token], length: int) -> list[ServerGap]:
     for name, phase in phases.items():
         gaps += [_gap(name, measure, phase, phase) for measure in (Measure.KL, Measure.CHOICE)]
         gaps += _in_bands(name, phase, length)
-    return [*gaps, *_worst_stretch("first tokens", phases["first tokens"]), *_recall(tokens)]
+    first = phases["first tokens"]
+    gaps += _worst(_stretches("first tokens", first, _STRETCH_CUTS), Measure.TYPICAL_KL, first)
+    return [*gaps, *_recall(tokens), *_in_generations(generated)]
 
 
-def _in_bands(name: str, phase: Sequence[Token], length: int) -> Iterator[ServerGap]:
-    choices = []
-    for band in bands(length):
-        part = [token for token in phase if token.position in band]
-        if _FEWEST_TOKENS <= len(part) < len(phase):
-            yield _gap(_at(name, band[0], band[-1]), Measure.KL, part, phase)
-            choices.append(_gap(_at(name, band[0], band[-1]), Measure.CHOICE, part, phase))
-    yield from heapq.nlargest(1, choices, key=share_of_limit)
+def _in_generations(generated: Sequence[Token]) -> list[ServerGap]:
+    """A fault may start at any step, in all sequences or in one."""
+    name = Kind.GENERATION.value
+    parts = list(_stretches(name, generated, [SEQUENCES * size for size in _STRETCH_STEPS]))
+    for number, (_, steps) in enumerate(groupby(generated, attrgetter("question")), 1):
+        sequence = list(steps)
+        sizes = {min(size, len(sequence)) for size in _STRETCH_STEPS}
+        parts += _stretches(f"long generation {number} of {SEQUENCES}", sequence, sizes)
+    return [
+        _gap(name, Measure.KL, generated, generated),
+        *_worst(parts, Measure.KL, generated),
+        *_worst(parts, Measure.TYPICAL_KL, generated),
+    ]
 
 
-def _worst_stretch(name: str, phase: Sequence[Token]) -> list[ServerGap]:
+def _in_bands(name: str, phase: Sequence[Token], length: int) -> list[ServerGap]:
+    inside = ((band, [t for t in phase if t.position in band]) for band in bands(length))
+    parts = [
+        (_at(name, band[0], band[-1]), part)
+        for band, part in inside
+        if FEWEST_CUTS <= len(part) < len(phase)
+    ]
+    few = [(name, part) for name, part in parts if len(part) < min(_STRETCH_CUTS)]
+    return [
+        *_gaps(parts, Measure.KL, phase),
+        *_worst(parts, Measure.CHOICE, phase),
+        *_worst(few, Measure.TYPICAL_KL, phase),  # a far band, whose mean KL is too noisy to tell
+    ]
+
+
+def _stretches(name: str, tokens: Sequence[Token], sizes: Iterable[int]) -> Iterator[_Part]:
     """A fault may be narrower than a band, or lie across two."""
-    ordered = sorted(phase, key=attrgetter("position"))
-    parts = (
-        ordered[start : start + size]
-        for size in _STRETCH_TOKENS
-        for start in range(len(ordered) - size, -1, -size // 4)
-    )
-    gaps = (
-        _gap(_at(name, part[0].position, part[-1].position), Measure.TYPICAL_KL, part, phase)
-        for part in parts
-    )
-    return heapq.nlargest(1, gaps, key=share_of_limit)
+    ordered = sorted(tokens, key=attrgetter("position"))
+    for size in sizes:
+        for start in range(len(ordered) - size, -1, -size // 4):
+            part = ordered[start : start + size]
+            yield _at(name, part[0].position, part[-1].position), part
+
+
+def _worst(parts: Iterable[_Part], measure: Measure, whole: Sequence[Token]) -> list[ServerGap]:
+    return heapq.nlargest(1, _gaps(parts, measure, whole), key=share_of_limit)
 
 
 def share_of_limit(gap: ServerGap) -> float:
@@ -122,10 +147,15 @@ def _recall(tokens: Sequence[Token]) -> Iterator[ServerGap]:
 
 
 def _gap(name: str, measure: Measure, part: Sequence[Token], whole: Sequence[Token]) -> ServerGap:
+    return next(_gaps([(name, part)], measure, whole))
+
+
+def _gaps(parts: Iterable[_Part], measure: Measure, whole: Sequence[Token]) -> Iterator[ServerGap]:
     rule = _RULES[measure]
-    gap, own_gap = rule.mean([t.server for t in part]), rule.mean([t.own for t in part])
     # A few dozen tokens can give a small own gap by luck, so that of the whole is its floor.
-    usual = max(own_gap, rule.mean([token.own for token in whole]))
-    limit = rule.limit(usual, len(part))
-    longest = max(len(token.question.prompt) for token in part)
-    return ServerGap(name, longest, len(part), gap, own_gap, limit, measure.value)
+    usual = rule.mean(token.own for token in whole)
+    for name, part in parts:
+        gap, own_gap = rule.mean(t.server for t in part), rule.mean(t.own for t in part)
+        limit = rule.limit(max(own_gap, usual), len(part))
+        longest = max(len(token.question.prompt) for token in part)
+        yield ServerGap(name, longest, len(part), gap, own_gap, limit, measure.value)

@@ -2,24 +2,53 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvcalib.cache_format import CacheDtype
+from kvcalib.engines.launch import is_release
+from kvcalib.errors import ServerError
+from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.findings import Code, Finding
+from kvcalib.options import CheckOptions
 from kvcalib.prediction import Prediction
 from kvcalib.results import ServerInfo
 
-from .client import Server
+from .client import Server, connect
 
+_OTHER_NAMES = {"fp8": CacheDtype.FP8_E4M3, "bf16": CacheDtype.BFLOAT16}
 _CACHE_METRIC = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
 _LABEL = re.compile(r'(\w{1,64})="([^"]*)"')
 
 
+def with_published_length(given: CheckInput) -> CheckInput:
+    """Unless the user gave a length, a server that is capped sets it."""
+    published = given.ranks.from_leader(_ask_length, given.options)
+    if not published or (given.served_length and given.served_length <= published):
+        return given
+    if asked := given.launch.fixed_length:
+        raise ServerError(
+            f"The server takes {published:,} tokens, and the launch to judge allows {asked:,}.",
+            f"Give no length, or start the server with a limit of {asked} tokens.",
+        )
+    return replace(given, launch=replace(given.launch, max_length=published))
+
+
+def _ask_length(options: CheckOptions) -> int | None:
+    assert options.server
+    with connect(options.server) as server:
+        return _length(server, options.served_model or server.only_model())
+
+
 def server_info(server: Server, model: str) -> ServerInfo:
+    return replace(_engine_info(server, model), max_length=_length(server, model))
+
+
+def _length(server: Server, model: str) -> int | None:
     listed = _object(server.published("v1/models")).get("data")
     entries = [e for e in listed if isinstance(e, dict)] if isinstance(listed, list) else []
-    lengths = (_count(entry.get("max_model_len")) for entry in entries if entry.get("id") == model)
-    return replace(_engine_info(server, model), max_length=next(lengths, None))
+    return next((_count(e.get("max_model_len")) for e in entries if e.get("id") == model), None)
 
 
 def _engine_info(server: Server, model: str) -> ServerInfo:
@@ -36,23 +65,32 @@ def _engine_info(server: Server, model: str) -> ServerInfo:
     return ServerInfo(server.url, model, version, dtype, tokens, "sglang" if tokens else None)
 
 
-def caveats(info: ServerInfo, judged: Mapping[str, Prediction]) -> list[str]:
-    """Sentences on what sound answers from this server leave open."""
-    if info.cache_dtype is None:
-        notes = ["That does not show that its cache is fp8."]
-    elif info.cache_dtype == "auto":
-        notes = ["It publishes its cache as auto, which does not show that its cache is fp8."]
-    elif info.cache_dtype.startswith("fp8"):
-        notes = [f"It publishes its cache as {info.cache_dtype}."]
-    else:
-        notes = [f"But it publishes its cache as {info.cache_dtype}, so fp8 was not tested."]
-    same_engine = [p for name, p in judged.items() if info.engine in (None, name)]
+def differences(info: ServerInfo, judged: Sequence[Prediction]) -> Iterator[Finding]:
+    """What a server leaves unsaid is no difference, and neither is a cache of `auto`."""
+    same_engine = [each for each in judged if info.engine in (None, each.engine)]
     release = info.version and info.version.partition("+")[0]  # less a build's suffix, as +cu129
-    if not same_engine or (release and all(p.version != release for p in same_engine)):
-        running = " ".join(filter(None, (info.engine or "version", info.version)))
-        verdict = " and ".join(f"{name} {p.version}" for name, p in judged.items())
-        notes.append(f"It runs {running}, but the checkpoint was judged for {verdict}.")
-    return notes
+    same_release = [
+        each
+        for each in same_engine
+        if not release or release == each.version or is_release(release, each.version)
+    ]
+    launch = (same_release or same_engine or judged)[0]
+    if not same_release:
+        running = list(filter(None, (info.engine or launch.engine, release)))
+        yield Code.SERVER_DIFFERS.finding(
+            f"The server runs {' '.join(running)}, not the {launch.engine} {launch.version} that "
+            "was judged.",
+            f"Judge what it runs, with `--engine {'=='.join(running)}`.",
+            severity="doubt",
+        )
+    if info.cache_dtype and info.cache_dtype != "auto":
+        cache = _OTHER_NAMES.get(info.cache_dtype) or CacheDtype(info.cache_dtype)
+        if cache is not launch.kv_cache_dtype:
+            other = " Or give its own launch line after `--`." if cache.is_quantised else ""
+            yield Code.SERVER_DIFFERS.finding(
+                f"The server's cache is {cache}, and {launch.kv_cache_dtype} was judged.",
+                f"Start it with `{launch.serve_command}`.{other}",
+            )
 
 
 def _object(text: str) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).parent
-_DECODES_AT_ONCE = 16  # with their prefixes cached, all start in one batch, and then all decode
 # These would reach beyond this machine's loopback, and have no bearing on the cache.
 _LOCAL_ONLY = {
     "nnodes": 1,
@@ -69,42 +68,6 @@ def engine_args(vllm: Any, base: Any, job: dict[str, Any]) -> tuple[Any, list[st
     return vllm.EngineArgs.from_cli_args(parsed), others
 
 
-def score(vllm: Any, llm: Any, job: Any, listed: int) -> dict[str, Any]:
-    import numpy as np
-
-    rows = [row.tolist() for row in np.split(job["ids"], job["lengths"].cumsum()[:-1])]
-
-    def generate(prompts: list[list[int]], each: list[dict[str, Any]]) -> Any:
-        usual = {"temperature": 0, "logprobs": listed, "ignore_eos": True, "detokenize": False}
-        options = [vllm.SamplingParams(**usual, **own) for own in each]
-        return llm.generate([{"prompt_token_ids": p} for p in prompts], options, use_tqdm=False)
-
-    def likeliest(steps: list[Any]) -> Any:
-        """[steps, listed, 2]: ids and log-probabilities."""
-        pairs = ([(token, entry.logprob) for token, entry in step.items()] for step in steps)
-        top = [sorted(step, key=lambda pair: -pair[1])[:listed] for step in pairs]
-        return np.array(top, dtype=np.float32).reshape(len(steps), listed, 2)
-
-    prefill, following = [], []
-    for row in rows:
-        (reply,) = generate([row], [{"max_tokens": 1, "prompt_logprobs": listed}])
-        steps = list(reply.prompt_logprobs)[1:]
-        prefill.append(likeliest([*steps, reply.outputs[0].logprobs[0]]))
-        following += [step[token].logprob for step, token in zip(steps, row[1:], strict=True)]
-    # The first new token is forced to be the text's own, so the second is a decode step on it.
-    # allowed_token_ids would be the plainer way, but 0.24 at times masks the allowed token too.
-    decode, places = [], job["decoded"].tolist()
-    for start in range(0, len(places), _DECODES_AT_ONCE):
-        some = places[start : start + _DECODES_AT_ONCE]
-        forced = [{"max_tokens": 2, "logit_bias": {rows[row][at]: 100}} for row, at in some]
-        replies = generate([rows[row][:at] for row, at in some], forced)
-        if [reply.outputs[0].token_ids[0] for reply in replies] != [rows[r][at] for r, at in some]:
-            raise RuntimeError("it does not choose a token whose logit_bias is 100")
-        decode += [reply.outputs[0].logprobs[1] for reply in replies]
-    scores = {"prefill": np.concatenate(prefill), "decode": likeliest(decode)}
-    return scores | {"following": np.array(following)}
-
-
 def seconds_to_answer(vllm: Any, llm: Any, rows: Any, new_tokens: list[int]) -> list[float]:
     """To all `rows` at once, with answers of each length."""
     prompts = [{"prompt_token_ids": row} for row in rows.tolist()]
@@ -121,12 +84,15 @@ def seconds_to_answer(vllm: Any, llm: Any, rows: Any, new_tokens: list[int]) -> 
 def answer(vllm: Any, llm: Any, job: dict[str, Any]) -> None:
     import kvcalib_tasks
     import numpy as np
+    from kvcalib_scores import Engine, score_generations, score_text
 
     arrays = np.load(FOLDER / "job.npz")
     if "new_tokens" in job:
         scores = {"seconds": seconds_to_answer(vllm, llm, arrays["prompts"], job["new_tokens"])}
     else:
-        scores = score(vllm, llm, arrays, job["listed"]) | kvcalib_tasks.answer(vllm, llm, arrays)
+        engine = Engine(vllm, llm, job["listed"])
+        scores = score_text(engine, arrays) | score_generations(engine, job["generations"], arrays)
+        scores |= kvcalib_tasks.answer(vllm, llm, arrays)
     np.savez(FOLDER / "draft.npz", **scores)  # type: ignore[arg-type]
     (FOLDER / "draft.npz").rename(FOLDER / "scores.npz")
 

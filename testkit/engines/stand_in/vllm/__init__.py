@@ -125,16 +125,17 @@ class LLM:
             layers[f"{module}.attn"] = layer
         return layers
 
-    def step(self, tokens, phase, listed, wanted=0):
+    def step(self, tokens, phase, generated=0, row=0):
+        """The log-probabilities after `tokens`, of which so many were generated in this row."""
         random = np.random.default_rng([len(tokens), tokens[-1]])
         logits, noise = random.normal(size=(2, VOCABULARY))
         if not self.is_reference:
             faulty = phase in FAULTS.get("noisy", ()) and len(tokens) > FAULTS.get("after", 0)
+            faulty &= generated >= FAULTS.get("generated", 0) and row == FAULTS.get("row", row)
             faulty |= self.cache in FAULTS.get("lossy", ())
             logits += noise * (FAULTS.get("noise", 3) if faulty else 0.02)
         logits *= FAULTS.get("sharpness", 0.5)
-        logprobs = logits - np.logaddexp.reduce(logits)
-        return {int(n): Thing(logprob=logprobs[n]) for n in [wanted, *np.argsort(-logits)[:listed]]}
+        return logits - np.logaddexp.reduce(logits)
 
     def generate(self, prompts, options, use_tqdm):
         self.fault("score")
@@ -143,20 +144,29 @@ class LLM:
             assert longest + options.max_tokens <= self.args.max_model_len
             CLOCK[0] += 1 + self.seconds * (options.max_tokens - 1)
             return []
-        replies = []
-        for prompt, own in zip(prompts, options, strict=True):
-            row, listed = prompt["prompt_token_ids"], own.logprobs
-            assert len(row) + own.max_tokens <= self.args.max_model_len
-            new = [self.step(row, "prefill", listed)]
-            chosen = [0] if FAULTS.get("ignores_bias") else list(getattr(own, "logit_bias", [0]))
-            if own.max_tokens == 2:
-                new.append(self.step(row + chosen, "decode", listed))
-            asked = range(1, len(row) if hasattr(own, "prompt_logprobs") else 0)
-            read = [None, *(self.step(row[:n], "prefill", listed, row[n]) for n in asked)]
-            replies.append(
-                Thing(prompt_logprobs=read, outputs=[Thing(logprobs=new, token_ids=chosen)])
-            )
-        return replies
+        pairs = enumerate(zip(prompts, options, strict=True))
+        return [self.reply(prompt["prompt_token_ids"], own, row) for row, (prompt, own) in pairs]
+
+    def reply(self, prompt, options, row):
+        assert len(prompt) + options.max_tokens <= self.args.max_model_len
+        random = np.random.default_rng(options.seed) if options.temperature else None
+        forced = [0] if FAULTS.get("ignores_bias") else list(getattr(options, "logit_bias", [0]))
+        new, steps = [], []
+        while len(new) < min(options.max_tokens, FAULTS.get("most_tokens", np.inf)):
+            logprobs = self.step(prompt + new, "decode" if new else "prefill", len(new), row)
+            new.append(int(random.choice(VOCABULARY, p=np.exp(logprobs))) if random else forced[0])
+            ids = listed(logprobs, new[-1], options.logprobs)
+            steps.append({n: Thing(logprob=logprobs[n]) for n in ids})
+        flat = Thing(token_ids=[], logprobs=[])
+        for n in range(1, len(prompt) if getattr(options, "flat_logprobs", False) else 0):
+            logprobs = self.step(prompt[:n], "prefill")
+            flat.token_ids += (ids := listed(logprobs, prompt[n], options.prompt_logprobs))
+            flat.logprobs += logprobs[ids].tolist()
+        return Thing(prompt_logprobs=flat, outputs=[Thing(logprobs=steps, token_ids=new)])
+
+
+def listed(logprobs, token, count):
+    return [token, *np.argsort(-logprobs)[:count].tolist()]
 
 
 if FAULTS.get("interface") == "other":
