@@ -85,9 +85,9 @@ def calibrated_scales(name, folder):
     return scales
 
 
-def static_verdict(checkpoint, engine):
+def static_verdict(checkpoint, engine, **options):
     """What a pipeline acts on. Warnings, notes and the serve command are free to improve."""
-    result = kvcalib.verify(checkpoint, engine=engine, static=True).to_json()
+    result = kvcalib.verify(checkpoint, engine=engine, static=True, **options).to_json()
     return {
         "ok": result["ok"],
         "errors": sorted({f["code"] for f in result["findings"] if f["severity"] == "error"}),

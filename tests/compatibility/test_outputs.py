@@ -9,7 +9,7 @@ import torch
 
 import kvcalib
 from testkit.models.checkpoints import read_tensors
-from tests.support.runs import all_codes
+from tests.support.runs import all_codes, enough_rows
 
 from . import jobs
 
@@ -34,8 +34,15 @@ def calibration_of(folder):
 
 
 def assert_same_verdicts(folder, name):
+    """But that a release's fit has a doubt: its record does not give the RoPE settings."""
     for engine, verdict in OUTPUTS[name]["verdicts"].items():
-        assert verdict["ok"] and jobs.static_verdict(folder, engine) == verdict
+        assert verdict["ok"]
+        assert jobs.static_verdict(folder, engine) == verdict | {"ok": name != "fit"}
+        assert jobs.static_verdict(folder, engine, **waived(name)) == verdict
+
+
+def waived(name):
+    return {"allow": ["fit-unproven"]} if name == "fit" else {}
 
 
 def assert_same_weights(new, old):
@@ -47,7 +54,8 @@ def assert_same_weights(new, old):
 def test_an_output_verifies_as_it_did(output, tmp_path):
     assert_same_verdicts(output, output.name)
     assert "stale-record" not in all_codes(kvcalib.verify(output, static=True))
-    kl = jobs.measured(output, tmp_path).quality.kl
+    # The releases stopped at the rows' length, and ran in float32 on a CPU.
+    kl = jobs.measured(output, tmp_path, context=96, dtype="float32").quality.kl
     assert kl == pytest.approx(OUTPUTS[output.name]["kl"], rel=0.1)
 
 
@@ -80,6 +88,12 @@ def test_an_old_record_still_speaks_for_its_fit(tmp_path):
     assert any("calibrate measured a KL" in finding.message for finding in result.findings)
 
 
+def test_an_old_fit_passes_once_it_is_measured_from_its_source(tmp_path):
+    output, data = jobs.restore_output("fit", tmp_path / "fit"), enough_rows(tmp_path / "r.jsonl")
+    result = kvcalib.verify(output, reference=jobs.BASE, data=data, device="cpu")
+    assert result.verdict == "PASSED" and result.confirmed
+
+
 def test_an_output_s_scales_move_to_another_model(tmp_path):
     output = jobs.restore_output("search", tmp_path / "search")
     kvcalib.apply(output, jobs.CHECKPOINTS / "llmc-fp8-weights", tmp_path / "moved")
@@ -96,9 +110,9 @@ def test_an_output_recalibrates_in_place(output, tmp_path):
     original = jobs.restore_output(output.name, tmp_path / "original")
     verdicts = OUTPUTS[output.name]["verdicts"]
     options = jobs.SHORT | QUICK | {"method": "amax", "headroom": 8, "engine": list(verdicts)}
-    assert kvcalib.calibrate(output, in_place=True, **options).ok
+    assert kvcalib.calibrate(output, in_place=True, **options, **waived(output.name)).ok
     for engine, old in verdicts.items():
-        new = jobs.static_verdict(output, engine)
+        new = jobs.static_verdict(output, engine, **waived(output.name))
         assert new["ok"] and new["scales"]["0.k_scale"][0] > max(old["scales"]["0.k_scale"])
     assert_same_weights(output, original)
     assert record_of(output)["alignments"] == record_of(original)["alignments"]
@@ -108,7 +122,7 @@ def test_an_output_repeats_its_run_as_a_recipe(output, tmp_path, quick_fit):
     model = output if output.name == "side-file" else jobs.BASE
     data = jobs.write_rows(tmp_path / "rows.jsonl", 0) if output.name in ON_OWN_DATA else None
     recipe = {"recipe": output / "kvcalib.json"} | ({"data": data} if data else {})
-    result = kvcalib.calibrate(model, tmp_path / "again", **recipe, **QUICK)
+    result = kvcalib.calibrate(model, tmp_path / "again", **recipe, **QUICK, **waived(output.name))
     assert result.ok and "tokens-differ" not in {finding.code for finding in result.findings}
     new, old = record_of(result.output), calibration_of(output)
     old["tokens"].pop("row_hashes", None)
