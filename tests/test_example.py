@@ -9,7 +9,7 @@ from testkit.models.checkpoints import read_tensors
 from testkit.models.tiny import save_model
 from tests.checkpoint.folders import contents
 from tests.support.peer import needs_peer, run_with_peer
-from tests.support.runs import enough_rows, write_rows
+from tests.support.runs import write_rows
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/prepare_model.py"
 # One process for all the runs, since importing llm-compressor takes most of the time.
@@ -28,7 +28,7 @@ print(json.dumps(statuses))
 @needs_peer
 def test_the_example_fits_quantises_calibrates_and_gates(tmp_path):
     save_model(tmp_path / "model", max_position_embeddings=512)
-    enough_rows(tmp_path / "held-out.jsonl", seed=1)
+    write_rows(tmp_path / "held-out.jsonl", [512] * 5, seed=1)
     write_rows(tmp_path / "rows.jsonl", [64] * 4)
     before = contents(save_model(tmp_path / "taken", "qwen2"))
     run = run_with_peer(RUNS, EXAMPLE, tmp_path)

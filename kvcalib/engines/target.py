@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -67,8 +68,11 @@ def local_card() -> Card | None:
         # A MIG slice has an id of its own, which does not tell its card.
         if first == index or first.startswith("MIG-") or uuid.startswith(first):
             return Card(name, capability)
-    files = sorted(AMD_CARDS.glob("card*/device/product_name")) if first != "-1" else []
-    return next((Card(name, "amd") for file in files if (name := file.read_text().strip())), None)
+    with suppress(OSError):  # a driver may refuse the read
+        files = sorted(AMD_CARDS.glob("card*/device/product_name")) if first != "-1" else []
+        names = (file.read_text().strip() for file in files)
+        return next((Card(name, "amd") for name in names if name), None)
+    return None
 
 
 @cache

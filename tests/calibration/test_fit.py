@@ -26,7 +26,7 @@ from testkit.models.checkpoints import read_tensors
 from testkit.models.families import load_stock, stock_logits
 from testkit.models.tiny import edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
-from tests.support.runs import calibrated, codes, finding, gated, verified, write_rows
+from tests.support.runs import calibrated, codes, finding, verified, write_rows
 
 SLOW_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7}}
 CONTEXT = 2048
@@ -50,9 +50,15 @@ def outlier_model(folder, model_type="llama", **settings):
 
 
 def fitted(model, output, **options):
-    data = write_rows(output.parent / "rows.jsonl", [180] * 18)
+    data = write_rows(output.parent / "rows.jsonl", [180] * 36)  # enough to prove it on, too
     defaults = {"fit": True, "data": data, "samples": 6, "device": "cpu"}
     return kvcalib.calibrate(model, output, **defaults | options)
+
+
+def gated(checkpoint, folder, **options):
+    """A check on enough rows of random ids to fill the context."""
+    data = write_rows(folder / "held-out.jsonl", [260] * 12, seed=99)
+    return kvcalib.verify(checkpoint, data=data, samples=4, device="cpu", **options)
 
 
 def record(folder):
@@ -137,8 +143,9 @@ def test_a_layer_keeps_no_fit_that_does_harm(source, tmp_path, monkeypatch):
 
     monkeypatch.setattr(find, "fit", harmful)
     result = fitted(source, tmp_path / "out")
-    assert record(result.output)["alignments"][0]["fitted_layers"] == []
-    assert result.ok and result.quality.kl_weights < 1e-6
+    assert result.ok and record(result.output)["alignments"][0]["fitted_layers"] == []
+    exact = gated(result.output, tmp_path, reference=source, dtype="float32")
+    assert exact.quality.kl_weights < 1e-6
 
 
 def test_a_bad_edit_fails_now_and_in_every_later_check(source, tmp_path, monkeypatch, quick_fit):
@@ -170,7 +177,7 @@ def test_without_its_source_a_fit_is_confirmed_only_by_its_own_record(source, pr
     again = calibrated(proved.output, tmp_path / "again")
     for reference in (None, again):
         result = gated(again, tmp_path, reference=reference)
-        assert "fit-unproven" in codes(result, "warning") and not result.confirmed
+        assert "fit-unproven" in codes(result, "doubt") and not result.ok and not result.confirmed
     assert "--reference" in finding(result, "fit-unproven").fix
     followed = gated(again, tmp_path, reference=source, strict=True)
     assert followed.ok and followed.confirmed and followed.quality.longest_position == CONTEXT
@@ -181,8 +188,7 @@ def test_without_its_source_a_fit_is_confirmed_only_by_its_own_record(source, pr
     [
         ({"method": "amax"}, "builds on the search"),
         ({"context": CONTEXT + 1}, "beyond the model's context"),
-        ({"context": 100, "max_length": 200}, "beyond the 100 tokens"),
-        ({"fit": False, "context": 100}, "how far a fit"),
+        ({"context": 100, "max_length": 200}, "beyond the --context of 100 tokens"),
         ({"in_place": True}, "keeps that source"),
         ({"samples": 1}, "two rows"),
     ],
@@ -302,6 +308,6 @@ def test_a_part_that_the_edit_spoils_is_not_blamed_on_the_cache(source, proved):
 def test_a_joined_row_repeats_no_passage_that_its_rows_share():
     a, b, c = np.arange(1500, dtype=np.int32).reshape(3, -1)
     rows = tuple(map(np.concatenate, ((a, b), (b, c), (c, a))))
-    *_, long = reaching(HeldOut(rows, "rows", kinds=("prose",) * 3), 8192).rows
+    *_, long = reaching(HeldOut(rows, "rows", spans=(((0, 1000, "prose"),),) * 3), 8192).rows
     assert set(long) == set(range(1500))
     assert distinct_tokens([long]) > 0.9 * len(long)

@@ -35,7 +35,7 @@ from testkit.models.families import (
 )
 from testkit.models.tiny import edit_json, edit_tensors
 from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
-from tests.support.runs import all_codes
+from tests.support.runs import WAIVED, all_codes
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 WEIGHTS = "model.safetensors"
@@ -62,7 +62,7 @@ def case(tmp_path_factory, data):
 
 
 def calibrate(source, output, data):
-    return kvcalib.calibrate(source, output, data=data, no_verify=True, **QUICK)
+    return kvcalib.calibrate(source, output, data=data, no_verify=True, **QUICK, **WAIVED)
 
 
 def stored_scales(folder):
@@ -107,7 +107,8 @@ def test_these_models_depend_on_their_attention_variant(name, feature, case):
 
 @each_family
 def test_the_measured_check_passes(name, case, data):
-    result = kvcalib.verify(case(name).result.output, data=data, device="cpu")
+    options = {"data": data, "context": max(map(len, ROWS)), "device": "cpu", "dtype": "float32"}
+    result = kvcalib.verify(case(name).result.output, **options, **WAIVED)
     assert result.ok, result.findings
     assert result.quality.tokens == sum(map(len, ROWS))
     assert 0 < result.quality.kl_decode == pytest.approx(result.quality.kl, rel=0.3)
@@ -142,14 +143,18 @@ def test_plain_weights_declared_as_modelopt_are_read_as_plain(name, case, data, 
 def test_bfloat16_calibrates_and_verifies(name, device, tmp_path):
     source = save_family(tmp_path / "source", FAMILIES[name], torch.bfloat16)
     data = save_rows(tmp_path / "rows.jsonl", [*ROWS[:3], *(row[::-1] for row in ROWS[:2])])
-    options = {"data": data, "samples": 3, "method": "amax"}
-    if device == "cpu":  # which may have no bfloat16 units; these still outrun every window
-        options["max_length"] = 128
-    result = kvcalib.calibrate(source, tmp_path / "a", device=device, dtype="bfloat16", **options)
-    assert result.ok, result.findings
+    options = {"data": data, "samples": 3, "method": "amax", "no_verify": True}
+    output = kvcalib.calibrate(
+        source, tmp_path / "a", device=device, dtype="bfloat16", **options
+    ).output
+    # A CPU may have no bfloat16 units. Its rows of the built-in text still outrun every window.
+    short = {"context": 128, "samples": 4} if device == "cpu" else {}
+    result = kvcalib.verify(output, device=device, **short, **WAIVED)
+    assert result.ok and result.subject.dtype == "bfloat16", result.findings
+    assert 0 <= result.quality.kl_floor < result.quality.max_kl
     assert result.quality.kernel == {"cpu": "reference", "cuda": "triton"}[device]
-    exact = kvcalib.calibrate(source, tmp_path / "b", device="cpu", no_verify=True, **options)
-    ours, theirs = recorded_layers(result.output), recorded_layers(exact.output)
+    exact = kvcalib.calibrate(source, tmp_path / "b", device="cpu", **options)
+    ours, theirs = recorded_layers(output), recorded_layers(exact.output)
     for layer in FAMILIES[name].layers:
         for key in ("q_amax", "k_amax", "v_amax"):
             assert ours[layer][key] == pytest.approx(theirs[layer][key], rel=0.1)
@@ -288,7 +293,8 @@ def test_at_most_two_layers_are_resident(depth, data, tmp_path):
         return tensors
 
     with mock.patch.object(WeightLoader, "read", lambda self, part: follow(self, read(self, part))):
-        result = kvcalib.calibrate(source, tmp_path / "output", data=data, samples=3, **QUICK)
+        options = QUICK | {"data": data, "samples": 3, "context": 128}
+        result = kvcalib.calibrate(source, tmp_path / "output", **options)
     assert result.quality is not None
     assert len({layer for layer, _ in followed}) == depth
     assert max(resident) <= 2

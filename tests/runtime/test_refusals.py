@@ -23,6 +23,7 @@ from testkit.models.families import (
     stock_run,
 )
 from testkit.models.tiny import edit_json, edit_tensors, save_tokenizer
+from tests.support.runs import WAIVED
 
 UNLISTED = {
     "granite": {"attention_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
@@ -149,7 +150,7 @@ def calibrate(tmp_path):
 
     def run(source, **options):
         options |= {"data": data, "method": "amax", "device": "cpu"}
-        return kvcalib.calibrate(source, tmp_path / "output", **options)
+        return kvcalib.calibrate(source, tmp_path / "output", **WAIVED | options)
 
     return run
 
@@ -211,7 +212,7 @@ def test_an_unlisted_architecture_that_we_reproduce_works(model_type, calibrate,
     source = save_family(tmp_path / "source", Family(model_type, UNLISTED[model_type]))
     logits, amax = stock_run(load_stock(source))
     torch.testing.assert_close(runner_logits(source), logits, atol=5e-5, rtol=0)
-    result = calibrate(source, samples=4)
+    result = calibrate(source, samples=4, context=128)
     assert result.ok, result.findings
     assert result.quality is not None
     shutil.rmtree(result.output)
@@ -346,7 +347,7 @@ def test_a_library_class_needs_no_flag_though_code_comes_with_it(own_model, tmp_
 
 def test_remote_code_runs_with_the_flag_and_reaches_the_output(own_model, sound, calibrate):
     source = own_model()
-    result = calibrate(source, trust_remote_code=True, max_length=70)
+    result = calibrate(source, trust_remote_code=True, context=70)
     assert Path(os.environ["IMPORT_MARK"]).exists()
     assert result.ok, result.findings
     assert result.quality is not None

@@ -8,8 +8,9 @@ import kvcalib
 from kvcalib.errors import UnsupportedError
 from testkit.models.families import ROWS, recorded_layers, save_rows
 from testkit.models.served import save_served
-from tests.support.runs import all_codes
+from tests.support.runs import WAIVED, all_codes
 
+SHORT = {"context": 128} | WAIVED
 # The backend, the layers with a cache, and whether vLLM's class takes their scales.
 CALIBRATED = {
     "minicpm3": ("FLASH_ATTN", [0, 1], True),
@@ -36,7 +37,7 @@ def data(tmp_path):
 @pytest.mark.parametrize("name", CALIBRATED)
 def test_calibrated_and_measured(name, data, device, tmp_path):
     backend, layers, takes_scales = CALIBRATED[name]
-    options = {"data": data, "samples": 2, "method": "amax", "device": device}
+    options = {"data": data, "samples": 2, "method": "amax", "device": device} | SHORT
     result = kvcalib.calibrate(save_served(tmp_path, name), tmp_path / "out", **options)
     assert result.ok, result.findings
     is_fused = device == "cuda" and name != "qwen4"  # whose indexer needs the reference
@@ -66,7 +67,7 @@ def test_a_model_that_takes_no_scales_gets_no_output_and_is_measured(name, data,
     with pytest.raises(UnsupportedError, match="No way of storing scales"):
         kvcalib.calibrate(source, tmp_path / "out", data=data)
     assert not (tmp_path / "out").exists()
-    result = kvcalib.verify(source, data=data, device=device)
+    result = kvcalib.verify(source, data=data, device=device, **SHORT)
     assert result.ok and "unit-scale-safe" in all_codes(result), result.findings
 
 

@@ -20,6 +20,7 @@ from testkit.models.families import (
 from testkit.models.quantise import MXFP4, quantise
 from testkit.models.tiny import edit_tensors, save_model
 from tests.oracles.vllm import loader_command
+from tests.support.runs import WAIVED
 
 UP = "model.layers.1.mlp.up_proj"
 PACK_IN_VLLM = """
@@ -90,7 +91,8 @@ def test_where_vllm_takes_no_scales_the_measurement_at_one_decides(gain, base, t
     name = "model.layers.0.self_attn.v_proj.scales"
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors[name].mul_(gain))
     assert not kvcalib.verify(folder, static=True).ok
-    result = kvcalib.verify(folder, data=save_rows(tmp_path / "rows.jsonl"), device="cpu")
+    data = save_rows(tmp_path / "rows.jsonl")
+    result = kvcalib.verify(folder, data=data, context=70, device="cpu", **WAIVED)
     codes = {finding.code for finding in result.findings}
     assert result.ok == (gain == 1), result.findings
     assert {"scales-ruled-out", "unit-scale-safe" if gain == 1 else "unit-scale-unsafe"} <= codes

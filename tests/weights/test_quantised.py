@@ -18,6 +18,7 @@ from testkit.models.checkpoints import base_model, read_tensors
 from testkit.models.quantise import E4M3, FORMS, quantise
 from testkit.models.tiny import edit_json, edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
+from tests.support.runs import WAIVED
 
 ROWS = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (30, 26)]
 # A last-bit difference between two float32 runs can flip an 8-bit rounding.
@@ -145,7 +146,8 @@ def assert_nothing_lost(source, output):
 
 
 def assert_verifies(output, data, device, engine="vllm"):
-    result = kvcalib.verify(output, data=data, device=device, engine=engine)
+    options = {"data": data, "context": max(map(len, ROWS)), "device": device, "engine": engine}
+    result = kvcalib.verify(output, **options, **WAIVED)
     assert result.ok, result.findings
     assert result.quality.kl > 0
 
