@@ -59,7 +59,7 @@ def test_an_installed_copy_is_whole_and_runs_the_main_job(tiny_llama, tmp_path, 
     assert str(site) in call(
         sys.executable, "-c", "import kvcalib; print(kvcalib.__file__)", **away
     )
-    job = ("calibrate", tiny_llama, "-o", "out", "--recipe", "quick", "--context", 32, "--json")
+    job = ("calibrate", tiny_llama, "-o", "out", "--recipe", "quick", "--context", 128, "--json")
     job += ("--allow", "nonsense-model")  # its weights are random
     report = json.loads(call(site / "bin" / "kvcalib", *job, "--report", "out.html", **away))
     assert report["ok"] and report["quality"]["tokens"] > 0

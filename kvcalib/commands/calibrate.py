@@ -39,7 +39,7 @@ def calibrate(
         options = _for_nvfp4(options, flags.get("method"))
     check_report_path(options.report)
     source = open_checkpoint(options.model, options.revision)
-    options = _with_context(options, source)
+    options = _with_context(options, source, flags.get("max_length"))
 
     with joined() as ranks:
         destination = ranks.from_leader(
@@ -58,8 +58,11 @@ def calibrate(
     return result
 
 
-def _with_context(options: CalibrateOptions, source: Checkpoint) -> CalibrateOptions:
-    """No row is longer than `context`, which under --fit is always a number."""
+def _with_context(options: CalibrateOptions, source: Checkpoint, asked: object) -> CalibrateOptions:
+    """No row is longer than `context`, which under --fit is always a number.
+
+    A recipe's length gives way to it. One that was `asked` for with --max-length does not.
+    """
     check_lengths(options, source)
     if (options.align or options.fit) and options.method != "search":
         flag = "--fit" if options.fit else "--align"
@@ -76,15 +79,14 @@ def _with_context(options: CalibrateOptions, source: Checkpoint) -> CalibrateOpt
                 f"{source.name}'s config gives no context.", "Give one with --context."
             )
         return options
-    if options.max_length and options.max_length > context:
+    if asked and options.max_length and options.max_length > context:
         raise OptionError(
             f"--max-length {options.max_length:,} is beyond the --context of {context:,} tokens.",
             "Lower it, or leave it out.",
         )
     shorter = context if context < min(DEFAULT_LENGTH, whole or DEFAULT_LENGTH) else None
-    return options.model_copy(
-        update={"context": context, "max_length": options.max_length or shorter}
-    )
+    length = min(options.max_length, context) if options.max_length else shorter
+    return options.model_copy(update={"context": context, "max_length": length})
 
 
 def _for_nvfp4(options: CalibrateOptions, method: str | None) -> CalibrateOptions:
