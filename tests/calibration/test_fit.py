@@ -151,10 +151,12 @@ def test_a_layer_keeps_no_fit_that_does_harm(source, tmp_path, monkeypatch):
 def test_a_bad_edit_fails_now_and_in_every_later_check(source, tmp_path, monkeypatch, quick_fit):
     real = write._edit_bytes
 
-    def keys_only(tensor, change, parameter, data):
-        return data if parameter.startswith("q") else real(tensor, change, parameter, data)
+    def keys_twice(tensor, change, parameter, data):
+        if parameter.startswith("q"):
+            return data
+        return real(tensor, change, parameter, real(tensor, change, parameter, data))
 
-    monkeypatch.setattr(write, "_edit_bytes", keys_only)
+    monkeypatch.setattr(write, "_edit_bytes", keys_twice)
     result = fitted(source, tmp_path / "out", max_kl=0.003)
     assert "high-weights-kl" in codes(result)
     assert result.quality.kl_cache < 0.003  # so that measured from itself, it would pass

@@ -32,8 +32,12 @@ def fitted(source, output, **options):
 @pytest.fixture(scope="module")
 def proved(source):
     result = fitted(source, source.parent / "fit")
-    assert result.confirmed and result.quality.kl_weights > 0
+    assert result.confirmed and edit_cost(result) > 0
     return result
+
+
+def edit_cost(result):
+    return result.quality.kl_weights - result.quality.kl_floor
 
 
 def changed(output, folder, config=None, record=None):
@@ -55,14 +59,18 @@ def test_the_edit_s_cost_counts_against_the_limit_for_every_cache(proved, tmp_pa
     alone = gated(proved.output, tmp_path, kv_cache_dtype=cache)
     assert alone.confirmed and "fit-proven" in codes(alone, "info")
     own = max(alone.quality.kl, alone.quality.kl_decode)
-    limit = own + proved.quality.kl_weights / 2
+    limit = own + edit_cost(proved) / 2
     result = gated(proved.output, tmp_path, kv_cache_dtype=cache, max_kl=limit)
     assert "fit-unproven" in codes(result) and "high-kl" not in codes(result)
 
 
-def test_little_room_for_the_edit_s_worst_part_is_a_doubt(source, proved, tmp_path):
-    alone = gated(proved.output, tmp_path, **INT8).quality
-    limit = 1.01 * (max(alone.kl, alone.kl_decode) + proved.quality.kl_weights)
+@pytest.mark.parametrize(
+    "in_step", [False, True], ids=["the worst part", "errors that point the same way"]
+)
+def test_little_room_for_the_edit_is_a_doubt(proved, tmp_path, in_step):
+    alone, edit = gated(proved.output, tmp_path, **INT8).quality, edit_cost(proved)
+    own = max(alone.kl, alone.kl_decode)
+    limit = 0.95 * (own**0.5 + edit**0.5) ** 2 if in_step else 1.01 * (own + edit)
     result = gated(proved.output, tmp_path, max_kl=limit, **INT8)
     assert result.verdict == "UNCONFIRMED" and codes(result, "doubt") == {"fit-unproven"}
 

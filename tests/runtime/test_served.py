@@ -86,7 +86,9 @@ def test_a_cache_that_scales_itself_needs_no_calibration(name, backend, data, tm
     result = kvcalib.verify(source, data=data)
     vllm = result.engines["vllm"]
     assert (vllm.backend, vllm.kv_cache_dtype) == (backend, "fp8_ds_mla")
-    assert all_codes(result) == {"other-cache", "not-measured"} and not result.confirmed
+    guessed = {"unmodelled-architecture"} if name == "deepseek-v4" else set()
+    assert all_codes(result) == {"other-cache", "not-measured"} | guessed
+    assert result.verdict == "UNCONFIRMED" and not result.confirmed
 
 
 @pytest.mark.parametrize(

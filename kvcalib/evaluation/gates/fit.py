@@ -95,8 +95,9 @@ def _judge_cost(
     elif figures and own <= limit and not is_proofs_cache:
         # The record has no figure for the edit's worst part: take its share to be the same there.
         worst = (figures.passing_max_kl or own) + proof.needed * proof.edit / proof.kl
-        if worst > limit:
-            message = f"{measured} With this cache, the worst part may be above the limit."
+        # Two errors that point the same way add as their square roots do.
+        if max(worst, (own**0.5 + proof.edit**0.5) ** 2) > limit:
+            message = f"{measured} Together with this cache, the KL may be above the limit."
             yield Code.FIT_UNPROVEN.finding(message, _MEASURE)
 
 
