@@ -2,7 +2,7 @@
 
 A small part's mean is noisy, and a fault keeps to no grid of bands. So each token scores its KL's
 excess over the limit, and a part fails when its tokens' excess adds up to more than chance gives.
-docs/verify.md has the measurements behind the constants.
+docs/verify.md explains the constants, and `python -m benchmarks.faults` tests them.
 """
 
 import math

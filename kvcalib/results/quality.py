@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Limits:
-    """The limits other than the KL's. docs/verify.md gives the measurements behind each.
+    """The limits other than the KL's. `python -m benchmarks.checks` measures their basis.
 
     A head is faulted for what it clips or underflows, or for its kernel's error, only if that
     changes the layer's output by `head_effect`. From `range_error` on, no share is too small.
@@ -231,7 +231,7 @@ class ServerGap:
 
     `prompts` names the part: a kind of prompt, or a band of positions. `gap` is the server's and
     `own_gap` that of our fp8 path. `measure` says what was compared: by default, the mean absolute
-    difference in the generated tokens' log-probabilities. docs/live.md describes the others.
+    difference in the generated tokens' log-probabilities. docs/verify.md describes the others.
     """
 
     prompts: str

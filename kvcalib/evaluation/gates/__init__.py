@@ -1,4 +1,4 @@
-"""Turn measurements into findings. docs/verify.md gives the measurements behind each limit.
+"""Turn measurements into findings. docs/verify.md explains each limit.
 
 Every test is written so that NaN fails it.
 """

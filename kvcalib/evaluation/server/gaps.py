@@ -56,7 +56,7 @@ class _Rule:
         return min(self.ceiling, self.factor * own_gap + self.slack + self.luck / tokens)
 
 
-# docs/live.md gives the measurements behind these.
+# docs/verify.md explains these, and `python -m benchmarks.live` tests them.
 _RULES = {
     Measure.LOGPROBS: _Rule("logprob", factor=3, slack=0.05, luck=1, ceiling=0.5, clip=3),
     Measure.KL: _Rule("kl", factor=1.75, slack=0.01, luck=1, ceiling=0.25, clip=0.5),
