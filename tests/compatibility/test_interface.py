@@ -69,9 +69,11 @@ def test_an_error_keeps_its_path_code_and_fix(name, code):
     assert error.finding == kvcalib.Finding(code, "error", "What is wrong.", "What to do.")
 
 
-def test_every_finding_code_is_still_documented():
-    page = (Path(__file__).parents[2] / "docs/findings.md").read_text()
-    assert not [code for code in INTERFACE["finding_codes"] if f"| `{code}` |" not in page]
+def test_every_finding_code_is_still_documented_or_has_an_upgrade_step():
+    root = Path(__file__).parents[2]
+    page, changelog = ((root / name).read_text() for name in ("docs/findings.md", "CHANGELOG.md"))
+    gone = [code for code in INTERFACE["finding_codes"] if f"| `{code}` |" not in page]
+    assert not [code for code in gone if f"`{code}` is now `" not in changelog]
 
 
 def json_types(value, path=()):
