@@ -40,7 +40,8 @@ class Stage:
 
     def verify(self, checkpoint=None, **options):
         usual = {"run": True, "engine_python": self.python, "data": self.data, "device": "cpu"}
-        return kvcalib.verify(checkpoint or self.checkpoint, **usual | {"context": 261} | options)
+        usual |= {} if "engine_args" in options else {"context": 261}
+        return kvcalib.verify(checkpoint or self.checkpoint, **usual | options)
 
     @property
     def starts(self):
