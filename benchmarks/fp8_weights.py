@@ -33,6 +33,7 @@ def main() -> None:
     texts = outside_texts().values()
     rows = [row for text in texts for row in cut(tokenizer, text, options.rows, options.length)]
     data = {"data": save_rows(scratch / "rows.jsonl", rows), "samples": len(rows)}
+    data["context"] = options.length
 
     kvcalib.calibrate(options.source, scratch / "amax", no_verify=True, **AMAX)
     print("scales", "weights", "KL", sep="\t")
@@ -41,8 +42,7 @@ def main() -> None:
         kvcalib.calibrate(weights, both := scratch / f"{name}-fp8", no_verify=True, **recipe)
         for form, checkpoint in (("16-bit", folder), ("FP8", both)):
             result = kvcalib.verify(checkpoint, reference=options.source, **data)
-            # A fit is also tried on joined rows, which the others would lack.
-            print(name, form, f"{1000 * result.quality.kinds[0].kl:.1f}", sep="\t", flush=True)
+            print(name, form, f"{1000 * result.quality.kl:.1f}", sep="\t", flush=True)
 
 
 if __name__ == "__main__":

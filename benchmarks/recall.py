@@ -14,9 +14,9 @@ import transformers
 
 import kvcalib
 from kvcalib.evaluation import simulator
+from testkit.texts import cut, outside_texts, save_rows
 
 from .table import write_csv
-from .texts import cut, outside_texts, save_rows
 
 LENGTH, ROWS = 8000, 2
 

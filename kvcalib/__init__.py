@@ -1,4 +1,4 @@
-"""Calibrate fp8 KV-cache scales, and prove that the engine will load them and answer well."""
+"""Calibrate fp8 KV-cache scales, and check that the engine will load them and answer well."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -115,7 +115,7 @@ class Code(StrEnum):
         return Finding(self.value, severity or self.severity, message, fix, engine, layer)
 
     # Stored scales and config
-    UNCALIBRATED = "uncalibrated", "error", "warning"
+    UNCALIBRATED = "uncalibrated", "error"
     MISSING_SCALE = "missing-scale", "error"
     INVALID_SCALE = "invalid-scale", "error"
     SCALE_SHAPE = "scale-shape", "error"

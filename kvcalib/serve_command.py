@@ -82,6 +82,10 @@ class ServeCommand:
         start = map(quote, (*self.program, self.model))
         return " ".join([*start, *(flag.shell() for flag in self.flags)])
 
+    def values_of(self, name: str) -> tuple[Word, ...] | None:
+        """What follows a flag, or None if it is not given."""
+        return {flag.name: flag.values for flag in self.flags}.get(name)
+
     def with_flags(self, flags: Mapping[str, object]) -> "ServeCommand":
         """These go last, in place of any of the same name.
 

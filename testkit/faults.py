@@ -98,7 +98,7 @@ def plant(subject: Subject, kind: str, strength: float, seed: int) -> list[Row]:
             fault = MAKERS[kind](model.shape(subject.length), strength, seed)
             name, checks = fault.name, {"server": Checked(_live_alone(subject, fault))}
             if not (fault.keeps_first or fault.after):  # which our streams cannot express
-                with _planted(fault):
+                with planted(fault):
                     checks["cache"] = _measure(checkpoint, subject.flags)
     kl = true_kl(model, scales_of(checkpoint), fault, rows, rows_at_once=2)
     return [_row(subject, place, kind, name, kl, checked) for place, checked in checks.items()]
@@ -170,7 +170,7 @@ def _live_alone(subject: Subject, fault: Fault) -> kvcalib.Result:
 
 
 @contextmanager
-def _planted(fault: Fault) -> Iterator[None]:
+def planted(fault: Fault) -> Iterator[None]:
     real = streams._Probes.through
 
     def through(probes: Any, cache: Any, attention: Attention) -> torch.Tensor:

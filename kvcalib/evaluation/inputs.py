@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.judgement import parse_engines
+from kvcalib.engines.judgement import parse_engines, predict_all
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.length import longest_context, served_length
 from kvcalib.engines.vllm.launch import model_dtype_of
@@ -46,9 +46,9 @@ class CheckInput:
     rows: "HeldOut | None" = None
     is_fit_proof: bool = False
 
-    @property
-    def served_dtype(self) -> str:
-        return model_dtype_of(self.checkpoint.decoder, self.launch).value
+    def served_dtype(self, launch: Prediction) -> str:
+        """kvcalib's own command may change it: FlashAttention-3 answers fp8 in bfloat16 alone."""
+        return model_dtype_of(self.checkpoint.decoder, launch.command).value
 
     @cached_property
     def served_length(self) -> int | None:
@@ -69,8 +69,12 @@ class CheckInput:
     @cached_property
     def compute(self) -> "Compute":
         """In the dtype that is served, unless --dtype names another."""
-        dtype = self.served_dtype if self.options.dtype == "auto" else self.options.dtype
-        options = self.options.model_copy(update={"dtype": dtype})
+        options = self.options
+        if options.dtype == "auto":
+            first, *_ = predict_all(
+                self.checkpoint, options.engine, self.launch
+            ).predictions.values()
+            options = options.model_copy(update={"dtype": self.served_dtype(first)})
         with starting_device(self.checkpoint, options, self.ranks) as compute:
             import kvcalib.runtime.job  # noqa: F401
         return compute

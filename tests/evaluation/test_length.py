@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 import kvcalib
 from kvcalib.cli.main import run
@@ -61,7 +62,8 @@ def test_a_launch_beyond_what_was_tested_is_unconfirmed(long, rows, line):
     result = kvcalib.verify(long, engine_args=line, **rows)
     assert result.verdict == "UNCONFIRMED" and codes(result, "doubt") == {"length-untested"}
     assert "131,072 tokens, and only 1,024" in result.doubts[0]
-    assert ("--context 1024" in finding(result, "length-untested").fix) == (not line)
+    flag = "--context" if line is None else "--max-model-len"
+    assert f"`{flag} 1024`" in finding(result, "length-untested").fix
 
 
 @pytest.mark.parametrize(
@@ -132,6 +134,13 @@ def test_the_model_runs_in_the_dtype_that_is_served(sound, rows, line, served):
     assert result.subject.dtype == served and "dtype-untested" not in all_codes(result)
     other = kvcalib.verify(sound, engine_args=line, dtype="float32", **rows)
     assert not other.ok and served in finding(other, "dtype-untested").message
+
+
+def test_a_float16_model_runs_in_the_dtype_that_the_printed_command_gives(tmp_path, rows):
+    checkpoint = calibrated(save_model(tmp_path / "model", dtype=torch.float16), tmp_path / "out")
+    result = kvcalib.verify(checkpoint, engine="vllm==0.35.0", **rows)
+    assert "--dtype bfloat16" in result.engines["vllm"].serve_command
+    assert result.confirmed and result.subject.dtype == "bfloat16"
 
 
 def test_the_status_is_the_verdict(sound, tmp_path, capsys):

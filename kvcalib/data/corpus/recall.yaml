@@ -112,20 +112,36 @@ sentences:
 # JSON's keys and copied runs would be predicted with ease.
 records:
   - makes: customer
-    fields: {name: "{first} {last}", street: "{tree} {land}", city: "{city}"}
-    shows: [name, street, city]
+    fields: {name: "{first} {last}", street: "{tree} {land}", city: "{city}", state: is on file}
+    shows: [name, street, city, state]
   - makes: order
     needs: customer
     fields: {order: "{####}", item: "{colour} {goods}", month: "{month}", seller: "{last}"}
-    shows: [name, city, item, month, seller, order]
+    shows: [name, city, item, month, seller, order, state]
   - makes: shipment
     needs: order
     fields: {day: "{weekday}"}
-    shows: [order, name, item, street, month, city, seller, day]
+    shows: [order, name, item, street, month, city, seller, day, state]
   - makes: invoice
     needs: order
     fields: {}
-    shows: [order, name, month, seller, item, city, street]
+    shows: [order, name, month, seller, item, city, street, state]
+  - makes: refund
+    needs: order
+    fields: {}
+    shows: [order, seller, city, name, month, street, item, state]
+  - makes: reminder
+    needs: order
+    fields: {}
+    shows: [order, item, name, street, city, month, seller, state]
+  - makes: receipt
+    needs: order
+    fields: {}
+    shows: [order, month, item, city, name, seller, street, state]
+  - makes: notice
+    needs: order
+    fields: {}
+    shows: [order, name, city, seller, street, item, month, state]
 
 tools:
   - makes: service

@@ -35,7 +35,7 @@ def checked_launch(release: Release, launch: Launch) -> Launch:
     return replace(launch, backend=backend)
 
 
-def model_dtype_of(decoder: Decoder, launch: Launch) -> CacheDtype:
+def model_dtype_of(decoder: Decoder, launch: Launch | ServeCommand) -> CacheDtype:
     """config/model.py: _resolve_auto_dtype. A float32 checkpoint is served in bfloat16."""
     match launch.values_of("--dtype"):
         case ("bfloat16",):

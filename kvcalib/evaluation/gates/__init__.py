@@ -41,11 +41,11 @@ def _findings(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
     yield from judge_record(given.checkpoint)
     if launch.figures or launch.server:
         yield from judge_text(given.text)
-        yield from judge_length(given, launch.served_length or given.served_length)
+        yield from judge_length(given, launch)
         yield from judge_content(given.text)
     if quality and (simulated := launch.to_simulate):
         yield from judge_model(quality)
-        yield from [] if launch.observation else judge_dtype(given)
+        yield from [] if launch.observation else judge_dtype(given, simulated)
         yield from judge_quality(quality, simulated, given.checkpoint)
     elif launch.observation and launch.to_simulate and not given.simulates:
         message = "kvcalib's own torch has no GPU, so no layer was measured."

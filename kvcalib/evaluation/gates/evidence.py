@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from kvcalib.engines.launch import LENGTH_FLAGS
 from kvcalib.engines.length import longest_context
 from kvcalib.evaluation.inputs import CheckInput
+from kvcalib.evaluation.launches import CheckedLaunch
 from kvcalib.findings import Code, Finding, kvcalib_command
+from kvcalib.prediction import Prediction
 from kvcalib.results import Limits, Quality
 
 if TYPE_CHECKING:
@@ -29,17 +32,17 @@ def judge_text(text: "HeldOut") -> Iterator[Finding]:
         yield Code.TOO_LITTLE_TEXT.finding(message, fix)
 
 
-def judge_length(given: CheckInput, served: int | None) -> Iterator[Finding]:
+def judge_length(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
     """An engine answers with one more token than the longest row that it takes."""
-    tested = given.text.longest
+    tested, served = given.text.longest, launch.served_length or given.served_length
     if served and tested >= served - given.options.run:
         return
     allows = f"{served:,} tokens" if served else "a length that the config does not give"
     message = f"The launch allows {allows}, and only {tested:,} were tested."
     if given.options.server:
         fix = f"Start the server with a limit of {tested} tokens."
-    elif given.launch.line and given.launch.max_length != given.options.context:
-        fix = f"Lower the launch line's length to {tested}."
+    elif given.launch.line:
+        fix = f"Serve no more: put `{LENGTH_FLAGS[launch.engine]} {tested}` on the launch line."
     else:
         fix = f"To serve no more than was tested, add `--context {tested}`."
     if tested < given.tested_length:
@@ -49,11 +52,12 @@ def judge_length(given: CheckInput, served: int | None) -> Iterator[Finding]:
     yield Code.LENGTH_UNTESTED.finding(message, fix)
 
 
-def judge_dtype(given: CheckInput) -> Iterator[Finding]:
+def judge_dtype(given: CheckInput, launch: Prediction) -> Iterator[Finding]:
     """float32 omits the rounding noise of 16 bits, and float16 can overflow."""
-    if given.compute.name != given.served_dtype:
-        message = f"The model is served in {given.served_dtype}, and ran in {given.compute.name}."
-        yield Code.DTYPE_UNTESTED.finding(message, "Leave out kvcalib's own `--dtype`.")
+    if given.compute.name != (served := given.served_dtype(launch)):
+        message = f"The model is served in {served}, and ran in {given.compute.name}."
+        fix = f"Check it with {kvcalib_command('verify', '--dtype', served)}."
+        yield Code.DTYPE_UNTESTED.finding(message, fix, launch.engine)
 
 
 def judge_content(rows: "Rows") -> Iterator[Finding]:
