@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention as attend
 
 from .call import Variant
 
@@ -38,10 +38,10 @@ def _in_tiles(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant: Varia
     for some, at in zip(q.split(_TILE, 2), positions[:, None].split(_TILE), strict=True):
         first = variant.first_visible(at)
         keys = torch.arange(int(first.min()), int(at.max()) + 1)
-        seen = (x.narrow(2, int(keys[0]), len(keys)) for x in (k, v))
+        seen = slice(int(keys[0]), int(keys[-1]) + 1)
         visible, scale = (first <= keys) & (keys <= at), variant.softmax_scale
         parts.append(
-            scaled_dot_product_attention(some, *seen, visible, scale=scale, enable_gqa=True)
+            attend(some, k[:, :, seen], v[:, :, seen], visible, scale=scale, enable_gqa=True)
         )
     return torch.cat(parts, 2)[0].transpose(0, 1)
 

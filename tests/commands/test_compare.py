@@ -161,7 +161,12 @@ def test_under_run_the_engine_decides_what_is_served_and_what_is_fastest(
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     faults = {"refuses": ["nvfp4"], "lossy": ["fp8"], "seconds": {"int2": 0.002, "fp8": 0.001}}
     stage = Stage(tmp_path, sound).engine(**faults)
-    options = {"run": True, "engine_python": stage.python, "data": stage.data, "samples": 2}
+    options = {
+        "run": True,
+        "engine_python": stage.python,
+        "data": stage.data,
+        "samples": 2,
+    } | WAIVED
     result = kvcalib.compare(sound, cache=["nvfp4", "bfloat16", "fp8", "int2"], **options)
     rows, best = by_name(result), result.recommended
     assert result.ok and result.engines["vllm"].observed and not result.quality
