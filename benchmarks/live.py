@@ -18,7 +18,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -30,6 +29,7 @@ from .servers import Served, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EAGER = "--enforce-eager"
+SOUND_CONTEXT = 2048  # beyond it, fp8 costs this model more than the limit even with sound scales
 # Skipped layers crash eager FlashAttention; these are CUDA graphs without torch.compile.
 GRAPHS = """--compilation-config '{"mode": 0, "cudagraph_capture_sizes": [1, 2, 4, 8]}'"""
 TRANSFORMERS = "--model-impl transformers"
@@ -83,8 +83,8 @@ def worst(result: kvcalib.Result) -> str:
     return f"worst is {gap.prompts}, {gap.measure}: {figures}"
 
 
-def calibrated(model: str | Path, output: Path, **recipe: Any) -> str:
-    result = kvcalib.calibrate(model, output, force=True, no_verify=True, **recipe)
+def calibrated(model: str | Path, output: Path) -> str:
+    result = kvcalib.calibrate(model, output, force=True, no_verify=True, context=SOUND_CONTEXT)
     return result.engines["vllm"].serve_command
 
 
@@ -92,7 +92,7 @@ def serve_advice(model: str, scratch: Path, setup: str) -> None:
     """The printed command, and the one that skips the advised layers."""
     folder = scratch / "search"
     sound = calibrated(model, folder)
-    advice = kvcalib.verify(folder, max_kl=0.009).advice
+    advice = kvcalib.verify(folder, max_kl=0.009, context=SOUND_CONTEXT).advice
     assert advice is not None
     print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
     commands = {"search": f"{sound} {EAGER}", "skip": f"{advice.serve_command} {GRAPHS}"}
@@ -128,15 +128,15 @@ def cases_of(checkpoint: Path, too_small: Path) -> list[Case]:
     cases = []
     for backend in ("FLASH_ATTN", "TRITON_ATTN"):
         for name, folder in (("sound", checkpoint), ("too-small", too_small)):
-            launch = kvcalib.verify(folder, static=True, backend=backend).engines["vllm"]
-            command = f"{launch.serve_command} {EAGER}"
+            result = kvcalib.verify(folder, static=True, backend=backend, context=SOUND_CONTEXT)
+            command = f"{result.engines['vllm'].serve_command} {EAGER}"
             cases.append(Case(f"{name}-{backend}", backend, command, folder == checkpoint))
     return cases
 
 
 def check_rounds(case: Case, server: Served, checkpoint: Path, rounds: int, gaps: Path) -> int:
     """The number of right verdicts. It warms its kernels up while the server starts."""
-    kvcalib.verify(checkpoint, backend=case.backend)
+    kvcalib.verify(checkpoint, backend=case.backend, context=SOUND_CONTEXT)
     server.wait()
     right = 0
     for seed in range(rounds):

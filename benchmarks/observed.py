@@ -24,7 +24,7 @@ from kvcalib.findings import Code
 from testkit.models.tiny import save_model
 from testkit.texts import save_rows
 
-from .live import EAGER, MODEL, deepseek, shrunk
+from .live import EAGER, MODEL, SOUND_CONTEXT, deepseek, shrunk
 
 CACHE_BYTES = 1_500_000_000
 SHARING = f"--gpu-memory-utilization 0.05 --kv-cache-memory-bytes {CACHE_BYTES} --max-num-seqs 64"
@@ -109,6 +109,7 @@ def watch(process: subprocess.Popen[bytes], kill: bool) -> tuple[set[str], int]:
 
 def check(name: str, case: Case, logs: Path) -> bool:
     command = [sys.executable, "-m", "kvcalib", "verify", case.checkpoint, "--json", *case.flags]
+    command += [] if case.flags else ["--context", SOUND_CONTEXT]
     command += ["--run", "--engine-python", case.python, "--", *f"{SHARING} {case.line}".split()]
     with (logs / f"{name}.json").open("w") as out, (logs / f"{name}.err").open("w") as err:
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err)

@@ -1,7 +1,9 @@
 import os
+from functools import cache
 
 import pytest
 import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
 from kvcalib.attention import kernel_for
 from kvcalib.calibration.edits import fit
@@ -10,12 +12,33 @@ from testkit.models.tiny import save_model
 from tests.support.runs import calibrated
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available() and kernel_for(torch.device("cuda")) == "triton":
-        return
+    """The quick tier, `-m "not slow"`, needs nothing beyond the install."""
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU with fp8 units"))
+        if any(map(item.get_closest_marker, ("hub", "loader"))):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_fp8_gpu():
+        pytest.skip("needs a CUDA GPU with fp8 units")
+    if item.get_closest_marker("hub") and not os.environ.get("CI") and not hub_answers():
+        pytest.skip("needs the Hugging Face Hub, which cannot be reached")
+
+
+@cache
+def has_fp8_gpu():
+    return torch.cuda.is_available() and kernel_for(torch.device("cuda")) == "triton"
+
+
+@cache
+def hub_answers():
+    try:
+        get_hf_file_metadata(hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"))
+    except Exception:  # the hub's client raises its own errors, and those of its HTTP library
+        return False
+    return True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -96,7 +96,8 @@ def test_a_fault_in_a_far_band_fails(long_served, live_alone):
     checkpoint, model = long_served
     result = live_check(checkpoint, model, replace(SOUND, sees_last=400), **live_alone)
     failed = {gap.prompts for gap in result.server if not gap.gap <= gap.limit}
-    assert {"first tokens at 512-1,091", "later tokens at 512-1,091"} <= failed
+    assert "later tokens at 512-1,091" in failed and any("first tokens" in part for part in failed)
+    assert not any(part.endswith(("0-127", "128-255")) for part in failed)
 
 
 def test_a_sound_server_passes(served):

@@ -18,7 +18,7 @@ from tests.support.runs import scale_weights
 
 pytestmark = pytest.mark.hub
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-SHORT = {"samples": 4, "max_length": 96}
+SHORT = {"samples": 4, "context": 96, "allow": "too-little-text"}
 # Groups of 64, since 128 does not divide SmolLM2's width.
 PACK_INT4 = """
 import sys, torch, transformers
@@ -64,7 +64,7 @@ def test_amax_matches_both_peers(tmp_path, device):
 
 @pytest.mark.parametrize("name", ["smollm2", "gpt2"])
 def test_the_output_verifies(outputs, name):
-    result = kvcalib.verify(outputs[name].output, strict=True, allow=["too-little-text"], **SHORT)
+    result = kvcalib.verify(outputs[name].output, strict=True, **SHORT)
     assert result.ok and result.quality.top1_agreement > 0.85
     assert not any(file.is_symlink() for file in outputs[name].output.iterdir())
 

@@ -75,7 +75,7 @@ def test_the_real_loader_holds_what_apply_reports(tmp_path):
     broken, *reports = vllm_load([pairs[0][0], *(result.output for result in results)], "fp8")
     assert not broken["loaded"]
     for pair, result, report in zip(pairs, results, reports, strict=True):
-        assert result.ok and report["loaded"], (pair, report["error"])
+        assert not runs.codes(result) and report["loaded"], (pair, report["error"])
         assert loaded_scales(report) == {
             used.layer: {f"{kind}_scale": list(used.of(kind)) for kind in "kvq"}
             for used in result.engines["vllm"].layers

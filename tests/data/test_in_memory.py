@@ -42,8 +42,8 @@ def options(*data):
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_in_memory_give_the_sample_of_their_file(form, encoder, save):
     source = FORMS[form](datasets.Dataset.from_list(ROWS))
-    rows = rows_to_verify_on(encoder, options(source), False)
-    saved = rows_to_verify_on(encoder, options(str(save(ROWS))), False)
+    rows = rows_to_verify_on(encoder, options(source), False, 64)
+    saved = rows_to_verify_on(encoder, options(str(save(ROWS))), False, 64)
     assert (rows.sha256(), rows.skipped) == (saved.sha256(), saved.skipped)
     assert rows.origin == public_name(source) == "rows in memory"
     assert local_paths(source) == []
@@ -57,7 +57,7 @@ def test_arrays_and_tuples_are_lists():
 def test_the_callers_rows_are_not_changed(encoder):
     rows = [{"messages": [{"role": "user", "content": "a"}], "system": "s", "response": "b"}]
     before = copy.deepcopy(rows)
-    assert rows_to_verify_on(encoder, options(rows), False).tokens > 3
+    assert rows_to_verify_on(encoder, options(rows), False, 64).tokens > 3
     assert rows == before
 
 

@@ -74,9 +74,11 @@ def test_every_kind_recalls_from_every_distance_and_every_band_from_far_back():
 
 
 def test_an_invoice_has_the_values_of_an_earlier_order_and_its_customer(encoder):
-    text = encoder.tokenizer.decode(compose(encoder, 12_000).ids)
+    text = encoder.tokenizer.decode(compose(encoder, 36_000).ids)
     invoices = list(
-        re.finditer(r"invoice (\d+) (\w+ \w+) (\w+) (\w+) (\w+ \w+) (\w+) (.*)\n", text)
+        re.finditer(
+            r"invoice (\d+) (\w+ \w+) (\w+) (\w+) (\w+ \w+) (\w+) (\w+ \w+) is on file", text
+        )
     )
     for invoice in invoices:
         order, name, month, seller, item, city, street = invoice.groups()

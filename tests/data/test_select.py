@@ -28,9 +28,9 @@ def numbers(rows):
     return [int(row[1]) * 256 + int(row[2]) for row in rows.rows]
 
 
-def both_parts(encoder, recipe, on_gpu=False):
+def both_parts(encoder, recipe, on_gpu=False, reach=64):
     rows, spare = calibration_rows(encoder, recipe, on_gpu, spare=64)
-    return rows, rows_to_prove_on(encoder, recipe, rows, spare, on_gpu)
+    return rows, rows_to_prove_on(encoder, recipe, rows, spare, on_gpu, reach)
 
 
 def test_the_sample_is_seeded_and_spans_the_file(read, save):
@@ -53,10 +53,11 @@ def test_held_out_rows_are_others_and_do_not_move_the_sample(encoder, read, save
     path = save(numbered(60))
     recipe = Recipe(data=path, samples=40)
     rows, held_out = both_parts(encoder, recipe)
-    rest = replace(held_out, rows=held_out.rows[: held_out.kinds.count("rows.jsonl")])
+    own = sum(spans[0][2] == "rows.jsonl" for spans in held_out.spans)
+    rest = replace(held_out, rows=held_out.rows[:own])
     assert len(rest.rows) == 16 and not set(numbers(rows)) & set(numbers(rest))
     assert rows.sha256() == read(path, samples=40).sha256()
-    later = rows_to_verify_on(encoder, Recipe(data=path, samples=16), False)
+    later = rows_to_verify_on(encoder, Recipe(data=path, samples=16), False, 3)
     assert len(later.rows) == 16 and not set(numbers(rows)) & set(numbers(later))
 
 
@@ -130,11 +131,9 @@ def test_the_corpus_is_varied_and_its_halves_share_no_text():
 @pytest.mark.hub
 def test_the_corpus_is_large_enough():
     encoder = Encoder(open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    rows, held_out = both_parts(encoder, Recipe(), on_gpu=True)
-    total = rows.tokens + held_out.distinct_tokens
-    assert total >= 40_000
-    assert 0.25 <= held_out.distinct_tokens / total < 0.3
-    assert {len(row) for row in held_out.rows} == {2048}  # so that each tests every position
+    rows, held_out = both_parts(encoder, Recipe(), on_gpu=True, reach=8192)
+    assert rows.tokens >= 30_000 and held_out.distinct_tokens >= 30_000
+    assert [len(row) for row in held_out.rows].count(8192) == 4
 
 
 @pytest.mark.hub

@@ -21,7 +21,7 @@ from testkit.engines.server import Engine, canned, serve
 from testkit.models.copying import save_copying_model
 from testkit.models.served import save_served
 from testkit.models.tiny import save_model
-from tests.support.runs import calibrated, codes, finding, rescaled, verified
+from tests.support.runs import WAIVED, calibrated, codes, finding, rescaled, verified
 
 KINDS = ["short", "long", "shared prefix"]
 
@@ -222,7 +222,8 @@ def test_a_server_with_another_cache_than_was_judged_fails(model, cache):
     ids=["release", "nightly", "engine"],
 )
 def test_another_engine_or_release_is_a_doubt_that_its_fix_removes(model, through, engine):
-    result = check(model, through=through, max_length=64, engine="vllm==0.35.0")
+    others = [code for code in WAIVED["allow"] if code != "server-differs"]
+    result = check(model, through=through, max_length=64, engine="vllm==0.35.0", allow=others)
     assert result.verdict == "UNCONFIRMED"
     assert f"`--engine {engine}`" in finding(result, "server-differs").fix
     assert not words(check(model, through=through, max_length=64, engine=engine), "server-differs")

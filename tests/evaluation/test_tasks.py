@@ -60,7 +60,7 @@ def test_a_model_that_cannot_retrieve_is_never_confirmed(sound, tmp_path):
     options = {"data": enough_rows(tmp_path / "rows.jsonl"), "task_limit": 1}
     result = with_tasks(sound, tmp_path, "retrieval", **options)
     assert "tells nothing" in finding(result, "task-inconclusive").message
-    assert result.ok and result.doubts == ["a task tells too little"]
+    assert result.verdict == "UNCONFIRMED" and "task-inconclusive" in codes(result, "doubt")
 
 
 def test_a_task_that_could_not_run_is_never_confirmed(sound, tmp_path):

@@ -86,7 +86,7 @@ def test_16_bit_scores_equal_those_of_lm_evals_own_backend(sound, tiny_llama, tm
     ]
     configs[0] |= metrics("acc_norm", "acc", "acc_mutual_info", "brier_score", "mcc")
     files = [saved(tmp_path, config) for config in configs]
-    result = with_tasks(sound, tmp_path, *files)
+    result = with_tasks(sound, tmp_path, *files, dtype="float32")
     assert our_scores(result) == pytest.approx(their_scores(tiny_llama, files), rel=1e-4)
     few, _, rolling = result.tasks
     assert (few.metric, few.outcome) == ("acc_norm", "unable")

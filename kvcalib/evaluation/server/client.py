@@ -153,7 +153,7 @@ class Server:
 def _wait(state: tenacity.RetryCallState) -> float:
     """At least what the server asks for. Requests turned away together should not return so."""
     asked = "" if not state.outcome or state.outcome.failed else state.outcome.result().retry_after
-    backed_off = tenacity.wait_exponential_jitter(initial=0.5, jitter=0.25)(state)
+    backed_off = (tenacity.wait_exponential(multiplier=0.5) + tenacity.wait_random(0, 0.25))(state)
     return min(LONGEST_WAIT, max(float(asked) if asked.isdecimal() else 0.0, backed_off))
 
 
