@@ -16,7 +16,7 @@ from tests.support.runs import calibrated
 def pytest_collection_modifyitems(items):
     """The quick tier, `-m "not slow"`, needs nothing beyond the install."""
     for item in items:
-        if any(map(item.get_closest_marker, ("hub", "loader"))):
+        if item.get_closest_marker("hub"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -13,6 +13,8 @@ from testkit.engines.server_faults import MAKERS, SOUND
 from testkit.models.tiny import save_model
 from tests.support.runs import SHORT, WAIVED, calibrated, codes, finding, write_rows
 
+pytestmark = pytest.mark.slow
+
 LENGTH = SHORT["max_length"]
 ROWS = np.random.default_rng(0).integers(0, 256, (3, LENGTH)).tolist()
 

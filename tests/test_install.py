@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 SOURCES = {"kvcalib": "kvcalib", "cli": "kvcalib/cli", "recipes": "kvcalib/recipes"}
 

@@ -6,6 +6,8 @@ from kvcalib.evaluation.figures import MOST_EXCESS
 from testkit.faults import SCALE_FAULTS, Subject, plant, run_sound, summary
 from testkit.models.tiny import save_model
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("layer", "band", "start corrupted", "late in one row", *SCALE_FAULTS)
 
 

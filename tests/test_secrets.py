@@ -75,6 +75,7 @@ def folder(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("secrets") / "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
 def test_a_planted_marker_is_in_no_result_and_no_error(folder, engine):
     chance, judged = random.Random(engine), 0
@@ -152,6 +153,7 @@ def stage(tmp_path, sound, monkeypatch):
     return Stage(tmp_path, sound)
 
 
+@pytest.mark.slow
 def test_the_engine_gets_each_secret_once_and_as_typed(stage, capfd):
     config = '{"method": "ngram", "hf_token": "marker-one"}'
     line = ["--speculative-config", config, "--hf-token=marker-two", "--api-key", "a", "--marker3"]

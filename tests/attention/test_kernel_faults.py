@@ -6,6 +6,8 @@ import torch
 from kvcalib.attention import fp8
 from testkit.paged import TOLERANCE, make_problem, pytorch_attention, relative_error
 
+pytestmark = pytest.mark.slow
+
 # name: (the problem's shape, the call's options). Windows and chunks still reach far back.
 VARIANTS = {
     "plain": ({}, {}),

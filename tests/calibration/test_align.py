@@ -14,6 +14,8 @@ from testkit.models.tiny import edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
 from tests.support.runs import calibrated, codes
 
+pytestmark = pytest.mark.slow
+
 PROJECTIONS = {"q_proj.weight", "k_proj.weight"}
 BIASES = {"q_proj.bias", "k_proj.bias"}
 NORMS = {"q_norm.weight", "k_norm.weight"}

@@ -28,6 +28,8 @@ from testkit.models.tiny import edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
 from tests.support.runs import calibrated, codes, finding, verified, write_rows
 
+pytestmark = pytest.mark.slow
+
 SLOW_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7}}
 CONTEXT = 2048
 

@@ -11,6 +11,8 @@ from tests.support.runs import all_codes, codes, finding, gated, write_rows
 
 from .test_fit import outlier_model
 
+pytestmark = pytest.mark.slow
+
 FITTED = 256
 INT8 = {"kv_cache_dtype": "int8_per_token_head"}
 

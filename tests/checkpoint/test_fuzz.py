@@ -17,6 +17,8 @@ import kvcalib
 from testkit.models.checkpoints import formats, write_json
 from tests.checkpoint import folders
 
+pytestmark = pytest.mark.slow
+
 RUNS = int(os.environ.get("KVCALIB_FUZZ_RUNS", "20"))
 ENGINES = ["vllm", "sglang", "trtllm"]
 VALUES = [None, True, False, 0, 1, 3, -1, 0.5, 9999, 10**30, 10**400, float("nan"), float("inf")]

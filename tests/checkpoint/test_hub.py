@@ -24,6 +24,8 @@ from tests.checkpoint.folders import (
 )
 from tests.checkpoint.mock_hub import COMMIT, TOKEN, Hub
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, sys, time, kvcalib
 waits = []

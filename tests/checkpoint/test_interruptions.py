@@ -32,7 +32,7 @@ from testkit.models.checkpoints import base_model
 from tests.checkpoint.folders import FIRST, SECOND, calibrated, contents, k_scale, lone
 from tests.support import runs
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
 SYSTEM_CALLS = {
     *("open", "write", "writelines", "__exit__", "sendfile", "ioctl", "fsync", "flock"),

@@ -23,6 +23,7 @@ def run(tiny_llama, tmp_path_factory):
     return kvcalib.calibrate(model, root / "out", data=data, **options).output, data
 
 
+@pytest.mark.slow
 def test_an_output_names_no_data_and_confirms_no_row(run, tiny_llama, tmp_path):
     output, data = run
     rows = [json.loads(line)["input_ids"] for file in data for line in file.open()]

@@ -274,6 +274,7 @@ def stored(tensor):
     return tensor.dtype, tensor.shape, tensor.reshape(-1).view(torch.uint8).tolist()
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, database=None, deadline=None)
 @given(st.data())
 def test_round_trip(data):

@@ -15,6 +15,8 @@ from kvcalib.cli import main
 from kvcalib.progress import Note, Step
 from tests.report import results
 
+pytestmark = pytest.mark.slow
+
 ESCAPES = "\x1b]0;title\x07\x1b[A\r\x9b2J"
 
 

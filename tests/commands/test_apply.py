@@ -61,6 +61,7 @@ def test_repairs(tmp_path, case):
         assert used.k_scale == pytest.approx(meant, rel=2**-8)
 
 
+@pytest.mark.slow
 def test_the_real_loader_holds_what_apply_reports(tmp_path):
     loader_command()
     pairs = [((FIXTURES / "checkpoints/modelopt-kv-only"),) * 2]
@@ -182,6 +183,7 @@ def test_a_fault_of_the_weights_is_not_papered_over(tmp_path):
         apply(folder, folder, tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flag"), [("llama", "fit"), ("qwen3", "align"), ("phi3", "align")]
 )

@@ -34,6 +34,7 @@ def assert_same_scales(one, other, rel=1e-5):
         assert one[name] == pytest.approx(other[name], rel=rel), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "gpt2"])
 def test_the_main_job(tmp_path, device, model_type):
     model, events = save_model(tmp_path / "model", model_type), []
@@ -103,6 +104,7 @@ def test_padding_never_counts(tiny_llama, tmp_path, monkeypatch):
     assert padded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["amax", "search"])
 def test_an_all_zero_v_gets_a_usable_scale(tmp_path, method):
     model = scale_weights(save_model(tmp_path / "model"), {"1.self_attn.v_proj.weight": 0})
@@ -129,6 +131,7 @@ def test_a_failed_check_keeps_the_output(tmp_path):
     assert "FAILED" in (tmp_path / "out/README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_failed_check_replaces_nothing(sound, tiny_llama, tmp_path, monkeypatch, in_place):
     output = shutil.copytree(sound, tmp_path / "out")
@@ -156,6 +159,7 @@ def test_a_check_that_cannot_run_says_that_the_output_is_there(tiny_llama, tmp_p
     assert kvcalib.verify(tmp_path / "out", static=True).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_every_shipped_recipe_runs(tiny_llama, tmp_path, recipe):
     result = kvcalib.calibrate(

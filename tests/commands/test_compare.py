@@ -26,6 +26,8 @@ from tests.support.runs import (
     verified,
 )
 
+pytestmark = pytest.mark.slow
+
 FEW = ["bfloat16", "fp8", "int4_per_token_head"]
 
 

@@ -10,6 +10,8 @@ import pytest
 import kvcalib
 from tests.support.runs import write_rows, written_scales
 
+pytestmark = pytest.mark.slow
+
 
 def torchrun(*arguments, program=("-m", "kvcalib")):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

@@ -17,6 +17,8 @@ from testkit.engines.server import Engine, serve
 
 from . import jobs
 
+pytestmark = pytest.mark.slow
+
 INTERFACE = jobs.recorded("interface")
 COMMANDS = ("calibrate", "verify", "apply")
 ONLY_IN_JSON = ("schema_version", "engines.vllm.quality")

@@ -16,6 +16,7 @@ def pairs(new, old, method):
             yield from zip(new[job][name], values, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", jobs.MODELS)
 def test_scales_are_the_release_s(model, tmp_path):
     new, old = jobs.calibrated_scales(model, tmp_path), jobs.recorded("scales")[model]

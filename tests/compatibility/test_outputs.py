@@ -13,6 +13,8 @@ from tests.support.runs import all_codes, enough_rows
 
 from . import jobs
 
+pytestmark = pytest.mark.slow
+
 OUTPUTS, RECIPES = jobs.recorded("outputs"), jobs.recorded("recipes")
 ON_OWN_DATA = ("checked", "checked-apply")
 QUICK = {"no_verify": True, "device": "cpu"}

@@ -46,6 +46,7 @@ def by_window(layers):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "caches"),
     [
@@ -66,6 +67,7 @@ def test_each_layer_takes_what_vllms_spec_asks_for(loader, tmp_path, name, cache
         assert by_window(capacity(folder, kv_cache_dtype=cache).layers) == theirs, cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "auto"), [(None, "nvfp4"), ("fp8-block", "auto")])
 def test_vllms_loader_holds_nvfp4s_scales(loader, tmp_path, form, auto):
     """Only ModelOpt's format can declare that cache, so other weights need the printed flag."""

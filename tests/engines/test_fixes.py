@@ -281,6 +281,7 @@ def check_flags(fix):
         assert not flag or all(flag in flags_of(owner) for owner in owners), fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.engine}-{fault.code}")
 def test_following_a_fix_ends_its_finding(fault, tmp_path):
     folder, base = fault.build(tmp_path)
@@ -332,6 +333,7 @@ def advising_lines():
     }
 
 
+@pytest.mark.slow
 def test_every_fix_that_names_a_command_has_a_case(tmp_path):
     places, reached = advising_lines(), set()
     files = {file for file, _ in places}

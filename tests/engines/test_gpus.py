@@ -38,6 +38,7 @@ def questions(release, gpu):
         yield chance.choice([None, chance.choice(backends)]), "full", size, cache, features
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_backend_is_the_one_that_vllms_selector_picks(gpu, monkeypatch):
     release, keys = nearest_release(None), ("backend", "kind", "head_size", "kv_cache_dtype")

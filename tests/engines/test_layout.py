@@ -138,6 +138,7 @@ def _logits(folder):
         return model(torch.arange(0, 240, 5)[None]).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "form", "engines"),
     [

@@ -24,6 +24,7 @@ def launched(folder, line, **flags):
     return kvcalib.verify(folder, static=True, engine_args=line.split(), **flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", LINES)
 def test_the_finding_names_the_edit_and_the_adapters(aligned, tmp_path, engine):
     for folder, edit in ((aligned, "--align"), (fitted(tmp_path), "--fit")):

@@ -30,7 +30,10 @@ FLAGS = (None, "auto", "fp8", "fp8_e5m2", "bfloat16")
 FAULTS = (*cases.VALUE_FAULTS, *cases.FILE_FAULTS)
 COMMON = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3")
 
-pytestmark = pytest.mark.skipif(not PYTHON, reason="KVCALIB_SGLANG_PYTHON is not set")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PYTHON, reason="KVCALIB_SGLANG_PYTHON is not set"),
+]
 
 
 @dataclass(frozen=True)

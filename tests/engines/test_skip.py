@@ -58,6 +58,7 @@ def test_a_skipped_layers_scales_matter_only_if_they_stop_the_load(tmp_path, cas
     assert passes(verdict(tmp_path / "model", 0)[1], strict=True) == (case.fault == "none")
 
 
+@pytest.mark.slow
 def test_prediction_equals_the_real_loader(tmp_path):
     python, script = loader_command()
     folders = [tmp_path / str(case) for case in CASES]

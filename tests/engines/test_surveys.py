@@ -37,6 +37,7 @@ def test_most_architectures_are_confirmed_and_none_disagrees():
         assert "against the prediction" not in file.read_text()
 
 
+@pytest.mark.slow
 def test_a_new_survey_of_some_classes_equals_the_table(tmp_path):
     python, release = Path(loader_command()[0]), surveys.nearest_release(None)
     names = "Lfm2MoeForCausalLM GPTNeoXForCausalLM MiniCPM3ForCausalLM"
@@ -48,6 +49,7 @@ def test_a_new_survey_of_some_classes_equals_the_table(tmp_path):
             assert entry == {"scales": known.outcomes, "traits": sorted(known.traits)}
 
 
+@pytest.mark.slow
 def test_a_new_survey_of_some_sglang_classes_equals_the_table(tmp_path):
     if not (python := os.environ.get("KVCALIB_SGLANG_PYTHON")):
         pytest.skip("KVCALIB_SGLANG_PYTHON is not set")

@@ -378,6 +378,7 @@ def _paths(node, path=()):
         yield from _paths(child, (*path, key))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["ct-head", "fp8", "modelopt", "mixed-side", "quark", "awq"])
 def test_malformed_values_never_raise_anything_else(make, form):
     folder = make(form=form)

@@ -16,6 +16,8 @@ from tests.engines.vllm_cases import MULTIMODAL, Case, all_cases, build
 from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
 from tests.support.fixtures import FIXTURES
 
+pytestmark = pytest.mark.slow
+
 # One refusal of each kind, and the configs that kvcalib writes for experts and for Llama 4.
 PINNED = (
     Case(fault="actorder-group"),

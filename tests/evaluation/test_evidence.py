@@ -13,6 +13,8 @@ from kvcalib.errors import OptionError
 from testkit.models.tiny import edit_json
 from tests.support.runs import all_codes, calibrated, codes, enough_rows, finding, gated, write_rows
 
+pytestmark = pytest.mark.slow
+
 
 def verify(checkpoint, data, **options):
     return kvcalib.verify(checkpoint, data=data, device="cpu", **options)

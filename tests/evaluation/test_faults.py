@@ -136,6 +136,7 @@ def test_an_engine_that_ignores_scales_is_told_whether_1_is_safe(tmp_path):
     assert "unit-scale-unsafe" in codes(unsafe)
 
 
+@pytest.mark.slow
 def test_a_huge_key_bias_is_exposed_and_can_be_skipped_or_aligned(tmp_path):
     model = save_model(tmp_path / "model", "qwen2", num_hidden_layers=4, dtype=torch.float32)
 

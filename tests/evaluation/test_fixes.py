@@ -22,6 +22,8 @@ from tests.support.runs import (
     write_rows,
 )
 
+pytestmark = pytest.mark.slow
+
 SPELLED = re.compile(r"`((?:kvcalib |--)[^`]*)`")
 
 

@@ -26,6 +26,7 @@ from tests.support.runs import (
 PER_TOKEN = ("int8_per_token_head", "fp8_per_token_head", "int4_per_token_head")
 
 
+@pytest.mark.slow
 def test_each_format_rounds_as_vllms_own_code_does(tmp_path):
     """Heads of 96 are rotated in blocks. The scales let NVFP4's blocks fit, clip and underflow."""
     seeded, cases = torch.Generator().manual_seed(0), []

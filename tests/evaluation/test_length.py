@@ -13,6 +13,8 @@ from kvcalib.evaluation.simulator.cache import QuantisedCache
 from testkit.models.tiny import save_model
 from tests.support.runs import all_codes, calibrated, codes, enough_rows, finding, write_rows
 
+pytestmark = pytest.mark.slow
+
 RANDOM_MODEL = {"device": "cpu", "allow": "nonsense-model"}
 
 

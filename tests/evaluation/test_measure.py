@@ -107,6 +107,7 @@ def test_the_interval_covers_the_true_mean_19_times_in_20(rows):
     assert confidence_interval(tokens[:1], tokens[:1]) is None
 
 
+@pytest.mark.slow
 def test_advice_is_the_fewest_layers_that_meet_the_limit_as_measured(tmp_path, device):
     out = calibrated(save_model(tmp_path / "model", num_hidden_layers=8), tmp_path / "out")
     limit = verified(out, device=device).quality.kl / (4 if device == "cpu" else 2)

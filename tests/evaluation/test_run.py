@@ -23,6 +23,8 @@ from kvcalib.runtime.job import Job
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, codes, enough_rows, finding, layers_with, write_rows
 
+pytestmark = pytest.mark.slow
+
 STAND_IN = Path(__file__).parents[2] / "testkit/engines/stand_in"
 
 

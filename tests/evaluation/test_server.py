@@ -23,6 +23,8 @@ from testkit.models.served import save_served
 from testkit.models.tiny import save_model
 from tests.support.runs import WAIVED, calibrated, codes, finding, rescaled, verified
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["short", "long", "shared prefix"]
 
 

@@ -137,6 +137,7 @@ def test_a_refusal_that_will_not_pass_is_not_retried(waits):
     assert not waits
 
 
+@pytest.mark.slow
 def test_one_ctrl_c_ends_the_wait_for_a_hung_server(sound):
     asked, done = threading.Event(), threading.Event()
 

@@ -22,6 +22,8 @@ from kvcalib.report.tasks import task_table
 from tests.support.runs import codes, enough_rows, finding, rescaled
 from tests.support.tasks import VALUES, engine, save_retrieving_model, task_codes, with_tasks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def retriever(tmp_path_factory):

@@ -28,6 +28,8 @@ from tests.support.tasks import (
     with_tasks,
 )
 
+pytestmark = pytest.mark.slow
+
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"}
 GENERATION = {
     "output_type": "generate_until",

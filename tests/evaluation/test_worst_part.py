@@ -23,6 +23,8 @@ from tests.support.runs import (
     write_rows,
 )
 
+pytestmark = pytest.mark.slow
+
 EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8, "hidden_size": 256}
 
 

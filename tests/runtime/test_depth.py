@@ -17,6 +17,8 @@ from testkit.models.families import FAMILIES, runner_logits, save_family
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, written_scales
 
+pytestmark = pytest.mark.slow
+
 SHALLOW, DEEP = 3, 12
 WATCHED = tuple(str(Path(package.__file__).parent) for package in (kvcalib, transformers, torch.nn))
 

@@ -37,6 +37,8 @@ from testkit.models.tiny import edit_json, edit_tensors
 from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
 from tests.support.runs import WAIVED, all_codes
 
+pytestmark = pytest.mark.slow
+
 each_family = pytest.mark.parametrize("name", FAMILIES)
 WEIGHTS = "model.safetensors"
 QUICK = {"method": "amax", "device": "cpu"}

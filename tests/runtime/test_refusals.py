@@ -25,6 +25,8 @@ from testkit.models.families import (
 from testkit.models.tiny import edit_json, edit_tensors, save_tokenizer
 from tests.support.runs import WAIVED
 
+pytestmark = pytest.mark.slow
+
 UNLISTED = {
     "granite": {"attention_multiplier": 0.5, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "olmo2": {},

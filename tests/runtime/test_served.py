@@ -34,6 +34,7 @@ def data(tmp_path):
     return save_rows(tmp_path / "rows.jsonl", [ROWS[3], ROWS[2], ROWS[3][::-1], ROWS[2][::-1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALIBRATED)
 def test_calibrated_and_measured(name, data, device, tmp_path):
     backend, layers, takes_scales = CALIBRATED[name]

@@ -35,6 +35,7 @@ def activations(*shape):
     return torch.randn(*shape, generator=random) * torch.rand(*shape[:-1], 1, generator=random) * 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "form"),
     [(None, form) for form in FORMS] + [("llama4", "modelopt-fp8"), ("llama4", "modelopt-nvfp4")],

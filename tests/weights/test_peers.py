@@ -60,6 +60,7 @@ def decoded(folder, name):
     return stored_weights(open_checkpoint(folder))[name].decode(stored, torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["awq", "gptq", "gptq-8-bit-channel"])
 def test_what_vllm_packs_decodes_to_its_own_reference(form, packed_by_vllm, base, tmp_path):
     folder, theirs = quantise(base, tmp_path, form).folder, load_file(packed_by_vllm / form)

@@ -20,6 +20,8 @@ from testkit.models.tiny import edit_json, edit_tensors, save_model
 from tests.support.fixtures import FIXTURES
 from tests.support.runs import WAIVED
 
+pytestmark = pytest.mark.slow
+
 ROWS = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (30, 26)]
 # A last-bit difference between two float32 runs can flip an 8-bit rounding.
 ROUNDED, UNROUNDED = 2e-3, 1e-4
