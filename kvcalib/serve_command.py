@@ -1,12 +1,15 @@
 """The command that starts an engine: a value, until it is shown or run."""
 
+import json
 import os
 import re
 import shlex
 import string
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
 # An engine that quotes a value may cut it short, escape it, or change its case and its dashes.
 _TELLING_LENGTH = 6
@@ -40,19 +43,41 @@ Word = str | Expansion
 
 @dataclass(frozen=True)
 class LineFlag:
-    """One flag as it was typed, and its values. `joined` is the form `--flag=value`."""
+    """One flag as it was typed, and its values. `joined` is the form `--flag=value`.
+
+    `meaning` is its full name, where the engine's parser is modelled.
+    """
 
     spelling: Word
     values: tuple[Word, ...] = ()
     joined: bool = False
+    meaning: str | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
-        return str(self.spelling).replace("_", "-")
+        return (self.meaning or str(self.spelling)).replace("_", "-")
+
+    @property
+    def spelled(self) -> str:
+        """As the engine gets it. Like `texts`, it is to be judged, and never shown."""
+        return _text(self.spelling)
+
+    @property
+    def texts(self) -> list[str]:
+        return [_text(word) for word in self.values]
+
+    @property
+    def settings(self) -> Mapping[str, Any] | None:
+        """The JSON object that it gives: as its value, or as in vLLM's `--flag.key.inner value`."""
+        value: Any = " ".join(self.texts)
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+        for key in reversed(self.spelled.removesuffix("+").split(".")[1:]):
+            value = {key: value}
+        return value if isinstance(value, dict) else None
 
     def argv(self) -> list[str]:
-        words = (self.spelling, *self.values)
-        return self._joined([word if isinstance(word, str) else word.text for word in words])
+        return self._joined([self.spelled, *self.texts])
 
     def shell(self) -> str:
         return " ".join(self._joined([quote(word) for word in (self.spelling, *self.values)]))
@@ -86,6 +111,11 @@ class ServeCommand:
         """What follows a flag, or None if it is not given."""
         return {flag.name: flag.values for flag in self.flags}.get(name)
 
+    def is_on(self, name: str) -> bool:
+        """Whether a flag is given, and no later one undoes it."""
+        opposite = name.replace("--no-", "--") if name.startswith("--no-") else f"--no-{name[2:]}"
+        return [flag.name for flag in self.flags if flag.name in (name, opposite)][-1:] == [name]
+
     def with_flags(self, flags: Mapping[str, object]) -> "ServeCommand":
         """These go last, in place of any of the same name.
 
@@ -116,6 +146,10 @@ def quote(word: Word) -> str:
     if isinstance(word, Expansion):
         return word.shown
     return shlex.quote(word) if word.isprintable() else f"$'{''.join(map(_escaped, word))}'"
+
+
+def _text(word: Word) -> str:
+    return word if isinstance(word, str) else word.text
 
 
 def _escaped(character: str) -> str:

@@ -48,6 +48,8 @@ def survey(python: Path, scratch: Path, loaders: list[Loader]) -> Table:
         gpu: {key: own[key] for key in ("order", "takes")} for gpu, own in gpus.items()
     }
 
+    table["parser"] = run_module(python, "survey.flags")
+
     subjects = {}
     folders = [models / name for name in registry if not unbuilt[name]]
     for classes, model_impl in _CLASSES.items():

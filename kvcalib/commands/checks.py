@@ -19,6 +19,7 @@ from kvcalib.progress import Progress, launched_rank
 from kvcalib.report.page import check_report_path
 from kvcalib.runtime.ranks import joined
 
+_SHORTEST = 8  # tokens
 # Options of kvcalib's that some engine has too, as a flag or as the abbreviation of one.
 _ENGINES_TOO = {
     *("backend", "device", "dtype", "kv_cache_dtype", "revision", "seed", "served_model", "tp"),
@@ -41,6 +42,9 @@ def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
     check_report_path(options.report)
     options = options.model_copy(update={"data": tuple(map(resolve, options.data))})
     launch, revision = launch_of(options)
+    if not options.static and (length := launch.fixed_length) and length < _SHORTEST:
+        message = f"A length of {length} is too short to measure anything."
+        raise OptionError(message, "Give the length that you will serve.")
     checkpoint = open_checkpoint(options.checkpoint, revision)
     check_lengths(options, checkpoint)
     reference = open_checkpoint(options.reference) if options.reference else None

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvcalib.engines.dialects import DIALECTS
+from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.line import flags_in
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.candidates import advised, candidates, recommend
@@ -41,7 +42,8 @@ def _check_options(options: CompareOptions) -> None:
         fix = f"Check another engine's fp8 cache with {kvcalib_command('verify', '--engine NAME')}."
         raise OptionError("compare knows vLLM's caches, and no other engine's.", fix)
     dialect = DIALECTS["vllm"]
-    for flag in flags_in(options.engine_args or (), dialect):
+    ((engine, _),) = parse_engines(options.engine)
+    for flag in flags_in(options.engine_args or (), engine):
         if own := _OWN_FLAGS.get(dialect.settings.get(flag.name, "")):
             raise OptionError(
                 f"The launch line has {flag.spelling}, which compare sets for each candidate.",

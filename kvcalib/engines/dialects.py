@@ -1,13 +1,16 @@
 """Each engine's flags: those that kvcalib judges, and those that leave its verdict as it is.
 
-Any other flag is a guess, so a flag that a later release adds, or an abbreviation, never passes
-unseen. Names are written with `-` for `_`.
+Any other flag is a guess, so one that a later release adds never passes unseen. Names are written
+with `-` for `_`. vLLM's are in full, as its parser resolves short forms and abbreviations.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal
+
+from kvcalib.serve_command import LineFlag
 
 from .launch import SKIP_FLAG
 
@@ -18,20 +21,53 @@ Setting = Literal["model", "revision", "trust", "cache", "backend", "tp", "skip"
 class Dialect:
     """`passed` holds shell patterns, apart by spaces. `units` are the suffixes of a length.
 
-    `followed` holds flags that the engine's model follows at these values, and at no others.
+    `followed` holds flags that the engine's model follows at some values, and a test of the value.
     """
 
     settings: Mapping[str, Setting]
     passed: str
     units: Mapping[str, int]
-    followed: Collection[tuple[str, ...]] = ()
+    followed: Mapping[str, Callable[[LineFlag], bool]] = field(default_factory=dict)
 
-    def passes(self, flag: str, values: Sequence[object] = ()) -> bool:
+    def passes(self, name: str) -> bool:
         """Whether it bears on neither the cache's contents nor the length, or is judged apart."""
-        positive = flag.replace("--no-", "--", 1)
-        passed = any(fnmatchcase(positive, pattern) for pattern in self.passed.split())
-        return passed or (flag, *values) in self.followed
+        positive = name.partition(".")[0].replace("--no-", "--", 1)
+        return any(fnmatchcase(positive, pattern) for pattern in self.passed.split())
 
+    def follows(self, flag: LineFlag) -> bool:
+        at_its_value = self.followed.get(flag.name.partition(".")[0])
+        return at_its_value(flag) if at_its_value else self.passes(flag.name)
+
+
+def _one_of(values: str) -> Callable[[LineFlag], bool]:
+    return lambda flag: " ".join(flag.texts) in values.split()
+
+
+def _with_keys(**shapes: str) -> Callable[[LineFlag], bool]:
+    """A JSON object with no other keys, whose values match these expressions."""
+
+    def matches(flag: LineFlag) -> bool:
+        pairs = (flag.settings or {"": ""}).items()
+        return all(key in shapes and re.fullmatch(shapes[key], str(value)) for key, value in pairs)
+
+    return matches
+
+
+_COUNT = r"[1-9]\d*"
+_GRAPHS_ONLY = _with_keys(
+    mode="[0-3]|NONE|VLLM_COMPILE",
+    cudagraph_mode="(?i)NONE|PIECEWISE|FULL|FULL_DECODE_ONLY|FULL_AND_PIECEWISE",
+    cudagraph_capture_sizes=rf"\[{_COUNT}(, {_COUNT})*\]",
+    max_cudagraph_capture_size=_COUNT,
+    cache_dir=".*",
+)
+# A draft model has a cache of its own. MTP layers are in the checkpoint, and are judged there.
+_NO_DRAFT_MODEL = _with_keys(
+    method="ngram|mtp",
+    num_speculative_tokens=_COUNT,
+    prompt_lookup_min=_COUNT,
+    prompt_lookup_max=_COUNT,
+)
 
 _COMMON: dict[str, Setting] = {
     "--revision": "revision",
@@ -51,35 +87,61 @@ _VLLM = Dialect(
         "--model": "model",
         "--no-trust-remote-code": "trust",
         "--attention-backend": "backend",
-        "-tp": "tp",
         SKIP_FLAG: "skip",
         "--max-model-len": "length",
     },
     _SERVING
     + """
-    --uds --root-path --allowed-* --allow-credentials --api-server-count --uvicorn-log-level
-    --disable-uvicorn-access-log --disable-fastapi-docs --disable-log-* --enable-log-* --max-log-len
-    --enable-request-id-headers --enable-prompt-tokens-details --enable-server-load-tracking
-    --enable-force-include-usage --shutdown-timeout --hf-token --download-dir --seed --tokenizer
+    --config --headless --uds --root-path --allowed-* --allow-credentials --api-server-count
+    --enable-ssl-refresh --h11-* --shutdown-timeout --uvicorn-log-level
+    --disable-uvicorn-access-log --disable-access-log-for-endpoints --disable-fastapi-docs
+    --enable-offline-docs --disable-log-stats --enable-log-* --max-log-len --log-* --logging-config
+    --aggregate-engine-logging --use-tqdm-on-load --enable-request-id-headers --kv-cache-metrics
+    --cudagraph-metrics --enable-mfu-metrics
+    --kv-cache-metrics-sample --show-hidden-metrics-for-version --collect-detailed-traces
+    --kv-events-config --enable-prompt-tokens-details --enable-server-load-tracking
+    --enable-force-include-usage --enable-tokenizer-info-endpoint --return-tokens-as-token-ids
+
+    --hf-token --download-dir --safetensors-prefetch-* --seed --tokenizer --tokenizer-mode
     --tokenizer-revision --chat-template-content-format --default-chat-template-kwargs
-    --response-role --enable-auto-tool-choice --tool-call-parser --tool-parser-plugin
-    --structured-outputs-config* --generation-config --override-generation-config* --max-logprobs
+    --trust-request-* --response-role --enable-auto-tool-choice --tool-call-parser --tool-server
+    --tool-parser-plugin --tool-strict-level --exclude-tools-when-tool-choice-none
+    --reasoning-parser-plugin --reasoning-config --reasoning-effort-map --structured-outputs-config
+    --generation-config --override-generation-config --max-logprobs --logprobs-mode
+
+    --language-model-only --limit-mm-per-prompt --media-io-kwargs --mm-processor-kwargs
+    --mm-processor-cache-* --mm-encoder-tp-mode --skip-mm-profiling --interleave-mm-strings
+
     --gpu-memory-utilization --kv-cache-memory-bytes --num-gpu-blocks-override --cpu-offload-gb
-    --max-num-seqs --max-num-batched-tokens --long-prefill-token-threshold --scheduling-policy
-    --async-scheduling --stream-interval --enable-chunked-prefill --enable-prefix-caching
-    --prefix-caching-hash-algo --kv-cache-metrics* --enforce-eager --cudagraph-capture-sizes
-    --max-cudagraph-capture-size --pipeline-parallel-size -pp --data-parallel-* -dp
-    --enable-expert-parallel -ep --distributed-executor-backend --nnodes --node-rank --master-addr
-    --master-port --disable-custom-all-reduce --language-model-only --enable-lora --lora-modules
-    --max-loras --max-lora-rank --max-cpu-loras --lora-dtype --fully-sharded-loras
+    --max-num-seqs --max-num-batched-tokens --max-num-queued-* --long-prefill-token-threshold
+    --scheduling-policy --async-scheduling --stream-interval --enable-chunked-prefill
+    --enable-prefix-caching --prefix-caching-hash-algo --enforce-eager --cudagraph-capture-sizes
+    --max-cudagraph-capture-size -O[0-3] --performance-mode --enable-flashinfer-autotune
+
+    --pipeline-parallel-size --data-parallel-size* --data-parallel-rank --data-parallel-start-rank
+    --data-parallel-address --data-parallel-rpc-port --data-parallel-hybrid-lb
+    --enable-expert-parallel --distributed-timeout-seconds --nnodes --node-rank --master-addr
+    --master-port --disable-custom-all-reduce --max-parallel-loading-workers
+
+    --enable-lora --lora-modules --max-loras --max-lora-rank --max-cpu-loras --lora-dtype
+    --fully-sharded-loras --quantization --quantization-config --block-size
     """,
     {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20},
     {
-        *(
-            ("--dtype", name)
-            for name in ("auto", "bfloat16", "float16", "half", "float32", "float")
+        "--dtype": _one_of("auto bfloat16 float16 half float32 float"),
+        "--model-impl": _one_of("auto vllm transformers"),
+        "--distributed-executor-backend": _one_of("mp ray uni"),
+        "--data-parallel-backend": _one_of("mp ray"),
+        "--all2all-backend": _one_of(
+            "allgather_reducescatter deepep_high_throughput deepep_low_latency"
         ),
-        *(("--model-impl", name) for name in ("auto", "vllm", "transformers")),
+        "--runner": _one_of("auto generate"),
+        "--config-format": _one_of("auto hf"),
+        "--load-format": _one_of("auto hf safetensors"),
+        "--decode-context-parallel-size": _one_of("1"),
+        **dict.fromkeys(("-O", "--optimization-level"), _one_of("0 1 2 3")),
+        "--compilation-config": _GRAPHS_ONLY,
+        "--speculative-config": _NO_DRAFT_MODEL,
     },
 )
 

@@ -24,6 +24,11 @@ def guess(code: Code, engine: str, what: str, instead: str = "") -> Finding:
     return doubt(code, engine, f"kvcalib has to guess {what}.", instead)
 
 
+def unmodelled_flag(engine: str, flag: str, risk: str) -> Finding:
+    message = f"{flag} is not modelled, and {risk}."
+    return doubt(Code.UNMODELLED_FLAG, engine, message, "Serve without it, if you can.")
+
+
 def check_release(engine: str, version: str, modelled: str) -> Iterator[Finding]:
     if not is_release(version, modelled):
         title = TITLES[engine]

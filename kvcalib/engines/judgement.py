@@ -13,7 +13,7 @@ from kvcalib.prediction import Prediction
 
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint, audit_prediction
-from .guesses import doubt, guess
+from .guesses import doubt, guess, unmodelled_flag
 from .launch import TITLES, Engine, Launch, layers_to_skip
 from .length import audit_length, capped, default_length
 from .lora import audit_adapters
@@ -131,8 +131,7 @@ def _line_guesses(
         return
     engine, setting = prediction.engine, Code.UNMODELLED_SETTING
     for flag in launch.line.unmodelled:
-        message = f"{flag} is not modelled, and may change the cache or the length."
-        yield doubt(Code.UNMODELLED_FLAG, engine, message, "Serve without it, if you can.")
+        yield unmodelled_flag(engine, flag, "may change the cache or the length")
     for name in launch.skip_types:
         if name != "sliding_window":
             yield guess(setting, engine, f"which layers are skipped as {name!r}")

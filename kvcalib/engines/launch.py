@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvcalib.checkpoint.contents import Checkpoint, Json
@@ -80,6 +80,18 @@ class Launch:
         return replace(own, flags=(*own.flags, *self.line.flags)) if self.line else own
 
 
+class LineParser:
+    """How an engine reads its words. This one stands for a parser that is not modelled."""
+
+    def expanded(self, words: Sequence[str]) -> list[str]:
+        """With the flags that they take from a file."""
+        return list(words)
+
+    def meaning(self, spelling: str) -> str | None:
+        """The full name of the flag that is spelled so, if there is one."""
+        return None
+
+
 @dataclass(frozen=True)
 class Engine:
     """One release of an engine. `version` is None if the model is tied to no release.
@@ -91,6 +103,7 @@ class Engine:
     version: str | None
     predict: Callable[[Checkpoint, Launch], Prediction]
     side_files: Callable[[Checkpoint, Sequence[LayerScales]], dict[str, Json]] = lambda *_: {}
+    parser: LineParser = field(default_factory=LineParser)
 
 
 def hub_commit(checkpoint: Checkpoint) -> str | None:

@@ -1,7 +1,7 @@
 """How many tokens a launch allows, held against how many a fit of Q and K covers."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeGuard
 
@@ -29,12 +29,23 @@ def default_length(checkpoint: Checkpoint, engine: str) -> float:
     Engines and their releases differ in which key they read and when they apply RoPE's factor, so
     this is the longest reading (vLLM's config/model.py; SGLang's get_context_length).
     """
+    return _longest(checkpoint, engine, ignored=("llama3",))
+
+
+def vllm_limit(checkpoint: Checkpoint) -> float:
+    """vLLM 0.35 refuses to serve more. It takes these kinds' factors to be in the context."""
+    ignored = ("llama3", "su", "longrope", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+    return _longest(checkpoint, "vllm", ignored)
+
+
+def _longest(checkpoint: Checkpoint, engine: str, ignored: Collection[str]) -> float:
+    """`ignored` are the kinds of RoPE whose factor is not applied."""
     decoder, config = checkpoint.decoder, text_config(checkpoint.config)
     lengths = [decoder.context, *map(config.get, _LENGTH_KEYS)]
     stated = max(filter(_is_positive, lengths), default=math.inf)
     if engine == "vllm" and "gemma3" in decoder.model_type:  # its context includes the factor
         return stated
-    return max([stated, *(_stretched(stated, rope) for rope in _ropes(config))])
+    return max([stated, *(_stretched(stated, rope, ignored) for rope in _ropes(config))])
 
 
 def longest_context(checkpoint: Checkpoint) -> float:
@@ -106,9 +117,9 @@ def _ropes(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             yield from (inner for inner in rope.values() if isinstance(inner, dict))
 
 
-def _stretched(stated: float, rope: Mapping[str, Any]) -> float:
+def _stretched(stated: float, rope: Mapping[str, Any], ignored: Collection[str]) -> float:
     kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
-    if kind == "llama3" or not _is_positive(factor):
+    if kind in ignored or not _is_positive(factor):
         return stated
     original = rope.get("original_max_position_embeddings")
     # A linear or dynamic factor multiplies the stated context even beside an original one.

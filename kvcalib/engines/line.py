@@ -10,9 +10,9 @@ from kvcalib.errors import OptionError
 from kvcalib.serve_command import Expansion, LineFlag, Word
 
 from . import harmless
-from .dialects import DIALECTS, Dialect, Setting
+from .dialects import DIALECTS, Setting
 from .judgement import parse_engines
-from .launch import AUTO_LENGTH, TITLES, Launch, LaunchLine
+from .launch import AUTO_LENGTH, TITLES, Engine, Launch, LaunchLine
 
 T = TypeVar("T")
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(?==|\Z)")
@@ -29,9 +29,8 @@ def with_line(
     revision: str | None = None,
 ) -> Launch:
     """Join a launch line to kvcalib's own flags: `launch`, and `tp` and `revision` if given."""
-    engine = _only_engine(engines)
-    dialect = DIALECTS[engine]
-    flags = flags_in(words, dialect)
+    only = _only_engine(engines)
+    engine, dialect, flags = only.name, DIALECTS[only.name], flags_in(words, only)
     # As in the engines, the last of a repeated flag wins.
     given = {dialect.settings[flag.name]: flag for flag in flags if flag.name in dialect.settings}
     others = [flag for flag in flags if flag.name not in dialect.settings]
@@ -39,7 +38,7 @@ def with_line(
         message = f"{given['model'].spelling} names a model, but the checkpoint is what is judged."
         raise OptionError(message, "Take it off the launch line.")
     layers, types = _skipped(given.get("skip"))
-    unknown = (str(flag.spelling) for flag in others if not dialect.passes(flag.name, flag.values))
+    unknown = (str(flag.spelling) for flag in others if not dialect.follows(flag))
     line = LaunchLine(
         flags=tuple(others),
         unmodelled=tuple(dict.fromkeys(unknown)),
@@ -60,10 +59,11 @@ def with_line(
     )
 
 
-def flags_in(words: Sequence[str], dialect: Dialect) -> list[LineFlag]:
+def flags_in(words: Sequence[str], engine: Engine) -> list[LineFlag]:
     """A flag takes every word up to the next flag. What may be a secret is hidden from here on."""
+    dialect = DIALECTS[engine.name]
     typed: list[list[str]] = []
-    for word in words:
+    for word in engine.parser.expanded(words):
         if _FLAG.match(word):
             typed.append([word])
         elif typed and word != "--":
@@ -87,14 +87,20 @@ def flags_in(words: Sequence[str], dialect: Dialect) -> list[LineFlag]:
     flags = []
     for word, *values in typed:
         spelling, equals, value = word.partition("=")
-        name = spelling.replace("_", "-")
-        is_plain, is_listed = _PLAIN_FLAG.fullmatch(spelling), harmless.is_listed(name)
-        is_known = name in dialect.settings or is_listed or dialect.passes(name)
+        meaning = engine.parser.meaning(spelling)
+        name = (meaning or spelling).replace("_", "-")
+        is_plain, is_listed = _PLAIN_FLAG.fullmatch(meaning or spelling), harmless.is_listed(name)
+        is_known = meaning or name in dialect.settings or is_listed or dialect.passes(name)
         # A key may start with a dash, so an unknown flag is not shown where a secret may go on.
-        if (is_known or not in_secret) if is_plain else (is_listed and "." not in name):
+        if (
+            (is_known or not in_secret)
+            if is_plain
+            else ((meaning or is_listed) and "." not in name)
+        ):
             owner, values = spelling, [value, *values] if equals else values
             secrets = harmless.secrets_in(name, values)
-            flags.append(LineFlag(spelling, tuple(map(hidden, values, secrets)), bool(equals)))
+            shown = tuple(map(hidden, values, secrets))
+            flags.append(LineFlag(spelling, shown, bool(equals), meaning))
             in_secret = any(secrets) or not (values or harmless.is_switch(name))
         else:
             secrets = harmless.secrets_in("", [word, *values])
@@ -104,11 +110,11 @@ def flags_in(words: Sequence[str], dialect: Dialect) -> list[LineFlag]:
     return flags
 
 
-def _only_engine(engines: Sequence[str]) -> str:
+def _only_engine(engines: Sequence[str]) -> Engine:
     (first, _), *more = parse_engines(engines)
     if more:
         raise OptionError("A launch line belongs to one engine.", "Give one --engine.")
-    return first.name
+    return first
 
 
 def _agreed(own_flag: str, ours: T | None, theirs: T | None) -> T | None:

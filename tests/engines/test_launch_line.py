@@ -87,7 +87,7 @@ def test_a_line_without_the_flag_that_fp8_needs_fails(tmp_path):
 
 
 def test_other_flags_reach_the_command_as_text(folder):
-    words = ["--port=8001", "--chat-template", "my templates/a.jinja", "--seed", "-1"]
+    words = ["--port=8001", "--chat-template", "my templates/a.jinja", "--max-logprobs", "-1"]
     words += ["--served-model-name", "org/a", "c", "--no-enable-prefix-caching"]
     result = kvcalib.verify(folder, static=True, engine_args=[SKIP, 1, *words])
     assert result.ok
@@ -104,11 +104,8 @@ def test_other_flags_reach_the_command_as_text(folder):
                 "--model-impl terratorch",
                 "--hf_overrides '{}'",
                 "--hf-overrides.max_position_embeddings=9000",
-                "--config serve.yaml",
-                "-q fp8",
                 "--calculate-kv-scales",
                 "--attention-config.backend FLASHINFER",
-                "--max-model 9000",
                 "--flag-of-a-later-release",
             )
         ),

@@ -224,6 +224,16 @@ def test_an_engine_that_cannot_be_observed_gives_no_verdict(stage, faults, optio
     assert raised.value.code in ("engine-unusable", "bad-option")
 
 
+def test_a_flag_that_only_the_server_would_refuse_fails(stage):
+    result = stage.engine(version="0.35.0").verify(engine_args=["--enable-log-everything"])
+    assert result.observation and "no flag" in finding(result, "load-failure").message
+
+
+def test_a_length_that_leaves_nothing_to_score_is_refused(stage):
+    with pytest.raises(kvcalib.KvcalibError, match="too short"):
+        stage.engine().verify(engine_args=["--max-model-len", "1"])
+
+
 def test_rows_leave_room_for_the_answer(stage):
     result = stage.engine().verify(engine_args=["--max-model-len", "200"])
     assert not codes(result) and result.observation.longest_position == 199

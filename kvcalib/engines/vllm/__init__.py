@@ -13,6 +13,7 @@ from kvcalib.prediction import Prediction
 
 from .caveats import caveats, scale_route_of
 from .launch import checked_launch, serve_command
+from .line import line_doubts
 from .loading import is_surveyed, on_rocm
 from .quantization import Quantization
 from .release import NAME, Architecture, Release
@@ -23,7 +24,7 @@ from .weights import building_guesses, packing_fault
 
 def engine(version: str | None) -> Engine:
     release = nearest_release(version)
-    return Engine(NAME, release.version, partial(predict, release))
+    return Engine(NAME, release.version, partial(predict, release), parser=release.parser)
 
 
 def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Prediction:
@@ -34,9 +35,11 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     version = launch.version or release.version
     about_model = _model_guesses(release, checkpoint, quantization, architecture)
     about_skips = _skip_guesses(checkpoint, architecture, launch)
+    command = serve_command(checkpoint, launch, start.added)
     findings = (
         *release.check_version(version),
         *start.findings,
+        *(line_doubts(release, checkpoint, command) if start.layers else ()),
         *caveats(release, checkpoint, quantization, architecture, launch, cache),
         *(guess(Code.UNMODELLED_ARCHITECTURE, NAME, what) for what in about_model),
         *(guess(Code.UNMODELLED_SETTING, NAME, what) for what in about_skips),
@@ -48,7 +51,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         version=version,
         loads=bool(start.layers),
         kv_cache_dtype=cache,
-        command=serve_command(checkpoint, launch, start.added),
+        command=command,
         layers=tuple(scales for scales in start.layers if scales.layer not in start.skipped),
         backend=backend.name if backend else "none",
         basis="run" if quantization.tested and is_release(version, release.version) else "source",

@@ -48,7 +48,8 @@ def caveats(
     elif quantization.per_head and not decoder.uniform_heads:
         message = "Per-head scales are not modelled where layers differ in their KV head count."
         yield doubt(Code.UNMODELLED_ARCHITECTURE, NAME, message)
-    if files := shadowing_files(checkpoint):
+    formats = {launch.values_of(flag) for flag in ("--load-format", "--config-format")}
+    if (files := shadowing_files(checkpoint)) and formats != {("hf",)}:
         message = f"vLLM loads {files[0]} in place of the Hugging Face shards and their scales."
         more = (
             "A new folder leaves that file out. Or add the flags in "

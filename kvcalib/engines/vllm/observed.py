@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from kvcalib.cache_format import CacheDtype
@@ -20,8 +21,10 @@ from kvcalib.serve_command import ServeCommand
 
 from . import engine
 from .launch import cache_dtype
+from .line import line_failures
 from .release import NAME
 from .source import backend_on
+from .surveys import nearest_release
 
 _DRAFT = re.compile(r"draft|mtp|eagle")
 # Besides its doubts, the findings that the engine's start has answered, and those that its scales
@@ -167,6 +170,7 @@ def as_observed(predicted: Prediction, seen: EngineState, checkpoint: Checkpoint
     differences = list(_differences(predicted, observed))
     answered = _ANSWERED | (_ABOUT_SCALES if holds and differences else set())
     findings = [f for f in predicted.findings if f.severity != "doubt" and f.code not in answered]
+    findings += _refused(seen, checkpoint, predicted.command)
     findings += _unseen(seen, checkpoint, predicted.command)
     findings += [_differs(predicted, differences)] if differences else []
     return replace(observed, findings=tuple(findings))
@@ -194,6 +198,14 @@ def _not_as_asked(asked: Prediction, seen: EngineState) -> Iterator[Finding]:
         yield Code.UNMODELLED_GPU.finding(message, "Run on that GPU, or leave out `--gpu`.", NAME)
 
 
+def _refused(seen: EngineState, checkpoint: Checkpoint, command: ServeCommand) -> list[Finding]:
+    """The run starts an engine and no server, so it does not meet the server's own flags."""
+    release = nearest_release(seen.version)
+    if not (seen.other_flags and is_release(seen.version, release.version)):
+        return []
+    return [each.finding(NAME) for each in islice(line_failures(release, checkpoint, command), 1)]
+
+
 def _unseen(seen: EngineState, checkpoint: Checkpoint, command: ServeCommand) -> Iterator[Finding]:
     def unseen(code: Code, message: str) -> Finding:
         fix = Remedy("check-live", after=f"If it is sound, add `--allow {code}`.")
@@ -202,9 +214,10 @@ def _unseen(seen: EngineState, checkpoint: Checkpoint, command: ServeCommand) ->
     if layers := checkpoint.decoder.attention.keys() - {s.scales.layer for s in seen.layers}:
         message = f"vLLM does not show the cache of layers {spans(layers)}."
         yield unseen(Code.UNMODELLED_ARCHITECTURE, message)
-    shown = {flag.name for flag in command.flags}
+    shown = {str(flag.spelling).replace("_", "-"): flag.name for flag in command.flags}
     for flag in seen.other_flags:
-        if not DIALECTS[NAME].passes(name := flag.replace("_", "-")):
+        name = flag.replace("_", "-")
+        if not DIALECTS[NAME].passes(shown.get(name, name)):
             named = flag if name in shown else command.redact(flag)
             yield unseen(Code.UNMODELLED_FLAG, f"{named} is not modelled, and the run left it out.")
 

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.launch import Launch
+from kvcalib.engines.launch import Launch, is_release
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import DEFAULT_CACHE, Code, Finding
 from kvcalib.scales import LayerScales
 
 from .backends import Choice, needs_of
-from .launch import cache_dtype, check_dtype, model_dtype_of
+from .launch import cache_dtype, check_dtype, model_dtype_of, serve_command
+from .line import line_failures
 from .loading import architecture_of, load_scales
 from .quantization import Quantization, read_quantization
 from .release import NAME, Backend, Release
@@ -51,6 +52,7 @@ class Start:
 
     def run(self) -> None:
         try:
+            self._read_line()
             self._read_config()
             self._build_model()
             self.backend = self._choose_backend()
@@ -60,6 +62,14 @@ class Start:
             is_guess = failure.code is Code.BACKEND_UNSUPPORTED and not self.architecture.modelled
             proviso = ", unless its class for this model brings a backend" if is_guess else ""
             self.findings.append(failure.finding(NAME, proviso))
+
+    def _read_line(self) -> None:
+        """Another release may have other flags, and one that is started speaks for itself."""
+        release, launch = self.release, self.launch
+        if is_release(launch.version or release.version, release.version) and not launch.observing:
+            command = serve_command(self.checkpoint, launch, {})
+            for failure in line_failures(release, self.checkpoint, command):
+                raise failure
 
     def _read_config(self) -> None:
         self.quantization = read_quantization(self.checkpoint, self.architecture)

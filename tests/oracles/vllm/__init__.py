@@ -56,3 +56,13 @@ def loaded_scales(report, kv_heads=None):
             assert all(part == parts[i - i % replicas] for i, part in enumerate(parts))
             scales[layer][name] = [float(x) for part in parts[::replicas] for x in part]
     return scales
+
+
+def vllm_errors(lines):
+    """What `vllm serve` raises, or None, for each list of a folder and a launch line's words."""
+    command = [loader_command()[0], Path(__file__).with_name("parse.py")]
+    jobs = "".join(f"{json.dumps(list(map(str, words)))}\n" for words in lines)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    run = subprocess.run(command, input=jobs, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-4000:]
+    return [json.loads(line) for line in run.stdout.splitlines()]

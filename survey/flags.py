@@ -1,0 +1,117 @@
+"""Tabulate the flags of `vllm serve`, from its own parser. It runs in vLLM's environment.
+
+    DIR/bin/python -m survey.flags
+
+It prints a JSON object, in the form that kvcalib/engines/vllm/parser.py reads.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any, get_args
+
+from . import selector
+
+# The first word that a flag's type takes tells the type.
+_PROBES = {"text": "word", "json": "{}", "float": "1.5", "size": "1k", "int": "1"}
+_BOUNDS = ("gt", "ge", "lt", "le")
+
+
+def cli_args() -> ModuleType:
+    """The module of the server's flags, which has moved between releases."""
+    package = "common" if find_spec("vllm.entrypoints.common") else "openai"
+    return import_module(f"vllm.entrypoints.{package}.cli_args")
+
+
+def serve_parser() -> argparse.ArgumentParser:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return cli_args().make_arg_parser(FlexibleArgumentParser())
+
+
+def read(convert: Callable[[str], Any], word: str) -> Any:
+    """The value, or the error."""
+    try:
+        return convert(word)
+    except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
+        return error
+
+
+def of_switch(parser: argparse.ArgumentParser, action: argparse.Action, names: list[str]) -> dict:
+    def is_on(name: str) -> bool:
+        action(parser, parsed := argparse.Namespace(), None, name)
+        return getattr(parsed, action.dest)
+
+    on, off = ([name for name in names if is_on(name) == wanted] for wanted in (True, False))
+    return {" ".join(on): {"count": "0"} | ({"off": " ".join(off)} if off else {})}
+
+
+def of_value(action: argparse.Action, fields: list[dataclasses.Field]) -> dict[str, Any]:
+    """`fields` are those of vLLM's config classes that have the flag's name."""
+    convert = action.type or str
+    taken = (
+        kind for kind, word in _PROBES.items() if not isinstance(read(convert, word), Exception)
+    )
+    entry = {"count": action.nargs, "type": next(taken, "json")}
+    entry["optional"] = read(convert, "None") is None
+    respells = read(convert, "A-b") in ("a_b", "a-b")
+    if action.choices and not respells:
+        entry["choices"] = " ".join(str(each) for each in action.choices if each is not None)
+    if len(fields) == 1:
+        kinds = (fields[0].type, *get_args(fields[0].type))
+        config = next(filter(dataclasses.is_dataclass, kinds), None)
+        if config and entry["type"] == "json":
+            entry["keys"] = " ".join(field.name for field in dataclasses.fields(config))
+        limits = getattr(fields[0].default, "metadata", ())
+        entry["bounds"] = {
+            name: getattr(each, name) for each in limits for name in _BOUNDS if hasattr(each, name)
+        }
+    return {key: value for key, value in entry.items() if value}
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    selector.pretend("h100")
+    from vllm import config
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    fields = defaultdict(list)
+    for name in (
+        "Vllm",
+        "Model",
+        "Cache",
+        "Parallel",
+        "Scheduler",
+        "Load",
+        "LoRA",
+        "Observability",
+        "UVAOffload",
+    ):
+        for field in dataclasses.fields(getattr(config, f"{name}Config")):
+            fields[field.name].append(field)
+    parser, names, flags = serve_parser(), defaultdict(list), {}
+    for name, action in parser._option_string_actions.items():
+        names[action].append(name)
+    for action, own in names.items():
+        if action.nargs != 0:
+            flags[" ".join(own)] = of_value(action, fields[action.dest])
+        elif "--help" not in own:
+            flags |= of_switch(parser, action, own)
+    table = {
+        "flags": dict(sorted(flags.items())),
+        "tool_parsers": " ".join(sorted(ToolParserManager.list_registered())),
+        "reasoning_parsers": " ".join(sorted(ReasoningParserManager.list_registered())),
+    }
+    print(json.dumps(table), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
