@@ -15,11 +15,10 @@ from .caveats import caveats, scale_route_of
 from .launch import checked_launch, serve_command
 from .line import line_doubts
 from .loading import is_surveyed, on_rocm
-from .quantization import Quantization
 from .release import NAME, Architecture, Release
 from .start import Start
 from .surveys import nearest_release
-from .weights import building_guesses, packing_fault
+from .weights import building_guesses
 
 
 def engine(version: str | None) -> Engine:
@@ -33,7 +32,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     launch, cache, backend = start.launch, start.cache, start.backend
     quantization, architecture = start.quantization, start.architecture
     version = launch.version or release.version
-    about_model = _model_guesses(release, checkpoint, quantization, architecture)
+    about_model = _model_guesses(start)
     about_skips = _skip_guesses(checkpoint, architecture, launch)
     command = serve_command(checkpoint, launch, start.added)
     findings = (
@@ -74,9 +73,9 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     return on_rocm(release, quantization, prediction) if is_rocm else prediction
 
 
-def _model_guesses(
-    release: Release, checkpoint: Checkpoint, quantization: Quantization, architecture: Architecture
-) -> Iterator[str]:
+def _model_guesses(start: Start) -> Iterator[str]:
+    release, checkpoint = start.release, start.checkpoint
+    quantization, architecture = start.quantization, start.architecture
     decoder, config = checkpoint.decoder, text_config(checkpoint.config)
     name = decoder.architecture or "this model"
     if architecture.backend:
@@ -85,7 +84,7 @@ def _model_guesses(
         yield from building_guesses(checkpoint, quantization, architecture)
         if not is_surveyed(checkpoint, quantization, architecture):
             yield f"how {name} loads scales under these names, in this format"
-    is_odd = not release.is_read and packing_fault(checkpoint, quantization)
+    is_odd = not release.is_read and start.packing_failure
     if quantization.method in release.doubts or is_odd:
         yield f"how vLLM {release.version} reads this {quantization.method} config"
     mistral_names = (weight.endswith(".activation_scale") for weight in checkpoint.weights)

@@ -13,6 +13,7 @@ from .backends import Choice, needs_of
 from .launch import cache_dtype, check_dtype, model_dtype_of, serve_command
 from .line import line_failures
 from .loading import architecture_of, load_scales
+from .packing import packing_failures
 from .quantization import Quantization, read_quantization
 from .release import NAME, Backend, Release
 from .weights import (
@@ -20,7 +21,6 @@ from .weights import (
     check_vision_tower,
     check_weights,
     needs_text_only,
-    packing_fault,
 )
 
 
@@ -46,6 +46,7 @@ class Start:
         selectors = release.selectors
         self.choice = Choice(launch.gpu, selectors[launch.gpu], needs, selectors["b200"])
         self.quantization = Quantization()
+        self.packing_failure: LoadFailure | None = None  # in the release that was read
         self.backend: Backend | None = None
         self.layers: tuple[LayerScales, ...] = ()
         self.findings: list[Finding] = []
@@ -85,8 +86,10 @@ class Start:
 
     def _build_model(self) -> None:
         check_buildable(self.checkpoint, self.quantization, self.architecture, self.launch.tp)
-        if (fault := packing_fault(self.checkpoint, self.quantization)) and self.release.is_read:
-            raise LoadFailure(fault, "Quantise the weights again, or serve with another engine.")
+        weights = self.checkpoint, self.quantization.method, self.model_dtype, self.launch.tp
+        self.packing_failure = next(packing_failures(*weights), None)
+        if self.packing_failure and self.release.is_read:
+            raise self.packing_failure
         if self.flat_tower:
             self.findings.append(check_vision_tower(self.is_own_command or self.text_only))
             self.added["--language-model-only"] = not self.text_only

@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import text_config
-from kvcalib.checkpoint.formats import modelopt, quantization_config
+from kvcalib.checkpoint.formats import modelopt
 from kvcalib.checkpoint.names import FUSED_IN_TURN, OUTPUT, PACKED, K, Q, V
 from kvcalib.engines.config_groups import matches
-from kvcalib.engines.startup import LoadFailure, check_heads, check_settings, json_object
+from kvcalib.engines.startup import LoadFailure, check_heads, check_settings
 from kvcalib.findings import REPAIR, Code, Finding, Remedy
 
 from .quantization import Quantization
@@ -39,22 +39,6 @@ def check_buildable(
     modules = (module for _, module in _projections(checkpoint))
     if quantization.method is None and any(_has_scale(checkpoint, m) for m in modules):
         raise LoadFailure("the weights are quantised, but it recognises no quantisation config")
-
-
-def packing_fault(checkpoint: Checkpoint, quantization: Quantization) -> str | None:
-    """auto_awq.py and auto_gptq.py: what they raise on. Older releases took more."""
-    block = quantization_config(checkpoint.config) or {}
-    if quantization.method == "awq" and block.get("bits", block.get("w_bit")) != 4:
-        return "it takes AWQ weights of 4 bits only"
-    if quantization.method != "gptq":
-        return None
-    if block.get("bits") not in (4, 8) or not block.get("sym"):
-        return "it takes only symmetric GPTQ weights of 4 or 8 bits"
-    dynamic = json_object(block.get("dynamic") or {}, "dynamic")
-    for settings in (block, *(block | own for own in dynamic.values() if isinstance(own, dict))):
-        if settings.get("desc_act") and settings.get("group_size") != -1:
-            return "it no longer takes GPTQ weights with desc_act"
-    return None
 
 
 def activation_of(checkpoint: Checkpoint) -> str | None:
