@@ -54,7 +54,8 @@ def test_every_format_ends_up_sound(tmp_path, form):
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "mxfp4"])
 def test_formats_that_rule_scales_out_say_what_works(tmp_path, method):
-    block = {"quant_method": method, "bits": 4, "sym": True}
+    block = {"quant_method": method, "bits": 4, "sym": True, "group_size": 32}
+    block |= {"zero_point": True, "desc_act": False}
     folder = ck.make_checkpoint(tmp_path / "model", form=(block, None), scales={})
     with pytest.raises(UnsupportedError, match=f"With {method} weights vLLM takes no") as refusal:
         check_placeable(open_checkpoint(folder), ["vllm"])
