@@ -111,6 +111,15 @@ class ServeCommand:
         """What follows a flag, or None if it is not given."""
         return {flag.name: flag.values for flag in self.flags}.get(name)
 
+    def texts_of(self, name: str) -> list[str]:
+        """What follows a flag, to be judged and never shown."""
+        return {flag.name: flag.texts for flag in self.flags}.get(name, [])
+
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """The JSON object that a flag gives, whole or a key at a time."""
+        own = (flag for flag in self.flags if flag.name.partition(".")[0] == name)
+        return {key: value for flag in own for key, value in (flag.settings or {}).items()}
+
     def is_on(self, name: str) -> bool:
         """Whether a flag is given, and no later one undoes it."""
         opposite = name.replace("--no-", "--") if name.startswith("--no-") else f"--no-{name[2:]}"

@@ -97,8 +97,7 @@ _VLLM = Dialect(
     --disable-uvicorn-access-log --disable-access-log-for-endpoints --disable-fastapi-docs
     --enable-offline-docs --disable-log-stats --enable-log-* --max-log-len --log-* --logging-config
     --aggregate-engine-logging --use-tqdm-on-load --enable-request-id-headers --kv-cache-metrics
-    --cudagraph-metrics --enable-mfu-metrics
-    --kv-cache-metrics-sample --show-hidden-metrics-for-version --collect-detailed-traces
+    --cudagraph-metrics --enable-mfu-metrics --kv-cache-metrics-sample --collect-detailed-traces
     --kv-events-config --enable-prompt-tokens-details --enable-server-load-tracking
     --enable-force-include-usage --enable-tokenizer-info-endpoint --return-tokens-as-token-ids
 
@@ -130,7 +129,7 @@ _VLLM = Dialect(
     {
         "--dtype": _one_of("auto bfloat16 float16 half float32 float"),
         "--model-impl": _one_of("auto vllm transformers"),
-        "--distributed-executor-backend": _one_of("mp ray uni"),
+        "--distributed-executor-backend": _one_of("mp ray"),
         "--data-parallel-backend": _one_of("mp ray"),
         "--all2all-backend": _one_of(
             "allgather_reducescatter deepep_high_throughput deepep_low_latency"

@@ -13,7 +13,7 @@ from kvcalib.prediction import Prediction
 
 from .caveats import caveats, scale_route_of
 from .launch import checked_launch, serve_command
-from .line import line_doubts
+from .line_doubts import line_doubts
 from .loading import is_surveyed, on_rocm
 from .release import NAME, Architecture, Release
 from .start import Start
@@ -38,7 +38,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     findings = (
         *release.check_version(version),
         *start.findings,
-        *(line_doubts(release, checkpoint, command) if start.layers else ()),
+        *(line_doubts(start, command) if start.layers else ()),
         *caveats(release, checkpoint, quantization, architecture, launch, cache),
         *(guess(Code.UNMODELLED_ARCHITECTURE, NAME, what) for what in about_model),
         *(guess(Code.UNMODELLED_SETTING, NAME, what) for what in about_skips),

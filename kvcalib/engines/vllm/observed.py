@@ -21,7 +21,7 @@ from kvcalib.serve_command import ServeCommand
 
 from . import engine
 from .launch import cache_dtype
-from .line import line_failures
+from .line_failures import line_failures
 from .release import NAME
 from .source import backend_on
 from .surveys import nearest_release

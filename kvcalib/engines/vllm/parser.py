@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from kvcalib.engines.launch import LineParser
 from kvcalib.errors import OptionError
-from kvcalib.serve_command import LineFlag
+from kvcalib.serve_command import LineFlag, ServeCommand
 
 _COUNTS = {
     "0": ("no value", range(1)),
@@ -134,7 +134,15 @@ class Parser(LineParser):
                 yield json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
-def size_of(text: str) -> int:
+def number_of(command: ServeCommand, name: str) -> int:
+    """0 if the flag is not given, or holds no number."""
+    try:
+        return _size(" ".join(command.texts_of(name)))
+    except ValueError:
+        return 0
+
+
+def _size(text: str) -> int:
     """A whole number, or one with a unit. Only a decimal unit takes a fraction, as in 25.6k."""
     if text.strip().lower() == "auto":
         return -1
@@ -156,7 +164,7 @@ _READERS: Mapping[str, Any] = {
     "text": str,
     "json": _json,
     "float": float,
-    "size": size_of,
+    "size": _size,
     "int": int,
 }
 

@@ -11,7 +11,7 @@ from kvcalib.scales import LayerScales
 
 from .backends import Choice, needs_of
 from .launch import cache_dtype, check_dtype, model_dtype_of, serve_command
-from .line import line_failures
+from .line_failures import line_failures
 from .loading import architecture_of, load_scales
 from .packing import packing_failures
 from .quantization import Quantization, read_quantization
