@@ -1,16 +1,17 @@
-"""Tabulate the flags of `vllm serve`, from its own parser. It runs in vLLM's environment.
+"""Tabulate a server's flags, from its own parser. It runs in the engine's environment.
 
-    DIR/bin/python -m survey.flags
+    DIR/bin/python -m survey.flags vllm|sglang
 
-It prints a JSON object, in the form that kvcalib/engines/vllm/parser.py reads.
+It prints a JSON object, in the form that kvcalib/engines/parser.py reads.
 """
 
 import argparse
 import dataclasses
 import json
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -29,12 +30,6 @@ def cli_args() -> ModuleType:
     return import_module(f"vllm.entrypoints.{package}.cli_args")
 
 
-def serve_parser() -> argparse.ArgumentParser:
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    return cli_args().make_arg_parser(FlexibleArgumentParser())
-
-
 def read(convert: Callable[[str], Any], word: str) -> Any:
     """The value, or the error."""
     try:
@@ -46,7 +41,7 @@ def read(convert: Callable[[str], Any], word: str) -> Any:
 def of_switch(parser: argparse.ArgumentParser, action: argparse.Action, names: list[str]) -> dict:
     def is_on(name: str) -> bool:
         action(parser, parsed := argparse.Namespace(), None, name)
-        return getattr(parsed, action.dest)
+        return bool(getattr(parsed, action.dest))
 
     on, off = ([name for name in names if is_on(name) == wanted] for wanted in (True, False))
     return {" ".join(on): {"count": "0"} | ({"off": " ".join(off)} if off else {})}
@@ -75,13 +70,26 @@ def of_value(action: argparse.Action, fields: list[dataclasses.Field]) -> dict[s
     return {key: value for key, value in entry.items() if value}
 
 
-def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+def flags_of(
+    parser: argparse.ArgumentParser, fields: Mapping[str, list[dataclasses.Field]]
+) -> dict[str, Any]:
+    names, flags = defaultdict(list), {}
+    for name, action in parser._option_string_actions.items():
+        names[action].append(name)
+    for action, own in names.items():
+        if action.nargs != 0:
+            flags[" ".join(own)] = of_value(action, fields.get(action.dest, []))
+        elif "--help" not in own:
+            flags |= of_switch(parser, action, own)
+    return dict(sorted(flags.items()))
+
+
+def of_vllm() -> dict[str, Any]:
     selector.pretend("h100")
     from vllm import config
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     fields = defaultdict(list)
     for name in (
@@ -97,19 +105,25 @@ def main() -> None:
     ):
         for field in dataclasses.fields(getattr(config, f"{name}Config")):
             fields[field.name].append(field)
-    parser, names, flags = serve_parser(), defaultdict(list), {}
-    for name, action in parser._option_string_actions.items():
-        names[action].append(name)
-    for action, own in names.items():
-        if action.nargs != 0:
-            flags[" ".join(own)] = of_value(action, fields[action.dest])
-        elif "--help" not in own:
-            flags |= of_switch(parser, action, own)
-    table = {
-        "flags": dict(sorted(flags.items())),
+    return {
+        "flags": flags_of(cli_args().make_arg_parser(FlexibleArgumentParser()), fields),
         "tool_parsers": " ".join(sorted(ToolParserManager.list_registered())),
         "reasoning_parsers": " ".join(sorted(ReasoningParserManager.list_registered())),
     }
+
+
+def of_sglang() -> dict[str, Any]:
+    import_module("tests.oracles.sglang.stand_ins").install()
+    from sglang.srt.server_args import REMOVED_FLAGS, ServerArgs
+
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    return flags_of(parser, {}) | {name: {"removed": True} for name in REMOVED_FLAGS}
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    table = {"vllm": of_vllm, "sglang": of_sglang}[sys.argv[1]]()
     print(json.dumps(table), file=answers, flush=True)
 
 

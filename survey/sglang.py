@@ -55,6 +55,7 @@ _OTHER_NAMES = (
 def survey(python: Path, scratch: Path, loaders: list[Loader]) -> dict[str, Any]:
     registry = [loader("every-model") for loader in loaders][-1]["architectures"]
     unbuilt = run_module(python, "survey.build", scratch / "models", given=" ".join(registry))
+    flags = run_module(python, "survey.flags", "sglang")
     entries, sources = {}, {}
     unconfirmed = {name: why for name, why in unbuilt.items() if why}
 
@@ -69,7 +70,7 @@ def survey(python: Path, scratch: Path, loaders: list[Loader]) -> dict[str, Any]
 
     def save() -> dict[str, Any]:
         own = {"loaders": grouped(entries), "unconfirmed": dict(sorted(unconfirmed.items()))}
-        write_table(SURVEY, table := {"version": SGLANG_1_0.version, "own": own})
+        write_table(SURVEY, table := {"version": SGLANG_1_0.version, "flags": flags, "own": own})
         surveyed_loaders.cache_clear()
         return table
 

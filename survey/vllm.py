@@ -48,7 +48,7 @@ def survey(python: Path, scratch: Path, loaders: list[Loader]) -> Table:
         gpu: {key: own[key] for key in ("order", "takes")} for gpu, own in gpus.items()
     }
 
-    table["parser"] = run_module(python, "survey.flags")
+    table["parser"] = run_module(python, "survey.flags", "vllm")
 
     subjects = {}
     folders = [models / name for name in registry if not unbuilt[name]]

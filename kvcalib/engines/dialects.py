@@ -1,7 +1,7 @@
 """Each engine's flags: those that kvcalib judges, and those that leave its verdict as it is.
 
 Any other flag is a guess, so one that a later release adds never passes unseen. Names are written
-with `-` for `_`. vLLM's are in full, as its parser resolves short forms and abbreviations.
+with `-` for `_`. Where the parser is modelled, it gives the full name for each short form.
 """
 
 import re
@@ -37,6 +37,11 @@ class Dialect:
     def follows(self, flag: LineFlag) -> bool:
         at_its_value = self.followed.get(flag.name.partition(".")[0])
         return at_its_value(flag) if at_its_value else self.passes(flag.name)
+
+
+def _units(decimal: str, binary: str) -> dict[str, int]:
+    named = ((1000, decimal.split()), (1024, binary.split()))
+    return {unit: base**power for base, units in named for power, unit in enumerate(units, 1)}
 
 
 def _one_of(values: str) -> Callable[[LineFlag], bool]:
@@ -125,7 +130,7 @@ _VLLM = Dialect(
     --enable-lora --lora-modules --max-loras --max-lora-rank --max-cpu-loras --lora-dtype
     --fully-sharded-loras --quantization --quantization-config --block-size
     """,
-    {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20},
+    _units("k m g t", "K M G T"),
     {
         "--dtype": _one_of("auto bfloat16 float16 half float32 float"),
         "--model-impl": _one_of("auto vllm transformers"),
@@ -144,14 +149,12 @@ _VLLM = Dialect(
     },
 )
 
-# arg_groups/fields/. `--tp` is the abbreviation that SGLang's own examples use.
+# arg_groups/fields/.
 _SGLANG = Dialect(
     _COMMON
     | {
-        "--model": "model",
         "--model-path": "model",
         "--attention-backend": "backend",
-        "--tp": "tp",
         "--tp-size": "tp",
         "--context-length": "length",
     },
@@ -163,13 +166,14 @@ _SGLANG = Dialect(
     --sampling-backend --sampling-defaults --stream-interval --skip-server-warmup --watchdog-timeout
     --mem-fraction-static --max-running-requests --max-queued-requests --max-total-tokens
     --max-prefill-tokens --chunked-prefill-size --schedule-policy --schedule-conservativeness
-    --disable-radix-cache --disable-overlap-schedule --disable-cuda-graph --cuda-graph-max-bs*
-    --dp --dp-size --data-parallel-size --load-balance-method --nnodes --node-rank --dist-init-addr
+    --disable-radix-cache --disable-overlap-schedule --cuda-graph-max-bs-*
+    --disable-decode-cuda-graph --disable-prefill-cuda-graph --max-host-loras --max-device-loras
+    --dp-size --data-parallel-size --load-balance-method --nnodes --node-rank --dist-init-addr
     --nccl-port --base-gpu-id --disable-custom-all-reduce --quantization-param-path --enable-lora
     --lora-paths --max-lora-rank --max-loras-per-batch --max-loaded-loras --lora-backend
     --lora-target-modules
     """,
-    {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20},
+    _units("k M G T", "Ki Mi Gi Ti"),
 )
 
 # commands/serve.py. Its --backend is the runtime, not the attention backend.

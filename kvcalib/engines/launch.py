@@ -13,6 +13,8 @@ from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
 from kvcalib.serve_command import LineFlag, ServeCommand, Word
 
+from .parser import Parser
+
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
 SKIP_FLAG = "--kv-cache-dtype-skip-layers"  # only vLLM can leave some caches in 16 bits
@@ -30,6 +32,7 @@ class LaunchLine(NamedTuple):
     unmodelled: tuple[str, ...]
     skip_types: tuple[str, ...]
     revision: str | None
+    typed: tuple[LineFlag, ...] = ()  # every flag, as the engine's parser would get it
 
 
 @dataclass(frozen=True)
@@ -80,18 +83,6 @@ class Launch:
         return replace(own, flags=(*own.flags, *self.line.flags)) if self.line else own
 
 
-class LineParser:
-    """How an engine reads its words. This one stands for a parser that is not modelled."""
-
-    def expanded(self, words: Sequence[str]) -> list[str]:
-        """With the flags that they take from a file."""
-        return list(words)
-
-    def meaning(self, spelling: str) -> str | None:
-        """The full name of the flag that is spelled so, if there is one."""
-        return None
-
-
 @dataclass(frozen=True)
 class Engine:
     """One release of an engine. `version` is None if the model is tied to no release.
@@ -103,7 +94,7 @@ class Engine:
     version: str | None
     predict: Callable[[Checkpoint, Launch], Prediction]
     side_files: Callable[[Checkpoint, Sequence[LayerScales]], dict[str, Json]] = lambda *_: {}
-    parser: LineParser = field(default_factory=LineParser)
+    parser: Parser = field(default_factory=Parser)
 
 
 def hub_commit(checkpoint: Checkpoint) -> str | None:

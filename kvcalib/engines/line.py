@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from . import harmless
 from .dialects import DIALECTS, Setting
 from .judgement import parse_engines
 from .launch import AUTO_LENGTH, TITLES, Engine, Launch, LaunchLine
+from .parser import size_of
 
 T = TypeVar("T")
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(?==|\Z)")
@@ -44,6 +46,7 @@ def with_line(
         unmodelled=tuple(dict.fromkeys(unknown)),
         skip_types=types,
         revision=_agreed("--revision", revision, _value(given.get("revision"))),
+        typed=tuple(flags),
     )
     own_layers = tuple(sorted(set(launch.skip_layers))) or None
     return replace(
@@ -183,15 +186,12 @@ def _length(engine: str, flag: LineFlag | None) -> int | None:
 
 
 def _count(flag: LineFlag | None, units: Mapping[str, int], reader: str = "") -> int | None:
-    """A whole number, or one with a unit. Only a decimal unit takes a fraction, as in 25.6k."""
     if flag is None:
         return None
     text = _value(flag) or ""
-    match = re.fullmatch(r"([0-9]{1,12})(?:\.([0-9]{1,6}))?([A-Za-z]*)", text.strip())
-    if match and (unit := {"": 1, **units}.get(match[3])) and not (match[2] and unit % 1000):
-        fraction = match[2] or ""
-        if count := int(match[1] + fraction) * unit // 10 ** len(fraction):
-            return int(count)
+    with suppress(ValueError):
+        if (count := size_of(text, units)) > 0:
+            return count
     raise OptionError(
         f"{flag.spelling} is {text!r:.80}, not a count{reader}.",
         "Give a whole number of at least 1.",

@@ -20,18 +20,20 @@ from .launch import (
     SCALE_FILE_FLAG,
     cache_dtype,
     cache_flag,
+    check_line,
     check_ranks,
     names_other_file,
     serve_command,
 )
 from .quantization import Quantization, read_quantization
-from .release import NAME, OTHER_NAME, Backend, Release, loader_of
+from .release import NAME, OTHER_NAME, Backend, Release, loader_of, parser
 from .scale_file import read_scale_file, scale_files
 from .tensors import load_tensors
 
 
 def engine(release: Release) -> Engine:
-    return Engine(NAME, release.version, partial(predict, release), partial(side_files, release))
+    files = partial(side_files, release)
+    return Engine(NAME, release.version, partial(predict, release), files, parser())
 
 
 def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Prediction:
@@ -51,6 +53,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     backend = backends.select_backend(release, decoder, asked, cache)
     layers: tuple[LayerScales, ...] = ()
     try:
+        check_line(release, launch)
         if failure:
             raise failure
         check_ranks(decoder, quantization.method, launch.tp)

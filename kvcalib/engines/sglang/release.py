@@ -8,6 +8,8 @@ from pathlib import Path
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.names import as_k
+from kvcalib.engines.dialects import DIALECTS
+from kvcalib.engines.parser import Parser
 from kvcalib.engines.startup import GELU_TANH, PLAIN_GPT2, SILU, Settings
 
 NAME = "sglang"
@@ -49,6 +51,11 @@ class Loader:
 def loader_of(architecture: str) -> Loader:
     """Most model files load no scale, so an unknown class is taken to run at 1.0."""
     return surveyed_loaders().get(architecture, Loader({}, (), ("needs-flag",), confirmed=False))
+
+
+@cache
+def parser() -> Parser:
+    return Parser(json.loads(SURVEY.read_bytes())["flags"], DIALECTS[NAME].units)
 
 
 @cache

@@ -11,7 +11,7 @@ from kvcalib.engines.guesses import check_release
 from kvcalib.engines.startup import Settings
 from kvcalib.findings import Code, Finding
 
-from .parser import Parser
+from .parser import VllmParser
 
 NAME = "vllm"
 
@@ -128,7 +128,7 @@ class Release:
     architectures: Mapping[str, Architecture]
     transformers_backend: Mapping[str, Architecture]
     selectors: Mapping[str, Selector]
-    parser: Parser
+    parser: VllmParser
     backends: Sequence[str]
     caches: Sequence[str]
     doubles_on_rocm: Sequence[str]  # the formats whose scales it adapts to e4m3fnuz

@@ -78,9 +78,19 @@ def every_model():
     return {"architectures": sorted(generative)}
 
 
+def parses(parser, words):
+    try:
+        parser.parse_args(["--model-path", "model", *words])
+    except SystemExit:
+        return False
+    return True
+
+
 def run(parser, job):
     if job == "every-model":
         return every_model()
+    if isinstance(job, dict):
+        return parses(parser, job["parse"])
     arguments = parser.parse_args([*job, "--device", "cpu", "--disable-radix-cache"])
     try:
         ranks = [load_rank(arguments, rank) for rank in range(arguments.tp_size)]

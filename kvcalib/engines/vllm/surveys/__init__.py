@@ -8,7 +8,7 @@ from typing import Any
 
 from kvcalib.engines.launch import minor_of
 from kvcalib.engines.vllm import source
-from kvcalib.engines.vllm.parser import Parser
+from kvcalib.engines.vllm.parser import VllmParser
 from kvcalib.engines.vllm.release import Architecture, Release, Selector
 
 FOLDER = Path(__file__).parent
@@ -42,7 +42,7 @@ def release_of(survey: dict[str, Any]) -> Release:
         architectures=_architectures(survey, "own", source.ARCHITECTURES if is_read else {}),
         transformers_backend=_architectures(survey, "transformers", {}),
         selectors={gpu: Selector(**table) for gpu, table in survey["gpus"].items()},
-        parser=Parser(survey["parser"]),
+        parser=VllmParser(survey["parser"]),
         backends=survey["backends"].split(),
         caches=survey["caches"].split(),
         doubles_on_rocm=survey["doubles_on_rocm"],
