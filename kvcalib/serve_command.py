@@ -121,9 +121,7 @@ class ServeCommand:
         return {key: value for flag in own for key, value in (flag.settings or {}).items()}
 
     def is_on(self, name: str) -> bool:
-        """Whether a flag is given, and no later one undoes it."""
-        opposite = name.replace("--no-", "--") if name.startswith("--no-") else f"--no-{name[2:]}"
-        return [flag.name for flag in self.flags if flag.name in (name, opposite)][-1:] == [name]
+        return is_on(self.flags, name)
 
     def with_flags(self, flags: Mapping[str, object]) -> "ServeCommand":
         """These go last, in place of any of the same name.
@@ -148,6 +146,12 @@ class ServeCommand:
         hidden = {at for span in spans for at in range(*span)}
         runs = groupby(enumerate(text), key=lambda pair: pair[0] in hidden)
         return "".join("***" if hide else "".join(c for _, c in run) for hide, run in runs)
+
+
+def is_on(flags: Iterable[LineFlag], name: str) -> bool:
+    """Whether a flag is given, and no later one undoes it."""
+    opposite = name.replace("--no-", "--") if name.startswith("--no-") else f"--no-{name[2:]}"
+    return [flag.name for flag in flags if flag.name in (name, opposite)][-1:] == [name]
 
 
 def quote(word: Word) -> str:

@@ -18,6 +18,7 @@ from .parser import Parser
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
 SKIP_FLAG = "--kv-cache-dtype-skip-layers"  # only vLLM can leave some caches in 16 bits
+CORRECT_LINE = "Correct the launch line."
 AUTO_LENGTH = -1  # vLLM: as much of the model's context as memory holds
 
 

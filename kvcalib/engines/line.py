@@ -13,7 +13,7 @@ from kvcalib.serve_command import Expansion, LineFlag, Word
 from . import harmless
 from .dialects import DIALECTS, Setting
 from .judgement import parse_engines
-from .launch import AUTO_LENGTH, TITLES, Engine, Launch, LaunchLine
+from .launch import AUTO_LENGTH, CORRECT_LINE, TITLES, Engine, Launch, LaunchLine
 from .parser import size_of
 
 T = TypeVar("T")
@@ -147,7 +147,7 @@ def _backend(engine: str, name: str | None) -> str | None:
 
 def _value(flag: LineFlag | None) -> str | None:
     if flag and (len(flag.values) != 1 or not flag.values[0]):
-        raise OptionError(f"{flag.spelling} takes one value.", "Correct the launch line.")
+        raise OptionError(f"{flag.spelling} takes one value.", CORRECT_LINE)
     return _shown(flag)[0] if flag else None
 
 
@@ -155,7 +155,7 @@ def _shown(flag: LineFlag) -> list[str]:
     """A setting's values go into messages and results, so none may be hidden."""
     words = [word for word in flag.values if isinstance(word, str)]
     if len(words) < len(flag.values):
-        raise OptionError(f"{flag.spelling} cannot take that value.", "Correct the launch line.")
+        raise OptionError(f"{flag.spelling} cannot take that value.", CORRECT_LINE)
     return words
 
 
@@ -164,7 +164,7 @@ def _trust(ours: bool, flag: LineFlag | None) -> bool:
     if flag is None:
         return ours
     if flag.values:
-        raise OptionError(f"{flag.spelling} takes no value.", "Correct the launch line.")
+        raise OptionError(f"{flag.spelling} takes no value.", CORRECT_LINE)
     return bool(_agreed("--trust-remote-code", ours or None, not flag.name.startswith("--no-")))
 
 
@@ -173,7 +173,7 @@ def _skipped(flag: LineFlag | None) -> tuple[tuple[int, ...] | None, tuple[str, 
     if flag is None:
         return None, ()
     if not flag.values:
-        raise OptionError(f"{flag.spelling} names no layer.", "Correct the launch line.")
+        raise OptionError(f"{flag.spelling} names no layer.", CORRECT_LINE)
     words = _shown(flag)
     numbers = {int(word) for word in words if _LAYER.fullmatch(word)}
     return tuple(sorted(numbers)), tuple(word for word in words if not _LAYER.fullmatch(word))

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import compressed_tensors, quant_method
+from kvcalib.engines.launch import CORRECT_LINE
 from kvcalib.engines.length import vllm_limit
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.serve_command import ServeCommand
@@ -14,7 +15,6 @@ from kvcalib.serve_command import ServeCommand
 from .parser import number_of
 from .release import Release
 
-_CORRECT = "Correct the launch line."
 # The first flag of each pair needs the second.
 _NEEDS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
@@ -33,16 +33,16 @@ def line_failures(
     """Only the first counts."""
     for flag in command.flags:
         if fault := release.parser.fault(flag):
-            yield LoadFailure(fault, _CORRECT)
+            yield LoadFailure(fault, CORRECT_LINE)
     for name, needed in _NEEDS.items():
         if command.is_on(name) and not command.is_on(needed):
-            yield LoadFailure(f"{name} needs {needed}", _CORRECT)
+            yield LoadFailure(f"{name} needs {needed}", CORRECT_LINE)
     for name, most in _AT_MOST.items():
         if number_of(command, name) > number_of(command, most) > 0:
-            yield LoadFailure(f"{most} is less than {name}", _CORRECT)
+            yield LoadFailure(f"{most} is less than {name}", CORRECT_LINE)
     for key in command.settings_of("--compilation-config"):
         if "cudagraph_capture" in key and command.is_on(name := f"--{key.replace('_', '-')}"):
-            yield LoadFailure(f"{name} is given in --compilation-config too", _CORRECT)
+            yield LoadFailure(f"{name} is given in --compilation-config too", CORRECT_LINE)
     yield from _of_formats(checkpoint, command)
     yield from _of_ranks(checkpoint, command)
     yield from _of_nodes(command)
@@ -73,7 +73,7 @@ def _of_ranks(checkpoint: Checkpoint, command: ServeCommand) -> Iterator[LoadFai
     decoder = checkpoint.decoder
     has_experts = any("expert" in name or "moe." in name for name in checkpoint.weights)
     if command.is_on("--enable-expert-parallel") and not has_experts:
-        yield LoadFailure("--enable-expert-parallel needs a model with experts", _CORRECT)
+        yield LoadFailure("--enable-expert-parallel needs a model with experts", CORRECT_LINE)
     tp = number_of(command, "--tensor-parallel-size") or 1
     dcp = number_of(command, "--decode-context-parallel-size") or 1
     if dcp > 1 and not command.is_on("--prefill-context-parallel-size"):
@@ -91,13 +91,17 @@ def _of_nodes(command: ServeCommand) -> Iterator[LoadFailure]:
         number_of(command, name) or 1 for name in ("--nnodes", "--data-parallel-size")
     )
     if ranks % nodes:
-        yield LoadFailure(f"{ranks} ranks do not split over {nodes} nodes", _CORRECT)
+        yield LoadFailure(f"{ranks} ranks do not split over {nodes} nodes", CORRECT_LINE)
     if number_of(command, "--node-rank") >= nodes > 1:
-        yield LoadFailure("--node-rank must be less than --nnodes", _CORRECT)
+        yield LoadFailure("--node-rank must be less than --nnodes", CORRECT_LINE)
     if number_of(command, "--data-parallel-size-local") > replicas:
-        yield LoadFailure("--data-parallel-size-local is more than --data-parallel-size", _CORRECT)
+        yield LoadFailure(
+            "--data-parallel-size-local is more than --data-parallel-size", CORRECT_LINE
+        )
     if number_of(command, "--data-parallel-rank") >= replicas:
-        yield LoadFailure("--data-parallel-rank must be less than --data-parallel-size", _CORRECT)
+        yield LoadFailure(
+            "--data-parallel-rank must be less than --data-parallel-size", CORRECT_LINE
+        )
 
 
 def _of_lengths(
@@ -114,7 +118,7 @@ def _of_lengths(
     served = asked if asked > 0 else checkpoint.decoder.context or 0
     if number_of(command, "--long-prefill-token-threshold") > (asked if asked > 0 else limit):
         reason = f"--long-prefill-token-threshold is more than the {served:,} tokens served"
-        yield LoadFailure(reason, _CORRECT)
+        yield LoadFailure(reason, CORRECT_LINE)
     if 0 < batched < served and command.is_on("--no-enable-chunked-prefill"):
         reason = f"without chunked prefill, --max-num-batched-tokens must be at least {served:,}"
-        yield LoadFailure(reason, _CORRECT)
+        yield LoadFailure(reason, CORRECT_LINE)

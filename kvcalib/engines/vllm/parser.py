@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcalib.engines.dialects import DIALECTS
+from kvcalib.engines.launch import AUTO_LENGTH, CORRECT_LINE
 from kvcalib.engines.parser import Flag, Parser, size_of
 from kvcalib.errors import OptionError
 from kvcalib.serve_command import LineFlag, ServeCommand
@@ -27,7 +28,7 @@ class VllmParser(Parser):
             return list(words)
         at = words.index("--config")
         if words.count("--config") > 1 or at + 1 == len(words):
-            raise OptionError("vLLM takes one --config, with one file.", "Correct the launch line.")
+            raise OptionError("vLLM takes one --config, with one file.", CORRECT_LINE)
         return [*self._words_of(_settings_in(words[at + 1])), *words[:at], *words[at + 2 :]]
 
     def meaning(self, spelling: str) -> str | None:
@@ -72,7 +73,7 @@ def number_of(command: ServeCommand, name: str) -> int:
 
 
 def _size(text: str) -> int:
-    return -1 if text.lower() == "auto" else size_of(text, DIALECTS["vllm"].units)
+    return AUTO_LENGTH if text.lower() == "auto" else size_of(text, DIALECTS["vllm"].units)
 
 
 def _json(text: str) -> Any:
