@@ -92,6 +92,12 @@ class CacheDtype(StrEnum):
         return self.is_quantised and not self.is_calibrated and self != "nvfp4_4over6"
 
 
+# What `calibrate --cache-dtype` takes.
+TARGET_CACHES = {
+    "fp8": CacheDtype.FP8_E4M3,
+    "nvfp4": CacheDtype.NVFP4,
+    "int4_per_token_head": CacheDtype.INT4_PER_TOKEN_HEAD,
+}
 # attention/rounding.py rounds to each.
 FORMATS = {
     CacheDtype.FLOAT32: CacheFormat("float32", 32),

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError
 from pydantic.fields import FieldInfo
 
+from kvcalib.cache_format import TARGET_CACHES, CacheDtype
 from kvcalib.errors import OptionError
 from kvcalib.findings import Code
 
@@ -214,9 +215,9 @@ class Recipe(ContextOptions, PrecisionOptions, EngineOptions, DataOptions):
     """The options that decide the scales. A YAML file or an earlier output can give them."""
 
     cache_dtype: Annotated[
-        Literal["fp8", "nvfp4"],
-        _one_of("fp8", "nvfp4"),
-        Flag("Scales", "The cache that the scales are for.", "fp8|nvfp4"),
+        Literal["fp8", "nvfp4", "int4_per_token_head"],
+        _one_of(*TARGET_CACHES),
+        Flag("Scales", "The cache to serve: fp8, nvfp4 or int4_per_token_head.", "DTYPE"),
     ] = "fp8"
     method: Annotated[
         Literal["search", "amax"],
@@ -249,6 +250,10 @@ class Recipe(ContextOptions, PrecisionOptions, EngineOptions, DataOptions):
         ),
     ] = False
     recorded: Recorded | None = None
+
+    @property
+    def cache(self) -> CacheDtype:
+        return TARGET_CACHES[self.cache_dtype]
 
 
 class RunOptions(PrecisionOptions):

@@ -3,6 +3,7 @@
 This is the preflight, which needs no torch. calibrate_model.py goes on from there.
 """
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +12,7 @@ from kvcalib.checkpoint.write import choose_destination, reserved
 from kvcalib.data.sources import local_paths
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.errors import OptionError
+from kvcalib.findings import kvcalib_command
 from kvcalib.options import DEFAULT_LENGTH, CalibrateOptions, Source, takes
 from kvcalib.progress import Progress, silent
 from kvcalib.report.page import check_report_path, write_report
@@ -35,8 +37,8 @@ def calibrate(
     """
     options = CalibrateOptions(model=model, output=output, **flags)
     options = options.model_copy(update=dict(load_recipe(options.recipe, flags)))
-    if options.cache_dtype != "fp8":
-        options = _for_nvfp4(options, flags.get("method"))
+    if not options.cache.is_fp8:
+        options = _for_4_bits(options, flags)
     check_report_path(options.report)
     source = open_checkpoint(options.model, options.revision)
     options = _with_context(options, source, flags.get("max_length"))
@@ -64,7 +66,7 @@ def _with_context(options: CalibrateOptions, source: Checkpoint, asked: object) 
     A recipe's length gives way to it. One that was `asked` for with --max-length does not.
     """
     check_lengths(options, source)
-    if (options.align or options.fit) and options.method != "search":
+    if (options.align or options.fit) and options.cache.is_fp8 and options.method != "search":
         flag = "--fit" if options.fit else "--align"
         raise OptionError(f"{flag} builds on the search.", "Use --method search.")
     if options.fit and options.in_place:
@@ -89,20 +91,27 @@ def _with_context(options: CalibrateOptions, source: Checkpoint, asked: object) 
     return options.model_copy(update={"context": context, "max_length": length})
 
 
-def _for_nvfp4(options: CalibrateOptions, method: str | None) -> CalibrateOptions:
-    """Each block of values has a scale of its own, so the checkpoint's only has to hold the range.
+def _for_4_bits(options: CalibrateOptions, flags: Mapping[str, Any]) -> CalibrateOptions:
+    """NVFP4 has a scale for each block of values, so the checkpoint's only has to hold the range.
 
     That is amax / 448, and not a sixth of it: a B200's kernel widens the values to e4m3.
     """
-    for_fp8 = {
-        "--method search": method == "search",
+    flag, takes_none = f"--cache-dtype {options.cache_dtype}", options.cache.scales_itself
+    if takes_none and not (options.align or options.fit):
+        raise OptionError(
+            f"{flag} takes no scales, so there is nothing to calibrate.",
+            "Add --fit, to edit Q and K for it. To measure it as it is, run "
+            f"{kvcalib_command('verify', '--kv-cache-dtype', options.cache_dtype)}.",
+        )
+    unsuited = {
+        "--method search": flags.get("method") == "search",
+        "--method amax": takes_none and flags.get("method") == "amax",
+        "--headroom": takes_none and flags.get("headroom") is not None,
         "--granularity head": options.granularity == "head",
-        "--align": options.align,
-        "--fit": options.fit,
         "an --engine other than vllm": any(
             e.name != "vllm" for e, _ in parse_engines(options.engine)
         ),
     }
-    if given := [flag for flag, is_given in for_fp8.items() if is_given]:
-        raise OptionError(f"--cache-dtype nvfp4 does not go with {given[0]}.", "Drop one.")
-    return options.model_copy(update={"method": "amax"})
+    if given := [name for name, is_given in unsuited.items() if is_given]:
+        raise OptionError(f"{flag} does not go with {given[0]}.", "Drop one.")
+    return options if takes_none else options.model_copy(update={"method": "amax"})

@@ -51,9 +51,8 @@ def calibrate_model(
     if not options.no_verify:
         held_out = rows_to_prove_on(job.encoder, options, rows, spare, compute.on_gpu, reach)
         proof = replace(proof, rows=held_out)
-    method = (
-        Method(options.context if options.fit else None) if options.align or options.fit else None
-    )
+    fitted_context = options.context if options.fit else None
+    method = Method(fitted_context, options.cache) if options.align or options.fit else None
     if method:
         check_editable(job.checkpoint, method.flag)
     if options.dry_run:

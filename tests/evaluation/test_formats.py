@@ -95,7 +95,7 @@ def test_an_nvfp4_output_can_be_calibrated_for_fp8_again(nvfp4, tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"method": "search"}, {"granularity": "head"}, {"fit": True}, {"engine": "sglang"}],
+    [{"method": "search"}, {"granularity": "head"}, {"engine": "sglang"}],
     ids=str,
 )
 def test_what_is_for_fp8_alone_is_refused_with_nvfp4(tiny_llama, tmp_path, flags):

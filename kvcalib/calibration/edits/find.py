@@ -7,6 +7,7 @@ from itertools import chain, compress
 import numpy as np
 import torch
 
+from kvcalib.cache_format import CacheDtype
 from kvcalib.calibration import sampling
 from kvcalib.data.positions import joined, to_the_end, with_quotes
 from kvcalib.data.rows import Row, Rows
@@ -29,9 +30,13 @@ _ANY_CONTEXT = 1 << 17  # for a model whose config gives none
 
 @dataclass(frozen=True)
 class Method:
-    """`fitted_context` is the longest sequence that a fit must hold for. None is --align."""
+    """`fitted_context` is the longest sequence that a fit must hold for. None is --align.
+
+    `cache` is the one whose rounding the edit is for.
+    """
 
     fitted_context: int | None = None
+    cache: CacheDtype = CacheDtype.FP8_E4M3
 
     @property
     def flag(self) -> str:
