@@ -26,7 +26,8 @@ import numpy as np
 
 from kvcalib.engines.vllm.speed import TIMINGS
 from kvcalib.evaluation.process.ask import LENGTH, NEW_TOKENS, SEQUENCES
-from kvcalib.evaluation.process.running import LOCAL_ONLY
+from kvcalib.evaluation.process.running import local_environment
+from kvcalib.evaluation.process.vllm import VLLM
 from testkit.models.tiny import save_model
 from testkit.texts import save_rows
 
@@ -153,7 +154,7 @@ def speed(bench: Bench) -> bool:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stack.enter_context((bench.logs / f"speed-{cache}.log").open("w")),
-                    env=os.environ | LOCAL_ONLY,
+                    env=local_environment(VLLM),
                     bufsize=0,
                 )
             )

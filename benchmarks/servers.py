@@ -13,7 +13,8 @@ from typing import Any
 
 import httpx
 
-from kvcalib.evaluation.process.running import LOCAL_ONLY
+from kvcalib.evaluation.process.running import local_environment
+from kvcalib.evaluation.process.vllm import VLLM
 
 _SHARING = "--host 127.0.0.1 --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 600000000"
 _START_SECONDS = 300
@@ -60,7 +61,7 @@ def serving(commands: Mapping[str, str], setup: str, logs: Path) -> Iterator[dic
                 ["sh", "-c", script],
                 stdout=log,
                 stderr=log,
-                env=os.environ | LOCAL_ONLY | {"HF_HUB_OFFLINE": "1"},
+                env=local_environment(VLLM) | {"HF_HUB_OFFLINE": "1"},
                 start_new_session=True,
             )
             stack.callback(_stop, process)

@@ -7,13 +7,13 @@ It prints a line once it is warm, waits for one, and prints the seconds for each
 
 import json
 import os
-import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
-DRIVER = Path(__file__).parents[1] / "kvcalib/evaluation/process/child/kvcalib_driver.py"
+CHILD = Path(__file__).parents[1] / "kvcalib/evaluation/process/child"
 
 
 def main() -> None:
@@ -38,14 +38,15 @@ def main() -> None:
         kv_cache_memory_bytes=(9 if cache == "bfloat16" else 5) << 30,
         compilation_config={"mode": 0, **graphs},
     )
-    seconds_to_answer = runpy.run_path(str(DRIVER))["seconds_to_answer"]
+    sys.path.append(str(CHILD))
+    seconds_to_answer = import_module("kvcalib_vllm").seconds_to_answer
     rows = np.random.default_rng(0).integers(1, 1000, (sequences, length))
     # Triton compiles a kernel anew for counts of 1 and for multiples of 16.
     for some in (rows[:2], rows[:, : length // 16]):
-        seconds_to_answer(vllm, llm, some, [4])
+        seconds_to_answer(llm, some, [4])
     print("warm", file=report, flush=True)
     if sys.stdin.readline():
-        seconds = seconds_to_answer(vllm, llm, rows, [1, short, long])
+        seconds = seconds_to_answer(llm, rows, [1, short, long])
         print(json.dumps(seconds), file=report, flush=True)
     os._exit(0)
 

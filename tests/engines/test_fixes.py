@@ -19,8 +19,10 @@ from kvcalib.checkpoint.formats import modelopt
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.line import with_line
-from kvcalib.engines.vllm.observed import EngineState, LayerState, as_observed
 from kvcalib.errors import UnsupportedError
+from kvcalib.evaluation.process.corrected import as_observed
+from kvcalib.evaluation.process.state import EngineState, LayerState
+from kvcalib.evaluation.process.vllm import VLLM
 from kvcalib.scales import LayerScales
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json, save_model
@@ -231,7 +233,7 @@ def follow(fix, folder, base, engine, launch, scratch):
             layers = tuple(LayerState(s, "FLASH_ATTN", predicted.kv_cache_dtype) for s in held)
             seen = EngineState("0.35.0", "H100", False, "bfloat16", 512, layers, ())
             return static_check(
-                checkpoint, [engine], launch, as_observed(predicted, seen, checkpoint)
+                checkpoint, [engine], launch, as_observed(VLLM, predicted, seen, checkpoint)
             ).findings
         ours, _, theirs = advised.partition(" -- ")
         command, *words = shlex.split(ours)

@@ -9,7 +9,9 @@ from kvcalib.checkpoint import edit, filenames
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
-from kvcalib.engines.vllm.observed import EngineState, LayerState, as_seen
+from kvcalib.evaluation.process.corrected import as_seen
+from kvcalib.evaluation.process.state import EngineState, LayerState
+from kvcalib.evaluation.process.vllm import VLLM
 from kvcalib.options import GPUS
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import save_model
@@ -134,7 +136,7 @@ def test_a_run_leaves_in_doubt_only_what_it_did_not_see(make, engine, gpu, seen,
     layers = tuple(LayerState(scales, "FLASH_ATTN", CacheDtype.FP8_E4M3) for scales in held)
     version, card = seen.get("version", "0.35.0"), seen.get("gpu", "NVIDIA H200")
     state = EngineState(version, card, False, "bfloat16", 512, layers, seen.get("other_flags", ()))
-    observed = as_seen(asked, launch, checkpoint, state, state)
+    observed = as_seen(VLLM, asked, launch, checkpoint, state, state)
     judged = static_check(checkpoint, [engine], launch, observed)
     assert [finding.code for finding in judged.findings if finding.severity == "doubt"] == doubts
     assert len(observed.guesses) == len(doubts) and judged.predictions["vllm"].rollback

@@ -57,7 +57,7 @@ def _findings(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
         else:
             yield Code.NOT_MEASURED.finding(message, OBSERVE, launch.engine, severity="doubt")
     if launch.observation:
-        yield from judge_observation(launch.observation, quality)
+        yield from judge_observation(launch.engine, launch.observation, quality)
     yield from judge_fit(given, launch)
     yield from judge_tasks(options.task, launch.tasks or ())
 

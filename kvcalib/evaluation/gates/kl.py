@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kvcalib.engines.launch import TITLES
 from kvcalib.findings import Code, Finding
 from kvcalib.results import KindQuality, Observation, PositionQuality, Quality
 
@@ -40,8 +41,9 @@ def judge_kl(quality: Quality, fixes: Fixes, *, layers_pass: bool) -> Iterator[F
                 yield code.finding(f"{where}, {figure} {above}", fix)
 
 
-def judge_observation(seen: Observation, own: Quality | None) -> Iterator[Finding]:
+def judge_observation(engine: str, seen: Observation, own: Quality | None) -> Iterator[Finding]:
     """`own` is the measured check of the same scales on the same text, if it could be made."""
+    title = TITLES[engine]
     loses_more = own is not None and not (
         seen.kl <= _MORE * own.kl + _NOISE and seen.kl_decode <= _MORE * own.kl_decode + _NOISE
     )
@@ -60,23 +62,23 @@ def judge_observation(seen: Observation, own: Quality | None) -> Iterator[Findin
             for part in seen.bad_generations
         ]
     for fault in faults:
-        message = f"{fault} nats a token in vLLM itself, above the limit of {seen.max_kl:g}."
-        yield Code.ENGINE_KL.finding(message, fix, "vllm")
+        message = f"{fault} nats a token in {title} itself, above the limit of {seen.max_kl:g}."
+        yield Code.ENGINE_KL.finding(message, fix, engine)
     if own and loses_more and not faults:
         message = (
-            f"vLLM's KL is {seen.kl:.3g} in prefill and {seen.kl_decode:.3g} in decode, where "
+            f"{title}'s KL is {seen.kl:.3g} in prefill and {seen.kl_decode:.3g} in decode, where "
             f"simulation gives {own.kl:.3g} and {own.kl_decode:.3g}."
         )
         fix = f"Give `--dtype {seen.dtype}` to compare in the engine's precision. {_OTHER_BACKEND}"
-        yield Code.ENGINE_LOSES_MORE.finding(message, fix, "vllm")
+        yield Code.ENGINE_LOSES_MORE.finding(message, fix, engine)
     if seen.is_nonsense:
         message = (
-            f"Even with a 16-bit cache, vLLM's perplexity is {seen.reference_perplexity:,.0f}, "
+            f"Even with a 16-bit cache, {title}'s perplexity is {seen.reference_perplexity:,.0f}, "
             f"above the {seen.max_perplexity:,.0f} that any model of this text stays under."
         )
         sound = own is not None and not own.is_nonsense
         fix = _OTHER_BACKEND if sound else "Check the weights and the tokenizer."
-        yield Code.NONSENSE_MODEL.finding(message, fix, "vllm", severity="error" if sound else None)
+        yield Code.NONSENSE_MODEL.finding(message, fix, engine, severity="error" if sound else None)
 
 
 def _over_limit(figures: Quality | Observation) -> Iterator[tuple[Code, str, str, float | None]]:

@@ -1,11 +1,11 @@
-"""`--run`: start the user's own vLLM, read what it loaded, and score held-out text through it."""
+"""`--run`: start the user's own engine, read what it loaded, and score held-out text in it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from kvcalib.engines.vllm.observed import as_failed, as_seen
+from kvcalib.engines.launch import TITLES
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch, predict
 from kvcalib.findings import Code
@@ -13,8 +13,12 @@ from kvcalib.options import CompareOptions
 from kvcalib.prediction import Prediction
 
 from .ask import Reply, ask_launch, ask_reference, engine_text, time_launch
+from .corrected import as_failed, as_seen
 from .observation import observe
 from .running import EngineFailure
+from .vllm import VLLM
+
+DRIVERS = {driver.name: driver for driver in (VLLM,)}
 
 
 def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedLaunch]:
@@ -22,15 +26,19 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
 
     The 16-bit reference is started once and last, to score what all of them have generated.
     """
-    scored, replies = list(launches), {}
+    driver, scored, replies = DRIVERS[launches[0].engine], list(launches), {}
     for number, each in enumerate(launches):
         try:
-            replies[number] = ask_launch(given, each.prediction.command, each.is_unscaled_baseline)
+            replies[number] = ask_launch(
+                driver, given, each.prediction.command, each.is_unscaled_baseline
+            )
         except EngineFailure as failure:
             scored[number] = _failed(given, each, failure)
     if not replies:
         return scored
-    truth = ask_reference(given, launches[min(replies)].prediction.command, [*replies.values()])
+    truth = ask_reference(
+        driver, given, launches[min(replies)].prediction.command, [*replies.values()]
+    )
     rereads = np.split(truth.scores["reread"], len(replies))
     for (number, ours), reread in zip(replies.items(), rereads, strict=True):
         each, its_truth = (
@@ -39,7 +47,9 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
         )
         try:
             if isinstance(given.options, CompareOptions) and not each.is_unscaled_baseline:
-                each = replace(each, speed=time_launch(given, each.prediction.command, truth.seen))
+                each = replace(
+                    each, speed=time_launch(driver, given, each.prediction.command, truth.seen)
+                )
             scored[number] = _with_replies(given, each, ours, its_truth)
         except EngineFailure as failure:
             scored[number] = _failed(given, each, failure)
@@ -47,7 +57,9 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
 
 
 def _failed(given: CheckInput, launch: CheckedLaunch, failure: EngineFailure) -> CheckedLaunch:
-    finding = Code.ENGINE_FAILURE.finding(f"vLLM {failure}", failure.where, launch.engine)
+    finding = Code.ENGINE_FAILURE.finding(
+        f"{TITLES[launch.engine]} {failure}", failure.where, launch.engine
+    )
     return _corrected(given, launch, as_failed(launch.prediction, finding, failure.version))
 
 
@@ -55,7 +67,14 @@ def _with_replies(
     given: CheckInput, launch: CheckedLaunch, ours: Reply, truth: Reply
 ) -> CheckedLaunch:
     if not launch.is_unscaled_baseline:
-        seen = as_seen(launch.prediction, launch.launch, given.checkpoint, ours.seen, truth.seen)
+        seen = as_seen(
+            DRIVERS[launch.engine],
+            launch.prediction,
+            launch.launch,
+            given.checkpoint,
+            ours.seen,
+            truth.seen,
+        )
         launch = _corrected(given, launch, seen)
     if given.options.task:
         mine, theirs = (given.tasks.questions.replies_in(each.scores) for each in (ours, truth))

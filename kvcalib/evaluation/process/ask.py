@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +9,7 @@ from numpy.typing import NDArray
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.held_out import HeldOut
 from kvcalib.data.rows import Rows
-from kvcalib.engines.launch import hub_commit
-from kvcalib.engines.vllm.observed import EngineState, seen_in
+from kvcalib.engines.launch import LENGTH_FLAGS
 from kvcalib.errors import EngineError, OptionError
 from kvcalib.evaluation.divergence import LISTED
 from kvcalib.evaluation.generations import plan_generations
@@ -20,10 +18,10 @@ from kvcalib.progress import Note
 from kvcalib.results import Speed
 from kvcalib.serve_command import ServeCommand
 
+from .driver import Driver, Settings
 from .running import Arrays, EngineFailure, running, unreadable
+from .state import EngineState, seen_in
 
-# A prompt goes in pieces of 256 tokens, so that each but the first has to read the cache.
-_IN_PIECES = {"enable_chunked_prefill": True, "max_num_batched_tokens": 256, "max_num_seqs": 64}
 _MOST_DECODES, _FEWEST_DECODES = 2048, 128
 _DECODES_A_BAND = 16  # at least, which is enough for a band to fail
 _DECODE_PROMPT_TOKENS = 1 << 22  # in all, in case the launch has no prefix cache
@@ -43,12 +41,14 @@ class Reply:
     decoded: NDArray[np.int64]
 
 
-def ask_launch(given: CheckInput, command: ServeCommand, clears_scales: bool) -> Reply:
+def ask_launch(
+    driver: Driver, given: CheckInput, command: ServeCommand, clears_scales: bool
+) -> Reply:
     """Raises EngineFailure if the launch fails."""
     text = engine_text(given)
-    given.progress(Note(f"Starting vLLM, to score {text}."))
+    given.progress(Note(f"Starting {driver.title}, to score {text}."))
     steps = _decode_steps(text, given.options.seed)
-    return _run(given, given.checkpoint, command, {"decoded": steps}, {}, clears_scales)
+    return _run(driver, given, given.checkpoint, command, {"decoded": steps}, {}, clears_scales)
 
 
 def engine_text(given: CheckInput) -> HeldOut:
@@ -57,71 +57,66 @@ def engine_text(given: CheckInput) -> HeldOut:
     return replace(given.text, rows=tuple(row[: limit and limit - 1] for row in given.text.rows))
 
 
-def ask_reference(given: CheckInput, command: ServeCommand, replies: Sequence[Reply]) -> Reply:
+def ask_reference(
+    driver: Driver, given: CheckInput, command: ServeCommand, replies: Sequence[Reply]
+) -> Reply:
     """The launch that gave the first of the `replies`, with a 16-bit cache.
 
     It reads what each of them generated.
     """
     seen = replies[0].seen
-    in_16_bits: dict[str, Any] = {
-        "kv_cache_dtype": "auto" if seen.dtype == "float32" else seen.dtype,
-        "kv_cache_dtype_skip_layers": [],
-    }
-    if reference := given.reference:
-        in_16_bits |= {"revision": hub_commit(reference), "quantization": None}
-    if seen.cache.is_quantised and not seen.cache.is_fp8:  # its backend may take no other format
-        in_16_bits["attention_backend"] = None
-    given.progress(Note("Starting vLLM again, with a 16-bit cache."))
+    in_16_bits = driver.in_16_bits(seen, given.reference)
+    given.progress(Note(f"Starting {driver.title} again, with a 16-bit cache."))
     asked = {
         "decoded": np.zeros((0, 2), dtype=np.int64),
         "generated": np.concatenate([reply.scores["generated"] for reply in replies]),
     }
     try:
-        return _run(given, reference or given.checkpoint, command, asked, in_16_bits, True)
+        return _run(
+            driver, given, given.reference or given.checkpoint, command, asked, in_16_bits, True
+        )
     except EngineFailure as failure:
+        shorter = f"{LENGTH_FLAGS[driver.name]} {seen.max_length // 2}"
         raise EngineError(
-            f"The launch works, but with a 16-bit cache to compare it with, vLLM {failure}",
-            f"If that cache lacks memory, try `-- --max-model-len {seen.max_length // 2}`. "
-            f"The log is {failure.log}.",
+            f"The launch works, but with a 16-bit cache to compare it with, "
+            f"{driver.title} {failure}",
+            f"If that cache lacks memory, try `-- {shorter}`. The log is {failure.log}.",
         ) from None
 
 
 def _run(
+    driver: Driver,
     given: CheckInput,
     model: Checkpoint,
     command: ServeCommand,
     asked: Arrays,
-    changes: dict[str, Any],
+    changes: Settings,
     clears_scales: bool,
 ) -> Reply:
-    decoder, text = model.decoder, engine_text(given)
+    text = engine_text(given)
     questions = given.tasks.questions if given.options.task else None
-    settings = {"model": model.name, "max_logprobs": LISTED, "logprobs_mode": "raw_logprobs"}
-    # An image, or a hybrid model's block, may not fit in a piece. MLA cannot do without them.
-    is_hybrid = len(decoder.attention) < decoder.num_layers
-    if decoder.is_mla or not (is_hybrid or "vision_config" in model.config):
-        settings |= _IN_PIECES | ({"enable_prefix_caching": False} if is_hybrid else {})
-    if clears_scales:  # a CUDA graph would keep them
-        settings["enforce_eager"] = True
     plan = plan_generations(text, given.options.seed)
     generations = vars(plan) | {"prompts": [prompt.tolist() for prompt in plan.prompts]}
-    job = {"settings": settings | changes, "listed": LISTED, "generations": generations}
+    settings = driver.to_score(model) | changes
+    job = {"settings": settings, "listed": LISTED, "generations": generations}
     lengths = np.array([len(row) for row in text.rows])
     arrays = {"ids": np.concatenate(text.rows), "lengths": lengths, **asked}
     if questions:
         arrays |= questions.as_arrays()
     job["clears_scales"] = clears_scales
-    with running(given.options, command, job, arrays) as child:
+    with running(driver, given.options, command, job, arrays) as child:
         started = child.started()
-        if (seen := seen_in(started, model)) is None:
-            raise unreadable(started["version"], "it shows no attention layer with KV scales.")
+        if (seen := seen_in(started, model, driver.cache_dtype)) is None:
+            raise unreadable(
+                driver, started["version"], "it shows no attention layer with KV scales."
+            )
         if seen.max_length <= text.longest:
             raise OptionError(
-                f"vLLM takes {seen.max_length:,} tokens, and a row has {text.longest:,}.",
+                f"{driver.title} takes {seen.max_length:,} tokens, and a row has {text.longest:,}.",
                 f"Add `--max-length {seen.max_length - 1}`.",
             )
         if questions:
-            questions.check_fit(seen.max_length)
+            questions.check_fit(driver.name, seen.max_length)
         return Reply(seen, child.scores(), asked["decoded"])
 
 
@@ -137,7 +132,9 @@ def _decode_steps(text: Rows, seed: int) -> NDArray[np.int64]:
     return places.compress(chosen, axis=0)
 
 
-def time_launch(given: CheckInput, command: ServeCommand, in_16_bits: EngineState) -> Speed | None:
+def time_launch(
+    driver: Driver, given: CheckInput, command: ServeCommand, in_16_bits: EngineState
+) -> Speed | None:
     """The prompts fit the cache `in_16_bits`, so that none is preempted. None if noise wins."""
     checkpoint = given.checkpoint
     most = min(in_16_bits.max_length, LENGTH + NEW_TOKENS[1])
@@ -145,13 +142,13 @@ def time_launch(given: CheckInput, command: ServeCommand, in_16_bits: EngineStat
     room = int(_SHARE_OF_CACHE * (in_16_bits.cache_tokens or 0))
     sequences = min(SEQUENCES, max(room // most, 1))
     length = most - long
-    given.progress(Note(f"Starting vLLM again, to time {sequences} x {length:,} tokens."))
+    given.progress(Note(f"Starting {driver.title} again, to time {sequences} x {length:,} tokens."))
     ids = np.random.default_rng(0).integers(1, min(checkpoint.decoder.vocab_size, 1000), 1 << 19)
     arrays = {"prompts": ids[: sequences * length].reshape(sequences, length)}
     settings = {"model": checkpoint.name, "enable_prefix_caching": False}
     rounds = [short, 1, short, long]  # the first compiles the kernels
     job = {"settings": settings, "new_tokens": rounds}
-    with running(given.options, command, job, arrays) as child:
+    with running(driver, given.options, command, job, arrays) as child:
         child.started()
         _, prefill, before, after = child.scores()["seconds"].tolist()
     if not (prefill > 0 and after > before):

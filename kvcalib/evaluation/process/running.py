@@ -1,4 +1,4 @@
-"""vLLM in a child process that keeps to loopback, has a time limit, and never outlives kvcalib."""
+"""An engine in a child process that keeps to loopback, has a time limit, and ends with kvcalib."""
 
 import json
 import os
@@ -23,20 +23,16 @@ from kvcalib.findings import CHECK_LIVE
 from kvcalib.options import CheckOptions
 from kvcalib.serve_command import ServeCommand
 
+from .driver import Driver
+
 Arrays = Mapping[str, NDArray[Any]]
 
-# Left alone, vLLM reports its usage, and finds and listens on the host's outer address.
-LOCAL_ONLY = {
-    "VLLM_NO_USAGE_STATS": "1",
+_LOCAL_ONLY = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-# With its core in the same process, it starts sooner and raises its own errors.
-_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "PYTHONUNBUFFERED": "1"}
 _WORKER_ERROR = re.compile(r"\bERROR .*?\] (\w[\w.]*(?:Error|Exception)\b.*)")
 _MOST_CHARACTERS = 600
 
@@ -55,6 +51,7 @@ class EngineFailure(Exception):
 
 @dataclass(frozen=True)
 class Child:
+    driver: Driver
     process: subprocess.Popen[bytes]
     folder: Path
     seconds: int
@@ -89,13 +86,18 @@ class Child:
         cause = self.command.redact(cause)
         if stage == "import":
             fix = "Name an interpreter that can, with --engine-python."
-            return EngineError(f"{self.process.args[0]} cannot import vLLM: {_short(cause)}", fix)  # type: ignore[index, str-bytes-safe]
+            python = self.process.args[0]  # type: ignore[index]
+            return EngineError(
+                f"{python!s} cannot import {self.driver.title}: {_short(cause)}", fix
+            )
         if stage == "read":
-            return unreadable(version, cause)
+            return unreadable(self.driver, version, cause)
         # With several ranks, the error that is raised only says that a worker failed.
         if "worker" in cause.lower() and (own := _WORKER_ERROR.search(self._log)):
             cause = own[1]
-        with tempfile.NamedTemporaryFile("w", prefix="vllm-", suffix=".log", delete=False) as kept:
+        with tempfile.NamedTemporaryFile(
+            "w", prefix=f"{self.driver.name}-", suffix=".log", delete=False
+        ) as kept:
             kept.write(self._log)
         return EngineFailure(f"does not {doing}: {_short(cause)}", kept.name, version)
 
@@ -104,9 +106,9 @@ class Child:
         return self.command.redact((self.folder / "log").read_text(errors="replace"))
 
 
-def unreadable(version: str | None, cause: str) -> EngineError:
+def unreadable(driver: Driver, version: str | None, cause: str) -> EngineError:
     return EngineError(
-        f"kvcalib cannot read vLLM {version}: {_short(cause)}",
+        f"kvcalib cannot read {driver.title} {version}: {_short(cause)}",
         f"Serve the model. {CHECK_LIVE}",
     )
 
@@ -115,20 +117,29 @@ def _short(cause: str) -> str:
     return " ".join(cause.split())[:_MOST_CHARACTERS]
 
 
+def local_environment(driver: Driver) -> dict[str, str]:
+    return {**os.environ, **_LOCAL_ONLY, **driver.environment}
+
+
 @contextmanager
 def running(
-    options: CheckOptions, command: ServeCommand, job: dict[str, Any], arrays: Arrays
+    driver: Driver,
+    options: CheckOptions,
+    command: ServeCommand,
+    job: dict[str, Any],
+    arrays: Arrays,
 ) -> Iterator[Child]:
     """Only the user can read the folder: a launch line may hold a key."""
     folder = Path(tempfile.mkdtemp(prefix="kvcalib-run-"))
     try:
         for script in Path(__file__).with_name("child").glob("kvcalib_*.py"):
             shutil.copy(script, folder)
-        (folder / "job.json").write_text(json.dumps(job | {"flags": command.arguments()}))
+        job = job | {"engine": driver.name, "flags": command.arguments()}
+        (folder / "job.json").write_text(json.dumps(job))
         np.savez(folder / "job.npz", **arrays)  # type: ignore[arg-type]
-        with _process(str(options.engine_python or sys.executable), folder) as process:
+        with _process(driver, str(options.engine_python or sys.executable), folder) as process:
             try:
-                yield Child(process, folder, options.engine_timeout, command)
+                yield Child(driver, process, folder, options.engine_timeout, command)
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -136,7 +147,7 @@ def running(
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _process(python: str, folder: Path) -> subprocess.Popen[bytes]:
+def _process(driver: Driver, python: str, folder: Path) -> subprocess.Popen[bytes]:
     """Its input is a pipe that closes when kvcalib ends, even by a kill."""
     with (folder / "log").open("w") as log:
         try:
@@ -145,9 +156,11 @@ def _process(python: str, folder: Path) -> subprocess.Popen[bytes]:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | LOCAL_ONLY | _ONE_PROCESS,
+                env=local_environment(driver) | {"PYTHONUNBUFFERED": "1"},
                 start_new_session=True,
             )
         except OSError as error:
             message = f"--engine-python {python} cannot be run: {error.strerror}."
-            raise EngineError(message, "Give the path of an interpreter that has vLLM.") from None
+            raise EngineError(
+                message, f"Give the path of an interpreter that has {driver.title}."
+            ) from None

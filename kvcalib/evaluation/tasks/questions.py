@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvcalib.data.rows import Row
+from kvcalib.engines.launch import LENGTH_FLAGS, TITLES
 from kvcalib.errors import OptionError
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -52,14 +53,14 @@ class Questions:
     def __add__(self, other: "Questions") -> "Questions":
         return Questions(self.forced + other.forced, self.prompts + other.prompts)
 
-    def check_fit(self, max_model_len: int) -> None:
+    def check_fit(self, engine: str, length: int) -> None:
         """An engine may settle on a shorter context than its launch line shows."""
         forced = (len(each.ids) + 1 for each in self.forced)
         longest = max([*forced, *(len(each.ids) + each.most_tokens for each in self.prompts)])
-        if longest > max_model_len:
+        if longest > length:
             raise OptionError(
-                f"vLLM takes {max_model_len:,} tokens, and a task's question needs {longest:,}.",
-                f"Add `-- --max-model-len {max_model_len}`, and questions are cut to fit.",
+                f"{TITLES[engine]} takes {length:,} tokens, and a question needs {longest:,}.",
+                f"Add `-- {LENGTH_FLAGS[engine]} {length}`, and questions are cut to fit.",
             )
 
     def as_arrays(self) -> Arrays:
