@@ -41,6 +41,15 @@ def with_scale_tensors(checkpoint: Checkpoint, scales: Sequence[TensorInfo]) -> 
     return replace(checkpoint, documents=documents, shards=listed | unlisted)
 
 
+def with_tensors(checkpoint: Checkpoint, changes: Mapping[str, TensorInfo | None]) -> Checkpoint:
+    """Replace weights where they lie; None removes one. The index is renewed with the scales."""
+    shards = {
+        file: tuple(filter(None, (changes.get(tensor.name, tensor) for tensor in tensors)))
+        for file, tensors in checkpoint.shards.items()
+    }
+    return replace(checkpoint, shards=shards)
+
+
 def with_documents(checkpoint: Checkpoint, documents: Mapping[str, Json | None]) -> Checkpoint:
     """Add or replace JSON documents; None removes one."""
     merged = {**checkpoint.documents, **documents}

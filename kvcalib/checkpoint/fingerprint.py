@@ -113,6 +113,8 @@ def _read_all(files: Files, samples: list[Sample]) -> list[bytes]:
 
 def _read(files: Files, sample: Sample) -> bytes:
     tensor, place = sample
+    if tensor.content:  # an edit that is not yet written
+        return b""
     assert tensor.origin is not None
     size = tensor.end - tensor.start
     length = min(size, SAMPLE_BYTES)

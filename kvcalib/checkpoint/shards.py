@@ -34,7 +34,7 @@ class TensorInfo:
     """A tensor that is not loaded. `values` is filled for KV scales only.
 
     `origin` is the source file whose bytes `start` to `end` hold it, or None for a new scale.
-    A `transform` edits those bytes on their way out, and keeps their length.
+    An edited tensor's `content` makes as many bytes, which take their place on the way out.
     """
 
     name: str
@@ -44,7 +44,7 @@ class TensorInfo:
     start: int = 0
     end: int = 0
     values: tuple[float, ...] = ()
-    transform: Callable[[bytes], bytes] | None = None
+    content: Callable[[], bytes] | None = None
 
 
 def new_scale(name: str, values: Sequence[float]) -> TensorInfo:
@@ -173,4 +173,4 @@ def write_shard(stream: BinaryIO, tensors: Sequence[TensorInfo], files: Files) -
             files.read(tensor.origin, start, min(_CHUNK_BYTES, tensor.end - start))
             for start in range(tensor.start, tensor.end, _CHUNK_BYTES)
         )
-        stream.writelines([tensor.transform(b"".join(chunks))] if tensor.transform else chunks)
+        stream.writelines([tensor.content()] if tensor.content else chunks)

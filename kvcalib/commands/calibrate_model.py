@@ -64,7 +64,10 @@ def calibrate_model(
         expect_check(proof, alone)
     with ranks.leader_holds(draft.copying(output.unchanged)):
         if method:
-            edits = ranks.from_leader(alone.within_memory, find_edits, rows, method, options.seed)
+            scratch = ranks.from_leader(draft.new_scratch)
+            edits = ranks.from_leader(
+                alone.within_memory, find_edits, rows, method, options.seed, scratch
+            )
         calibration = measure_scales(job, rows, options, edits.by_layer if edits else {})
         # The leader goes on alone: other nodes may not see the output.
         return ranks.from_leader(

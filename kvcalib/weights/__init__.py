@@ -58,7 +58,8 @@ class Weight:
     `decode` gives the tensor, in the compute dtype if it was quantised. `input_rounding`, where
     the format quantises activations, gives the function that the layer's input passes through.
     `as_fp8` is given where the fp8 matrix units can take the stored weight and that input.
-    A `spare` weight is left out if the model has no parameter for it.
+    A `spare` weight is left out if the model has no parameter for it. A quantised one has its
+    `matrix`.
     """
 
     parts: tuple[str, ...]
@@ -66,6 +67,7 @@ class Weight:
     input_rounding: Callable[[Stored], Rounding] | None = None
     spare: bool = False
     as_fp8: Callable[[Stored], Fp8Weight] | None = None
+    matrix: Matrix | None = None
 
 
 def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
@@ -83,7 +85,7 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
         for matrix in matrices:
             as_fp8 = matrix.as_fp8 if rounding and matrix.suits_fp8_units else None
             parts = matrix.parts(checkpoint.weights)
-            weights[matrix.name] = Weight(parts, matrix.decode, rounding, as_fp8=as_fp8)
+            weights[matrix.name] = Weight(parts, matrix.decode, rounding, False, as_fp8, matrix)
     taken = {part for weight in weights.values() for part in weight.parts}
     for name in sorted(checkpoint.weights.keys() - taken):
         if name in weights:

@@ -51,7 +51,8 @@ def _round_for(
     if all(weight and weight.can_stand_in(module) for module, weight in linears.items()):
         to_fp8 = _shared(rounding.to_fp8, len(linears))
         for module, weight in linears.items():
-            module.forward = partial(_fp8_linear, to_fp8, weight, module.bias)
+            decoded_at = _address(module.get_parameter("weight"))
+            module.forward = partial(_fp8_linear, to_fp8, weight, module, decoded_at)
             undo.callback(delattr, module, "forward")
     else:
         rounded = _shared(rounding, len(linears))
@@ -60,8 +61,12 @@ def _round_for(
             undo.enter_context(hook)
 
 
-def _fp8_linear(to_fp8: Any, weight: Any, bias: Any, x: Tensor) -> Any:
-    return weight.times(*to_fp8(x), bias).unflatten(0, x.shape[:-1])
+def _fp8_linear(to_fp8: Any, weight: Any, module: Any, decoded_at: int, x: Tensor) -> Any:
+    values, scales = to_fp8(x)
+    if _address(module.weight) != decoded_at:  # an edit is folded in
+        rounded = values.to(x.dtype).mul_(scales).view(x.shape)
+        return nn.functional.linear(rounded, module.weight, module.bias)
+    return weight.times(values, scales, module.bias).unflatten(0, x.shape[:-1])
 
 
 def _shared(rounding: Callable[[Tensor], T], users: int) -> Callable[[Tensor], T]:

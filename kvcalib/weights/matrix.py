@@ -52,6 +52,11 @@ class Matrix:
         """The weight's name in the unquantised model."""
         return self.header.name.removesuffix("_packed")
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """[out, in], once decoded."""
+        return self._shape
+
     def companion_name(self, role: str) -> str:
         """The name of a tensor stored with this weight; `role` is such as `weight_scale`."""
         return f"{self.name}_{role}" if self.stacked else f"{self.name.rpartition('.')[0]}.{role}"

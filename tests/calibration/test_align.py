@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import kvcalib
-from kvcalib.calibration.edits import write as edit
+from kvcalib.calibration.edits.store import Store
 from kvcalib.errors import CheckpointError, UnsupportedError
 from testkit.models.checkpoints import read_tensors
 from testkit.models.families import FAMILIES, load_stock, save_family, save_rows, stock_logits
@@ -93,12 +93,12 @@ def test_only_the_shards_concerned_are_rewritten(tmp_path):
 
 
 def test_an_edit_that_changes_the_model_is_never_written(tiny_llama, tmp_path, monkeypatch):
-    real = edit._edit_bytes
+    real = Store.changes
 
-    def keys_only(tensor, change, parameter, data):
-        return data if parameter.startswith("q") else real(tensor, change, parameter, data)
+    def keys_only(store, edit):
+        return {name: new for name, new in real(store, edit).items() if "k_proj" in name}
 
-    monkeypatch.setattr(edit, "_edit_bytes", keys_only)
+    monkeypatch.setattr(Store, "changes", keys_only)
     with pytest.raises(UnsupportedError, match="rounding noise"):
         aligned(tiny_llama, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import kvcalib
-from kvcalib.calibration.edits import find, write
+from kvcalib.calibration.edits import find
 from kvcalib.calibration.edits.maps import HeadMap
 from kvcalib.calibration.edits.rope import Rope, multiply_pairs, probe_positions
+from kvcalib.calibration.edits.store import Store
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.data.held_out import HeldOut, reaching
 from kvcalib.data.novelty import distinct_tokens
@@ -151,14 +152,12 @@ def test_a_layer_keeps_no_fit_that_does_harm(source, tmp_path, monkeypatch):
 
 
 def test_a_bad_edit_fails_now_and_in_every_later_check(source, tmp_path, monkeypatch, quick_fit):
-    real = write._edit_bytes
+    real = Store.changes
 
-    def keys_twice(tensor, change, parameter, data):
-        if parameter.startswith("q"):
-            return data
-        return real(tensor, change, parameter, real(tensor, change, parameter, data))
+    def keys_twice(store, edit):
+        return {n: new for n, new in real(store, edit.then(*edit.maps)).items() if "k_proj" in n}
 
-    monkeypatch.setattr(write, "_edit_bytes", keys_twice)
+    monkeypatch.setattr(Store, "changes", keys_twice)
     result = fitted(source, tmp_path / "out", max_kl=0.003)
     assert "high-weights-kl" in codes(result)
     assert result.quality.kl_cache < 0.003  # so that measured from itself, it would pass

@@ -16,6 +16,7 @@ from kvcalib.runtime.batches import Batch
 from kvcalib.runtime.forward import Layer
 
 from .maps import LayerEdit
+from .store import Store
 
 # An edit has far more choices to make than the search for scales, so it samples more queries.
 _QUERIES_PER_ROW = 3 * sampling.QUERIES_PER_ROW
@@ -25,9 +26,10 @@ _QUERIES_PER_ROW = 3 * sampling.QUERIES_PER_ROW
 class Bench:
     layer: Layer
     seed: int
+    store: Store
 
     def attention(self, batches: Sequence[Batch], edit: LayerEdit) -> list[Attention]:
-        """What the layer's attention is given, once the edit is folded in."""
+        """What the layer's attention is given, once the edit is folded in, unrounded."""
         with edit.folded(self.layer.attention_module):
             return [self.layer.at(batch).attention() for batch in batches]
 
@@ -38,11 +40,12 @@ class Bench:
         return [sample for each in seen for sample in sampling.sensitivities(each, directions)]
 
     def errors(self, batches: Sequence[Batch], edits: Sequence[LayerEdit]) -> Tensor:
-        """How far the layer's output is from the source's, with each edit and Q and K in fp8.
+        """How far the layer's output is from the source's, with each edit as it is stored.
 
-        It runs the real module on real positions, so it also catches an edit that was found under
-        a wrong idea of the layer.
+        Q and K are in fp8. It runs the real module on real positions, so it also catches an edit
+        that was found under a wrong idea of the layer.
         """
+        edits = [self.store.rounded(edit, self.layer.attention_module) for edit in edits]
         by_row = []
         for batch in batches:
             source, *edited = (self.attention([batch], e)[0] for e in (LayerEdit(), *edits))

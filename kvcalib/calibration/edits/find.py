@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from .fit import fit
 from .maps import LayerEdit
 from .rope import Rope, probe_positions
 from .sites import find_target
+from .store import choose_stores
 
 _CPU_TOKENS = {"--align": 6_000, "--fit": 12_000}
 _HELD_BACK_EVERY = 6
@@ -45,9 +47,13 @@ class Method:
 
 @dataclass(frozen=True)
 class Edits:
-    """`fitted` lists the layers that kept their learned matrices."""
+    """`fitted` lists the layers that kept their learned matrices.
+
+    The folder `scratch` holds the weights that were rounded again, until they are written.
+    """
 
     method: Method
+    scratch: Path
     by_layer: dict[int, LayerEdit]
     fitted: tuple[int, ...] = ()
 
@@ -71,19 +77,20 @@ class _Batches:
         return [*self.plain, self.probe, *chain(*rest)]
 
 
-def find_edits(job: Job, rows: Rows, method: Method, seed: int) -> Edits:
+def find_edits(job: Job, rows: Rows, method: Method, seed: int, scratch: Path) -> Edits:
     decoder, batches = job.checkpoint.decoder, _batches(job, rows, method, seed)
     job.announce("Editing Q and K", rows)
     # All the queries that read a shared cache would need one edit.
     shared = {*decoder.kv_sharing, *decoder.kv_sharing.values()}
-    edits, fitted = {}, []
+    edits, fitted, stores = {}, [], choose_stores(job.checkpoint, scratch)
     with job.forward(batches.all(), stage="Editing Q and K") as forward:
         for layer in forward.layers():
             if layer.index not in shared:
-                edits[layer.index], kept = _edit_layer(Bench(layer, seed), batches, method)
+                bench = Bench(layer, seed, stores[layer.index])
+                edits[layer.index], kept = _edit_layer(bench, batches, method)
                 fitted += [layer.index] * kept
             layer.run()
-    return Edits(method, edits, tuple(fitted))
+    return Edits(method, scratch, edits, tuple(fitted))
 
 
 def _edit_layer(bench: Bench, batches: _Batches, method: Method) -> tuple[LayerEdit, bool]:
@@ -102,7 +109,15 @@ def _edit_layer(bench: Bench, batches: _Batches, method: Method) -> tuple[LayerE
         del seen
         kept = _first_better(bench, edit, fits, [batches.unseen_near, batches.unseen_far])
         edit, fitted = kept or edit, kept is not None
-    return edit.then(choose_factors(target, bench.samples(sampled, edit))), fitted
+    edit = edit.then(choose_factors(target, bench.samples(sampled, edit)))
+    return (edit, fitted) if _settle(bench, edit, batches) else (LayerEdit(), False)
+
+
+def _settle(bench: Bench, edit: LayerEdit, batches: _Batches) -> bool:
+    """Fix the values that the edit is stored as. Returns whether they beat the layer's own."""
+    settled = bench.store.settled(edit, bench.layer, batches.plain)
+    trial = [*batches.unseen_near, *batches.unseen_far] or [*batches.plain, *batches.stretched]
+    return _first_better(bench, LayerEdit(), [settled], [trial]) is not None
 
 
 def _first_better(

@@ -1,8 +1,8 @@
 """A matrix for each head, and how it is folded into an attention module's parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -58,9 +58,13 @@ class HeadMap:
 
 @dataclass(frozen=True)
 class LayerEdit:
-    """Maps that are applied one after another. With none, it changes nothing."""
+    """Maps that are applied one after another. With none, it changes nothing.
+
+    `values` are what parameters come to once they are stored, where a `Store` has worked that out.
+    """
 
     maps: tuple[HeadMap, ...] = ()
+    values: Mapping[str, Tensor] = field(default_factory=dict)
 
     def then(self, *maps: HeadMap) -> "LayerEdit":
         return LayerEdit((*self.maps, *maps))
@@ -76,6 +80,8 @@ class LayerEdit:
 
     def apply(self, parameter: str, value: Tensor) -> Tensor:
         """A new tensor of the same dtype, computed in float32 and rounded once."""
+        if parameter in self.values:
+            return self.values[parameter].to(value.dtype)
         out = value.to(torch.float32, copy=True)
         for each in self.maps:
             each.fold(parameter, out)

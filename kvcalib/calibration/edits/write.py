@@ -1,23 +1,21 @@
 """Edits in a checkpoint's files: which can take one, and the check that an exact one is exact."""
 
 import hashlib
-from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
-from kvcalib.checkpoint.edit import with_documents
+from kvcalib.checkpoint.edit import with_documents, with_tensors
 from kvcalib.checkpoint.record import EDITS, edit_ids
-from kvcalib.checkpoint.shards import TensorInfo
 from kvcalib.data.rows import Row
 from kvcalib.errors import DeviceError, UnsupportedError
 from kvcalib.runtime.job import Job
+from kvcalib.weights import stored_weights
 
 from .find import Edits
-from .maps import LayerEdit
+from .store import Changes, choose_stores
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EDIT_FIRST = (
@@ -52,27 +50,19 @@ def check_editable(checkpoint: Checkpoint, flag: str) -> None:
 def with_edits(checkpoint: Checkpoint, edits: Edits) -> tuple[Checkpoint, Json]:
     """The checkpoint, edited as its shards are streamed out, and the entry for kvcalib.json."""
     flag, context = edits.method.flag, edits.method.fitted_context
-    by_name = {
-        f"{checkpoint.decoder.attention[layer]}.{parameter}": (edit, parameter)
-        for layer, edit in edits.by_layer.items()
-        for parameter in edit.parameters
-    }
-    if not by_name or not by_name.keys() <= checkpoint.weights.keys():
+    stores, paths = choose_stores(checkpoint, edits.scratch), checkpoint.decoder.attention
+    edited = {f"{paths[n]}.{p}" for n, edit in edits.by_layer.items() for p in edit.parameters}
+    if not edits.by_layer or not edited <= stored_weights(checkpoint).keys():
         raise _refusal(flag, f"{flag} finds nothing to edit in {checkpoint.name}.")
-
-    def edited(tensor: TensorInfo) -> TensorInfo:
-        if tensor.name not in by_name:
-            return tensor
-        return replace(tensor, transform=partial(_edit_bytes, tensor, *by_name[tensor.name]))
-
-    shards = {file: tuple(map(edited, tensors)) for file, tensors in checkpoint.shards.items()}
+    changes: Changes = {}
+    for layer, edit in edits.by_layer.items():
+        changes |= stores[layer].changes(edit)
     digest = hashlib.sha256(b"".join(edit.to_bytes() for edit in edits.by_layer.values()))
-    entry = {"id": digest.hexdigest(), "tensors": sorted(by_name)}
+    entry = {"id": digest.hexdigest(), "tensors": sorted(edited)}
     fit = {"context": context, "fitted_layers": list(edits.fitted)} if context else {}
     config = checkpoint.config | {EDITS: [*edit_ids(checkpoint), entry["id"]]}
-    return with_documents(
-        replace(checkpoint, shards=shards), {filenames.CONFIG: config}
-    ), entry | fit
+    output = with_documents(with_tensors(checkpoint, changes), {filenames.CONFIG: config})
+    return output, entry | fit
 
 
 def check_unchanged(job: Job, edited: Checkpoint, row: Row) -> Json:
@@ -107,11 +97,6 @@ def _change_and_noise(job: Job, edited: Checkpoint, row: Row) -> tuple[float, fl
 
 def _refusal(flag: str, fault: str) -> UnsupportedError:
     return UnsupportedError(fault, f"Calibrate it without {flag}.")
-
-
-def _edit_bytes(tensor: TensorInfo, edit: LayerEdit, parameter: str, data: bytes) -> bytes:
-    value = torch.frombuffer(bytearray(data), dtype=_FLOATS[tensor.dtype]).view(tensor.shape)
-    return edit.apply(parameter, value).view(torch.uint8).numpy().tobytes()
 
 
 def _log_probabilities(job: Job, row: Row) -> Tensor:

@@ -51,6 +51,11 @@ class Draft:
         """As private as the source's."""
         return new_folder(self.destination.stage, self._old.stat().st_mode | 0o700)
 
+    def new_scratch(self) -> Path:
+        """A folder for data that would not fit in memory. It goes when the run ends."""
+        with as_output_error(self.destination.name):
+            return new_folder(self.destination.stage)
+
     @property
     def _old(self) -> Path:
         return self.source.files.fetch(())
