@@ -62,6 +62,8 @@ def measure_scales(
     job: Job, rows: Rows, recipe: Recipe, edits: Mapping[int, LayerEdit]
 ) -> Calibration:
     """Of the model as it will be once it has these `edits`."""
+    if recipe.cache.scales_itself:
+        return Calibration([], [])
     decoder = job.checkpoint.decoder
     count = sampling.count_sample_rows(rows.rows) if recipe.method == "search" else 0
     sampled = rows.rows[:count]

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from kvcalib.cache_format import TARGET_CACHES, CacheDtype
 from kvcalib.errors import CheckpointError
 from kvcalib.findings import Code, Finding
 from kvcalib.scales import KINDS, LayerScales
@@ -153,6 +154,14 @@ def vouched_verdict(checkpoint: Checkpoint) -> object:
 def calibration_record(checkpoint: Checkpoint) -> Json | None:
     """The record of the run that measured this checkpoint's scales, if one can be read."""
     return _calibration(_readable_record(checkpoint))
+
+
+def calibrated_cache(checkpoint: Checkpoint) -> CacheDtype:
+    """The cache that `calibrate` made this checkpoint for: fp8, unless its record names another."""
+    match calibration_record(checkpoint):
+        case {"recipe": {"cache_dtype": str(name)}} if name in TARGET_CACHES:
+            return TARGET_CACHES[name]
+    return CacheDtype.FP8_E4M3
 
 
 def carried_calibration(scale_source: Checkpoint, model: Checkpoint) -> Json:

@@ -59,7 +59,8 @@ def calibrate_model(
         return _dry_run(job, output, options, rows, proof)
 
     draft, alone, edits = Draft(output.source, output.destination), job.alone(), None
-    job.expect("Calibrating", rows.rows)
+    if not options.cache.scales_itself:
+        job.expect("Calibrating", rows.rows)
     if not options.no_verify:
         expect_check(proof, alone)
     with ranks.leader_holds(draft.copying(output.unchanged)):
@@ -88,6 +89,7 @@ def _write_and_check(
     """Check the files as they are staged. Only then may they take the destination's place."""
     record = _record(job, options, rows, calibration)
     base, entry = with_edits(base, edits) if edits else (base, {})
+    entry["cache"] = options.cache_dtype
     record["alignments"] += [entry] if edits else []
     scaled, caveats = place_scales(
         base, calibration.scales, options.engine, options.gpu, options.cache_dtype
@@ -96,7 +98,7 @@ def _write_and_check(
     if edits and not options.fit:  # a fit is not exact, and the proof measures what it costs
         entry |= check_unchanged(job, staged, max(rows.rows, key=len))
     findings = [*check_tokens(options, rows.sha256()), *caveats]
-    findings += [_edited(entry, len(calibration.scales))] if edits else []
+    findings += [_edited(entry, len(base.decoder.attention))] if edits else []
     findings += judge_content(rows)
     given = replace(proof, checkpoint=staged)
     try:
@@ -127,8 +129,11 @@ def _proof(job: Job, checkpoint: Checkpoint, options: CalibrateOptions) -> Check
 
 
 def _how(options: CalibrateOptions, rows: Rows) -> str:
-    how = f"calibrated on {plain(unnamed(str(rows)))} with `--method {options.method}`"
+    text = plain(unnamed(str(rows)))
     flag = "--fit" if options.fit else "--align" if options.align else ""
+    if options.cache.scales_itself:
+        return f"edited on {text} with `{flag}`"
+    how = f"calibrated on {text} with `--method {options.method}`"
     return f"{how}, after `{flag}` edited the Q and K weights" if flag else how
 
 
@@ -185,7 +190,7 @@ def _edited(entry: Json, layers: int) -> Finding:
         )
         return Code.FITTED.finding(message, fix)
     message = (
-        f"--align edited {len(entry['tensors'])} tensors. Without fp8, that changes the model by a "
-        f"KL of {entry['kl']:.2g}; its rounding noise is {entry['rounding_kl']:.2g}."
+        f"--align edited {len(entry['tensors'])} tensors. With a 16-bit cache, that changes the "
+        f"model by a KL of {entry['kl']:.2g}; its rounding noise is {entry['rounding_kl']:.2g}."
     )
     return Code.ALIGNED.finding(message, fix)

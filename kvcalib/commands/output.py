@@ -118,6 +118,8 @@ def _check_cached_alike(preview: Checkpoint, options: CalibrateOptions) -> bool:
     """One set of scales must suit what every engine caches. Returns whether that is expanded."""
     launch = launch_for(options.gpu, options.cache_dtype)
     judged = predict_all(preview, options.engine, launch).predictions.values()
+    if options.cache.scales_itself:
+        return any(prediction.expands_latent for prediction in judged)
     if not (scaled := [p for p in judged if not p.kv_cache_dtype.scales_itself]):
         first = next(iter(judged))
         raise UnsupportedError(

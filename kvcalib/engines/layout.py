@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from kvcalib.cache_format import CacheDtype
+from kvcalib.cache_format import TARGET_CACHES, CacheDtype
 from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
@@ -14,6 +14,7 @@ from kvcalib.checkpoint.formats import (
     formats_for_nvfp4,
     formats_to_write,
     quant_method,
+    without_cache,
 )
 from kvcalib.checkpoint.names import Spelling
 from kvcalib.checkpoint.shards import TensorInfo, new_scale
@@ -58,6 +59,8 @@ def place_scales(
     layer means that there is none. Raises UnsupportedError, with the engines' objections, if no
     way satisfies them all.
     """
+    if TARGET_CACHES[cache].scales_itself:
+        return _without_scales(checkpoint, engines, gpu, cache), []
     scales = _with_shared_caches(checkpoint.decoder, scales)
     chosen = parse_engines(engines)
     objections: list[list[Finding]] = []
@@ -89,6 +92,18 @@ def check_placeable(
     k, v, q = ((value,) * count for value in (0.5, 0.25, 0.125))
     scales = [LayerScales(layer, k, v, q) for layer in checkpoint.decoder.attention]
     return place_scales(checkpoint, scales, engines, gpu, cache)[0]
+
+
+def _without_scales(
+    checkpoint: Checkpoint, engines: Sequence[str], gpu: str, cache: str
+) -> Checkpoint:
+    """No config can select such a cache. Without the flag, it must get a sound one: 16 bits."""
+    bare = without_cache(checkpoint)
+    for finding in predict_all(bare, engines, launch_for(gpu, cache)).findings:
+        if finding.severity == "error":
+            message = f"{checkpoint.name} cannot be served with the {cache} cache."
+            raise UnsupportedError(f"{message} {finding.message}", _next_step(finding, False))
+    return bare
 
 
 def _with_shared_caches(decoder: Decoder, scales: Sequence[LayerScales]) -> list[LayerScales]:

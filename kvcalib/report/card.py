@@ -12,11 +12,13 @@ from . import sections, wording
 
 def card_section(result: Result, how: str, launches: Collection[Prediction]) -> str:
     """`how` completes "They were ...". `launches` serve the checkpoint, as MODEL."""
-    name, scope = wording.format_name(next(iter(result.engines.values()))), sections.scope(result)
+    first, scope = next(iter(result.engines.values())), sections.scope(result)
+    name = wording.format_name(first)
+    has = "Q and K weights" if first.kv_cache_dtype.scales_itself else "scales"
     lines = [
         f"## {name} KV cache",
         "",
-        f"This checkpoint has scales for an {name} KV cache. They were {how}, by kvcalib "
+        f"This checkpoint has {has} for an {name} KV cache. They were {how}, by kvcalib "
         f"{__version__}. `kvcalib.json` has the details.",
         "",
         "| | |",

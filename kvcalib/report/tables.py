@@ -121,7 +121,7 @@ def plan_facts(plan: Plan) -> list[Fact]:
     weights, states = size(plan.weight_bytes), size(plan.hidden_state_bytes)
     return [
         ("Format", plan.format),
-        ("Names", ", ".join(plan.tensor_names) or "none: the scales go in a side file"),
+        ("Names", ", ".join(plan.tensor_names) or "none: no scale is stored as a tensor"),
         ("Data", plan.data),
         ("Compute", f"{plan.dtype} on {plan.device}"),
         ("Memory", f"{weights} of weights at a time, {states} of hidden states"),

@@ -1,9 +1,10 @@
 """Formats say where a scale is stored: tensor names and config keys. Engines say what follows."""
 
-from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint import edit, filenames
+from kvcalib.checkpoint.contents import Checkpoint, Json
 
 from . import compressed_tensors, fp8, modelopt, quark
-from .base import Format, is_fp8_scheme, quantization_config
+from .base import Format, is_fp8_scheme, quantization_config, with_quantization_config
 
 __all__ = [
     "Format",
@@ -15,6 +16,7 @@ __all__ = [
     "other_cache_format",
     "quant_method",
     "quantization_config",
+    "without_cache",
 ]
 
 _FORMATS = {
@@ -62,10 +64,34 @@ def formats_to_write(checkpoint: Checkpoint) -> list[tuple[Checkpoint, Format | 
 def formats_for_nvfp4(checkpoint: Checkpoint) -> list[tuple[Checkpoint, Format | None]]:
     """Only ModelOpt's can declare that cache. In any other, a launch flag has to name it."""
     usual, method = formats_to_write(checkpoint), quant_method(checkpoint)
-    kv_only = {"modelopt": modelopt.is_kv_only, "compressed-tensors": compressed_tensors.is_kv_only}
-    if method is None or (method in kv_only and kv_only[method](checkpoint)):
+    if _has_plain_weights(checkpoint):
         return [(modelopt.with_plain_weights(checkpoint), modelopt.NVFP4_FORMAT), *usual]
     return [(checkpoint, modelopt.NVFP4_FORMAT), *usual] if method == "modelopt" else usual
+
+
+def without_cache(checkpoint: Checkpoint) -> Checkpoint:
+    """With no KV scales, and no config that selects a cache. What describes the weights stays."""
+    bare = edit.with_scale_tensors(checkpoint, [])
+    if _has_plain_weights(bare):
+        return modelopt.without_config(bare)
+    if format_of(bare) is compressed_tensors.FORMAT:  # this drops the old scales' groups
+        bare = compressed_tensors.FORMAT.declare(bare, False)
+    block, side = quantization_config(bare.config), bare.side_config
+    bare = with_quantization_config(bare, block and _without_cache_keys(block))
+    return edit.with_documents(bare, {filenames.SIDE_CONFIG: side and _without_cache_keys(side)})
+
+
+def _without_cache_keys(block: Json) -> Json:
+    kept = {key: value for key, value in block.items() if not key.startswith("kv_cache_")}
+    if isinstance(nested := kept.get("quantization"), dict):
+        kept["quantization"] = _without_cache_keys(nested)
+    return kept
+
+
+def _has_plain_weights(checkpoint: Checkpoint) -> bool:
+    method = quant_method(checkpoint)
+    kv_only = {"modelopt": modelopt.is_kv_only, "compressed-tensors": compressed_tensors.is_kv_only}
+    return method is None or (method in kv_only and kv_only[method](checkpoint))
 
 
 def declares_nvfp4(checkpoint: Checkpoint) -> bool:

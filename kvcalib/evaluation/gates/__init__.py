@@ -71,6 +71,6 @@ def judge_quality(
     findings = [*judge_kl(quality, fixes, layers_pass=passes(in_layers)), *in_layers]
     if quality.is_nonsense:
         findings = [replace(finding, fix=_WEIGHTS_FIRST) for finding in findings]
-    elif prediction.kv_cache_dtype.is_calibrated:
+    elif prediction.kv_cache_dtype.is_calibrated or quality.unscaled_reference:
         findings += judge_gain(quality, prediction, fixes, passed=passes(findings))
     return [replace(finding, engine=prediction.engine) for finding in findings]

@@ -11,7 +11,12 @@ from dataclasses import dataclass, replace
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import FITTED_CONTEXT
-from kvcalib.checkpoint.record import alignments, calibration_record, vouched_verdict
+from kvcalib.checkpoint.record import (
+    alignments,
+    calibrated_cache,
+    calibration_record,
+    vouched_verdict,
+)
 from kvcalib.errors import CheckpointError
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch
@@ -29,11 +34,12 @@ _WEAK_EVIDENCE = (
 
 @dataclass(frozen=True)
 class _Proof:
-    """A recorded run from the source to this very checkpoint, with an fp8 cache.
+    """A recorded run from the source to this very checkpoint, with `cache`.
 
     `needed` is the limit that its worst part meets, and `edit` the edit's own share of its `kl`.
     """
 
+    cache: CacheDtype
     kl: float
     needed: float
     edit: float
@@ -66,7 +72,8 @@ def judge_fit(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
 
 def _judge_proof(given: CheckInput, launch: CheckedLaunch, proof: _Proof) -> Iterator[Finding]:
     measured = f"Q and K were fitted. From their source, calibrate measured a KL of {proof.kl:.3g}"
-    measured += f" with fp8, {proof.edit:.3g} of it from the edit."
+    cache = "fp8" if proof.cache.is_fp8 else proof.cache
+    measured += f" with {cache}, {proof.edit:.3g} of it from the edit."
     findings = list(_judge_cost(launch, proof, given.options.max_kl, measured))
     if "config_fingerprint" not in (calibration_record(given.checkpoint) or {}):
         message = f"{measured} The record does not say with which RoPE settings."
@@ -81,9 +88,9 @@ def _judge_proof(given: CheckInput, launch: CheckedLaunch, proof: _Proof) -> Ite
 def _judge_cost(
     launch: CheckedLaunch, proof: _Proof, limit: float, measured: str
 ) -> Iterator[Finding]:
-    """The edit's KL and a cache's add up. fp8's recorded loss speaks for fp8 alone."""
+    """The edit's KL and a cache's add up. The recorded loss speaks for its own cache alone."""
     cache, figures = launch.prediction.kv_cache_dtype, launch.figures
-    is_proofs_cache = cache is CacheDtype.FP8_E4M3 and not launch.prediction.skip_layers
+    is_proofs_cache = cache is proof.cache and not launch.prediction.skip_layers
     own = max(figures.kl, figures.kl_decode) if figures else 0.0
     if proof.needed > limit and (is_proofs_cache or proof.had(Code.HIGH_WEIGHTS_KL, "error")):
         message = f"{measured} Its worst part needs a limit of {proof.needed:g}."
@@ -126,7 +133,7 @@ def _proof(checkpoint: Checkpoint) -> _Proof | None:
         } if kl > 0:
             floor = figures.get("kl_floor")  # which every cache's own KL has in it already
             edit = max(weights - floor, 0.0) if isinstance(floor, float) else weights
-            proof = _Proof(kl, needed, edit, found)
+            proof = _Proof(calibrated_cache(checkpoint), kl, needed, edit, found)
             failed = any(proof.had(c, "error") for c in (*CACHE_KL_CODES, Code.HIGH_WEIGHTS_KL))
             return proof if failed else replace(proof, needed=min(needed, limit))
     return None
