@@ -16,7 +16,7 @@ import httpx
 from kvcalib.evaluation.process.running import local_environment
 from kvcalib.evaluation.process.vllm import VLLM
 
-_SHARING = "--host 127.0.0.1 --gpu-memory-utilization 0.04 --kv-cache-memory-bytes 600000000"
+_SHARING = "--host 127.0.0.1 --gpu-memory-utilization 0.04"
 _START_SECONDS = 300
 
 
@@ -48,7 +48,9 @@ class Served:
 
 
 @contextmanager
-def serving(commands: Mapping[str, str], setup: str, logs: Path) -> Iterator[dict[str, Served]]:
+def serving(
+    commands: Mapping[str, str], setup: str, logs: Path, cache_bytes: int = 600_000_000
+) -> Iterator[dict[str, Served]]:
     """`setup` is shell code that puts `vllm` on the path."""
     with ExitStack() as stack:
         servers = {}
@@ -56,7 +58,8 @@ def serving(commands: Mapping[str, str], setup: str, logs: Path) -> Iterator[dic
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             log = stack.enter_context((logs / f"{name}.log").open("w"))
-            script = f"{setup}\nexec {command} {_SHARING} --port {port}"
+            own = f"--kv-cache-memory-bytes {cache_bytes} --port {port}"
+            script = f"{setup}\nexec {command} {_SHARING} {own}"
             process = subprocess.Popen(
                 ["sh", "-c", script],
                 stdout=log,
