@@ -21,6 +21,7 @@ from .files import escaped
 
 FORMAT_VERSION = 1
 EDITS = "kvcalib_edits"  # a key of config.json
+INEXACT_EDIT = "kvcalib_inexact_edit"  # another: Q and K were quantised when they were edited
 # Keys of config.json that change no logit, and those that declare the scales, which engines judge.
 _UNMEASURED_KEYS = {
     *("_name_or_path", "transformers_version", "use_cache", "quantization_config"),
@@ -130,6 +131,14 @@ def edit_ids(checkpoint: Checkpoint) -> list[object]:
     """Of each edit of Q and K. Other tools drop the record, but keep the config's list."""
     listed = checkpoint.config.get(EDITS)
     return listed if isinstance(listed, list) else [e.get("id") for e in alignments(checkpoint)]
+
+
+def has_inexact_edit(checkpoint: Checkpoint) -> bool:
+    """Whether Q and K were edited once they were quantised, by the config or by the record."""
+    edits = _readable_record(checkpoint).get("alignments")
+    entries = edits if isinstance(edits, list) else []
+    recorded = any(isinstance(entry, dict) and "added_bytes" in entry for entry in entries)
+    return recorded or bool(checkpoint.config.get(INEXACT_EDIT))
 
 
 def vouched_scales(checkpoint: Checkpoint) -> dict[int, LayerScales]:

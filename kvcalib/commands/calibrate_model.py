@@ -3,7 +3,13 @@
 from dataclasses import asdict, replace
 
 from kvcalib.calibration.edits.find import Edits, Method, find_edits
-from kvcalib.calibration.edits.write import check_editable, check_unchanged, with_edits
+from kvcalib.calibration.edits.write import (
+    at_its_largest,
+    check_editable,
+    check_unchanged,
+    has_quantised_qk,
+    with_edits,
+)
 from kvcalib.calibration.observe import Calibration, measure_scales
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quant_method
@@ -29,7 +35,7 @@ from kvcalib.runtime.compute import Compute
 from kvcalib.runtime.job import Job
 from kvcalib.runtime.ranks import Ranks
 
-from .output import Output, deliver
+from .output import Output, deliver, plan_again
 from .recipe import check_tokens, recipe_json, without_private_data
 
 # --max-length and --dtype are for calibrating. The proof has the served length and dtype.
@@ -54,7 +60,9 @@ def calibrate_model(
     fitted_context = options.context if options.fit else None
     method = Method(fitted_context, options.cache) if options.align or options.fit else None
     if method:
-        check_editable(job.checkpoint, method.flag)
+        check_editable(job.checkpoint, method.flag, options.in_place)
+        if has_quantised_qk(job.checkpoint):
+            output = plan_again(output, *at_its_largest(output.base), options, ranks)
     if options.dry_run:
         return _dry_run(job, output, options, rows, proof)
 
@@ -92,10 +100,10 @@ def _write_and_check(
     entry["cache"] = options.cache_dtype
     record["alignments"] += [entry] if edits else []
     scaled, caveats = place_scales(
-        base, calibration.scales, options.engine, options.gpu, options.cache_dtype
+        base, calibration.scales, options.engine, options.gpu, options.cache_dtype, bool(edits)
     )
     staged = draft.write(scaled, record)
-    if edits and not options.fit:  # a fit is not exact, and the proof measures what it costs
+    if edits and not proof.is_fit_proof:  # which measures what an inexact edit costs
         entry |= check_unchanged(job, staged, max(rows.rows, key=len))
     findings = [*check_tokens(options, rows.sha256()), *caveats]
     findings += [_edited(entry, len(base.decoder.attention))] if edits else []
@@ -114,7 +122,7 @@ def _write_and_check(
 
 
 def _proof(job: Job, checkpoint: Checkpoint, options: CalibrateOptions) -> CheckInput:
-    """What `verify` would be given. A fit is measured from its source."""
+    """What `verify` would be given. An edit that is not exact is measured from its source."""
     shared = {name: getattr(options, name) for name in _VERIFY_TAKES}
     flags = VerifyOptions(checkpoint=checkpoint.name, static=options.no_verify, **shared)
     launch = replace(
@@ -122,9 +130,10 @@ def _proof(job: Job, checkpoint: Checkpoint, options: CalibrateOptions) -> Check
         trust_remote_code=options.trust_remote_code,
         max_length=None if options.fit else options.context,  # a fit caps the launch itself
     )
-    reference = job.checkpoint if options.fit else None
+    inexact = options.fit or (options.align and has_quantised_qk(job.checkpoint))
+    reference = job.checkpoint if inexact else None
     return CheckInput(
-        checkpoint, launch, flags, reference, progress=job.progress, is_fit_proof=options.fit
+        checkpoint, launch, flags, reference, progress=job.progress, is_fit_proof=inexact
     )
 
 
@@ -188,9 +197,18 @@ def _edited(entry: Json, layers: int) -> Finding:
             f"{entry['context']:,} tokens. {len(entry['fitted_layers'])} of {layers} layers gained "
             "from their learned matrices, and kept them."
         )
-        return Code.FITTED.finding(message, fix)
+        return Code.FITTED.finding(message + _how_stored(entry), fix)
+    if "kl" not in entry:
+        message = f"--align edited {len(entry['tensors'])} tensors."
+        return Code.ALIGNED.finding(message + _how_stored(entry), fix)
     message = (
         f"--align edited {len(entry['tensors'])} tensors. With a 16-bit cache, that changes the "
         f"model by a KL of {entry['kl']:.2g}; its rounding noise is {entry['rounding_kl']:.2g}."
     )
     return Code.ALIGNED.finding(message, fix)
+
+
+def _how_stored(entry: Json) -> str:
+    if added := entry.get("added_bytes"):
+        return f" Those layers' Q, K and V are now in 16 bits, which adds {added:,} bytes."
+    return " The weights keep their format and size." if "added_bytes" in entry else ""

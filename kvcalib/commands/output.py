@@ -59,15 +59,34 @@ def plan_output(
     base = source if destination.in_place else edit.for_new_folder(source, destination.data)
     if options.fit and options.context:
         base = edit.with_fitted_context(base, options.context)
-    per_head = options.granularity == "head"
-    preview = check_placeable(base, options.engine, per_head, options.gpu, options.cache_dtype)
+    preview, edited = _preview(base, options), _edited_prefixes(source, options)
     expands_latent = _check_cached_alike(preview, options)
-    edits = options.align or options.fit
-    parts = names.EDITED if edits else ()
-    edited = tuple(f"{m}.{part}." for m in source.decoder.attention.values() for part in parts)
     size = ranks.from_leader(check_space, source, preview, destination, edited)
     unchanged = unchanged_shards(source, preview, edited)
     return Output(source, destination, base, preview, size, unchanged, expands_latent)
+
+
+def plan_again(
+    output: Output, largest: Checkpoint, scratch_bytes: int, options: CalibrateOptions, ranks: Ranks
+) -> Output:
+    """For an edit of quantised weights, which may make `base` into `largest`."""
+    source, preview = output.source, _preview(largest, options)
+    edited = _edited_prefixes(source, options)
+    size = ranks.from_leader(
+        check_space, source, preview, output.destination, edited, scratch_bytes
+    )
+    unchanged = unchanged_shards(source, preview, edited)
+    return replace(output, preview=preview, size=size, unchanged=unchanged)
+
+
+def _preview(base: Checkpoint, options: CalibrateOptions) -> Checkpoint:
+    per_head, edited = options.granularity == "head", options.align or options.fit
+    return check_placeable(base, options.engine, per_head, options.gpu, options.cache_dtype, edited)
+
+
+def _edited_prefixes(source: Checkpoint, options: CalibrateOptions) -> tuple[str, ...]:
+    parts = names.EDITED if options.align or options.fit else ()
+    return tuple(f"{m}.{part}." for m in source.decoder.attention.values() for part in parts)
 
 
 def deliver(draft: Draft, given: CheckInput, result: Result, record: Json, how: str) -> Result:

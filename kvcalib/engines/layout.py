@@ -52,12 +52,13 @@ def place_scales(
     engines: Sequence[str],
     gpu: str = "auto",
     cache: str = "fp8",
+    edited: bool = False,
 ) -> tuple[Checkpoint, list[Finding]]:
     """The best way of storing `scales` that satisfies every engine, and any caveats of that way.
 
     A layer that reads another's cache gets that layer's K and V scales. A q_scale of 1.0 in every
     layer means that there is none. Raises UnsupportedError, with the engines' objections, if no
-    way satisfies them all.
+    way satisfies them all. `edited` Q and K are worth writing even if the weights rule scales out.
     """
     if TARGET_CACHES[cache].scales_itself:
         return _without_scales(checkpoint, engines, gpu, cache), []
@@ -72,6 +73,8 @@ def place_scales(
         scale_routes = {prediction.scale_route for prediction in judgement.predictions.values()}
         if not errors and (layout or "side-file" in scale_routes):
             return candidate, _caveats(layout)
+        if edited and not layout and {each.code for each in errors} == {Code.SCALES_RULED_OUT}:
+            return candidate, []  # the check measures it at 1.0
         if errors and (layout or not objections):
             objections.append(errors)
     refusal = _refusal(checkpoint, engines, objections, _is_per_head(scales))
@@ -86,12 +89,13 @@ def check_placeable(
     per_head: bool = False,
     gpu: str = "auto",
     cache: str = "fp8",
+    edited: bool = False,
 ) -> Checkpoint:
     """Place made-up scales, so as to fail now if real ones could not be placed after the run."""
     count = checkpoint.decoder.num_kv_heads if per_head else 1
     k, v, q = ((value,) * count for value in (0.5, 0.25, 0.125))
     scales = [LayerScales(layer, k, v, q) for layer in checkpoint.decoder.attention]
-    return place_scales(checkpoint, scales, engines, gpu, cache)[0]
+    return place_scales(checkpoint, scales, engines, gpu, cache, edited)[0]
 
 
 def _without_scales(

@@ -11,7 +11,6 @@ from kvcalib.errors import CheckpointError, UnsupportedError
 from testkit.models.checkpoints import read_tensors
 from testkit.models.families import FAMILIES, load_stock, save_family, save_rows, stock_logits
 from testkit.models.tiny import edit_tensors, save_model
-from tests.support.fixtures import FIXTURES
 from tests.support.runs import calibrated, codes
 
 pytestmark = pytest.mark.slow
@@ -111,11 +110,6 @@ def test_apply_keeps_aligned_scales_with_their_weights(tiny_llama, sound, tmp_pa
         with pytest.raises(CheckpointError, match="--align edited"):
             kvcalib.apply(source, model, tmp_path / "moved")
     assert not codes(kvcalib.apply(out, again, tmp_path / "moved"))
-
-
-def test_quantised_projections_are_refused(tmp_path):
-    with pytest.raises(UnsupportedError, match="is quantised"):
-        aligned((FIXTURES / "checkpoints/llmc-fp8-weights"), tmp_path / "out")
 
 
 def test_a_latent_cache_is_refused(tmp_path):

@@ -26,7 +26,6 @@ from kvcalib.runtime.attention import Attention
 from testkit.models.checkpoints import read_tensors
 from testkit.models.families import load_stock, stock_logits
 from testkit.models.tiny import edit_tensors, save_model
-from tests.support.fixtures import FIXTURES
 from tests.support.runs import calibrated, codes, finding, verified, write_rows
 
 pytestmark = pytest.mark.slow
@@ -84,7 +83,7 @@ def test_the_fit_beats_align_and_is_proved_from_its_source_to_the_end(source, pr
     assert (quality.longest_position, quality.longest_row) == (CONTEXT, CONTEXT)
     assert [band.end for band in quality.positions if band.tokens] == [256, 512, 1024, 2048]
     assert 0 < quality.kl_weights < quality.kl < quality.kl_unscaled / 2
-    assert finding(proved, "gain").message.startswith("The fit helps")
+    assert finding(proved, "gain").message.startswith("The edit helps")
     aligned = fitted(source, tmp_path / "align", fit=False, align=True, no_verify=True).output
     kls = [gated(out, tmp_path, reference=source).quality.kl for out in (proved.output, aligned)]
     assert kls[0] < 0.7 * kls[1]
@@ -203,10 +202,7 @@ def test_a_fit_that_cannot_be_made_is_refused(source, tmp_path, options, cause):
     assert not (tmp_path / "out").exists()
 
 
-def test_quantised_or_fitted_weights_are_refused_with_the_order_that_works(proved, tmp_path):
-    with pytest.raises(UnsupportedError, match="is quantised") as refusal:
-        fitted(FIXTURES / "checkpoints/llmc-fp8-weights", tmp_path / "out", max_length=64)
-    assert "Edit the unquantised model, quantise" in refusal.value.fix
+def test_fitted_weights_are_not_fitted_again(proved, tmp_path):
     with pytest.raises(UnsupportedError, match="fitted already"):
         fitted(proved.output, tmp_path / "out")
 

@@ -167,4 +167,4 @@ def test_an_edit_that_has_been_made_or_cannot_be_is_not_advised(tiny_llama, tmp_
     fix = finding(
         verified(quantised, max_kl=1e-7, data=write_rows(tmp_path / "more", [50], 1)), "high-kl"
     ).fix
-    assert "before the weights are quantised" in fix and "kvcalib calibrate" not in fix
+    assert "--fit" in fix and "is exact" not in fix

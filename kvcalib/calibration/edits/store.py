@@ -7,6 +7,7 @@
 No edited weight stays in memory. Each is worked out again, or read back, as its shard is written.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,13 +15,14 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from kvcalib.cache_format import E4M3
 from kvcalib.checkpoint import names
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.shards import TensorInfo
+from kvcalib.checkpoint.write.destination import as_output_error
 from kvcalib.runtime.attention import real_tokens
 from kvcalib.runtime.batches import Batch
 from kvcalib.runtime.forward import Layer
@@ -105,9 +107,14 @@ class Store:
         plain = {f"{self.path}.{p}": p for p in edit.parameters if p not in self.matrices}
         return {name: self._with(name, partial(edited, p)) for name, p in plain.items()}
 
-    def unquantised(self, edit: LayerEdit) -> list[str]:
-        """The modules that the config must no longer call quantised."""
-        return []
+    def new_forms(self) -> Changes:
+        """The names, dtypes and shapes that an edit of the projections changes."""
+        return {}
+
+    @property
+    def scratch_bytes(self) -> int:
+        """About the most that `settled` writes to `file`."""
+        return 0
 
     def _dtype(self, parameter: str) -> torch.dtype:
         header = self.checkpoint.weights.get(f"{self.path}.{parameter}")
@@ -140,6 +147,10 @@ class Requantised(Store):
         is_float = any(encode.is_float(matrix.scheme) for matrix in self.matrices.values())
         return _FP8_NOISE if is_float else _INT8_NOISE
 
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(math.prod(matrix.shape) for matrix in self.matrices.values())
+
     def rounded(self, edit: LayerEdit, module: nn.Module) -> LayerEdit:
         if self._touched(edit) and not edit.values:
             edit, _ = self._encoded(edit, module)
@@ -149,7 +160,8 @@ class Requantised(Store):
         if touched := self._touched(edit):
             moments = _input_moments(layer, touched[0].removesuffix(".weight"), batches)
             edit, tensors = self._encoded(edit, layer.attention_module, moments)
-            save_file(tensors, self.file)
+            with as_output_error(str(self.file.parent)):
+                self.file.write_bytes(save(tensors))
         return super().settled(edit, layer, batches)
 
     def changes(self, edit: LayerEdit) -> Changes:
@@ -207,22 +219,23 @@ class Unpacked(Store):
     """V is decoded too, since an engine's fused matrix has one format."""
 
     def changes(self, edit: LayerEdit) -> Changes:
-        changes = super().changes(edit)
-        for name, matrix in self.matrices.items() if self._touched(edit) else ():
+        return super().changes(edit) | (self._unpacked(edit) if self._touched(edit) else {})
+
+    def new_forms(self) -> Changes:
+        return self._unpacked(LayerEdit())
+
+    def _unpacked(self, edit: LayerEdit) -> Changes:
+        changes: Changes = {}
+        for name, matrix in self.matrices.items():
             changes |= dict.fromkeys(matrix.parts(self.checkpoint.weights))
-            rows, columns = matrix.shape
             changes[matrix.header.name] = replace(
                 self._with(matrix.header.name, partial(self._decoded, edit, name)),
                 name=matrix.name,
                 dtype="F16" if self._dtype(name) == torch.float16 else "BF16",
                 shape=matrix.shape,
-                end=matrix.header.start + 2 * rows * columns,
+                end=matrix.header.start + 2 * math.prod(matrix.shape),
             )
         return changes
-
-    def unquantised(self, edit: LayerEdit) -> list[str]:
-        parameters = self.matrices if self._touched(edit) else ()
-        return [f"{self.path}.{name.removesuffix('.weight')}" for name in parameters]
 
     def _decoded(self, edit: LayerEdit, parameter: str) -> Tensor:
         matrix = self.matrices[parameter]

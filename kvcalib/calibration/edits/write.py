@@ -1,6 +1,7 @@
 """Edits in a checkpoint's files: which can take one, and the check that an exact one is exact."""
 
 import hashlib
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,43 +9,61 @@ from torch import Tensor
 from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.edit import with_documents, with_tensors
-from kvcalib.checkpoint.record import EDITS, edit_ids
+from kvcalib.checkpoint.record import EDITS, INEXACT_EDIT, edit_ids, has_inexact_edit
 from kvcalib.data.rows import Row
-from kvcalib.errors import DeviceError, UnsupportedError
+from kvcalib.errors import DeviceError, OptionError, UnsupportedError
 from kvcalib.runtime.job import Job
 from kvcalib.weights import stored_weights
+from kvcalib.weights.ignore import with_ignored
+from kvcalib.weights.matrix import FLOATS
 
 from .find import Edits
 from .store import Changes, choose_stores
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_EDIT_FIRST = (
-    "Edit the unquantised model, quantise the result's weights, and then calibrate that without "
-    "the flag."
-)
 _CHECKED_TOKENS = 512
 _FLOAT32_NOISE = 1e-6
 
 
+def has_quantised_qk(checkpoint: Checkpoint) -> bool:
+    """No edit of such weights is exact, so each is measured from its source."""
+    holders = {f"{m}.{p}" for m in checkpoint.decoder.attention.values() for p in names.HOLD_QK}
+    return any(
+        tensor.dtype not in FLOATS and name.rpartition(".")[0] in holders
+        for name, tensor in checkpoint.weights.items()
+    )
+
+
 def why_not_editable(checkpoint: Checkpoint) -> tuple[str, str] | None:
     """What keeps this checkpoint's Q and K from being edited, and what to do instead."""
-    decoder = checkpoint.decoder
-    if decoder.is_mla:
+    if checkpoint.decoder.is_mla:
         return "it has a latent (MLA) cache", "Calibrate it without that flag."
-    if decoder.fitted_context:
+    if checkpoint.decoder.fitted_context:
         return "they have been fitted already", "Start from the model that they were fitted from."
-    holders = {f"{m}.{p}" for m in decoder.attention.values() for p in names.HOLD_QK}
-    for name, tensor in checkpoint.weights.items():
-        module, _, part = name.rpartition(".")
-        if module in holders and (tensor.dtype not in _FLOATS or part.startswith("weight_")):
-            return f"{module} is quantised", _EDIT_FIRST
+    if has_inexact_edit(checkpoint):
+        return (
+            "they have been edited and rounded once, and a second proof would leave out that cost",
+            "Start from the checkpoint that --align was given.",
+        )
     return None
 
 
-def check_editable(checkpoint: Checkpoint, flag: str) -> None:
+def check_editable(checkpoint: Checkpoint, flag: str, in_place: bool) -> None:
     if obstacle := why_not_editable(checkpoint):
         reason, fix = obstacle
         raise UnsupportedError(f"{flag} cannot edit this model's Q and K: {reason}.", fix)
+    if in_place and has_quantised_qk(checkpoint):
+        raise OptionError(
+            f"{flag} is not exact on quantised weights, and is proved against the source, so it "
+            "keeps that source.",
+            "Give another folder with -o.",
+        )
+
+
+def at_its_largest(checkpoint: Checkpoint) -> tuple[Checkpoint, int]:
+    """Its form if every layer's projections are edited, and the bytes of scratch space needed."""
+    stores = choose_stores(checkpoint, Path()).values()
+    changes = {name: new for store in stores for name, new in store.new_forms().items()}
+    return _with_changes(checkpoint, changes), sum(store.scratch_bytes for store in stores)
 
 
 def with_edits(checkpoint: Checkpoint, edits: Edits) -> tuple[Checkpoint, Json]:
@@ -58,11 +77,27 @@ def with_edits(checkpoint: Checkpoint, edits: Edits) -> tuple[Checkpoint, Json]:
     for layer, edit in edits.by_layer.items():
         changes |= stores[layer].changes(edit)
     digest = hashlib.sha256(b"".join(edit.to_bytes() for edit in edits.by_layer.values()))
-    entry = {"id": digest.hexdigest(), "tensors": sorted(edited)}
+    entry: Json = {"id": digest.hexdigest(), "tensors": sorted(edited)}
+    output = _with_changes(checkpoint, changes)
+    config = output.config | {EDITS: [*edit_ids(checkpoint), entry["id"]]}
+    if has_quantised_qk(checkpoint):
+        config[INEXACT_EDIT] = True
+        entry["added_bytes"] = _size(output) - _size(checkpoint)
     fit = {"context": context, "fitted_layers": list(edits.fitted)} if context else {}
-    config = checkpoint.config | {EDITS: [*edit_ids(checkpoint), entry["id"]]}
-    output = with_documents(with_tensors(checkpoint, changes), {filenames.CONFIG: config})
-    return output, entry | fit
+    return with_documents(output, {filenames.CONFIG: config}), entry | fit
+
+
+def _with_changes(checkpoint: Checkpoint, changes: Changes) -> Checkpoint:
+    unpacked = [
+        new.name.removesuffix(".weight")
+        for name, new in changes.items()
+        if new and new.dtype != checkpoint.weights[name].dtype
+    ]
+    return with_tensors(with_ignored(checkpoint, unpacked), changes)
+
+
+def _size(checkpoint: Checkpoint) -> int:
+    return sum(tensor.end - tensor.start for tensor in checkpoint.weights.values())
 
 
 def check_unchanged(job: Job, edited: Checkpoint, row: Row) -> Json:

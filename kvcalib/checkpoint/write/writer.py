@@ -234,12 +234,13 @@ def check_space(
     edited: Checkpoint,
     destination: Destination,
     edited_prefixes: tuple[str, ...] = (),
+    scratch_bytes: int = 0,
 ) -> int:
     """Returns the bytes to write, but for headers and kvcalib.json, of a few kilobytes each."""
     folder, unchanged = source.files.fetch(()), unchanged_shards(source, edited, edited_prefixes)
     sizes = {file: sum(t.end - t.start for t in tensors) for file, tensors in edited.shards.items()}
     rest = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
-    rest += sum(size for file, size in sizes.items() if file not in unchanged)
+    rest += scratch_bytes + sum(size for file, size in sizes.items() if file not in unchanged)
     with as_output_error(destination.name):
         if not destination.in_place:
             rest += sum(map(source.files.size, _companions(edited)))

@@ -1,7 +1,8 @@
-"""What is known of a fit when its source is not at hand.
+"""What is known of an inexact edit when its source is not at hand.
 
-A fitted checkpoint that is measured from itself shows what the cache costs, and not what the edit
-did. Only the record of a run that had the source can speak for that.
+That is a fit, or --align on quantised weights. Such a checkpoint, measured from itself, shows what
+the cache costs, and not what the edit did. Only the record of a run that had the source can speak
+for that.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from kvcalib.checkpoint.record import (
     alignments,
     calibrated_cache,
     calibration_record,
+    has_inexact_edit,
     vouched_verdict,
 )
 from kvcalib.errors import CheckpointError
@@ -51,27 +53,28 @@ class _Proof:
 
 def judge_fit(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
     checkpoint, reference = given.checkpoint, given.reference
-    if not (fitted := _fitted_context(checkpoint)):
+    if not _is_inexact(checkpoint):
         return
-    served = launch.served_length or given.served_length
+    fitted, served = _fitted_context(checkpoint), launch.served_length or given.served_length
     # The static check holds a launch to the config's figure.
-    if fitted != checkpoint.decoder.fitted_context and not (served and served <= fitted):
+    is_unknown_to_config = fitted != checkpoint.decoder.fitted_context
+    if fitted and is_unknown_to_config and not (served and served <= fitted):
         yield Code.BEYOND_FITTED_CONTEXT.finding(
             f"The record says that Q and K were fitted for {fitted:,} tokens, and config.json does "
             "not. This launch allows more, and the edit does harm beyond them.",
             f"Set {FITTED_CONTEXT} to {fitted} in config.json again.",
         )
-    if launch.quality and reference and not _fitted_context(reference):
+    if launch.quality and reference and not _is_inexact(reference):
         return  # measured from its source
     if proof := _proof(checkpoint):
         yield from _judge_proof(given, launch, proof)
     else:
-        message = "Q and K were fitted, and nothing here shows what that costs this checkpoint."
+        message = "Q and K were edited, and nothing here shows what that costs this checkpoint."
         yield Code.FIT_UNPROVEN.finding(message, _MEASURE)
 
 
 def _judge_proof(given: CheckInput, launch: CheckedLaunch, proof: _Proof) -> Iterator[Finding]:
-    measured = f"Q and K were fitted. From their source, calibrate measured a KL of {proof.kl:.3g}"
+    measured = f"Q and K were edited. From their source, calibrate measured a KL of {proof.kl:.3g}"
     cache = "fp8" if proof.cache.is_fp8 else proof.cache
     measured += f" with {cache}, {proof.edit:.3g} of it from the edit."
     findings = list(_judge_cost(launch, proof, given.options.max_kl, measured))
@@ -79,7 +82,7 @@ def _judge_proof(given: CheckInput, launch: CheckedLaunch, proof: _Proof) -> Ite
         message = f"{measured} The record does not say with which RoPE settings."
         findings.append(Code.FIT_UNPROVEN.finding(message, _MEASURE))
     # Under its own code, so that the `--allow` which passed the proof passes this check too.
-    message = "Q and K were fitted, and the recorded proof of that edit had this doubt."
+    message = "Q and K were edited, and the recorded proof of that edit had this doubt."
     doubts = (code for code in _WEAK_EVIDENCE if proof.had(code, "doubt"))
     findings += [code.finding(message, _MEASURE, severity="doubt") for code in doubts]
     yield from findings or [Code.FIT_PROVEN.finding(measured)]
@@ -106,6 +109,10 @@ def _judge_cost(
         if max(worst, (own**0.5 + proof.edit**0.5) ** 2) > limit:
             message = f"{measured} Together with this cache, the KL may be above the limit."
             yield Code.FIT_UNPROVEN.finding(message, _MEASURE)
+
+
+def _is_inexact(checkpoint: Checkpoint) -> bool:
+    return bool(_fitted_context(checkpoint)) or has_inexact_edit(checkpoint)
 
 
 def _fitted_context(checkpoint: Checkpoint) -> int | None:

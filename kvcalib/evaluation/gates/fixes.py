@@ -8,7 +8,12 @@ from typing import Any
 
 from kvcalib.cache_format import E4M3, CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.record import alignments, calibration_record, vouched_scales
+from kvcalib.checkpoint.record import (
+    alignments,
+    calibration_record,
+    has_inexact_edit,
+    vouched_scales,
+)
 from kvcalib.engines.launch import can_skip
 from kvcalib.findings import kvcalib_command
 from kvcalib.prediction import Prediction
@@ -44,9 +49,9 @@ class Fixes:
     @property
     def high_weights_kl(self) -> str:
         if self.quality.unscaled_reference:
-            return (
-                f"Calibrate the source with `--align` in place of `--fit`. {self._accept}".strip()
-            )
+            is_exact = not has_inexact_edit(self.checkpoint)
+            how = "with `--align` in place of `--fit`" if is_exact else "without an edit"
+            return f"Calibrate the source {how}. {self._accept}".strip()
         return f"Quantise the weights less, or check how they were made. {self._accept}".strip()
 
     @property
@@ -141,17 +146,14 @@ class Fixes:
 
 def edits_to_try(checkpoint: Checkpoint, prediction: Prediction) -> str:
     """The edits of Q and K that may lower fp8's loss, or nothing."""
-    from kvcalib.calibration.edits.write import why_not_editable  # which imports torch
+    from kvcalib.calibration.edits.write import has_quantised_qk, why_not_editable  # with torch
 
     is_scaled_fp8 = prediction.kv_cache_dtype.is_fp8 and _takes_scales(prediction)
-    if not is_scaled_fp8 or checkpoint.decoder.fitted_context:
+    if not is_scaled_fp8 or why_not_editable(checkpoint):
         return ""
-    if obstacle := why_not_editable(checkpoint):
-        quantised = obstacle[0].endswith("is quantised")
-        return "`--fit` may lower the loss, if run before the weights are quantised." * quantised
     fit, align = (_calibrate(prediction, flag) for flag in ("--fit", "--align"))
     fit += " may lower the loss: it edits Q and K, nearly exactly."
-    if alignments(checkpoint):
+    if alignments(checkpoint) or has_quantised_qk(checkpoint):
         return fit
     return f"{fit} {align} is exact, and enough where RoPE turns few channels."
 

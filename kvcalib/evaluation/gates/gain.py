@@ -50,12 +50,12 @@ def _gain_of_fit(quality: Quality, prediction: Prediction) -> Finding:
         f"the KL is {quality.kl:.3g}, of which the edit alone costs {quality.kl_weights:.2g}. "
         f"The source {source} has {quality.kl_unscaled:.3g}."
     )
-    fix = "Serve the source instead." if takes_none else "Calibrate the source without `--fit`."
+    fix = "Serve the source instead." if takes_none else "Calibrate the source without an edit."
     if quality.against_unscaled == "better":
-        return Code.GAIN.finding(f"The fit helps: {figures}")
+        return Code.GAIN.finding(f"The edit helps: {figures}")
     if quality.against_unscaled == "worse" or quality.kl > _FAR_WORSE * quality.kl_unscaled:
-        return Code.WORSE_THAN_UNSCALED.finding(f"The fit does harm: {figures}", fix)
-    return Code.NO_GAIN.finding(f"The fit gains nothing beyond the noise: {figures}", fix)
+        return Code.WORSE_THAN_UNSCALED.finding(f"The edit does harm: {figures}", fix)
+    return Code.NO_GAIN.finding(f"The edit gains nothing beyond the noise: {figures}", fix)
 
 
 def _is_unscaled(scales: LayerScales) -> bool:
