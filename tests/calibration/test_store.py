@@ -158,6 +158,7 @@ def loaded_qkv(file):
     names = (f"{ATTENTION}.qkv_proj.weight_scale{end}" for end in ("", "_inv"))
     scale = next((parameters[name] for name in names if name in parameters), torch.ones(1))
     scale = 2 ** (scale - 127.0) if scale.dtype == torch.uint8 else torch.atleast_1d(scale)
+    scale = scale[:1] if len(scale) == 3 else scale  # not yet merged: Q and K share theirs
     scale = scale.float().view(len(scale), -1)
     tile = torch.ones(len(weight) // len(scale), weight.shape[1] // scale.shape[1])
     return weight * torch.kron(scale, tile)
@@ -197,7 +198,14 @@ def test_vllm_loads_the_weights_that_were_meant(outputs, in_vllm, form):
 def test_sglang_loads_the_weights_that_were_meant(outputs):
     if not (python := os.environ.get("KVCALIB_SGLANG_PYTHON")):
         pytest.skip("KVCALIB_SGLANG_PYTHON does not name an interpreter that has SGLang")
-    forms = ["llmc-w4a16-weights", "modelopt-nvfp4", "awq", "gptq", "fp8-block", "modelopt-fp8-kv"]
+    forms = [
+        "llmc-w4a16-weights",
+        "modelopt-nvfp4",
+        "awq",
+        "gptq",
+        "ct-fp8-block",
+        "modelopt-fp8-kv",
+    ]
     jobs = "".join(json.dumps(["--model-path", str(outputs(f)[1])]) + "\n" for f in forms)
     command = [python, ORACLES / "sglang/qkv.py"]
     run = subprocess.run(command, input=jobs, capture_output=True, text=True, check=True)
