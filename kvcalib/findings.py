@@ -139,6 +139,7 @@ class Code(StrEnum):
     SCALES_RULED_OUT = "scales-ruled-out", "error", "warning"
     WEIGHTS_MISMATCH = "weights-mismatch", "error"
     BEYOND_FITTED_CONTEXT = "beyond-fitted-context", "error"
+    ROPE_OVERRIDE = "rope-override", "error"
     SCALES_IGNORED = "scales-ignored", "warning"
     E5M2_CACHE = "e5m2-cache", "warning"
     UNMODELLED_ARCHITECTURE = "unmodelled-architecture", "doubt"

@@ -90,6 +90,7 @@ class Prediction:
     findings: tuple[Finding, ...] = ()
     gpu: str = "h100"
     observed: bool = False
+    refuses_line: bool = False  # it stops at its flags, so nothing more is guessed
     skip_layers: tuple[int, ...] = ()
     misreads_skipped_layers: bool = False  # it would apply the scales to a 16-bit cache
     skip_types: tuple[str, ...] = ()  # such as sliding_window, which the command gives by name

@@ -8,6 +8,7 @@ import string
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import groupby
 from typing import Any
 
@@ -86,8 +87,33 @@ class LineFlag:
         return ["=".join(words[:2]), *words[2:]] if self.joined else words
 
 
+class HasFlags:
+    """Reads `flags` as an engine does: the last of a repeated one wins."""
+
+    flags: tuple[LineFlag, ...]
+
+    def values_of(self, name: str) -> tuple[Word, ...] | None:
+        """What follows a flag, or None if it is not given. For a switch, use `is_on`."""
+        return {flag.name: flag.values for flag in self.flags}.get(name)
+
+    def texts_of(self, name: str) -> list[str]:
+        """What follows a flag, to be judged and never shown."""
+        return [_text(word) for word in self.values_of(name) or ()]
+
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """The JSON object that a flag gives. Keys given one at a time win over a whole object."""
+        keys = [flag for flag in self.flags if flag.name.startswith(f"{name}.")]
+        whole = [flag for flag in self.flags if flag.name == name]
+        return reduce(_merged, (flag.settings or {} for flag in keys or whole[-1:]), {})
+
+    def is_on(self, name: str) -> bool:
+        """Whether a flag is given, and no later one undoes it."""
+        opposite = name.replace("--no-", "--") if name.startswith("--no-") else f"--no-{name[2:]}"
+        return [flag.name for flag in self.flags if flag.name in (name, opposite)][-1:] == [name]
+
+
 @dataclass(frozen=True)
-class ServeCommand:
+class ServeCommand(HasFlags):
     """`program` is all that stands before the model, such as `vllm serve`."""
 
     program: tuple[str, ...]
@@ -106,22 +132,6 @@ class ServeCommand:
         """To show it. A hidden value is a variable, and the shell stops if that is not set."""
         start = map(quote, (*self.program, self.model))
         return " ".join([*start, *(flag.shell() for flag in self.flags)])
-
-    def values_of(self, name: str) -> tuple[Word, ...] | None:
-        """What follows a flag, or None if it is not given."""
-        return {flag.name: flag.values for flag in self.flags}.get(name)
-
-    def texts_of(self, name: str) -> list[str]:
-        """What follows a flag, to be judged and never shown."""
-        return {flag.name: flag.texts for flag in self.flags}.get(name, [])
-
-    def settings_of(self, name: str) -> dict[str, Any]:
-        """The JSON object that a flag gives, whole or a key at a time."""
-        own = (flag for flag in self.flags if flag.name.partition(".")[0] == name)
-        return {key: value for flag in own for key, value in (flag.settings or {}).items()}
-
-    def is_on(self, name: str) -> bool:
-        return is_on(self.flags, name)
 
     def with_flags(self, flags: Mapping[str, object]) -> "ServeCommand":
         """These go last, in place of any of the same name.
@@ -148,12 +158,6 @@ class ServeCommand:
         return "".join("***" if hide else "".join(c for _, c in run) for hide, run in runs)
 
 
-def is_on(flags: Iterable[LineFlag], name: str) -> bool:
-    """Whether a flag is given, and no later one undoes it."""
-    opposite = name.replace("--no-", "--") if name.startswith("--no-") else f"--no-{name[2:]}"
-    return [flag.name for flag in flags if flag.name in (name, opposite)][-1:] == [name]
-
-
 def quote(word: Word) -> str:
     """What cannot be printed is spelled as bytes in $'...', which bash, zsh and ksh read."""
     if isinstance(word, Expansion):
@@ -163,6 +167,12 @@ def quote(word: Word) -> str:
 
 def _text(word: Word) -> str:
     return word if isinstance(word, str) else word.text
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, Mapping)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
 def _escaped(character: str) -> str:

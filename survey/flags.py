@@ -47,6 +47,11 @@ def of_switch(parser: argparse.ArgumentParser, action: argparse.Action, names: l
     return {" ".join(on): {"count": "0"} | ({"off": " ".join(off)} if off else {})}
 
 
+def settings_in(field: dataclasses.Field) -> tuple[dataclasses.Field, ...]:
+    config = next(filter(dataclasses.is_dataclass, (field.type, *get_args(field.type))), None)
+    return dataclasses.fields(config) if config else ()
+
+
 def of_value(action: argparse.Action, fields: list[dataclasses.Field]) -> dict[str, Any]:
     """`fields` are those of vLLM's config classes that have the flag's name."""
     convert = action.type or str
@@ -59,10 +64,11 @@ def of_value(action: argparse.Action, fields: list[dataclasses.Field]) -> dict[s
     if action.choices and not respells:
         entry["choices"] = " ".join(str(each) for each in action.choices if each is not None)
     if len(fields) == 1:
-        kinds = (fields[0].type, *get_args(fields[0].type))
-        config = next(filter(dataclasses.is_dataclass, kinds), None)
-        if config and entry["type"] == "json":
-            entry["keys"] = " ".join(field.name for field in dataclasses.fields(config))
+        if entry["type"] == "json":
+            outer = settings_in(fields[0])
+            inner = (f"{field.name}.{own.name}" for field in outer for own in settings_in(field))
+            passes = (key for key in inner if key.startswith("pass_config."))
+            entry["keys"] = " ".join([*(field.name for field in outer), *passes])
         limits = getattr(fields[0].default, "metadata", ())
         entry["bounds"] = {
             name: getattr(each, name) for each in limits for name in _BOUNDS if hasattr(each, name)

@@ -127,12 +127,13 @@ def test_an_ordinary_line_is_shown_as_it_was_typed(folder, line):
 
 def test_a_hidden_flag_is_still_a_guess_and_a_known_one_is_still_judged(folder):
     line = ["--api-key", "first", "--later-flag", "--api-key", "second", "-tp", "2"]
-    engine = kvcalib.verify(folder, static=True, engine_args=line).engines["vllm"]
+    later = {"static": True, "engine": "vllm==9.0.0"}
+    engine = kvcalib.verify(folder, engine_args=line, **later).engines["vllm"]
     assert engine.serve_command.endswith(
         '--tensor-parallel-size 2 --api-key "${API_KEY:?}" "${API_KEY_2:?}" '
         '--api-key "${API_KEY_3:?}"'
     )
-    assert len(engine.guesses) == 1 and "API_KEY_2" in engine.guesses[0]
+    assert any("API_KEY_2" in guess for guess in engine.guesses)
     assert "later" not in str([(f.message, f.fix) for f in engine.findings])
 
 

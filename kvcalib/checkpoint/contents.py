@@ -42,7 +42,8 @@ class Checkpoint:
     """What is on disk or, after an edit, what would be: engines judge both alike.
 
     `shards` has every readable top-level safetensors file, whether or not the index lists it.
-    `other_files` names the remaining top-level files. `files` reads the source's bytes.
+    `other_files` names the remaining top-level files. `files` reads the source's bytes. Where a
+    launch line changes the config, `saved` is the checkpoint without that change.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Checkpoint:
     documents: Mapping[str, Json]
     shards: Mapping[str, tuple[TensorInfo, ...]]
     other_files: tuple[str, ...]
+    saved: "Checkpoint | None" = None
 
     @property
     def config(self) -> Json:

@@ -88,7 +88,9 @@ def _changed_parts(checkpoint: Checkpoint) -> list[str]:
 
 
 def _config_fingerprint(checkpoint: Checkpoint) -> str:
-    return _digest({k: v for k, v in checkpoint.config.items() if k not in _UNMEASURED_KEYS})
+    """A record is about the files, whatever a launch line makes of them."""
+    config = (checkpoint.saved or checkpoint).config
+    return _digest({k: v for k, v in config.items() if k not in _UNMEASURED_KEYS})
 
 
 def _digest(value: object) -> str:

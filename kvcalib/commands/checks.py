@@ -11,11 +11,12 @@ from kvcalib.engines import engine_specs
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.length import longest_context
+from kvcalib.engines.overrides import Overrides
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.tasks.preflight import check_tasks
 from kvcalib.findings import CHECK_LIVE
-from kvcalib.options import CalibrateOptions, CheckOptions, CompareOptions, VerifyOptions
+from kvcalib.options import CalibrateOptions, CheckOptions, CompareOptions, Source, VerifyOptions
 from kvcalib.progress import Progress, launched_rank
 from kvcalib.report.page import check_report_path
 from kvcalib.runtime.ranks import joined
@@ -46,12 +47,17 @@ def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
     if not options.static and (length := launch.fixed_length) and length < _SHORTEST:
         message = f"A length of {length} is too short to measure anything."
         raise OptionError(message, "Give the length that you will serve.")
-    checkpoint = open_checkpoint(options.checkpoint, revision)
+    (engine, _), *_ = parse_engines(options.engine)  # a launch line has only one
+
+    def as_served(model: Source, revision: str | None = None) -> Checkpoint:
+        return Overrides.of(open_checkpoint(model, revision), engine.name, launch).served
+
+    checkpoint = as_served(options.checkpoint, revision)
     check_lengths(options, checkpoint)
     if is_vllm_alone(options) and not (launch.kv_cache_dtype or launch.line or checkpoint.scales):
         cache = calibrated_cache(checkpoint)  # only the record can name one that takes no scales
         launch = replace(launch, kv_cache_dtype=cache.value if cache.scales_itself else None)
-    reference = open_checkpoint(options.reference) if options.reference else None
+    reference = as_served(options.reference) if options.reference else None
     with joined() as ranks:
         given = CheckInput(checkpoint, launch, options, reference, ranks, progress)
         if options.server:  # before the text is chosen, which runs to the served length

@@ -3,8 +3,7 @@
 from typing import Any
 
 from kvcalib.engines.dialects import DIALECTS
-from kvcalib.engines.judgement import parse_engines
-from kvcalib.engines.line import flags_in
+from kvcalib.engines.launch import Launch
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.candidates import advised, candidates, recommend
 from kvcalib.evaluation.pipeline import check
@@ -30,6 +29,7 @@ def compare(checkpoint: Source, *, progress: Progress = silent, **flags: Any) ->
     options = CompareOptions(checkpoint=checkpoint, **flags)
     _check_options(options)
     with opened(options, progress) as given:
+        _check_line(given.launch)
         checked = check(given, candidates(given, options.cache))
         checked += check(given, advised(given, checked))
         result = recommend(given, checked)
@@ -41,10 +41,11 @@ def _check_options(options: CompareOptions) -> None:
     if not is_vllm_alone(options):
         fix = f"Check another engine's fp8 cache with {kvcalib_command('verify', '--engine NAME')}."
         raise OptionError("compare knows vLLM's caches, and no other engine's.", fix)
-    dialect = DIALECTS["vllm"]
-    ((engine, _),) = parse_engines(options.engine)
-    for flag in flags_in(options.engine_args or (), engine):
-        if own := _OWN_FLAGS.get(dialect.settings.get(flag.name, "")):
+
+
+def _check_line(launch: Launch) -> None:
+    for flag in launch.line.typed if launch.line else ():
+        if own := _OWN_FLAGS.get(DIALECTS["vllm"].settings.get(flag.name, "")):
             raise OptionError(
                 f"The launch line has {flag.spelling}, which compare sets for each candidate.",
                 f"Take it off the line, and give {own} before `--`.",

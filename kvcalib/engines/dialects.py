@@ -59,20 +59,25 @@ def _with_keys(**shapes: str) -> Callable[[LineFlag], bool]:
 
 
 _COUNT = r"[1-9]\d*"
+_OUTSIDE_ATTENTION = "fuse_allreduce_rms|fuse_norm_quant|fuse_act_quant|eliminate_noops"
 _GRAPHS_ONLY = _with_keys(
     mode="[0-3]|NONE|VLLM_COMPILE",
     cudagraph_mode="(?i)NONE|PIECEWISE|FULL|FULL_DECODE_ONLY|FULL_AND_PIECEWISE",
     cudagraph_capture_sizes=rf"\[{_COUNT}(, {_COUNT})*\]",
     max_cudagraph_capture_size=_COUNT,
+    compile_sizes=rf"\[{_COUNT}(, {_COUNT})*\]",
     cache_dir=".*",
+    custom_ops=r"\[('[+-]?\w+'(, )?)*\]",
+    pass_config=rf"{{('({_OUTSIDE_ATTENTION})': (True|False)(, )?)*}}",
 )
 # A draft model has a cache of its own. MTP layers are in the checkpoint, and are judged there.
 _NO_DRAFT_MODEL = _with_keys(
-    method="ngram|mtp",
+    method="ngram|mtp|(deepseek|ernie|glm4_moe|mimo|qwen3_next|qwen3_5)_mtp",  # old names
     num_speculative_tokens=_COUNT,
     prompt_lookup_min=_COUNT,
     prompt_lookup_max=_COUNT,
 )
+_THREADS_ONLY = _with_keys(enable_multithread_load="True|False|true", num_threads=_COUNT)
 
 _COMMON: dict[str, Setting] = {
     "--revision": "revision",
@@ -105,6 +110,9 @@ _VLLM = Dialect(
     --cudagraph-metrics --enable-mfu-metrics --kv-cache-metrics-sample --collect-detailed-traces
     --kv-events-config --enable-prompt-tokens-details --enable-server-load-tracking
     --enable-force-include-usage --enable-tokenizer-info-endpoint --return-tokens-as-token-ids
+    --enable-per-request-metrics --enable-logging-iteration-details --custom-histogram-buckets
+    --sse-keep-alive-interval --fingerprint-* --anthropic-* --cohere-* --renderer-num-workers
+    --safetensors-load-strategy
 
     --hf-token --download-dir --safetensors-prefetch-* --seed --tokenizer --tokenizer-mode
     --tokenizer-revision --chat-template-content-format --default-chat-template-kwargs
@@ -115,20 +123,24 @@ _VLLM = Dialect(
 
     --language-model-only --limit-mm-per-prompt --media-io-kwargs --mm-processor-kwargs
     --mm-processor-cache-* --mm-encoder-tp-mode --skip-mm-profiling --interleave-mm-strings
+    --mm-encoder-attn-backend --mm-hasher-algorithm --mm-shm-cache-buffer-name
 
     --gpu-memory-utilization --kv-cache-memory-bytes --num-gpu-blocks-override --cpu-offload-gb
     --max-num-seqs --max-num-batched-tokens --max-num-queued-* --long-prefill-token-threshold
     --scheduling-policy --async-scheduling --stream-interval --enable-chunked-prefill
     --enable-prefix-caching --prefix-caching-hash-algo --enforce-eager --cudagraph-capture-sizes
     --max-cudagraph-capture-size -O[0-3] --performance-mode --enable-flashinfer-autotune
+    --moe-backend --linear-backend --gdn-prefill-backend
 
     --pipeline-parallel-size --data-parallel-size* --data-parallel-rank --data-parallel-start-rank
     --data-parallel-address --data-parallel-rpc-port --data-parallel-hybrid-lb
     --enable-expert-parallel --distributed-timeout-seconds --nnodes --node-rank --master-addr
-    --master-port --disable-custom-all-reduce --max-parallel-loading-workers
+    --master-port --disable-custom-all-reduce --max-parallel-loading-workers --enable-eplb
+    --eplb-config --enable-ep-weight-filter --expert-placement-strategy --numa-bind
+    --cpu-distributed-timeout-seconds --disable-nccl-for-dp-synchronization
 
     --enable-lora --lora-modules --max-loras --max-lora-rank --max-cpu-loras --lora-dtype
-    --fully-sharded-loras --quantization --quantization-config --block-size
+    --fully-sharded-loras --quantization --quantization-config --block-size --hf-overrides
     """,
     _units("k m g t", "K M G T"),
     {
@@ -137,8 +149,10 @@ _VLLM = Dialect(
         "--distributed-executor-backend": _one_of("mp ray"),
         "--data-parallel-backend": _one_of("mp ray"),
         "--all2all-backend": _one_of(
-            "allgather_reducescatter deepep_high_throughput deepep_low_latency"
+            "auto allgather_reducescatter deepep_high_throughput deepep_low_latency"
         ),
+        "--mamba-ssm-cache-dtype": _one_of("auto float32"),
+        "--model-loader-extra-config": _THREADS_ONLY,
         "--runner": _one_of("auto generate"),
         "--config-format": _one_of("auto hf"),
         "--load-format": _one_of("auto hf safetensors"),
@@ -172,8 +186,35 @@ _SGLANG = Dialect(
     --nccl-port --base-gpu-id --disable-custom-all-reduce --quantization-param-path --enable-lora
     --lora-paths --max-lora-rank --max-loras-per-batch --max-loaded-loras --lora-backend
     --lora-target-modules
+
+    --tool-server --enable-custom-logit-processor --default-chat-template-kwargs
+    --hf-chat-template-name --completion-template --preferred-sampling-params --allow-auto-truncate
+    --constrained-json-* --enable-strict-thinking --stream-response-default-include-usage
+    --incremental-streaming-output --detokenizer-worker-num --enable-tokenizer-batch-encode
+    --bucket-* --*-tokens-buckets --enable-metrics-for-all-schedulers --extra-metric-labels
+    --enable-mfu-metrics --enable-request-time-stats-logging --kv-events-config --crash-dump-folder
+    --uvicorn-access-log-exclude-prefixes --sleep-on-idle --soft-watchdog-timeout --dist-timeout
+
+    --enable-multimodal --mm-attention-backend --mm-enable-dp-encoder --mm-process-config
+    --limit-mm-data-per-request --allowed-* --weight-loader-* --gpu-id-step --numa-node
+
+    --cuda-graph-bs-* --disable-cuda-graph-padding --num-continuous-decode-steps
+    --scheduler-recv-interval --enable-priority-scheduling --radix-eviction-policy
+    --max-mamba-cache-size --mamba-full-memory-ratio --swa-full-tokens-ratio --enable-p2p-check
+    --enable-symm-mem --enable-nccl-nvls --disable-shared-experts-fusion --moe-runner-backend
+    --moe-a2a-backend --deepep-mode --fp8-gemm-backend --fp4-gemm-backend
+
+    --json-model-override-args --dtype --quantization --ep-size --attn-dp-size --page-size
+    --speculative-algorithm --speculative-num-steps --speculative-eagle-topk
+    --speculative-num-draft-tokens
     """,
     _units("k M G T", "Ki Mi Gi Ti"),
+    {
+        "--load-format": _one_of("auto safetensors"),
+        "--tokenizer-mode": _one_of("auto"),
+        "--mamba-ssm-dtype": _one_of("float32"),
+        "--model-loader-extra-config": _THREADS_ONLY,
+    },
 )
 
 # commands/serve.py. Its --backend is the runtime, not the attention backend.

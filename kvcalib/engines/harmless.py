@@ -64,10 +64,11 @@ _KEYS = {
         num-speculative-tokens prompt-lookup-m?? *-parallel-size max-model-len enforce-eager level
         cudagraph-capture-sizes max-cudagraph-capture-size compile-sizes pass-config fuse-*
         text-config rope-scaling rope-parameters rope-theta factor *max-position-embeddings
-        partial-rotary-factor mrope-* sliding-window image video audio count width height fps
+        beta-fast beta-slow mscale* *-factor truncate mrope-*
+        sliding-window image video audio count width height fps
         m??-pixels num-frames kv-rank kv-port kv-buffer-size flash-attn-version temperature top-[pk]
         min-p *-penalty max-new-tokens enable-thinking thinking enable-multithread-load num-threads
-        concurrency
+        concurrency eliminate-noops
     """,
     _NAME: """
         method mode backend cudagraph-mode rope-type type architectures quantization kv-connector

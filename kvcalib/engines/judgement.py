@@ -14,9 +14,10 @@ from kvcalib.prediction import Prediction
 from . import sglang, trtllm, vllm
 from .audit import audit_checkpoint, audit_prediction
 from .guesses import doubt, guess, unmodelled_flag
-from .launch import TITLES, Engine, Launch, layers_to_skip
-from .length import audit_length, capped, default_length
+from .launch import OVERRIDE_FLAGS, TITLES, Engine, Launch, layers_to_skip
+from .length import audit_length, capped, default_length, engine_limit
 from .lora import audit_adapters
+from .overrides import Overrides
 from .sglang.release import SGLANG_1_0
 from .target import Gpu, installed_version, modelled_gpu, target_gpu
 
@@ -76,9 +77,9 @@ def predict_all(
     for engine, version in parse_engines(engines):
         skipped = layers_to_skip(engine.name, checkpoint.decoder, launch.skip_layers)
         flags = replace(launch, version=version, gpu=gpu.modelled, skip_layers=skipped)
-        if checkpoint.decoder.fitted_context:
-            flags = capped(checkpoint, engine.name, flags)
-            findings += audit_length(checkpoint, engine.name, flags)
+        flags = capped(checkpoint, engine.name, flags)
+        findings += audit_length(checkpoint, engine.name, flags)
+        findings += Overrides.of(checkpoint, engine.name, flags).findings()
         prediction = _on_gpu(engine.predict(checkpoint, flags), gpu)
         own = (*prediction.findings, *_line_guesses(prediction, checkpoint, launch))
         prediction = replace(
@@ -127,17 +128,20 @@ def _line_guesses(
     prediction: Prediction, checkpoint: Checkpoint, launch: Launch
 ) -> Iterator[Finding]:
     """What any engine's prediction leaves open about the user's launch line."""
-    if not launch.line:
+    if not launch.line or prediction.refuses_line:
         return
     engine, setting = prediction.engine, Code.UNMODELLED_SETTING
-    for flag in launch.line.unmodelled:
+    overrides = Overrides.of(checkpoint, engine, launch)
+    overriding = [OVERRIDE_FLAGS[engine]] if overrides.has_other_keys else []
+    for flag in (*launch.line.unmodelled, *overriding):
         yield unmodelled_flag(engine, flag, "may change the cache or the length")
     for name in launch.skip_types:
         if name != "sliding_window":
             yield guess(setting, engine, f"which layers are skipped as {name!r}")
     if set(prediction.skip_layers) - {*launch.skip_layers, *prediction.skipped_by_type}:
         yield guess(setting, engine, "what skipping only some layers that share a cache does")
-    if (launch.max_length or 0) > default_length(checkpoint, engine):
+    served = launch.fixed_length or engine_limit(checkpoint, engine)
+    if served > default_length(overrides.stretched, engine):
         what = "that it starts, and answers well, with a length beyond the model's context"
         yield guess(setting, engine, what)
 

@@ -11,12 +11,13 @@ from kvcalib.errors import OptionError
 from kvcalib.findings import spans
 from kvcalib.prediction import Prediction
 from kvcalib.scales import LayerScales
-from kvcalib.serve_command import LineFlag, ServeCommand, Word
+from kvcalib.serve_command import HasFlags, LineFlag, ServeCommand
 
 from .parser import Parser
 
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 LENGTH_FLAGS = {"vllm": "--max-model-len", "sglang": "--context-length", "trtllm": "--max_seq_len"}
+OVERRIDE_FLAGS = {"vllm": "--hf-overrides", "sglang": "--json-model-override-args"}
 SKIP_FLAG = "--kv-cache-dtype-skip-layers"  # only vLLM can leave some caches in 16 bits
 CORRECT_LINE = "Correct the launch line."
 AUTO_LENGTH = -1  # vLLM: as much of the model's context as memory holds
@@ -34,10 +35,11 @@ class LaunchLine(NamedTuple):
     skip_types: tuple[str, ...]
     revision: str | None
     typed: tuple[LineFlag, ...] = ()  # every flag, as the engine's parser would get it
+    max_length: int | None = None  # the line's own, where `Launch` may have that of --context
 
 
 @dataclass(frozen=True)
-class Launch:
+class Launch(HasFlags):
     """The user's flags. Where one is None, kvcalib chooses, and prints its choice.
 
     With a `line`, the launch is judged as it stands, and kvcalib chooses nothing.
@@ -69,10 +71,10 @@ class Launch:
     def skip_types(self) -> tuple[str, ...]:
         return self.line.skip_types if self.line else ()
 
-    def values_of(self, name: str) -> tuple[Word, ...] | None:
-        """What follows one of the line's other flags, or None if it is not given."""
-        flags = self.line.flags if self.line else ()
-        return {flag.name: flag.values for flag in flags}.get(name)
+    @property
+    def flags(self) -> tuple[LineFlag, ...]:  # type: ignore[override]
+        """The line's other flags."""
+        return self.line.flags if self.line else ()
 
     def command(
         self, program: str, checkpoint: Checkpoint, flags: Mapping[str, object]
@@ -81,7 +83,7 @@ class Launch:
         name = checkpoint.name  # it must not pass for a flag
         bare = ServeCommand(tuple(program.split()), f"./{name}" if name.startswith("-") else name)
         own = bare.with_flags({"--revision": hub_commit(checkpoint), **flags})
-        return replace(own, flags=(*own.flags, *self.line.flags)) if self.line else own
+        return replace(own, flags=(*own.flags, *self.flags))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How many tokens a launch allows, held against how many a fit of Q and K covers."""
 
 import math
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeGuard
@@ -8,8 +9,11 @@ from typing import Any, TypeGuard
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder, text_config
 from kvcalib.findings import Code, Finding, kvcalib_command
+from kvcalib.serve_command import HasFlags
 
 from .launch import AUTO_LENGTH, LENGTH_FLAGS, Launch
+from .overrides import Overrides
+from .startup import LoadFailure
 
 # Besides the usual two, which give `Decoder.context`.
 _LENGTH_KEYS = (
@@ -20,6 +24,10 @@ _LENGTH_KEYS = (
     "seq_len",
     "seq_length",
 )
+_ALLOW_LONGER = {
+    "vllm": "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+    "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
+}
 _REFIT = "Or fit the source model again, for a longer context."
 
 
@@ -32,13 +40,31 @@ def default_length(checkpoint: Checkpoint, engine: str) -> float:
     return _longest(checkpoint, engine, ignored=("llama3",))
 
 
-def vllm_limit(checkpoint: Checkpoint) -> float:
-    """vLLM 0.35 refuses to serve more. It takes these kinds' factors to be in the context."""
-    ignored = ("llama3", "su", "longrope", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
-    return _longest(checkpoint, "vllm", ignored)
+def engine_limit(checkpoint: Checkpoint, engine: str) -> float:
+    """The modelled release refuses to serve more. It takes some factors to be in the context."""
+    if engine == "vllm":
+        ignored = ("llama3", "su", "longrope", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+        return _longest(checkpoint, engine, ignored)
+    ropes = _ropes(text_config(checkpoint.config)) if engine == "sglang" else ()
+    own = [_kind(rope) for rope in ropes if "original_max_position_embeddings" in rope]
+    return _longest(checkpoint, engine, ("llama3", *own))
 
 
-def _longest(checkpoint: Checkpoint, engine: str, ignored: Collection[str]) -> float:
+def knows_context(checkpoint: Checkpoint, engine: str, launch: HasFlags) -> bool:
+    """Whether the engine reads the same length from the config as kvcalib does."""
+    is_elsewhere = launch.is_on("--hf-config-path")
+    return not (is_elsewhere or Overrides.of(checkpoint, engine, launch).has_other_keys)
+
+
+def check_limit(checkpoint: Checkpoint, engine: str, asked: int) -> Iterator[LoadFailure]:
+    limit = engine_limit(checkpoint, engine)
+    if asked > limit and os.environ.get(_ALLOW_LONGER[engine], "").lower() not in ("1", "true"):
+        reason = f"a length of {asked:,} is beyond the {limit:,.0f} that it reads from the config"
+        fix = "Serve less. With YaRN, max_position_embeddings must hold the stretched length."
+        yield LoadFailure(reason, fix)
+
+
+def _longest(checkpoint: Checkpoint, engine: str, ignored: Collection[object]) -> float:
     """`ignored` are the kinds of RoPE whose factor is not applied."""
     decoder, config = checkpoint.decoder, text_config(checkpoint.config)
     lengths = [decoder.context, *map(config.get, _LENGTH_KEYS)]
@@ -73,9 +99,19 @@ def capped(checkpoint: Checkpoint, engine: str, launch: Launch) -> Launch:
 
 
 def audit_length(checkpoint: Checkpoint, engine: str, launch: Launch) -> Iterator[Finding]:
+    flag, given = LENGTH_FLAGS[engine], launch.max_length
+    # --context does not reach the user's own command. A live server's length is checked apart.
+    if given and launch.line and not (launch.line.max_length or launch.checked_live):
+        if (served := engine_limit(checkpoint, engine)) > given:
+            amount = f"{served:,.0f} tokens" if served < math.inf else "any length"
+            message = (
+                f"The launch line allows {amount}, and --context stops the check at {given:,}."
+            )
+            fix = f"Put `{flag} {given}` on the launch line."
+            yield Code.LENGTH_UNTESTED.finding(message, fix, engine)
+        given = None
     if (fitted := checkpoint.decoder.fitted_context) is None:
         return
-    flag, given = LENGTH_FLAGS[engine], launch.max_length
     allowed = given if given and given != AUTO_LENGTH else default_length(checkpoint, engine)
     if allowed > fitted:
         amount = f"up to {allowed:,.0f} tokens" if allowed < math.inf else "any length"
@@ -117,8 +153,12 @@ def _ropes(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             yield from (inner for inner in rope.values() if isinstance(inner, dict))
 
 
-def _stretched(stated: float, rope: Mapping[str, Any], ignored: Collection[str]) -> float:
-    kind, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
+def _kind(rope: Mapping[str, Any]) -> object:
+    return rope.get("rope_type", rope.get("type"))
+
+
+def _stretched(stated: float, rope: Mapping[str, Any], ignored: Collection[object]) -> float:
+    kind, factor = _kind(rope), rope.get("factor")
     if kind in ignored or not _is_positive(factor):
         return stated
     original = rope.get("original_max_position_embeddings")

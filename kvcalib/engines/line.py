@@ -11,7 +11,7 @@ from kvcalib.errors import OptionError
 from kvcalib.serve_command import Expansion, LineFlag, Word
 
 from . import harmless
-from .dialects import DIALECTS, Setting
+from .dialects import DIALECTS, Dialect, Setting
 from .judgement import parse_engines
 from .launch import AUTO_LENGTH, CORRECT_LINE, TITLES, Engine, Launch, LaunchLine
 from .parser import size_of
@@ -47,6 +47,7 @@ def with_line(
         skip_types=types,
         revision=_agreed("--revision", revision, _value(given.get("revision"))),
         typed=tuple(flags),
+        max_length=_length(engine, given.get("length")),
     )
     own_layers = tuple(sorted(set(launch.skip_layers))) or None
     return replace(
@@ -57,7 +58,7 @@ def with_line(
         tp=_agreed("--tp", tp, _count(given.get("tp"), {})) or launch.tp,
         skip_layers=_agreed("--skip-layer", own_layers, layers) or (),
         trust_remote_code=_trust(launch.trust_remote_code, given.get("trust")),
-        max_length=_length(engine, given.get("length")),
+        max_length=line.max_length,
         line=line,
     )
 
@@ -92,14 +93,7 @@ def flags_in(words: Sequence[str], engine: Engine) -> list[LineFlag]:
         spelling, equals, value = word.partition("=")
         meaning = engine.parser.meaning(spelling)
         name = (meaning or spelling).replace("_", "-")
-        is_plain, is_listed = _PLAIN_FLAG.fullmatch(meaning or spelling), harmless.is_listed(name)
-        is_known = meaning or name in dialect.settings or is_listed or dialect.passes(name)
-        # A key may start with a dash, so an unknown flag is not shown where a secret may go on.
-        if (
-            (is_known or not in_secret)
-            if is_plain
-            else ((meaning or is_listed) and "." not in name)
-        ):
+        if _can_show(spelling, meaning, dialect, in_secret):
             owner, values = spelling, [value, *values] if equals else values
             secrets = harmless.secrets_in(name, values)
             shown = tuple(map(hidden, values, secrets))
@@ -111,6 +105,15 @@ def flags_in(words: Sequence[str], engine: Engine) -> list[LineFlag]:
             flags.append(LineFlag(first, tuple(rest)))
             in_secret = True
     return flags
+
+
+def _can_show(spelling: str, meaning: str | None, dialect: Dialect, in_secret: bool) -> bool:
+    """Whether this word is surely a flag's name. A key may start with a dash, too."""
+    name = (meaning or spelling).replace("_", "-")
+    is_listed = bool(meaning) or harmless.is_listed(name)
+    if not _PLAIN_FLAG.fullmatch(meaning or spelling):  # such as -O3. Anything may follow a dot
+        return is_listed and "." not in name
+    return is_listed or name in dialect.settings or dialect.passes(name) or not in_secret
 
 
 def _only_engine(engines: Sequence[str]) -> Engine:

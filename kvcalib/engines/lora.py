@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import edit_ids
 from kvcalib.findings import Code, Finding, kvcalib_command
-from kvcalib.serve_command import is_on
 
 from .launch import Launch
 
@@ -14,9 +13,8 @@ _ADAPTER_FLAGS = ("--lora-modules", "--lora-paths")  # vLLM's, and SGLang's
 
 def audit_adapters(checkpoint: Checkpoint, engine: str, launch: Launch) -> Iterator[Finding]:
     """Nothing in an adapter tells which weights it was trained on, so this is only a doubt."""
-    flags = launch.line.flags if launch.line else ()
     adapters = [value for flag in _ADAPTER_FLAGS for value in launch.values_of(flag) or ()]
-    if not (adapters or is_on(flags, "--enable-lora")):
+    if not (adapters or launch.is_on("--enable-lora")):
         return
     if not (checkpoint.decoder.fitted_context or edit_ids(checkpoint)):
         return

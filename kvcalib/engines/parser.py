@@ -19,6 +19,8 @@ _COUNTS = {
     "*": ("any values", range(2**31)),
 }
 _TYPES = {"int": "a whole number", "float": "a number", "size": "a count", "json": "JSON"}
+# The parser takes any text for these, and the config then stops on what is not JSON.
+_READ_AS_JSON = ("--hf-overrides", "--json-model-override-args")
 _BOUNDS = {"gt": "more than", "ge": "at least", "lt": "less than", "le": "at most"}
 
 
@@ -44,7 +46,7 @@ class Flag:
             return f"one of {', '.join(self.choices.split())}"
         if self.type == "json" and not isinstance(value, dict if self.keys else dict | list):
             return "a JSON object"
-        if self.keys and not value.keys() <= set(self.keys.split()):
+        if self.keys and not _has_only(value, self.keys.split()):
             return "no such key"
         for test, bound in self.bounds.items():
             if isinstance(value, int | float) and not getattr(operator, test)(value, bound):
@@ -61,6 +63,7 @@ class Parser:
         self.flags: dict[str, Flag] = {}
         for names, entry in (flags or {}).items():
             name, own = names.split()[0], {key: entry[key] for key in entry if key != "off"}
+            own |= {"type": "json"} if name in _READ_AS_JSON else {}
             self.flags |= dict.fromkeys(names.split(), Flag(name, **own))
             opposite = Flag(f"--no-{name[2:]}", "0")
             self.flags |= dict.fromkeys(entry.get("off", "").split(), opposite)
@@ -108,6 +111,15 @@ class Parser:
             if lack:
                 return f"{flag.name} takes {lack}, and the line has `{given.shell():.200}`"
         return None
+
+
+def _has_only(settings: Mapping[str, Any], keys: Sequence[str]) -> bool:
+    """An inner object's keys are listed as `outer.inner`, or not at all."""
+    listed = {key.partition(".")[0] for key in keys if "." in key}
+    objects = (outer for outer in listed if isinstance(settings.get(outer), dict))
+    return {*settings, *(f"{outer}.{key}" for outer in objects for key in settings[outer])} <= {
+        *keys
+    }
 
 
 def size_of(text: str, units: Mapping[str, int]) -> int:

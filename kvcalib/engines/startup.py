@@ -43,6 +43,10 @@ def json_object(value: Any, what: str) -> Json:
     return value
 
 
+def has_experts(checkpoint: Checkpoint) -> bool:
+    return any("expert" in name or "moe." in name for name in checkpoint.weights)
+
+
 def splits_over(decoder: Decoder, tp: int) -> bool:
     """Ranks divide the query heads, and divide or replicate the KV heads."""
     kv_heads = decoder.num_kv_heads

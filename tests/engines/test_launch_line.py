@@ -10,7 +10,7 @@ import pytest
 import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.cli import main
-from kvcalib.engines.launch import skipping
+from kvcalib.engines.launch import LENGTH_FLAGS, skipping
 from kvcalib.errors import OptionError
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json
@@ -102,16 +102,13 @@ def test_other_flags_reach_the_command_as_text(folder):
             for line in (
                 "--dtype float32",
                 "--model-impl terratorch",
-                "--hf_overrides '{}'",
-                "--hf-overrides.max_position_embeddings=9000",
-                "--calculate-kv-scales",
+                """--hf-overrides '{"sliding_window":16}'""",
                 "--attention-config.backend FLASHINFER",
-                "--flag-of-a-later-release",
             )
         ),
         ("vllm", f"{SKIP} 0,1", "0,1"),
         ("vllm", f"{SKIP} 0 --enforce-eager", "--enforce-eager"),
-        ("vllm", "--max-model-len 64000", "beyond the model's context"),
+        ("trtllm", "--max_seq_len 64000", "beyond the model's context"),
         ("sglang", "--decode-attention-backend triton", "--decode-attention-backend"),
         ("sglang", "--quantization-param-path other.json", "--quantization-param-path"),
         ("trtllm", "--extra_llm_api_options more.yaml", "--extra_llm_api_options"),
@@ -123,6 +120,30 @@ def test_what_is_not_modelled_is_a_guess(folder, engine, line, named):
     assert not result.ok and prediction.basis == "source"
     assert any(named in guess for guess in prediction.guesses)
     assert set(shlex.split(line)) <= set(prediction.command.argv())
+
+
+def test_a_later_no_undoes_a_switch(folder, tmp_path):
+    assert not launched(folder, f"{SKIP} 0 --enforce-eager --no-enforce-eager").guesses
+    gemma = ck.make_checkpoint(tmp_path / "gemma", "gemma3_mm")
+    lines = ("", "--language-model-only", "--language-model-only --no-language-model-only")
+    plain, text_only, undone = (launched(gemma, line).backend for line in lines)
+    assert plain == undone != text_only
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_context_does_not_vouch_for_a_line_that_serves_more(folder, engine):
+    def doubts(line, context):
+        result = verify(folder, line, engine=engine, context=context)
+        return [finding.fix for finding in result.findings if finding.code == "length-untested"]
+
+    capped = f"{LENGTH_FLAGS[engine]} 2048"
+    assert doubts("--port 1", 2048) == [f"Put `{capped}` on the launch line."]
+    assert not doubts(capped, 2048) and not doubts("--port 1", 32768)
+
+
+def test_context_does_not_hide_that_a_line_outruns_a_fit(folder):
+    edit_json(folder / "config.json", lambda config: config.update(kvcalib_fitted_context=2048))
+    assert errors(verify(folder, "--port 1", context=2048)) == {"beyond-fitted-context"}
 
 
 def test_skipping_more_layers_keeps_the_rest_of_the_line(folder):

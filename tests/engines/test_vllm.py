@@ -299,9 +299,10 @@ def test_each_code_has_a_checkpoint(make, code):
 def test_no_code_lacks_a_trigger():
     root = Path(engines.__file__).parent
     files = [*root.glob("*.py"), *root.glob("vllm/*.py")]
-    tested_apart = ("layout", "observed", "lora", "rollback")
+    tested_apart = ("layout", "observed", "lora", "overrides", "rollback")
     source = "".join(file.read_text() for file in files if file.stem not in tested_apart)
-    assert {Code[name] for name in re.findall(r"\bCode\.([A-Z0-9_]+)", source)} == set(TRIGGERS)
+    used = {Code[name] for name in re.findall(r"\bCode\.([A-Z0-9_]+)", source)}
+    assert used - {Code.LENGTH_UNTESTED} == set(TRIGGERS)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import kvcalib
 from kvcalib.engines.dialects import DIALECTS
 from kvcalib.engines.vllm import surveys
 from kvcalib.errors import OptionError
+from testkit.models.checkpoints import make_checkpoint
 from testkit.models.tiny import edit_json, save_model
 from tests.oracles.vllm import vllm_errors
 from tests.support.runs import all_codes, calibrated, codes, finding
@@ -42,6 +43,8 @@ SOUND = [
     ONLINE_FP8,
     "--enable-lora --max-lora-rank 32 --max-loras 4",
     "--config=ignored.yaml",
+    """-cc '{"pass_config": {"fuse_allreduce_rms": true}, "custom_ops": ["+rms_norm"]}'""",
+    """--model-loader-extra-config '{"enable_multithread_load": true, "num_threads": 8}'""",
 ]
 REFUSED = {
     "--kv-cache-dtpye fp8": "no flag --kv-cache-dtpye; it has --kv-cache-dtype",
@@ -73,6 +76,7 @@ REFUSED = {
     "--no-enable-chunked-prefill --max-num-batched-tokens 256 --max-num-seqs 8": "at least 512",
     "--enable-expert-parallel": "experts",
     "-ep": "experts",
+    "-tp 2 --enable-eplb": "needs --enable-expert-parallel",
     "--enable-lora --max-loras 4 --max-cpu-loras 2": "less than --max-loras",
     "-cc.max_cudagraph_capture_size 8 --max-cudagraph-capture-size 8": "--compilation-config too",
     "--nnodes 2": "2 nodes",
@@ -115,7 +119,7 @@ def verify(folder, line, **flags):
     return kvcalib.verify(folder, static=True, engine_args=shlex.split(line), **flags)
 
 
-@pytest.mark.parametrize("line", [*SOUND, "--reasoning-parser qwen3"])
+@pytest.mark.parametrize("line", [*SOUND, f"{SOUND[0]} --reasoning-parser qwen3"])
 def test_a_line_that_leaves_the_cache_alone_raises_no_doubt(llama, line):
     assert verify(llama, line).ok
 
@@ -139,6 +143,18 @@ def test_each_release_has_its_own_flags_and_an_unknown_release_refuses_none(llam
     assert not codes(verify(llama, line, engine="vllm==0.30.0"))
 
 
+def test_a_model_with_experts_takes_expert_parallelism(tmp_path):
+    folder = make_checkpoint(tmp_path / "model", "qwen3_moe")
+    assert verify(folder, "-tp 2 --enable-expert-parallel").ok
+    assert verify(folder, "-dp 2 -ep --enable-eplb --eplb-config.window_size 100").ok
+    assert codes(verify(folder, "-ep --enable-eplb"), "doubt") == {"unmodelled-flag"}
+
+
+def test_a_refused_line_is_not_guessed_about(llama):
+    result = verify(llama, "--worker-cls my_plugin.Worker --max-num-seqs many", gpu="h100")
+    assert codes(result) == {"load-failure"} and not result.doubts
+
+
 def test_an_abbreviation_is_judged_as_the_flag(llama):
     assert "3 ranks" in finding(verify(llama, "--tensor-par 3"), "load-failure").message
     assert verify(llama, "--max-model 256").subject.served_length == 256
@@ -154,6 +170,12 @@ def test_the_advice_for_mistrals_files_removes_the_error(copy):
         "--load-format hf --config-format hf" in finding(verify(copy, ""), "shadowed-weights").fix
     )
     assert "shadowed-weights" not in all_codes(verify(copy, "--load-format hf --config-format hf"))
+
+
+def test_the_advice_for_mistrals_flags_passes(llama):
+    advice = "--load-format hf --config-format hf"
+    assert advice in finding(verify(llama, "--load-format mistral"), "load-failure").fix
+    assert verify(llama, advice).ok
 
 
 def test_yarns_factor_does_not_lengthen_the_context(copy, monkeypatch):

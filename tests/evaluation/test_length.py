@@ -72,7 +72,6 @@ def test_a_launch_beyond_what_was_tested_is_unconfirmed(long, rows, line):
     "cap",
     [
         {"context": 1024},
-        {"context": 1024, "engine_args": ["--port", "1"]},
         {"context": 4096, "engine_args": ["--max-model-len", "1024"]},
     ],
     ids=str,

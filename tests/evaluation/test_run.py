@@ -229,6 +229,18 @@ def test_a_flag_that_only_the_server_would_refuse_fails(stage):
     assert result.observation and "no flag" in finding(result, "load-failure").message
 
 
+def test_a_config_files_flags_reach_the_engine_once(stage, tmp_path):
+    (file := tmp_path / "serve.yaml").write_text("max-num-seqs: 8\nmax-model-len: 261")
+    assert stage.engine().verify(engine_args=["--config", file]).ok
+    assert {start["args"]["max_model_len"] for start in stage.starts} == {261}
+
+
+def test_observing_an_engine_does_not_excuse_a_lost_rope_theta(stage):
+    line = ["--max-model-len", "261", "--hf-overrides", '{"rope_scaling": {"rope_type": "yarn"}}']
+    result = stage.engine().verify(engine_args=line)
+    assert result.observation and codes(result) == {"rope-override"}
+
+
 def test_a_length_that_leaves_nothing_to_score_is_refused(stage):
     with pytest.raises(kvcalib.KvcalibError, match="too short"):
         stage.engine().verify(engine_args=["--max-model-len", "1"])

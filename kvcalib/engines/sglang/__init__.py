@@ -20,11 +20,11 @@ from .launch import (
     SCALE_FILE_FLAG,
     cache_dtype,
     cache_flag,
-    check_line,
     check_ranks,
     names_other_file,
     serve_command,
 )
+from .line import line_doubts, line_failure
 from .quantization import Quantization, read_quantization
 from .release import NAME, OTHER_NAME, Backend, Release, loader_of, parser
 from .scale_file import read_scale_file, scale_files
@@ -52,9 +52,9 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     cache = cache_dtype(release, flag, auto_is_fp8, decoder)
     backend = backends.select_backend(release, decoder, asked, cache)
     layers: tuple[LayerScales, ...] = ()
+    refusal = line_failure(release, checkpoint, launch)
     try:
-        check_line(release, launch)
-        if failure:
+        if failure := refusal or failure:
             raise failure
         check_ranks(decoder, quantization.method, launch.tp)
         _check_config(release, checkpoint)
@@ -77,6 +77,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
             findings += faults
         findings += backends.misreadings(release, decoder, backend, cache, layers)
     findings += _backend_guesses(release, decoder, backend)
+    findings += line_doubts(checkpoint, launch, quantization.method, backend)
     tried = loader.scales.keys() - {OTHER_NAME}
     is_surveyed = all(as_k(scale.suffix) in tried for scale in checkpoint.scales)
     is_plain = is_surveyed and quantization.method in (None, "compressed-tensors")
@@ -103,7 +104,8 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         reads_q_scale=False,
         fp8_query_in_prefill=backend.fp8_query_in_prefill and cache.is_fp8,
         fp8_query_in_decode=backend.fp8_query_in_decode and cache.is_fp8,
-        findings=tuple(findings),
+        findings=(refusal.finding(NAME),) if refusal else tuple(findings),
+        refuses_line=bool(refusal),
     )
 
 

@@ -5,13 +5,13 @@ from os.path import realpath
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.engines.launch import CORRECT_LINE, LENGTH_FLAGS, Launch, hub_commit, is_release
+from kvcalib.engines.launch import LENGTH_FLAGS, Launch, hub_commit
 from kvcalib.engines.startup import LoadFailure, check_heads, fewer_ranks
 from kvcalib.errors import OptionError
 from kvcalib.findings import OTHER_WEIGHTS, Remedy
 from kvcalib.serve_command import Expansion, ServeCommand, quote
 
-from .release import NAME, Release, parser
+from .release import NAME, Release
 
 SCALE_FILE_FLAG = "--quantization-param-path"
 
@@ -38,13 +38,6 @@ def cache_dtype(
     if decoder.dtype != "float32":
         return CacheDtype(decoder.dtype)
     return CacheDtype.BFLOAT16 if decoder.model_type.startswith("gemma") else CacheDtype.FLOAT16
-
-
-def check_line(release: Release, launch: Launch) -> None:
-    """Another release may have other flags."""
-    if launch.line and is_release(launch.version or release.version, release.version):
-        for fault in filter(None, map(parser().fault, launch.line.typed)):
-            raise LoadFailure(fault, CORRECT_LINE)
 
 
 def check_ranks(decoder: Decoder, method: str | None, tp: int) -> None:

@@ -58,7 +58,8 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         reads_q_scale=in_prefill or in_decode,
         fp8_query_in_prefill=in_prefill,
         fp8_query_in_decode=in_decode,
-        findings=findings,
+        findings=tuple(start.findings) if start.refuses_line else findings,
+        refuses_line=start.refuses_line,
         gpu=launch.gpu,
         expands_latent="expands-latent" in architecture.traits,
         skip_layers=tuple(sorted(start.skipped)),
@@ -105,5 +106,5 @@ def _skip_guesses(
     skips = launch.skip_layers or launch.skip_types
     if skips and decoder.is_mla:
         yield "what skipping layers of an MLA model does"
-    if skips and launch.values_of("--enforce-eager") is not None:
+    if skips and launch.is_on("--enforce-eager"):
         yield "that skipped layers work with --enforce-eager, which has been seen to crash"

@@ -9,7 +9,7 @@ from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.launch import LENGTH_FLAGS, SKIP_FLAG, Launch
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
-from kvcalib.serve_command import ServeCommand
+from kvcalib.serve_command import HasFlags, ServeCommand
 
 from .release import NAME, Release
 
@@ -35,7 +35,7 @@ def checked_launch(release: Release, launch: Launch) -> Launch:
     return replace(launch, backend=backend)
 
 
-def model_dtype_of(decoder: Decoder, launch: Launch | ServeCommand) -> CacheDtype:
+def model_dtype_of(decoder: Decoder, launch: HasFlags) -> CacheDtype:
     """config/model.py: _resolve_auto_dtype. A float32 checkpoint is served in bfloat16."""
     match launch.values_of("--dtype"):
         case ("bfloat16",):

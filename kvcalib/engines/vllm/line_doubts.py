@@ -51,6 +51,10 @@ def _is_modelled(name: str, start: Start, command: ServeCommand) -> bool:
             return _can_speculate(checkpoint, command)
         case "--max-num-seqs" if not command.is_on("--max-num-batched-tokens"):
             return number_of(command, name) <= _FEWEST_BATCHED
+        case "--enable-eplb":
+            return any(number_of(command, f"--{by}-parallel-size") > 1 for by in ("tensor", "data"))
+        case "--eplb-config":
+            return command.is_on("--enable-eplb")
         case "--data-parallel-rank" | "--data-parallel-hybrid-lb":
             return number_of(command, "--data-parallel-size") > 1
     return True
@@ -69,5 +73,5 @@ def _can_speculate(checkpoint: Checkpoint, command: ServeCommand) -> bool:
         case {"prompt_lookup_min": int(least), "prompt_lookup_max": int(most)} if least > most:
             return False
         case {"method": method, "num_speculative_tokens": _}:
-            return method != "mtp" or bool(checkpoint.decoder.draft)
+            return method == "ngram" or bool(checkpoint.decoder.draft)
     return False

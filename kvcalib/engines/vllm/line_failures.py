@@ -1,30 +1,29 @@
 """Where a launch line stops vLLM before it loads a weight."""
 
 import math
-import os
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import compressed_tensors, quant_method
 from kvcalib.engines.launch import CORRECT_LINE
-from kvcalib.engines.length import vllm_limit
-from kvcalib.engines.startup import LoadFailure
+from kvcalib.engines.length import check_limit, engine_limit, knows_context
+from kvcalib.engines.startup import LoadFailure, has_experts
 from kvcalib.serve_command import ServeCommand
 
 from .parser import number_of
-from .release import Release
+from .release import NAME, Release
 
 # The first flag of each pair needs the second.
 _NEEDS = {
     "--enable-auto-tool-choice": "--tool-call-parser",
     "--enable-log-outputs": "--enable-log-requests",
+    "--enable-eplb": "--enable-expert-parallel",
     "--collect-detailed-traces": "--otlp-traces-endpoint",
     "--data-parallel-hybrid-lb": "--data-parallel-size-local",
 }
 # The first flag of each pair may not be more than the second, if both are given.
 _AT_MOST = {"--max-num-seqs": "--max-num-batched-tokens", "--max-loras": "--max-cpu-loras"}
-_LONG = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
 
 
 def line_failures(
@@ -46,7 +45,8 @@ def line_failures(
     yield from _of_formats(checkpoint, command)
     yield from _of_ranks(checkpoint, command)
     yield from _of_nodes(command)
-    yield from _of_lengths(release, checkpoint, command)
+    if knows_context(checkpoint, NAME, command):
+        yield from _of_lengths(release, checkpoint, command)
 
 
 def _of_formats(checkpoint: Checkpoint, command: ServeCommand) -> Iterator[LoadFailure]:
@@ -71,8 +71,7 @@ def _of_formats(checkpoint: Checkpoint, command: ServeCommand) -> Iterator[LoadF
 def _of_ranks(checkpoint: Checkpoint, command: ServeCommand) -> Iterator[LoadFailure]:
     """config/model.py: verify_with_parallel_config; config/parallel.py."""
     decoder = checkpoint.decoder
-    has_experts = any("expert" in name or "moe." in name for name in checkpoint.weights)
-    if command.is_on("--enable-expert-parallel") and not has_experts:
+    if command.is_on("--enable-expert-parallel") and not has_experts(checkpoint):
         yield LoadFailure("--enable-expert-parallel needs a model with experts", CORRECT_LINE)
     tp = number_of(command, "--tensor-parallel-size") or 1
     dcp = number_of(command, "--decode-context-parallel-size") or 1
@@ -108,12 +107,9 @@ def _of_lengths(
     release: Release, checkpoint: Checkpoint, command: ServeCommand
 ) -> Iterator[LoadFailure]:
     """config/model.py: _get_and_verify_max_len; config/scheduler.py: verify_max_model_len."""
-    asked, limit = number_of(command, "--max-model-len"), vllm_limit(checkpoint)
-    is_overridden = any(flag.name.startswith("--hf-overrides") for flag in command.flags)
-    if asked > limit and release.is_read and not is_overridden and os.environ.get(_LONG) != "1":
-        reason = f"a length of {asked:,} is beyond the {limit:,.0f} that it reads from the config"
-        fix = "Serve less. With YaRN, max_position_embeddings must hold the stretched length."
-        yield LoadFailure(reason, fix)
+    asked, limit = number_of(command, "--max-model-len"), engine_limit(checkpoint, NAME)
+    if release.is_read:
+        yield from check_limit(checkpoint, NAME, asked)
     batched = number_of(command, "--max-num-batched-tokens")
     served = asked if asked > 0 else checkpoint.decoder.context or 0
     if number_of(command, "--long-prefill-token-threshold") > (asked if asked > 0 else limit):

@@ -40,13 +40,14 @@ class Start:
         self.skipped = {*launch.skip_layers, *by_type}
         self.model_dtype = model_dtype_of(checkpoint.decoder, launch)
         self.cache = cache_dtype(launch.kv_cache_dtype or "fp8", self.model_dtype)
-        self.text_only = launch.values_of("--language-model-only") is not None
+        self.text_only = launch.is_on("--language-model-only")
         self.flat_tower = needs_text_only(checkpoint, self.architecture)
         needs = needs_of(checkpoint, self.architecture, self.text_only or self.flat_tower)
         selectors = release.selectors
         self.choice = Choice(launch.gpu, selectors[launch.gpu], needs, selectors["b200"])
         self.quantization = Quantization()
         self.packing_failure: LoadFailure | None = None  # in the release that was read
+        self.refuses_line = False
         self.backend: Backend | None = None
         self.layers: tuple[LayerScales, ...] = ()
         self.findings: list[Finding] = []
@@ -70,6 +71,7 @@ class Start:
         if is_release(launch.version or release.version, release.version) and not launch.observing:
             command = serve_command(self.checkpoint, launch, {})
             for failure in line_failures(release, self.checkpoint, command):
+                self.refuses_line = True
                 raise failure
 
     def _read_config(self) -> None:

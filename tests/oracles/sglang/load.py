@@ -64,7 +64,10 @@ def load_rank(arguments, rank):
         # An MLA layer has a second module, for prefill; the cache is written through attn_mqa.
         if isinstance(module, RadixAttention) and not name.endswith("attn_mha")
     }
-    return names.get(dtype, str(dtype).removeprefix("torch.")), scales, reads_file
+    ropes = (m for name, m in model.named_modules() if name.endswith("self_attn.rotary_emb"))
+    last = slice(config.context_len - 1, config.context_len)
+    angles = getattr(next(ropes, None), "cos_sin_cache", torch.zeros(0))[last].flatten().tolist()
+    return names.get(dtype, str(dtype).removeprefix("torch.")), scales, reads_file, angles
 
 
 def every_model():
@@ -99,9 +102,9 @@ def run(parser, job):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
         return {"loads": False, "error": f"{type(error).__name__}: {error} [{place}]"}
-    dtypes, scales, reads_file = zip(*ranks, strict=True)
+    dtypes, scales, reads_file, angles = zip(*ranks, strict=True)
     found = {"kv_cache_dtype": dtypes[0], "scales": scales, "reads_file": reads_file[0]}
-    return {"loads": True, "error": None} | found
+    return {"loads": True, "error": None, "last_angles": angles[0]} | found
 
 
 def main():

@@ -58,9 +58,9 @@ def loaded_scales(report, kv_heads=None):
     return scales
 
 
-def vllm_errors(lines):
+def vllm_errors(lines, *options):
     """What `vllm serve` raises, or None, for each list of a folder and a launch line's words."""
-    command = [loader_command()[0], Path(__file__).with_name("parse.py")]
+    command = [loader_command()[0], Path(__file__).with_name("parse.py"), *options]
     jobs = "".join(f"{json.dumps(list(map(str, words)))}\n" for words in lines)
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     run = subprocess.run(command, input=jobs, env=environment, capture_output=True, text=True)
