@@ -21,6 +21,7 @@ class CacheFormat:
     smallest: float = 0.0
     largest: float = math.inf
     mantissa_bits: int = 3
+    spans_zero: bool = True  # a range with a zero point is widened to include zero
 
     @property
     def reads_scales(self) -> bool:

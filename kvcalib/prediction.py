@@ -95,6 +95,8 @@ class Prediction:
     misreads_skipped_layers: bool = False  # it would apply the scales to a 16-bit cache
     skip_types: tuple[str, ...] = ()  # such as sliding_window, which the command gives by name
     skipped_by_type: tuple[int, ...] = ()  # those of `skip_layers` that it need not number
+    fp8_layers: tuple[int, ...] = ()  # in e4m3 beside another format, as under nvfp4_swa_fp8
+    int4_clips: bool = False  # its int4 cache clips a token whose rotated values share a sign
     fnuz: bool = False  # fp8 is ROCm's e4m3fnuz, whose values are half of e4m3's
     expands_latent: bool = False  # it caches an MLA model's expanded K and V
     capacity: Capacity | None = field(default=None, compare=False)  # it follows from the rest
@@ -102,6 +104,10 @@ class Prediction:
     version_origin: Origin = field(default="assumed", compare=False)
     gpu_origin: Origin = field(default="assumed", compare=False)
     card: str | None = None  # the GPU that was detected, if `gpu` only stands in for it
+
+    def cache_of(self, layer: int) -> CacheDtype:
+        """For one of `layers`."""
+        return CacheDtype.FP8_E4M3 if layer in self.fp8_layers else self.kv_cache_dtype
 
     @property
     def guesses(self) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an engine is imported a dozen times
     if options.release == "transformers":
         return _sweep(options.scratch / "transformers")
     name, _, version = options.release.partition("==")

@@ -56,7 +56,7 @@ def probe(
     else:
         form = checkpoints.formats(sorted(modules))[method]
     if method == "quark":  # some releases take an excluded embedding for a linear layer
-        form = form[0] | {"exclude": [r"re:(?!.*(attn\.attn|embed\w*|wte)$).+"]}, None
+        form = form[0] | {"exclude": [r"re:(?!.*(\.attn|embed\w*|wte)$).+"]}, None
     with tempfile.TemporaryDirectory(dir=Path(source.name).parent) as scratch:
         yield checkpoints.make_checkpoint(
             Path(scratch, "probe"), form=form, scales=tensors, base=source.name

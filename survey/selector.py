@@ -3,8 +3,8 @@
     DIR/bin/python -m survey.selector GPU < JOBS
 
 Each line of JOBS is a JSON object: `backend` (the flag, or null), `kind` (full, mla or sparse),
-`head_size`, `kv_cache_dtype`, and `features`, a list of those in FEATURES. Each line printed is the
-name of the chosen backend, or null if vLLM refuses.
+`head_size`, `kv_cache_dtype`, and `features`, a list of those in FEATURES. It may fix a
+`flash_version`. Each line printed is the name of the chosen backend, or null if vLLM refuses.
 
 Real: the platform's priorities and selection, and each backend's own checks.
 Replaced: the device's name and capability, and the compiled kernels and FlashInfer, which are taken
@@ -177,8 +177,9 @@ def main():
     platform = pretend(sys.argv[1])
     jobs = [SimpleNamespace(asked=json.loads(line), answer=None) for line in sys.stdin]
     for kind in KINDS:
-        with serving(kind):
+        with serving(kind) as config:
             for job in (job for job in jobs if job.asked["kind"] == kind):
+                config.attention_config.flash_attn_version = job.asked.pop("flash_version", None)
                 job.answer = select(platform, **job.asked)
     print(*(json.dumps(job.answer) for job in jobs), sep="\n", file=answers, flush=True)
 

@@ -13,9 +13,9 @@ from kvcalib.engines.sglang.launch import SCALE_FILE_FLAG
 from kvcalib.engines.sglang.release import OTHER_NAME, SGLANG_1_0, SURVEY, surveyed_loaders
 from kvcalib.engines.sglang.scale_file import scale_files
 from kvcalib.scales import LayerScales
+from testkit.engines import sglang_cases as cases
 from testkit.models.checkpoints import write_json
 from testkit.models.tiny import edit_json
-from tests.oracles.sglang import cases
 
 from .loader import Loader, run_module, with_loaders
 from .probes import (

@@ -1,6 +1,5 @@
 """Survey one release of vLLM: its selector on each GPU, its classes, and how it reads configs."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,45 +14,42 @@ from kvcalib.engines.vllm import surveys
 from kvcalib.engines.vllm.weights import activation_of
 from kvcalib.findings import passes
 from kvcalib.options import GPUS
-from tests.engines import vllm_cases
-from tests.oracles.vllm import loaded_scales
+from testkit.engines import vllm_cases
 
 from .loader import WORKERS, Loader, run_module, with_loaders
 from .probes import COMPRESSED, grouped, own_output, probe, remove, scales_of, write_table
-from .vllm_classes import SPELLINGS, Subject, Unsurveyed, disagreement, survey_class
+from .vllm_classes import Subject, Unsurveyed, disagreement, survey_class
 
 Table = dict[str, Any]
 
-_ABOUT = """
-import logging; logging.disable()
-import transformers, vllm
-from vllm.model_executor.models import registry as r
-names = {*r._TEXT_GENERATION_MODELS, *r._MULTIMODAL_MODELS, *r._TRANSFORMERS_SUPPORTED_MODELS}
-print(vllm.__version__, transformers.__version__, *sorted(names))
-"""
 _CLASSES = {"own": "auto", "transformers": "transformers"}
+_OWN_NAMES = {
+    COMPRESSED: names.ON_MODULE,
+    "fp8": names.ON_MODULE,
+    "modelopt": names.ON_PROJECTION,
+    "quark": names.AS_OUTPUT,
+}
 
 
 def survey(python: Path, scratch: Path, loaders: list[Loader]) -> Table:
-    about = subprocess.check_output([python, "-c", _ABOUT], text=True).splitlines()[-1]
-    version, transformers, *registry = about.split()
+    table: Table = run_module(python, "survey.about")
+    registry = table.pop("registry").split()
     models = scratch / "models"
+    unbuilt = run_module(python, "survey.build", models, given=" ".join(registry))
+    subjects = {}
+    folders = [models / name for name in registry if not unbuilt[name]]
     with ThreadPoolExecutor(WORKERS) as pool:
-        built = pool.submit(run_module, python, "survey.build", models, given=" ".join(registry))
         answers = pool.map(lambda gpu: run_module(python, "survey.backends", gpu), GPUS)
-        gpus, unbuilt = dict(zip(GPUS, answers, strict=True)), built.result()
-    table: Table = {"version": version, "built_with": f"transformers {transformers}"}
+        parser = pool.submit(run_module, python, "survey.flags", "vllm")
+        tables = {}
+        for classes, model_impl in _CLASSES.items():
+            tables[classes], subjects[classes] = _classes(loaders, folders, model_impl)
+        gpus = dict(zip(GPUS, answers, strict=True))
     table |= {key: " ".join(gpus["h100"][key]) for key in ("caches", "backends")}
     table["gpus"] = {
         gpu: {key: own[key] for key in ("order", "takes")} for gpu, own in gpus.items()
     }
-
-    table["parser"] = run_module(python, "survey.flags", "vllm")
-
-    subjects = {}
-    folders = [models / name for name in registry if not unbuilt[name]]
-    for classes, model_impl in _CLASSES.items():
-        table[classes], subjects[classes] = _classes(loaders, folders, model_impl)
+    table |= {"parser": parser.result(), **tables}
     activations = {
         name: activation_of(each.source) for name, each in sorted(subjects["own"].items())
     }
@@ -63,7 +59,7 @@ def survey(python: Path, scratch: Path, loaders: list[Loader]) -> Table:
 
     # From here on kvcalib predicts from the table, and the loader checks it.
     _save(table)
-    engine = f"vllm=={version}"
+    engine = f"vllm=={table['version']}"
     for classes, own in subjects.items():
         faults = with_loaders(loaders, lambda at, s: _confirm(at, s, engine), list(own.values()))
         table[classes]["unconfirmed"] |= {
@@ -102,7 +98,7 @@ def _classes(
 def _doubled(llama: Subject) -> list[str]:
     """The formats whose scales the loader doubles where fp8 is e4m3fnuz."""
     stored = scales_of(llama.source)[0]["k"]
-    reports = {m: llama.ask(m, spellings[0], fnuz=True) for m, spellings in SPELLINGS.items()}
+    reports = {m: llama.ask(m, spelling, fnuz=True) for m, spelling in _OWN_NAMES.items()}
     held = {m: report["by_layer"].get(0, {}).get("k_scale") for m, report in reports.items()}
     return [method for method in held if held[method] == [2 * stored]]
 
@@ -144,7 +140,7 @@ def _doubts(loaders: list[Loader], scratch: Path, engine: str) -> dict[str, str]
             for used in passed[case][1].layers
         }
         is_fp8 = all("fp8" in layer["kv_cache_dtype"] for layer in report["layers"].values())
-        return is_fp8 and loaded_scales(report) == ours
+        return is_fp8 and vllm_cases.loaded_scales(report) == ours
 
     doubts: dict[str, list[str]] = {}
     for case, agreed in zip(passed, with_loaders(loaders, agrees, list(passed)), strict=True):

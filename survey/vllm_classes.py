@@ -4,27 +4,38 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from kvcalib import KvcalibError
 from kvcalib.checkpoint import names
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
 from kvcalib.engines.vllm.backends import needs_of
-from kvcalib.engines.vllm.release import Architecture
+from kvcalib.engines.vllm.loading import parameter_of
+from kvcalib.engines.vllm.release import Architecture, Outcome, Place, Setup
 from kvcalib.prediction import Prediction
 
 from .loader import Loader
-from .probes import COMPRESSED, Unsurveyed, outcome, probe, reason, scales_of
+from .probes import COMPRESSED, Unsurveyed, probe, reason
 
 Report = dict[str, Any]
 
-# Names are tried in turn, until one holds. Each format's own comes first.
-SPELLINGS = {
-    COMPRESSED: (names.ON_MODULE, names.ON_CHILD, names.ON_PROJECTION),
-    "fp8": (names.ON_MODULE, names.ON_CHILD, names.ON_PROJECTION),
-    "modelopt": (names.ON_PROJECTION, names.ON_MODULE, names.ON_CHILD),
-    "quark": (names.AS_OUTPUT, names.ON_MODULE, names.ON_CHILD),
+# The config that each question is put under, by its name in the test kit.
+FORMS = {
+    COMPRESSED: COMPRESSED,
+    "fp8": "fp8",
+    "modelopt": "modelopt",
+    "quark": "quark",
+    Setup.EXCLUDED: "quark-excluded",
+    Setup.WEIGHTS_ONLY: "awq",
+    Setup.NO_CONFIG: "none",
 }
+# Each name that some tool writes under an attention module. V's are tried with K's.
+SUFFIXES = """
+    k_scale attn.k_scale k_proj.k_scale qkv_proj.k_scale qkqkv_proj.k_scale k_proj.output_scale
+    k_cache.scale kv_scale q_scale attn.q_scale q_proj.q_scale q_proj.output_scale q.scale
+    prob_scale attn.prob_scale prob_output_scale k_zero_point q_zero_point attn.k_zero_point
+    attn.q_zero_point k_proj.k_bias
+""".split()  # noqa: SIM905
 
 
 @dataclass
@@ -62,9 +73,9 @@ def survey_class(loader: Loader, folder: Path, model_impl: str) -> tuple[dict[st
     if plain["by_layer"].keys() != layers or len(plain["layers"]) != len(layers):
         raise Unsurveyed("kvcalib finds other attention layers in it than vLLM builds")
     traits |= set(_traits(subject, plain))
-    methods = SPELLINGS if model_impl == "auto" else [COMPRESSED]
-    scales = {method: _outcomes(subject, method, traits) for method in methods}
-    entry = {"scales": {m: seen for m, seen in scales.items() if seen}, "traits": sorted(traits)}
+    setups = FORMS if model_impl == "auto" else [COMPRESSED]
+    scales = {setup: _outcomes(subject, setup, traits) for setup in setups}
+    entry = {"scales": {s: seen for s, seen in scales.items() if seen}, "traits": sorted(traits)}
     return entry, subject
 
 
@@ -92,42 +103,60 @@ def _traits(subject: Subject, plain: Report) -> Iterator[str]:
         yield "own-windows"
 
 
-def _outcomes(subject: Subject, method: str, traits: set[str]) -> dict[str, str]:
-    """Empty if the format's config stops this model even without scales."""
-    seen: dict[str, str | None] = {}
-    meant, every_name = scales_of(subject.source), subject.flags["model_impl"] == "auto"
+def _outcomes(subject: Subject, setup: str, traits: set[str]) -> dict[Outcome, str]:
+    """The names that meet each end. Empty if the config stops this model even without scales."""
+    probes = _probes(subject.source)
     # compressed-tensors holds its scales in any cache, so one load also shows what `auto` gives.
-    cache = "auto" if method == COMPRESSED else "fp8"
-    for whole in SPELLINGS[method]:
-        spelling = {kind: name for kind, name in whole.items() if name not in seen}
-        report = subject.ask(method, spelling, cache=cache)
-        if not report["loaded"] and "q" in spelling:
-            query = spelling.pop("q")
-            report = subject.ask(method, spelling, cache=cache)
-            seen |= {query: "stops"} if report["loaded"] else {}
-        if not report["loaded"]:
-            seen[spelling["k"]] = "stops"
-            continue
-        held = {
-            kind: outcome(
-                {n: layer[f"{kind}_scale"][0] for n, layer in report["by_layer"].items()},
-                meant,
-                kind,
-            )
-            for kind in spelling
-        }
-        seen[spelling["k"]] = held["k"] if held["k"] == held["v"] else None
-        seen |= {spelling["q"]: held["q"]} if "q" in spelling else {}
-        if cache == "auto" and not _caches(report) <= {"fp8", "fp8_e4m3"}:
-            traits.add("needs-flag")
-        if held["k"] == "holds" and not (method == COMPRESSED and every_name):
-            break
-    if set(seen.values()) == {"stops"} and not subject.ask(method, {})["loaded"]:
-        if method == COMPRESSED:
-            return {spelling["k"]: "stops" for spelling in SPELLINGS[method]}
-        traits |= {"plain-modelopt"} if method == "modelopt" else set()
-        return {}
-    return {name: result for name, result in seen.items() if result}
+    cache = "auto" if setup == COMPRESSED else "fp8"
+    report = subject.ask(FORMS[setup], {}, cache=cache, probes=probes)
+    if not report["loaded"]:
+        traits |= {"plain-modelopt"} if setup == "modelopt" else set()
+        return {"stops": " ".join(_asked(probes))} if setup == COMPRESSED else {}
+    if cache == "auto" and not _caches(report) <= {"fp8", "fp8_e4m3"}:
+        traits.add("needs-flag")
+    seen: dict[str, set[Outcome | None]] = {name: set() for name in _asked(probes)}
+    for name in probes:
+        seen[names.as_k(name)].add(_outcome(name, report))
+    alike = {
+        end: " ".join(name for name, ends in seen.items() if ends == {end})
+        for end in get_args(Outcome)
+    }
+    return {end: some for end, some in alike.items() if some}
+
+
+def _probes(source: Checkpoint) -> dict[str, list[str]]:
+    """The tensors that put each question, in every attention layer."""
+    modules = source.decoder.attention
+    suffixes = [*SUFFIXES, *(re.sub(r"\bk_", "v_", suffix) for suffix in SUFFIXES)]
+    probes = {suffix: [f"{module}.{suffix}" for module in modules.values()] for suffix in suffixes}
+    layer, module = max(modules.items())
+    stem, _, leaf = module.rpartition(f".{layer}.")
+    return probes | {
+        Place.OTHER_NAME: [f"{module}.other.k_scale"],
+        Place.OTHER_MODULE: [f"{stem}.{layer}.other.k_scale"],
+        Place.OTHER_LAYER: [f"{stem}.999.{leaf}.k_scale"],
+        Place.OTHER_PREFIX: [f"other.{module}.k_scale"],
+    }
+
+
+def _asked(probes: dict[str, list[str]]) -> list[str]:
+    return list(dict.fromkeys(map(names.as_k, probes)))
+
+
+def _outcome(name: str, report: Report) -> Outcome | None:
+    """None if it fills only some layers, or another parameter than its name says."""
+    if (filled := report["filled"][name]) is None:
+        return "stops"
+    if not filled:
+        return "drops"
+    scale = names.parse_scale_name(f"0.attention.{name}")
+    layers, parameter = report["layers"].values(), scale and parameter_of(scale.role)
+    if scale and scale.role == "offset":
+        return "holds" if len(filled) == len(layers) else None
+    if [path.rpartition(".")[2] for path in filled] != [parameter] * len(layers):
+        return None
+    unused = {layer.get(parameter) == [1.0] for layer in layers}
+    return None if len(unused) > 1 else "drops" if unused.pop() else "holds"
 
 
 def _caches(report: Report) -> set[str]:

@@ -10,8 +10,9 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
+from testkit.engines.vllm_cases import loaded_scales
 from testkit.models.families import runner_logits
-from tests.oracles.vllm import loaded_scales, vllm_load
+from tests.oracles.vllm import vllm_load
 from tests.support.fixtures import FIXTURES
 from tests.support.peer import needs_peer, run_with_peer
 from tests.support.runs import scale_weights

@@ -1,4 +1,4 @@
-"""What a cache of each format gives back, as vLLM 0.35 rounds it. Cited files are in `vllm`."""
+"""What a cache of each format gives back, as vLLM 0.36 rounds it. Cited files are in `vllm`."""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +18,8 @@ def rounded(x: Tensor, held: CacheFormat, scale: Tensor) -> Tensor:
     """[tokens, heads, dim], in float32. Only some formats read the checkpoint's `scale`."""
     if held.scale == "static":
         return fp8.dequantise(fp8.quantise(x, scale, getattr(torch, held.torch_dtype)), scale)
+    if held.torch_dtype == "uint4":
+        return _rotated_int4(x.float(), held.spans_zero)
     if held.scale == "token":
         return _BY_TOKEN[held.torch_dtype](x.float())
     by_head = fp8.by_head(scale, x.shape[-2])
@@ -38,7 +40,7 @@ def _symmetric(largest: float, nearest: Callable[[Tensor], Tensor]) -> Callable[
     return by_token
 
 
-def _rotated_int4(x: Tensor) -> Tensor:
+def _rotated_int4(x: Tensor, spans_zero: bool) -> Tensor:
     """v1/attention/ops/int4_per_token_head.py: 16 levels and a zero point, after a rotation.
 
     vLLM rotates Q alike and turns the output back, which is the same as turning K and V back.
@@ -47,6 +49,8 @@ def _rotated_int4(x: Tensor) -> Tensor:
     rotation = _rotation(size, x.device)
     turned = (x.unflatten(-1, (-1, size)) @ rotation).flatten(-2)
     low, high = turned.aminmax(dim=-1, keepdim=True)
+    if spans_zero:
+        low, high = low.clamp(max=0), high.clamp(min=0)
     scale = ((high - low) / 15).clamp(min=_LEAST_TOKEN_SCALE)
     zero = _to_integer(-low / scale).clamp(0, 15)
     levels = _to_integer(turned * scale.reciprocal() + zero).clamp(0, 15)
@@ -83,5 +87,4 @@ def _to_integer(x: Tensor) -> Tensor:
 _BY_TOKEN = {
     E4M3.torch_dtype: _symmetric(E4M3.largest, to_e4m3),
     "int8": _symmetric(127, _to_integer),
-    "uint4": _rotated_int4,
 }

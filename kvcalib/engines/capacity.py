@@ -26,14 +26,14 @@ def capacity_of(checkpoint: Checkpoint, prediction: Prediction, launch: Launch) 
     if cache not in FORMATS and not (decoder.is_mla and cache in _PACKED_LATENTS):
         return None
     ours, in_16_bits = (
-        tuple(_layers(checkpoint, prediction, dtype, launch.tp))
-        for dtype in (cache, CacheDtype.BFLOAT16)
+        tuple(_layers(checkpoint, prediction, as_launched, launch.tp))
+        for as_launched in (True, False)
     )
     return Capacity.of(ours, in_16_bits, launch.fixed_length or decoder.context)
 
 
 def _layers(
-    checkpoint: Checkpoint, prediction: Prediction, cache: CacheDtype, tp: int
+    checkpoint: Checkpoint, prediction: Prediction, as_launched: bool, tp: int
 ) -> Iterator[LayerCache]:
     """Every rank holds at least one KV head, and the whole of a latent."""
     decoder, config = checkpoint.decoder, text_config(checkpoint.config)
@@ -43,7 +43,8 @@ def _layers(
     for layer, shape in decoder.shapes.items():
         if layer in decoder.kv_sharing:
             continue
-        dtype = CacheDtype.BFLOAT16 if layer in prediction.skip_layers else cache
+        in_16_bits = layer in prediction.skip_layers or not as_launched
+        dtype = CacheDtype.BFLOAT16 if in_16_bits else prediction.cache_of(layer)
         if decoder.is_mla and not prediction.expands_latent:
             size = tp * _latent_bytes(checkpoint, layer, dtype)
         else:

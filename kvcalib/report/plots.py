@@ -299,10 +299,11 @@ def windows(prediction: Prediction, quality: Quality | None, kind: Kind) -> list
     dtype = element_type(prediction, kind)
     if dtype is None:
         return []
-    least, most = FORMATS[dtype].smallest, FORMATS[dtype].largest
     seen = {layer.layer: getattr(layer, kind) for layer in quality.layers} if quality else {}
     found = []
     for layer in prediction.layers:
+        held = FORMATS[dtype if kind == "q" else prediction.cache_of(layer.layer)]
+        least, most = held.smallest, held.largest
         scales, some, every = layer.of(kind), None, None
         if all(scale * least > 0 and scale * most < math.inf for scale in scales):
             some = (min(scales) * least, max(scales) * most)

@@ -67,9 +67,13 @@ def size(count: float) -> str:
 
 
 def cache(prediction: Prediction) -> str:
-    skipped = prediction.skip_layers
-    but = f" (16 bits in layer{'s' * (len(skipped) > 1)} {spans(skipped)})" if skipped else ""
-    return f"{prediction.kv_cache_dtype.value} cache{but}"
+    others = {"fp8": prediction.fp8_layers, "16 bits": prediction.skip_layers}
+    but = "; ".join(
+        f"{name} in layer{'s' * (len(layers) > 1)} {spans(layers)}"
+        for name, layers in others.items()
+        if layers
+    )
+    return f"{prediction.kv_cache_dtype.value} cache" + f" ({but})" * bool(but)
 
 
 def format_name(prediction: Prediction) -> str:

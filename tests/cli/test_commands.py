@@ -46,7 +46,7 @@ def test_calibrate_prints_one_json_object_of_the_fixed_shape(run, tiny_llama, tm
     assert (status, report["schema_version"], report["ok"]) == (0, 1, True)
     assert report["findings"][0].keys() == {"code", "severity", "engine", "layer", "message", "fix"}
     vllm = report["engines"]["vllm"]
-    assert (vllm["version"], vllm["loads"], vllm["kv_cache_dtype"]) == ("0.35.0", True, "fp8_e4m3")
+    assert (vllm["version"], vllm["loads"], vllm["kv_cache_dtype"]) == ("0.36.0", True, "fp8_e4m3")
     assert vllm["layers"][1].keys() == {"layer", "k_scale", "v_scale", "q_scale"}
     assert {"tokens", "kl", "kl_decode", "kl_unscaled", "top1_agreement", "kernel"} < report[
         "quality"

@@ -12,11 +12,11 @@ from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.errors import CheckpointError, OptionError, OutputError, UnsupportedError
 from kvcalib.findings import Code, passes
+from testkit.engines.vllm_cases import TEXT, Case, build, loaded_scales
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json, save_model
 from tests.checkpoint.folders import contents
-from tests.engines.vllm_cases import TEXT, Case, build
-from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
+from tests.oracles.vllm import builds_multimodal, loader_command, vllm_load
 from tests.support import runs
 from tests.support.fixtures import FIXTURES
 

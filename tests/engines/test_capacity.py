@@ -12,12 +12,13 @@ import kvcalib
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.prediction import Capacity, LayerCache
 from survey.loader import Loader
+from testkit.engines.vllm_cases import loaded_scales
 from testkit.models import checkpoints as ck
 from testkit.models.families import FAMILIES, WINDOW, save_family
 from testkit.models.quantise import quantise
 from testkit.models.served import save_served
 from testkit.models.tiny import edit_json
-from tests.oracles.vllm import loaded_scales, loader_command
+from tests.oracles.vllm import loader_command
 from tests.support.runs import calibrated
 
 PER_TOKEN = ("fp8_per_token_head", "int8_per_token_head", "int4_per_token_head")

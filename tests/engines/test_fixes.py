@@ -24,10 +24,10 @@ from kvcalib.evaluation.process.corrected import as_observed
 from kvcalib.evaluation.process.state import EngineState, LayerState
 from kvcalib.evaluation.process.vllm import VLLM
 from kvcalib.scales import LayerScales
+from testkit.engines import vllm_cases
+from testkit.engines.sglang_cases import W8A8
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json, save_model
-from tests.engines import vllm_cases
-from tests.oracles.sglang.cases import W8A8
 
 QUICK = {"method": "amax", "no_verify": True, "samples": 2, "max_length": 32, "device": "cpu"}
 COMMAND = re.compile(r"`kvcalib ([^`]*)`(?: without (--[\w-]+))?")

@@ -29,13 +29,16 @@ def questions(release, gpu):
     sizes = {"full": (64, 128, 256), "mla": (576,), "sparse": (576,)}
     for kind, cache, feature in product(sizes, release.caches, (None, *FEATURES)):
         for size in sizes[kind]:
-            yield None, kind, size, cache, [feature] * bool(feature)
+            yield None, kind, size, cache, [feature] * bool(feature), None
+    if gpu == "h100":
+        for size, version in product((32, 64, 80, 96, 128, 192, 256), (2, 3, 4)):
+            yield None, "full", size, "fp8", [], version
     backends = [*takes["full"], "TRITON_MLA"]
     for _ in range(2000):
         size = chance.choice((16, 20, 32, 33, 50, 64, 80, 96, 128, 192, 256, 384, 512))
         cache = chance.choice(("fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "int8_per_token_head"))
         features = chance.sample(FEATURES, chance.randrange(4))
-        yield chance.choice([None, chance.choice(backends)]), "full", size, cache, features
+        yield chance.choice([None, chance.choice(backends)]), "full", size, cache, features, None
 
 
 @pytest.mark.slow
@@ -43,7 +46,7 @@ def questions(release, gpu):
 def test_the_backend_is_the_one_that_vllms_selector_picks(gpu, monkeypatch):
     release, keys = nearest_release(None), ("backend", "kind", "head_size", "kv_cache_dtype")
     asked = list(questions(release, gpu))
-    jobs = (dict(zip((*keys, "features"), each, strict=True)) for each in asked)
+    jobs = (dict(zip((*keys, "features", "flash_version"), each, strict=True)) for each in asked)
     run = subprocess.run(
         [loader_command()[0], "-m", "survey.selector", gpu],
         input="\n".join(map(json.dumps, jobs)),
@@ -55,11 +58,12 @@ def test_the_backend_is_the_one_that_vllms_selector_picks(gpu, monkeypatch):
     assert run.returncode == 0, run.stderr[-3000:]
     monkeypatch.setattr(Choice, "_building_fault", lambda *_: None)  # that comes after the choice
 
-    def ours(backend, kind, size, flag, features):
+    def ours(backend, kind, size, flag, features, version):
         cache = CacheDtype.FP8_E4M3 if flag == "fp8" else CacheDtype(flag)
-        needs = Needs(kind, size, frozenset(features), cache, flag=flag)
+        needs = Needs(kind, size, frozenset(features), cache, flash_version=version, flag=flag)
+        choice = Choice(gpu, release.selectors[gpu], needs, None, release.flash_attention_4)
         try:
-            return Choice(gpu, release.selectors[gpu], needs).select(backend).name
+            return choice.select(backend).name
         except LoadFailure:
             return None
 

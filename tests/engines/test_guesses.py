@@ -63,7 +63,7 @@ def test_the_usual_launches_are_predicted_for_an_h100(make, family, engine, back
     [
         ("llama", NOVEL, "vllm", {}, "NovelForCausalLM"),
         ("llama", NOVEL, "sglang", {}, "NovelForCausalLM"),
-        ("llama", {}, "vllm==0.36.0", {}, "0.36.0"),
+        ("llama", {}, "vllm==0.37.0", {}, "0.37.0"),
         ("llama", {}, "sglang==0.5.0", {}, "0.5.0"),
         ("llama", {}, "trtllm", {}, "TensorRT-LLM"),
         ("llama", {"head_dim": 64}, "vllm", {"backend": "FLASHINFER"}, "FLASHINFER"),

@@ -12,11 +12,11 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.cli import main
 from kvcalib.engines.launch import LENGTH_FLAGS, skipping
 from kvcalib.errors import OptionError
+from testkit.engines import vllm_cases
+from testkit.engines.sglang_cases import Case, build
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json
-from tests.engines import vllm_cases
 from tests.engines.test_serve_command import ENGINES, SCALE_FILE, arguments
-from tests.oracles.sglang.cases import Case, build
 
 SKIP = "--kv-cache-dtype-skip-layers"
 

@@ -14,9 +14,9 @@ from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import check_placeable, place_scales
 from kvcalib.errors import UnsupportedError
 from kvcalib.scales import LayerScales
+from testkit.engines.vllm_cases import Case, build
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import save_model
-from tests.engines.vllm_cases import Case, build
 from tests.support.fixtures import FIXTURES
 
 

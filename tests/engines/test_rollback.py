@@ -7,10 +7,10 @@ import pytest
 import kvcalib
 from cli import main
 from kvcalib.options import GPUS
+from testkit.engines import vllm_cases
+from testkit.engines.sglang_cases import Case, build
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json, save_model
-from tests.engines import vllm_cases
-from tests.oracles.sglang.cases import Case, build
 from tests.support.runs import calibrated, codes, finding
 
 ON_B200 = "--kv-cache-dtype bfloat16 --attention-backend FLASH_ATTN"

@@ -15,8 +15,8 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch, skipping
 from kvcalib.serve_command import quote
+from testkit.engines.sglang_cases import Case, build
 from tests.checkpoint.mock_hub import COMMIT, Hub
-from tests.oracles.sglang.cases import Case, build
 
 # Each engine becomes a shell function that prints its arguments.
 ENGINES = "".join(

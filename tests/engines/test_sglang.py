@@ -11,7 +11,7 @@ from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.scales import LayerScales
-from tests.oracles.sglang.cases import MODELS, Case, build, mutations, scale
+from testkit.engines.sglang_cases import MODELS, Case, build, mutations, scale
 from tests.support.fixtures import FIXTURES
 
 SOUND = tuple(LayerScales(i, (scale("k", i),), (scale("v", i),)) for i in (0, 1))

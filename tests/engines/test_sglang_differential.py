@@ -19,10 +19,10 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.sglang.release import SGLANG_1_0
+from testkit.engines import config_edits
+from testkit.engines import sglang_cases as cases
+from testkit.engines.sglang_cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
 from testkit.models import checkpoints as ck
-from tests.engines import config_edits
-from tests.oracles.sglang import cases
-from tests.oracles.sglang.cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
 from tests.support.fixtures import FIXTURES
 
 PYTHON = os.environ.get("KVCALIB_SGLANG_PYTHON")

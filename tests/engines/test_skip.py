@@ -11,10 +11,10 @@ from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch, can_skip, skipping
 from kvcalib.errors import OptionError
 from kvcalib.findings import passes
+from testkit.engines.vllm_cases import Case, build, loaded_scales
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import save_model
-from tests.engines.vllm_cases import Case, build
-from tests.oracles.vllm import loaded_scales, loader_command
+from tests.oracles.vllm import loader_command
 
 # The faults of `Case` lie in the last layer, which is 1.
 HARMLESS = ("none", "no-k", "no-v", "no-kv", "k=nan", "kv=zero", "kv=one", "alias-unequal")

@@ -46,7 +46,8 @@ def test_a_new_survey_of_some_classes_equals_the_table(tmp_path):
         for name in names.split():
             entry, _ = vllm_classes.survey_class(loader, tmp_path / name, "auto")
             known = release.architectures[name]
-            assert entry == {"scales": known.outcomes, "traits": sorted(known.traits)}
+            assert surveys.outcomes_of(entry) == known.outcomes
+            assert entry["traits"] == sorted(known.traits)
 
 
 @pytest.mark.slow
@@ -79,13 +80,18 @@ def test_a_class_without_scales_gets_no_output_and_is_measured_at_one(tmp_path):
     assert "takes no KV scales" in finding(result, "scales-ignored").message
 
 
+@pytest.mark.parametrize("name", ["module", "projection", "child", "fused", "cache"])
+def test_every_tools_name_was_tried_on_a_class_that_was_not_read(tmp_path, name):
+    base, scales = save_model(tmp_path / "model", "olmo"), ck.sound_scales("llama", name)
+    result = static(ck.make_checkpoint(tmp_path / "out", scales=scales, base=base))
+    assert result.verdict == "NOT MEASURED" and result.engines["vllm"].has_scales
+
+
 def test_a_name_that_the_survey_did_not_try_is_a_guess(tmp_path):
-    base = save_model(tmp_path / "model", "olmo")
-    for name, verdict in (("module", "NOT MEASURED"), ("fused", "UNCONFIRMED")):
-        scales = ck.sound_scales("llama", name)
-        assert (
-            static(ck.make_checkpoint(tmp_path / name, scales=scales, base=base)).verdict == verdict
-        )
+    scales = ck.sound_scales("gpt_oss") | {"model.layers.0.self_attn.cache.k_scale": [0.5]}
+    result = static(ck.make_checkpoint(tmp_path / "out", "gpt_oss", scales=scales))
+    assert result.engines["vllm"].loads
+    assert "under these names" in finding(result, "unmodelled-architecture").message
 
 
 @pytest.mark.parametrize("cache", surveys.nearest_release(None).caches)

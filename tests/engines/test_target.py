@@ -55,7 +55,7 @@ def last_line(result):
 
 def test_with_nothing_here_the_last_lines_say_what_is_assumed(wide):
     result = kvcalib.verify(wide, static=True)
-    assert result.ok and last_line(result) == "vllm 0.35.0 (assumed) on H100 (assumed)"
+    assert result.ok and last_line(result) == "vllm 0.36.0 (assumed) on H100 (assumed)"
 
 
 def test_what_is_here_is_judged_unless_the_user_names_another(wide, cards, install):

@@ -8,8 +8,8 @@ from kvcalib.engines.launch import Launch
 from kvcalib.engines.layout import place_scales
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.scales import LayerScales
+from testkit.engines.sglang_cases import AUTO_FP8, FORMATS, W8A8, Case, build, mutations
 from testkit.models import checkpoints as ck
-from tests.oracles.sglang.cases import AUTO_FP8, FORMATS, W8A8, Case, build, mutations
 from tests.support.fixtures import FIXTURES
 
 IGNORED = {"scales-ignored"}

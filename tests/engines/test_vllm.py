@@ -17,10 +17,10 @@ from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch, LaunchLine
 from kvcalib.errors import KvcalibError, OptionError
 from kvcalib.findings import Code, passes
+from testkit.engines.vllm_cases import Case, build
 from testkit.models import checkpoints as ck
 from testkit.models.hollow import write_hollow_checkpoint
 from testkit.models.tiny import edit_json, edit_tensors
-from tests.engines.vllm_cases import Case, build
 from tests.support.fixtures import FIXTURES
 
 LAST = "model.layers.1.self_attn"
@@ -194,14 +194,6 @@ def test_a_vision_tower_that_vllm_cannot_load_is_left_out_of_the_command(make):
     assert verdict(folder)[0].serve_command.endswith(" --language-model-only")
     prediction, _ = verdict(folder, kv_cache_dtype="fp8")
     assert not prediction.loads and "--language-model-only" not in prediction.serve_command
-
-
-def test_float16_needs_bfloat16_on_flash_attention(make):
-    folder = make(dtype="float16")
-    prediction, findings = verdict(folder)
-    assert prediction.serve_command.endswith(" --dtype bfloat16") and not findings
-    assert codes(verdict(folder, kv_cache_dtype="fp8")[1]) == {"backend-unsupported"}
-    assert not verdict(folder, kv_cache_dtype="fp8", backend="TRITON_ATTN")[1]
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.findings import passes
+from testkit.engines.vllm_cases import MULTIMODAL, Case, all_cases, build, loaded_scales
 from testkit.models.checkpoints import FAMILIES
-from tests.engines.vllm_cases import MULTIMODAL, Case, all_cases, build
-from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
+from tests.oracles.vllm import builds_multimodal, loader_command, vllm_load
 from tests.support.fixtures import FIXTURES
 
 pytestmark = pytest.mark.slow

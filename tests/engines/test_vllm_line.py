@@ -232,7 +232,7 @@ def test_a_config_file_that_vllm_cannot_read_is_refused(llama, line):
 
 def random_lines(count):
     """Of flags that raise no doubt, with values mostly of the right kind, but no free text."""
-    table = json.loads((surveys.FOLDER / "0.35.json").read_text())["parser"]["flags"]
+    table = json.loads((surveys.FOLDER / "0.36.json").read_text())["parser"]["flags"]
     names = [names for names in table if DIALECTS["vllm"].passes(names.split()[0])]
     names = [n for n in names if table[n].get("type") != "text" or "choices" in table[n]]
     usual = {"int": ["0", "1", "2", "64", "8192"], "float": ["0", "0.5", "2"], "json": ["{}"]}

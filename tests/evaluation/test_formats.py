@@ -1,6 +1,7 @@
 """The caches other than fp8: their rounding, their measured check, and NVFP4's scales."""
 
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from kvcalib.cache_format import FORMATS, CacheDtype
 from kvcalib.errors import OptionError, UnsupportedError
 from kvcalib.report.document import render_page
 from testkit.models.tiny import save_model
-from tests.oracles.vllm import loader_command
+from tests.oracles.vllm import environment_of, loader_command
 from tests.support.runs import (
     WAIVED,
     calibrated,
@@ -27,21 +28,24 @@ PER_TOKEN = ("int8_per_token_head", "fp8_per_token_head", "int4_per_token_head")
 
 
 @pytest.mark.slow
-def test_each_format_rounds_as_vllms_own_code_does(tmp_path):
+@pytest.mark.parametrize("older", [None, "0.35.0"])
+def test_each_format_rounds_as_vllms_own_code_does(tmp_path, older):
     """Heads of 96 are rotated in blocks. The scales let NVFP4's blocks fit, clip and underflow."""
     seeded, cases = torch.Generator().manual_seed(0), []
     for size, scale in ((64, 0.25), (96, 2.0**-7), (128, 64.0)):
         x = torch.randn(6, 2, size, generator=seeded) * torch.randn(size, generator=seeded).exp()
         x[0, 0], x[1, 0], x[2, 0] = 0, 3, x[2, 0] * 1e-7
+        x[3, 0, 0] = 200  # every rotated value then has the same sign
         cases.append((x, torch.tensor(scale)))
     torch.save(cases, tmp_path / "in.pt")
     python, loader = loader_command()
     script = Path(loader).with_name("rounding.py")
-    subprocess.run([python, script, tmp_path / "in.pt", tmp_path / "out.pt"], check=True)
+    files = tmp_path / "in.pt", tmp_path / "out.pt"
+    subprocess.run([python, script, *files], env=environment_of(older), check=True)
     for (x, scale), theirs in zip(cases, torch.load(tmp_path / "out.pt"), strict=True):
         assert set(theirs) == {*PER_TOKEN, "nvfp4"}
         for name, expected in theirs.items():
-            ours = rounded(x, FORMATS[CacheDtype(name)], scale[None])
+            ours = rounded(x, replace(FORMATS[CacheDtype(name)], spans_zero=not older), scale[None])
             assert (ours - expected).norm() < 1e-3 * (x - expected).norm(), name
 
 

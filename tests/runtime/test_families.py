@@ -22,6 +22,7 @@ from kvcalib.runtime.attention import Attention
 from kvcalib.runtime.compute import choose_compute
 from kvcalib.runtime.loader import WeightLoader
 from kvcalib.runtime.runner import Runner
+from testkit.engines.vllm_cases import loaded_scales
 from testkit.models.families import (
     FAMILIES,
     ROWS,
@@ -34,7 +35,7 @@ from testkit.models.families import (
     stock_run,
 )
 from testkit.models.tiny import edit_json, edit_tensors
-from tests.oracles.vllm import builds_multimodal, loaded_scales, loader_command, vllm_load
+from tests.oracles.vllm import builds_multimodal, loader_command, vllm_load
 from tests.support.runs import WAIVED, all_codes
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ from .caveats import caveats, scale_route_of
 from .launch import checked_launch, serve_command
 from .line_doubts import line_doubts
 from .loading import is_surveyed, on_rocm
-from .release import NAME, Architecture, Release
+from .release import NAME, Release
 from .start import Start
 from .surveys import nearest_release
 from .weights import building_guesses
@@ -33,7 +33,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     quantization, architecture = start.quantization, start.architecture
     version = launch.version or release.version
     about_model = _model_guesses(start)
-    about_skips = _skip_guesses(checkpoint, architecture, launch)
+    about_skips = _skip_guesses(start)
     command = serve_command(checkpoint, launch, start.added)
     findings = (
         *release.check_version(version),
@@ -65,6 +65,8 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         skip_layers=tuple(sorted(start.skipped)),
         skip_types=launch.skip_types,
         skipped_by_type=tuple(sorted(start.skipped - set(launch.skip_layers))),
+        fp8_layers=tuple(sorted(start.fp8_layers)),
+        int4_clips=cache is CacheDtype.INT4_PER_TOKEN_HEAD and not release.at_least(0, 36),
         # Only compressed-tensors keeps the scales of a layer that has no fp8 cache.
         misreads_skipped_layers=bool(
             backend and backend.scales_16_bit_cache and quantization.parameters == "float32"
@@ -81,8 +83,9 @@ def _model_guesses(start: Start) -> Iterator[str]:
     name = decoder.architecture or "this model"
     if architecture.backend:
         yield f"what {name} does with its own backend, which was read and never run"
-    elif architecture.modelled and not architecture.read:
-        yield from building_guesses(checkpoint, quantization, architecture)
+    elif architecture.modelled:
+        if not architecture.read:
+            yield from building_guesses(checkpoint, quantization, architecture)
         if not is_surveyed(checkpoint, quantization, architecture):
             yield f"how {name} loads scales under these names, in this format"
     is_odd = not release.is_read and start.packing_failure
@@ -97,11 +100,13 @@ def _model_guesses(start: Start) -> Iterator[str]:
         yield f"the choice of backend, which {name} makes in its own way"
 
 
-def _skip_guesses(
-    checkpoint: Checkpoint, architecture: Architecture, launch: Launch
-) -> Iterator[str]:
-    decoder = checkpoint.decoder
-    if "own-windows" in architecture.traits and "sliding_window" in launch.skip_types:
+def _skip_guesses(start: Start) -> Iterator[str]:
+    decoder, launch = start.checkpoint.decoder, start.launch
+    is_recipe = launch.kv_cache_dtype in start.release.cache_recipes
+    if is_recipe and start.cache.is_fp8:
+        yield f"that {launch.kv_cache_dtype} is plain fp8 where every layer has a window"
+    by_window = is_recipe or "sliding_window" in launch.skip_types
+    if by_window and "own-windows" in start.architecture.traits:
         yield f"which layers of {decoder.architecture} have a sliding window"
     skips = launch.skip_layers or launch.skip_types
     if skips and decoder.is_mla:

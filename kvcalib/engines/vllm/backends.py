@@ -1,6 +1,7 @@
 """Which attention backend vLLM picks on a GPU, and whether it then reads the cache rightly."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,13 +12,23 @@ from kvcalib.engines.guesses import guess
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import DEFAULT_CACHE, ROLL_BACK, Code, Finding, Remedy
 from kvcalib.scales import LayerScales
+from kvcalib.serve_command import ServeCommand
 
 from .release import NAME, Architecture, Backend, Selector
 from .source import backend_on
 
 # transformers_utils/model_arch_config_convertor.py: is_mm_prefix_lm.
-_ATTEND_WITHIN_IMAGES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
+_ATTEND_WITHIN_IMAGES = (
+    "bagel",
+    "gemma3",
+    "molmo2",
+    "molmo3",
+    "moondream3",
+    "paligemma",
+    "shieldgemma2",
+)
 _USUAL_LATENT = 576  # DeepSeek's kv_lora_rank and qk_rope_head_dim
+_FLASH_BACKENDS = ("FLASH_ATTN", "TRITON_FLASH_ATTN")
 _FA3_HEAD_SIZE = 256  # above it, FLASH_ATTN turns to FlashAttention 4 (fa_utils.py)
 # Flags that a backend may take though not another name of the same cache, or the other way round.
 _SPELLED = (("fp8", CacheDtype.FP8_E4M3), ("float16", CacheDtype.FLOAT16))
@@ -41,6 +52,8 @@ class Needs:
     cache: CacheDtype = CacheDtype.FP8_E4M3
     float16: bool = False  # the model runs in float16, and kvcalib may add no --dtype
     alibi: bool = False
+    bars_fa4: bool = False  # it has a soft cap, or K and V of different sizes
+    flash_version: int | None = None  # of FlashAttention, if the launch fixes one
     flag: str | None = None  # as given: some backends take `fp8` and not `fp8_e4m3`
 
 
@@ -55,13 +68,23 @@ def needs_of(checkpoint: Checkpoint, architecture: Architecture, text_only: bool
     features = frozenset(name for name, needed in has.items() if needed)
     if not decoder.is_mla:
         alibi = decoder.model_type in ("bloom", "mpt") or config.get("alibi") is True
-        return Needs("full", decoder.head_dim, features, alibi=alibi)
+        is_uneven = any(shape.k_size != shape.v_size for shape in decoder.shapes.values())
+        bars_fa4 = is_uneven or bool(config.get("attn_logit_softcapping"))
+        return Needs("full", decoder.head_dim, features, alibi=alibi, bars_fa4=bars_fa4)
     latent, turned, plain = (
         count_in(config, key) for key in ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim")
     )
     if "expands-latent" in architecture.traits:
         return Needs("full", plain + turned, features)
     return Needs("sparse" if config.get("index_topk") else "mla", latent + turned, features)
+
+
+def flash_version_of(command: ServeCommand) -> int | None:
+    """fa_utils.py: get_flash_attn_version. The engine inherits this process's environment."""
+    named = str(command.settings_of("--attention-config").get("flash_attn_version"))
+    if named.isdecimal():
+        return int(named)
+    return 3 if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0" else None
 
 
 def _attends_within_images(checkpoint: Checkpoint) -> bool:
@@ -79,22 +102,42 @@ class Choice:
     selector: Selector
     needs: Needs
     on_b200: Selector | None = None  # the GPU that takes NVFP4 for the most models
+    fa4_head_sizes: Sequence[int] = ()  # at which an H100 reads fp8 with FlashAttention-4
 
     def select(self, asked: str | None) -> Backend:
         """The backend asked for, or else the first that takes this model and cache."""
         objections = {name: self._objection(name) for name in ([asked] if asked else self._order)}
         if chosen := next((name for name in objections if not objections[name]), None):
-            backend = backend_on(self.gpu, chosen)
+            backend = self.backend(chosen)
             if not (fault := self._building_fault(backend)):
-                return self._at_head_size(backend)
+                return backend
             objections = {chosen: fault}
         reason = "; ".join(f"{name} {objection}" for name, objection in objections.items())
         raise LoadFailure(reason or "no backend", self._fix(), code=Code.BACKEND_UNSUPPORTED)
+
+    def backend(self, name: str) -> Backend:
+        """With the kernel that it runs for this model."""
+        backend = backend_on(self.gpu, name)
+        if name == "FLASH_ATTN" and self.needs.head_size > _FA3_HEAD_SIZE:
+            backend = replace(backend, fp8_query_in_prefill=False, fp8_query_in_decode=False)
+        if name in _FLASH_BACKENDS and self.gpu == "h100" and self._flash_version == 4:
+            # vllm_flash_attn/cute/interface.py. It rounds Q and the softmax as version 3 does.
+            return replace(backend, needs_bfloat16=False)
+        return backend
 
     def check_first_request(self, backend: Backend) -> Iterator[Finding]:
         if fault := self._first_request_fault(backend):
             message = f"vLLM loads, then fails when attention first runs: {backend.name} {fault}."
             yield Code.BACKEND_UNSUPPORTED.finding(message, DEFAULT_CACHE, NAME)
+
+    def check_fp8_layers(self, backend: Backend, asked: str | None) -> Iterator[Finding]:
+        """Layers that keep fp8 beside another cache ask the selector for themselves."""
+        theirs = replace(self, needs=replace(self.needs, cache=CacheDtype.FP8_E4M3, flag="fp8"))
+        chosen = theirs.select(asked)
+        yield from theirs.check_first_request(chosen)
+        if chosen.name != backend.name:
+            what = f"that {chosen.name}, in the layers with an fp8 cache, does as {backend.name}"
+            yield guess(Code.UNMODELLED_SETTING, NAME, what)
 
     def check_16_bit_layers(
         self, backend: Backend, layers: Iterable[LayerScales]
@@ -133,6 +176,22 @@ class Choice:
             yield guess(Code.UNMODELLED_GPU if where else setting, NAME, what)
 
     @property
+    def _flash_version(self) -> int:
+        """On an H100, with an fp8 cache."""
+        needs = self.needs
+        if needs.flash_version != 2 and needs.head_size > _FA3_HEAD_SIZE:
+            return 4
+        is_native = needs.head_size in self.fa4_head_sizes and not needs.bars_fa4
+        return needs.flash_version or (4 if is_native else 3)
+
+    @property
+    def _flash_reads_fp8(self) -> bool:
+        """fa_utils.py: flash_attn_supports_kv_cache_dtype. The survey fixes no version."""
+        if self.gpu == "h100" and self.needs.flash_version == 4:
+            return self.needs.head_size in (*self.fa4_head_sizes, 512)
+        return self.needs.flash_version != 2
+
+    @property
     def _order(self) -> list[str]:
         images = ["images"] * ("images" in self.needs.features)
         case = [self.needs.kind, *images, *["16-bit"] * (not self.needs.cache.is_quantised)]
@@ -140,7 +199,7 @@ class Choice:
 
     @property
     def _working(self) -> list[Backend]:
-        taken = (backend_on(self.gpu, name) for name in self._order if not self._objection(name))
+        taken = (self.backend(name) for name in self._order if not self._objection(name))
         return [
             b for b in taken if not self._building_fault(b) and not self._first_request_fault(b)
         ]
@@ -156,6 +215,8 @@ class Choice:
         rules = [rule for rule in takes[needs.kind][name] if flag in rule[0].split()]
         if not rules:
             return f"cannot read an {cache} cache"
+        if name in _FLASH_BACKENDS and needs.cache.is_fp8 and not self._flash_reads_fp8:
+            return f"cannot read this model's fp8 cache with FlashAttention {needs.flash_version}"
         sized = [set(rule[1].split()) for rule in rules if _has_size(rule[2], needs.head_size)]
         if not sized:
             return f"does not take heads of size {needs.head_size}"
@@ -180,15 +241,12 @@ class Choice:
             return "gives only bfloat16 output from an fp8 cache, and this model is float16"
         return None
 
-    def _at_head_size(self, backend: Backend) -> Backend:
-        if backend.name == "FLASH_ATTN" and self.needs.head_size > _FA3_HEAD_SIZE:
-            return replace(backend, fp8_query_in_prefill=False, fp8_query_in_decode=False)
-        return backend
-
     def _fix(self) -> str:
         needs = self.needs
         features = needs.features - {"float32"}
-        usual = Needs(needs.kind, needs.head_size, features, alibi=needs.alibi, flag="fp8")
+        usual = replace(
+            needs, features=features, cache=CacheDtype.FP8_E4M3, float16=False, flag="fp8"
+        )
         if self._working:
             return Remedy("verify", ("--backend", max(self._working, key=lambda b: b.served).name))
         is_nvfp4 = needs.cache is CacheDtype.NVFP4

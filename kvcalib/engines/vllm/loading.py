@@ -10,6 +10,7 @@ from dataclasses import replace
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint, StoredScale
 from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.checkpoint.names import as_k
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import DEFAULT_CACHE, RECALIBRATE, Code, kvcalib_command
@@ -18,21 +19,31 @@ from kvcalib.scales import KINDS, LayerScales
 
 from .caveats import shadowing_files
 from .quantization import Quantization
-from .release import NAME, Architecture, Release
-from .source import RENAMES, USUAL
+from .release import NAME, Architecture, Place, Release, Setup
+from .source import USUAL
 
-_PARAMETER = re.compile(r"attn\.([qkv]_scale|[qkv]_zero_point|prob_scale)")
-_USUAL_NAME = re.compile(r"(attn\.)?[qkv]_(scale|zero_point)")
 Routed = Sequence[tuple[str, StoredScale]]
+# vLLM renames a scale by the name of its attention module. A class that has each:
+_LOADS_LIKE = {
+    "self_attn": "LlamaForCausalLM",
+    "mixer": "LlamaForCausalLM",
+    "attn": "GPT2LMHeadModel",
+    "attention": "GPTNeoXForCausalLM",
+}
+_DROPS_SCALES = "DeepseekV3ForCausalLM"
 
 
 def architecture_of(release: Release, checkpoint: Checkpoint, launch: Launch) -> Architecture:
-    """An unknown class is taken to load as most do or, with MLA, as DeepSeek's does."""
+    """What the survey did not see is taken from a common class or, with MLA, from DeepSeek's."""
     decoder, unknown = checkpoint.decoder, replace(USUAL, traits=frozenset({"hybrid"}))
-    if launch.values_of("--model-impl") == ("transformers",):
-        return release.transformers_backend.get(decoder.architecture, unknown)
-    guess = replace(unknown, loader="drops") if decoder.is_mla else unknown
-    return release.architectures.get(decoder.architecture, guess)
+    is_own = launch.values_of("--model-impl") != ("transformers",)
+    classes = release.architectures if is_own else release.transformers_backend
+    architecture = classes.get(decoder.architecture, unknown)
+    leaf = next(iter(decoder.attention.values()), "self_attn").rpartition(".")[2]
+    like = _LOADS_LIKE.get(leaf, _LOADS_LIKE["attention"])
+    if is_own and (decoder.is_mla or architecture.backend) and not architecture.outcomes:
+        like = _DROPS_SCALES
+    return replace(architecture, borrowed=release.architectures[like].outcomes)
 
 
 def load_scales(
@@ -89,21 +100,18 @@ def _route_scales(
         is_draft = scale.module in decoder.draft or scale.module.startswith("mtp.")
         if is_draft and architecture.skips_draft:
             continue
-        known = _is_attention(scale, decoder, architecture)
-        outcome = architecture.outcome(quantization.method, scale.suffix)
-        if outcome and known and quantization.has_parameters(scale.module):
-            parameter = f"{scale.role}_scale" if outcome == "holds" else None
-            is_dropped = outcome == "drops"
-        else:
-            suffix = _renamed(scale, quantization)
-            loadable = known and architecture.takes_scales(quantization.method)
-            parameter = _parameter(suffix, scale, quantization) if loadable else None
-            is_dropped = _is_dropped(suffix, scale, known, quantization, architecture)
-        if parameter:
-            routed[scale.layer].append((parameter, scale))
-        elif not is_dropped:
-            raise _unexpected(scale, known, quantization, architecture)
+        setup, name = _as_surveyed(scale, decoder, quantization, architecture)
+        outcome = architecture.outcome(setup, name)
+        if outcome == "stops":
+            raise _unexpected(scale, name, quantization, architecture)
+        if outcome == "holds":
+            routed[scale.layer].append((parameter_of(scale.role), scale))
     return routed
+
+
+def parameter_of(role: str) -> str:
+    """One scale for both K and V is loaded as K's."""
+    return "k_scale" if role == "kv" else f"{role}_scale"
 
 
 def is_surveyed(
@@ -111,12 +119,27 @@ def is_surveyed(
 ) -> bool:
     """Whether the real loader was given every name that this checkpoint has."""
     decoder = checkpoint.decoder
-    return all(
-        _is_attention(scale, decoder, architecture)
-        and architecture.outcome(quantization.method, scale.suffix)
-        for scale in checkpoint.scales
-        if not decoder.is_draft(scale)
-    )
+    scales = (scale for scale in checkpoint.scales if not decoder.is_draft(scale))
+    asked = {_as_surveyed(scale, decoder, quantization, architecture) for scale in scales}
+    return all(name in architecture.outcomes.get(setup, ()) for setup, name in asked)
+
+
+def _as_surveyed(
+    scale: StoredScale, decoder: Decoder, quantization: Quantization, architecture: Architecture
+) -> tuple[str, str]:
+    """The config and the name under which the survey asked about this scale."""
+    setup = quantization.method or Setup.NO_CONFIG
+    if quantization.method and not quantization.has_parameters(scale.module):
+        setup = Setup.EXCLUDED if quantization.method == "quark" else Setup.WEIGHTS_ONLY
+    stem, _, leaf = scale.module.rpartition(f".{scale.layer}.")
+    stems = {m.rpartition(f".{layer}.")[0] for layer, m in decoder.attention.items()}
+    if stem not in (*stems, *architecture.prefixes):
+        return setup, Place.OTHER_PREFIX
+    if scale.layer >= decoder.num_layers:
+        return setup, Place.OTHER_LAYER
+    if leaf != decoder.attention.get(scale.layer, "").rpartition(".")[2]:
+        return setup, Place.OTHER_MODULE
+    return setup, as_k(scale.suffix)
 
 
 def _in_loading_order(checkpoint: Checkpoint) -> list[StoredScale]:
@@ -130,67 +153,15 @@ def _in_loading_order(checkpoint: Checkpoint) -> list[StoredScale]:
     return sorted((scale for scale in checkpoint.scales if scale.file in listed), key=order)
 
 
-def _renamed(scale: StoredScale, quantization: Quantization) -> str:
-    if quantization.method is None:
-        return scale.suffix
-    leaf = scale.module.rpartition(".")[2]
-    for rule in RENAMES:
-        applies = not rule.modules or leaf in rule.modules
-        applies &= not rule.methods or quantization.method in rule.methods
-        if applies and (match := re.fullmatch(rule.pattern, scale.suffix)):
-            return match.expand(rule.parameter)
-    # The general rule takes a name that ends in `.attn.k_scale` to be renamed already.
-    if leaf != "attn" and re.fullmatch(r"[qkv]_(scale|zero_point)", scale.suffix):
-        return f"attn.{scale.suffix}"
-    return scale.suffix
-
-
-def _is_attention(scale: StoredScale, decoder: Decoder, architecture: Architecture) -> bool:
-    module = decoder.attention.get(scale.layer)
-    if module is None:
-        return False
-    tail = f".{scale.layer}.{module.rpartition('.')[2]}"
-    return scale.module in (module, *(prefix + tail for prefix in architecture.prefixes))
-
-
-def _parameter(suffix: str, scale: StoredScale, quantization: Quantization) -> str | None:
-    match = _PARAMETER.fullmatch(suffix)
-    if match is None or not quantization.has_parameters(scale.module):
-        return None
-    absent = "prob_scale" if quantization.parameters == "float32" else "zero_point"
-    return None if match[1].endswith(absent) else match[1]
-
-
-def _is_dropped(
-    suffix: str,
-    scale: StoredScale,
-    known: bool,
-    quantization: Quantization,
-    architecture: Architecture,
-) -> bool:
-    """Whether a scale with no parameter is dropped, rather than raised on.
-
-    models/utils.py: AutoWeightsLoader ignores an unexpected name only by its last part. It passes
-    everything under `model.` to the class's own loader, if there is one.
-    """
-    own_loader = known or scale.module.startswith("model.")
-    if architecture.loader == "skips":
-        return own_loader and not re.search(r"[qkv]_proj", suffix)
-    if architecture.loader == "drops":  # model_loader/weight_utils.py: maybe_remap_kv_scale_name
-        return own_loader and not suffix.endswith(("output_scale", "prob_scale"))
-    if architecture.loader == "strict" or quantization.method is None:
-        return False
-    return known and bool(_USUAL_NAME.fullmatch(suffix))
-
-
 def _unexpected(
-    scale: StoredScale, known: bool, quantization: Quantization, architecture: Architecture
+    scale: StoredScale, name: str, quantization: Quantization, architecture: Architecture
 ) -> LoadFailure:
-    if architecture.loader != "drops" and not architecture.takes_scales(quantization.method):
+    usual = architecture.outcome("compressed-tensors", "k_scale")
+    if usual == "stops" and not architecture.takes_scales(quantization.method):
         verify = kvcalib_command("verify", on="SOURCE")
         fix = f"Serve it without scales. {verify} measures whether 1.0 is safe."
         return LoadFailure("its class for this model has no place for KV scales", fix)
-    if not known:
+    if isinstance(name, Place):
         return LoadFailure(f"{scale.tensor.name} belongs to none of its attention layers")
     if quantization.method is None:
         return LoadFailure("it finds no quantisation config, so the scales have no parameters")

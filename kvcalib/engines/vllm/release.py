@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal
 
 from kvcalib.cache_format import CacheDtype
-from kvcalib.checkpoint.names import as_k
 from kvcalib.engines.guesses import check_release
+from kvcalib.engines.launch import minor_of
 from kvcalib.engines.startup import Settings
 from kvcalib.findings import Code, Finding
 
@@ -42,19 +43,30 @@ _V1_WITHOUT_FP8 = (
 _KNOWN_FAULTS = {"0.7.1": _V1_WITHOUT_FP8, "0.7.2": _V1_WITHOUT_FP8}
 
 
+class Setup(StrEnum):
+    """A config that gives attention no scale parameters. Any other is known by its method."""
+
+    NO_CONFIG = "no-config"
+    WEIGHTS_ONLY = "weights-only"
+    EXCLUDED = "quark-excluded"
+
+
+class Place(StrEnum):
+    """A scale that is not under a known name of an attention module. The survey tries one each."""
+
+    OTHER_NAME = "<name>"
+    OTHER_MODULE = "<module>"
+    OTHER_LAYER = "<layer>"
+    OTHER_PREFIX = "<prefix>"
+
+
 @dataclass(frozen=True)
 class Architecture:
-    """A model class. `outcomes` is what its real loader did with each name, in each format.
+    """A model class. `outcomes` is what its real loader did with each name, under each config.
 
-    For any other name, `loader` says what it does with a scale that matches no parameter:
-
-    lenient  drops it if it has the usual name and there is a quantisation config; else raises
-    strict   raises
-    skips    drops it, unless its name includes that of a projection
-    drops    drops every Q, K and V scale, since none ever matches a parameter
+    Under a config that it was not given, it is taken to do as the class in `borrowed` did.
     """
 
-    loader: Literal["lenient", "strict", "skips", "drops"] = "lenient"
     prefixes: tuple[str, ...] = ()  # names of the decoder's layer list that it treats as equal
     skips_draft: bool = False  # it ignores the tensors of MTP layers
     requires: Settings = field(default_factory=dict)
@@ -62,6 +74,7 @@ class Architecture:
     read: bool = True  # the fields above come from its source, and are not the usual ones
     confirmed: bool = False  # the survey's predictions for it all equalled the loader's results
     outcomes: Mapping[str, Mapping[str, Outcome]] = field(default_factory=dict)
+    borrowed: Mapping[str, Mapping[str, Outcome]] = field(default_factory=dict)
     traits: frozenset[Trait] = frozenset()
     activation: str = "silu"  # the one that it was surveyed with
     backend: "Backend | None" = None  # one of its own, which it takes without asking the selector
@@ -70,24 +83,16 @@ class Architecture:
     def modelled(self) -> bool:
         return self.read or self.confirmed
 
-    def outcome(self, method: str | None, suffix: str) -> Outcome | None:
-        """V's scale fares as K's."""
-        return self.outcomes.get(method or "", {}).get(as_k(suffix))
+    def outcome(self, setup: str, name: str) -> Outcome:
+        seen = self._under(setup)
+        return seen.get(name) or seen.get(Place.OTHER_NAME, "stops")
 
     def takes_scales(self, method: str | None) -> bool:
         """Unquantised weights would get compressed-tensors."""
-        seen = self.outcomes.get(method or "compressed-tensors")
-        return "holds" in seen.values() if seen else self.loader != "drops"
+        return "holds" in (self._under(method or "") or self._under("compressed-tensors")).values()
 
-
-@dataclass(frozen=True)
-class Rename:
-    """A rule that turns a scale's name on disk, less its attention module, into a parameter's."""
-
-    pattern: str
-    parameter: str
-    modules: tuple[str, ...] = ()  # only under attention modules of these names, if any are given
-    methods: tuple[str, ...] = ()  # only with these quantisation methods, if any are given
+    def _under(self, setup: str) -> Mapping[str, Outcome]:
+        return self.outcomes.get(setup) or self.borrowed.get(setup, {})
 
 
 @dataclass(frozen=True)
@@ -131,9 +136,14 @@ class Release:
     parser: VllmParser
     backends: Sequence[str]
     caches: Sequence[str]
+    cache_recipes: Mapping[str, Sequence[str]]  # for layers without a window, and with one
+    flash_attention_4: Sequence[int]  # the head sizes at which an H100 reads fp8 with it
     doubles_on_rocm: Sequence[str]  # the formats whose scales it adapts to e4m3fnuz
     doubts: Sequence[str]
     is_read: bool  # its source was read, and not only surveyed
+
+    def at_least(self, major: int, minor: int) -> bool:
+        return minor_of(self.version) >= (major, minor)
 
     def check_version(self, version: str) -> Iterator[Finding]:
         """What to say when this release stands in for `version`."""

@@ -1,4 +1,4 @@
-"""What was read in vLLM 0.35.0's source, beyond what a survey can ask it.
+"""What was read in the source of vLLM 0.35 and 0.36, beyond what a survey can ask it.
 
 Cited files are in the `vllm` package.
 """
@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from kvcalib.engines.startup import GELU_TANH, PLAIN_GPT2, SILU, Settings
 
-from .release import Architecture, Backend, Rename
+from .release import Architecture, Backend
 
-VERSION = "0.35.0"
+READ = ("0.35", "0.36")
 # A class that was not read is taken to load as most do.
 USUAL = Architecture(skips_draft=True, read=False)
 
@@ -22,8 +22,8 @@ _GEMMA = Architecture(requires=_GATED)
 _MULTIMODAL = replace(
     _GEMMA, prefixes=("language_model.model.layers", "model.language_model.layers")
 )
-_DEEPSEEK = Architecture("drops", skips_draft=True, requires=SILU)
-_LLAMA4 = Architecture("strict", unnamed_embedding=True)
+_DEEPSEEK = Architecture(skips_draft=True, requires=SILU)
+_LLAMA4 = Architecture(unnamed_embedding=True)
 
 # By `architectures[0]`. Each comment names a file in model_executor/models/.
 ARCHITECTURES = {
@@ -34,9 +34,7 @@ ARCHITECTURES = {
     "MixtralForCausalLM": _PLAIN,  # mixtral.py
     "Qwen3ForCausalLM": Architecture(requires=SILU),  # qwen3.py
     "Qwen3MoeForCausalLM": _PLAIN,  # qwen3_moe.py
-    "Qwen3NextForCausalLM": Architecture(
-        "strict", skips_draft=True, requires=SILU
-    ),  # qwen3_next.py
+    "Qwen3NextForCausalLM": Architecture(skips_draft=True, requires=SILU),  # qwen3_next.py
     "Gemma2ForCausalLM": Architecture(requires=GELU_TANH),  # gemma2.py
     "Gemma3ForCausalLM": _GEMMA,  # gemma3.py
     "Gemma3ForConditionalGeneration": _MULTIMODAL,  # gemma3_mm.py
@@ -44,7 +42,7 @@ ARCHITECTURES = {
         requires={**GELU_TANH, "altup_correct_scale": (True,)}
     ),
     "Gemma4ForCausalLM": _GEMMA,  # gemma4.py
-    "GptOssForCausalLM": Architecture("skips"),  # gpt_oss.py
+    "GptOssForCausalLM": _PLAIN,  # gpt_oss.py
     "Llama4ForCausalLM": _LLAMA4,  # llama4.py
     "Llama4ForConditionalGeneration": replace(  # mllama4.py
         _LLAMA4, prefixes=("language_model.model.layers", "model.layers")
@@ -53,29 +51,15 @@ ARCHITECTURES = {
         prefixes=("model.layers", "model.language_model.layers"), requires=SILU
     ),
     "GPT2LMHeadModel": Architecture(  # gpt2.py
-        "strict", prefixes=("h", "transformer.h"), requires=PLAIN_GPT2
+        prefixes=("h", "transformer.h"), requires=PLAIN_GPT2
     ),
-    # deepseek_v2.py renames each scale twice, and the result matches no parameter.
-    "DeepseekV2ForCausalLM": _DEEPSEEK,
+    "DeepseekV2ForCausalLM": _DEEPSEEK,  # deepseek_v2.py, as is the next
     "DeepseekV3ForCausalLM": _DEEPSEEK,
     # models/deepseek_v4/: _select_dsv4_attn_cls, _resolve_dsv4_kv_cache_dtype.
     "DeepseekV4ForCausalLM": Architecture(
-        "drops", skips_draft=True, backend=Backend("FLASHMLA_SPARSE_DSV4", own_cache="fp8_ds_mla")
+        skips_draft=True, backend=Backend("FLASHMLA_SPARSE_DSV4", own_cache="fp8_ds_mla")
     ),
 }
-
-
-# model_executor/layers/quantization/base_config.py: get_cache_scale_mapper
-RENAMES = (
-    Rename(r"kv_scale", r"attn.k_scale"),
-    Rename(r"[kv]_proj\.([kv])_scale", r"attn.\1_scale", ("self_attn", "mixer")),
-    Rename(r"(?:qk)?qkv_proj\.([kv])_scale", r"attn.\1_scale", ("self_attn",)),
-    Rename(r"(q)\.scale", r"attn.\1_scale", ("self_attn",)),
-    Rename(r"([kv])_cache\.scale", r"attn.\1_scale", ("self_attn",)),
-    # fp8.py and quark/quark.py add these.
-    Rename(r"([qkv])_proj\.output_scale", r"attn.\1_scale", methods=("fp8", "quark")),
-    Rename(r"prob_output_scale", r"attn.prob_scale", ("self_attn",), ("fp8", "quark")),
-)
 
 _FLASH = Backend("FLASH_ATTN", True, True, needs_bfloat16=True)
 _FLASHINFER = Backend("FLASHINFER", scales_16_bit_cache=True)

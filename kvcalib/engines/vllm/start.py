@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.engines.launch import Launch, is_release
+from kvcalib.engines.launch import SKIP_FLAG, Launch, is_release
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.findings import DEFAULT_CACHE, Code, Finding
 from kvcalib.scales import LayerScales
 
-from .backends import Choice, needs_of
+from .backends import Choice, flash_version_of, needs_of
 from .launch import cache_dtype, check_dtype, model_dtype_of, serve_command
 from .line_failures import line_failures
 from .loading import architecture_of, load_scales
@@ -43,8 +43,9 @@ class Start:
         self.text_only = launch.is_on("--language-model-only")
         self.flat_tower = needs_text_only(checkpoint, self.architecture)
         needs = needs_of(checkpoint, self.architecture, self.text_only or self.flat_tower)
-        selectors = release.selectors
-        self.choice = Choice(launch.gpu, selectors[launch.gpu], needs, selectors["b200"])
+        here, b200 = release.selectors[launch.gpu], release.selectors["b200"]
+        self.choice = Choice(launch.gpu, here, needs, b200, release.flash_attention_4)
+        self.fp8_layers: set[int] = set()  # beside another format, under a recipe
         self.quantization = Quantization()
         self.packing_failure: LoadFailure | None = None  # in the release that was read
         self.refuses_line = False
@@ -82,9 +83,21 @@ class Start:
             self.launch = replace(self.launch, kv_cache_dtype="fp8")
         flag = self.launch.kv_cache_dtype or "auto"
         self.cache = cache_dtype(flag, auto or self.model_dtype)
+        if recipe := self.release.cache_recipes.get(flag):
+            self._follow_recipe(flag, CacheDtype(recipe[0]))
         if self.skipped >= self.checkpoint.decoder.attention.keys():
             self.cache, self.skipped = self.model_dtype, set()
         check_dtype(self.checkpoint.decoder, self.model_dtype)
+
+    def _follow_recipe(self, name: str, without_window: CacheDtype) -> None:
+        """config/cache.py: KV_CACHE_DTYPE_RECIPES. Each gives fp8 to the layers with a window."""
+        decoder, self.cache = self.checkpoint.decoder, without_window
+        if "sliding_window" in self.launch.skip_types:
+            reason = f"{name} sets the cache of layers with a window, so they cannot be skipped"
+            raise LoadFailure(reason, f"Take sliding_window out of {SKIP_FLAG}.")
+        self.fp8_layers = set(decoder.windowed) - self.skipped
+        if self.fp8_layers | self.skipped >= decoder.attention.keys():
+            self.cache, self.fp8_layers = CacheDtype.FP8_E4M3, set()
 
     def _build_model(self) -> None:
         check_buildable(self.checkpoint, self.quantization, self.architecture, self.launch.tp)
@@ -113,12 +126,16 @@ class Start:
             features=needs.features | {name for name, needed in more.items() if needed},
             cache=self.cache,
             float16=self.model_dtype is CacheDtype.FLOAT16 and not self.is_own_command,
+            flash_version=flash_version_of(serve_command(self.checkpoint, launch, {})),
             flag=launch.kv_cache_dtype,
         )
         self.choice = replace(self.choice, needs=needs)
         if self.is_own_command and needs.alibi and launch.gpu == "h100":  # its own choice raises
             self.launch = replace(launch, backend=launch.backend or "TRITON_ATTN")
-        return self.choice.select(self.launch.backend)
+        backend = self.choice.select(self.launch.backend)
+        if self.fp8_layers:
+            self.findings += self.choice.check_fp8_layers(backend, self.launch.backend)
+        return backend
 
     def _adapt_to(self, backend: Backend) -> None:
         if backend.own_cache and self.cache.is_fp8:
@@ -131,6 +148,7 @@ class Start:
     def _load_weights(self, backend: Backend) -> None:
         layers, dtype, tp = self.checkpoint.decoder.attention, self.model_dtype, self.launch.tp
         caches = {n: dtype if n in self.skipped else self.cache for n in layers}
+        caches |= dict.fromkeys(self.fp8_layers, CacheDtype.FP8_E4M3)
         model = self.checkpoint, self.architecture, self.quantization
         self.layers = load_scales(*model, tp, dtype, caches)
         in_16_bits = (s for s in self.layers if not caches[s.layer].is_quantised)

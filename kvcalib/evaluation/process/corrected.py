@@ -59,7 +59,7 @@ def as_observed(
     driver: Driver, predicted: Prediction, seen: EngineState, checkpoint: Checkpoint
 ) -> Prediction:
     """`predicted` is for the release and the GPU that were seen."""
-    cached = [layer for layer in seen.layers if layer.cache is seen.cache]
+    cached = [layer for layer in seen.layers if layer.cache.is_quantised == seen.cache.is_quantised]
     backends = list(dict.fromkeys(layer.backend for layer in cached))
     in_prefill, in_decode = predicted.fp8_query_in_prefill, predicted.fp8_query_in_decode
     if (backends, seen.cache) != ([predicted.backend], predicted.kv_cache_dtype):
@@ -79,6 +79,7 @@ def as_observed(
         fp8_query_in_decode=in_decode,
         observed=True,
         skip_layers=tuple(layer.scales.layer for layer in seen.layers if layer not in cached),
+        fp8_layers=tuple(layer.scales.layer for layer in cached if layer.cache is not seen.cache),
         fnuz=seen.fnuz and seen.cache is CacheDtype.FP8_E4M3,
     )
     differences = list(_differences(predicted, observed))

@@ -43,8 +43,9 @@ class EngineState:
 
     @property
     def cache(self) -> CacheDtype:
-        caches = [layer.cache for layer in self.layers]
-        return next((cache for cache in caches if cache.is_quantised), caches[0])
+        """The one that the launch names: layers may keep fp8 or 16 bits beside it."""
+        caches = (layer.cache for layer in self.layers)
+        return min(caches, key=lambda cache: (not cache.is_quantised, cache.is_fp8))
 
     @property
     def known_gpu(self) -> str | None:

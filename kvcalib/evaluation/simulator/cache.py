@@ -35,8 +35,8 @@ MOST_DECODE_STEPS = 4096  # in one row; each step reads the row's whole cache
 class QuantisedCache:
     """One way of running the model. Engines that agree on all of this share one stream.
 
-    A layer that is not in `layers` keeps its cache in 16 bits. `model` tells apart the streams of
-    two models that would otherwise be equal.
+    A layer that is not in `layers` keeps its cache in 16 bits, and one in `fp8_layers` in e4m3.
+    `model` tells apart the streams of two models that would otherwise be equal.
     """
 
     dtype: CacheDtype
@@ -44,6 +44,8 @@ class QuantisedCache:
     phase: Phase
     fp8_query: bool
     model: str = "checkpoint"
+    fp8_layers: tuple[int, ...] = ()
+    int4_clips: bool = False
 
     @staticmethod
     def of(prediction: Prediction, phase: Phase) -> "QuantisedCache":
@@ -54,17 +56,19 @@ class QuantisedCache:
         dtype = prediction.kv_cache_dtype
         phase = phase if dtype.is_fp8 else "prefill"  # without a kernel, they are one computation
         cache = QuantisedCache(dtype, prediction.layers, phase, fp8_query[phase])
+        cache = replace(cache, fp8_layers=prediction.fp8_layers, int4_clips=prediction.int4_clips)
         return cache.unscaled() if dtype.scales_itself else cache
 
-    @property
-    def format(self) -> CacheFormat:
-        held = FORMATS[self.dtype]
-        return replace(held, largest=E4M3.largest) if self._widens_to_fp8 else held
+    def format_in(self, layer: int) -> CacheFormat:
+        held = replace(FORMATS[self._dtype_in(layer)], spans_zero=not self.int4_clips)
+        return replace(held, largest=E4M3.largest) if self._widens_to_fp8(layer) else held
 
-    @property
-    def _widens_to_fp8(self) -> bool:
+    def _dtype_in(self, layer: int) -> CacheDtype:
+        return CacheDtype.FP8_E4M3 if layer in self.fp8_layers else self.dtype
+
+    def _widens_to_fp8(self, layer: int) -> bool:
         """The kernel that reads NVFP4 with an fp8 Q has only e4m3's range, and answers in e4m3."""
-        return self.dtype is CacheDtype.NVFP4 and self.fp8_query
+        return self._dtype_in(layer) is CacheDtype.NVFP4 and self.fp8_query
 
     @cached_property
     def in_prefill(self) -> "QuantisedCache":
@@ -81,8 +85,8 @@ class QuantisedCache:
     def rounded(self, attention: Attention, part: Cached | None = None) -> Cached:
         """Q, K and V, or a `part` of them, as the engine's kernel reads them."""
         cached, scales = part or attention.cached, self.scales(attention)
-        k = rounded(cached.k, self.format, scales["k"])
-        v = rounded(cached.v, self.format, scales["v"])
+        held = self.format_in(attention.layer)
+        k, v = rounded(cached.k, held, scales["k"]), rounded(cached.v, held, scales["v"])
         if not self.fp8_query:
             return Cached(cached.q, k, v)
         return Cached(fp8.dequantise(fp8.quantise_query(cached.q, scales["q"]), scales["q"]), k, v)
@@ -113,9 +117,9 @@ class QuantisedCache:
 
         Of a long row only some are. They are written into `prefilled`, or into a new prefill.
         """
-        if not self.dtype.is_fp8:
+        if not self._dtype_in(attention.layer).is_fp8:
             attended = _exactly(self.rounded(attention), attention)
-            return to_e4m3(attended) if self._widens_to_fp8 else attended
+            return to_e4m3(attended) if self._widens_to_fp8(attention.layer) else attended
         try:
             return self._attend(attention, prefilled)
         except Exception as error:
@@ -138,7 +142,8 @@ class QuantisedCache:
             PAGE,
             k.shape[2] + (0 if v is None else v.shape[2]),
         )
-        cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(fp8.FP8_DTYPES[self.dtype])
+        dtype = fp8.FP8_DTYPES[self._dtype_in(attention.layer)]
+        cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(dtype)
         kernels.write_cache(k, v, cache, pages.slots, k_scale=scales["k"], v_scale=scales["v"])
         q = cached.q.bfloat16() if not self.fp8_query and k.dtype == torch.float32 else cached.q
         longest, q_scale = max(attention.lengths), scales["q"] if self.fp8_query else None

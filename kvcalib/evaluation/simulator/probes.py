@@ -84,7 +84,7 @@ class Probe:
         return largest * self.attention.variant.softmax_scale
 
     def _range(self, cache: QuantisedCache, kind: Kind, rounded: Tensor) -> tuple[Tensor, ...]:
-        held = QUERY_FORMAT if kind == "q" else cache.format
+        held = QUERY_FORMAT if kind == "q" else cache.format_in(self.attention.layer)
         whole, sampled = getattr(self.attention.cached, kind), getattr(self._sampled, kind)
         scale = fp8.by_head(cache.scales(self.attention)[kind], whole.shape[1])
 

@@ -20,42 +20,28 @@ def loader_command():
     return [python, str(Path(__file__).with_name("load.py"))]
 
 
+def environment_of(older):
+    """In which the loader's interpreter imports that release, or the newest if it is None."""
+    folder = Path(loader_command()[0]).parents[1] / "older"
+    return os.environ | ({"PYTHONPATH": str(folder / older)} if older else {})
+
+
 def builds_multimodal():
     """vLLM's multimodal classes import torchvision, which the loader does not otherwise need."""
     probe = [loader_command()[0], "-c", "import torchvision"]
     return subprocess.run(probe, capture_output=True, check=False).returncode == 0
 
 
-def vllm_load(folders, kv_cache_dtype="auto", tp=1, dtype="auto"):
+def vllm_load(folders, kv_cache_dtype="auto", tp=1, dtype="auto", older=None):
     """One report a folder: `loaded`, `error`, `kv_cache_dtype`, `layers` by module name, and with
     several ranks `layers_by_rank`. Start-up is slow, so pass many folders at once."""
     folders = [str(folder) for folder in folders]
     flags = ["--kv-cache-dtype", kv_cache_dtype, "--dtype", dtype]
     command = [*loader_command(), *flags, "--tensor-parallel-size", str(tp), *folders]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=1800, check=False)
+    run = subprocess.run(command, env=environment_of(older), capture_output=True, text=True)
     reports = [json.loads(line) for line in run.stdout.splitlines()]
     assert [report["checkpoint"] for report in reports] == folders, run.stderr[-4000:]
     return reports
-
-
-def loaded_scales(report, kv_heads=None):
-    """`{layer: {"k_scale": [...], ...}}` over all ranks.
-
-    Ranks must agree on a per-tensor scale. Give `kv_heads` for per-head scales: the ranks' slices
-    are then joined, and ranks that share a head must agree on it.
-    """
-    ranks = report.get("layers_by_rank", [report["layers"]])
-    replicas = max(len(ranks) // kv_heads, 1) if kv_heads else len(ranks)
-    scales = {}
-    for module in ranks[0]:
-        layer = next(int(part) for part in module.split(".") if part.isdigit())
-        assert layer not in scales, f"two attention modules in layer {layer}"
-        scales[layer] = {}
-        for name in ("k_scale", "v_scale", "q_scale"):
-            parts = [rank[module][name] for rank in ranks]
-            assert all(part == parts[i - i % replicas] for i, part in enumerate(parts))
-            scales[layer][name] = [float(x) for part in parts[::replicas] for x in part]
-    return scales
 
 
 def vllm_errors(lines, *options):

@@ -9,14 +9,14 @@ from typing import Any
 from kvcalib.engines.launch import minor_of
 from kvcalib.engines.vllm import source
 from kvcalib.engines.vllm.parser import VllmParser
-from kvcalib.engines.vllm.release import Architecture, Release, Selector
+from kvcalib.engines.vllm.release import Architecture, Outcome, Release, Selector
 
 FOLDER = Path(__file__).parent
 
 
 def nearest_release(version: str | None) -> Release:
-    """The default is the release whose source was read."""
-    major, minor = minor_of(version or "") or minor_of(source.VERSION)
+    """The default is the newest."""
+    major, minor = minor_of(version or "") or max(minor_of(file.stem) for file in releases())
 
     def distance(file: Path) -> tuple[int, int]:
         own_major, own_minor = minor_of(file.stem)
@@ -36,7 +36,7 @@ def read_release(file: Path) -> Release:
 
 
 def release_of(survey: dict[str, Any]) -> Release:
-    is_read = minor_of(survey["version"]) == minor_of(source.VERSION)
+    is_read = minor_of(survey["version"]) in map(minor_of, source.READ)
     return Release(
         version=survey["version"],
         architectures=_architectures(survey, "own", source.ARCHITECTURES if is_read else {}),
@@ -45,24 +45,34 @@ def release_of(survey: dict[str, Any]) -> Release:
         parser=VllmParser(survey["parser"]),
         backends=survey["backends"].split(),
         caches=survey["caches"].split(),
+        cache_recipes=survey["cache_recipes"],
+        flash_attention_4=survey["flash_attention_4"],
         doubles_on_rocm=survey["doubles_on_rocm"],
         doubts=list(survey["doubts"]),
         is_read=is_read,
     )
 
 
+def outcomes_of(entry: dict[str, Any]) -> dict[str, dict[str, Outcome]]:
+    """The table lists the names that meet each end."""
+    return {
+        setup: {name: end for end, names in ends.items() for name in names.split()}
+        for setup, ends in entry["scales"].items()
+    }
+
+
 def _architectures(
     survey: dict[str, Any], classes: str, read: dict[str, Architecture]
 ) -> dict[str, Architecture]:
-    surveyed = {
-        name: replace(
-            read.get(name, source.USUAL),
-            confirmed=name not in survey[classes]["unconfirmed"],
-            outcomes=alike["scales"],
-            traits=frozenset(alike["traits"]),
-            activation=survey["activations"].get(name, Architecture.activation),
-        )
-        for alike in survey[classes]["loaders"]
-        for name in alike["architectures"]
-    }
-    return read | surveyed
+    known = dict(read)
+    for alike in survey[classes]["loaders"]:
+        outcomes = outcomes_of(alike)
+        for name in alike["architectures"]:
+            known[name] = replace(
+                read.get(name, source.USUAL),
+                confirmed=name not in survey[classes]["unconfirmed"],
+                outcomes=outcomes,
+                traits=frozenset(alike["traits"]),
+                activation=survey["activations"].get(name, Architecture.activation),
+            )
+    return known

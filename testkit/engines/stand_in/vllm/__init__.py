@@ -18,7 +18,7 @@ from types import SimpleNamespace as Thing
 import numpy as np
 
 FAULTS = json.loads(os.environ["STAND_IN"])
-__version__ = FAULTS.get("version", "0.35.0")
+__version__ = FAULTS.get("version", "0.36.0")
 SamplingParams = Thing
 VOCABULARY = 264
 # A value's bytes, and a decode step's seconds on a clock that only this module moves.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from testkit.engines import config_edits
 from testkit.models import checkpoints as ck
 from testkit.models.tiny import edit_json
-from tests.engines import config_edits
 
 MULTIMODAL = tuple(name for name, family in ck.FAMILIES.items() if family.vision)
 TEXT = tuple(name for name in ck.FAMILIES if name not in MULTIMODAL)
@@ -117,6 +117,26 @@ def build(case, folder):
     ck.make_checkpoint(folder, case.family, case.form, scales)
     _break_files(case, folder, scales)
     return ck.sound_scales(case.family, "module", per_head)
+
+
+def loaded_scales(report, kv_heads=None):
+    """`{layer: {"k_scale": [...], ...}}` over all ranks.
+
+    Ranks must agree on a per-tensor scale. Give `kv_heads` for per-head scales: the ranks' slices
+    are then joined, and ranks that share a head must agree on it.
+    """
+    ranks = report.get("layers_by_rank", [report["layers"]])
+    replicas = max(len(ranks) // kv_heads, 1) if kv_heads else len(ranks)
+    scales = {}
+    for module in ranks[0]:
+        layer = next(int(part) for part in module.split(".") if part.isdigit())
+        assert layer not in scales, f"two attention modules in layer {layer}"
+        scales[layer] = {}
+        for name in ("k_scale", "v_scale", "q_scale"):
+            parts = [rank[module][name] for rank in ranks]
+            assert all(part == parts[i - i % replicas] for i, part in enumerate(parts))
+            scales[layer][name] = [float(x) for part in parts[::replicas] for x in part]
+    return scales
 
 
 def _break_tensors(case, scales):
