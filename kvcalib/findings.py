@@ -127,7 +127,7 @@ class Code(StrEnum):
     PLACEHOLDER_SCALES = "placeholder-scales", "warning"
     STALE_RECORD = "stale-record", "warning"
     MISSING_Q_SCALE = "missing-q-scale", "info"
-    DRAFT_LAYER = "draft-layer", "info"
+    DRAFT_LAYER = "draft-layer", "info", "warning"
 
     # Any engine
     LOAD_FAILURE = "load-failure", "error"
@@ -147,7 +147,8 @@ class Code(StrEnum):
     UNMODELLED_GPU = "unmodelled-gpu", "doubt"
     UNMODELLED_FLAG = "unmodelled-flag", "doubt"
     UNMODELLED_SETTING = "unmodelled-setting", "doubt"
-    LORA_ON_EDITED_WEIGHTS = "lora-on-edited-weights", "doubt"
+    LORA_ON_EDITED_WEIGHTS = "lora-on-edited-weights", "doubt", "error"
+    UNMEASURED_ADAPTER = "unmeasured-adapter", "doubt"
     OTHER_CACHE = "other-cache", "info", "warning"
 
     # vLLM
@@ -207,6 +208,7 @@ class Code(StrEnum):
     ENGINE_FAILURE = "engine-failure", "error"
     ENGINE_KL = "engine-kl", "error"
     ENGINE_LOSES_MORE = "engine-loses-more", "warning"
+    RUN_DIFFERS = "run-differs", "info"
     PREDICTION_DIFFERS = "prediction-differs", "warning", "info"
 
     # Tasks

@@ -92,6 +92,7 @@ class Prediction:
     observed: bool = False
     refuses_line: bool = False  # it stops at its flags, so nothing more is guessed
     skip_layers: tuple[int, ...] = ()
+    draft_layers: tuple[LayerScales, ...] = ()  # if `observed`: what a draft's fp8 layers hold
     misreads_skipped_layers: bool = False  # it would apply the scales to a 16-bit cache
     skip_types: tuple[str, ...] = ()  # such as sliding_window, which the command gives by name
     skipped_by_type: tuple[int, ...] = ()  # those of `skip_layers` that it need not number

@@ -104,7 +104,7 @@ class Checkpoint:
 def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoint:
     """Read configs, headers and scale tensors. No weight is read or downloaded."""
     with reading(model), gc_paused():
-        return _read(_locate(model, revision))
+        return _read(locate(model, revision))
 
 
 @contextmanager
@@ -124,7 +124,7 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _locate(model: str | Path, revision: str | None) -> Files:
+def locate(model: str | Path, revision: str | None, config: str = filenames.CONFIG) -> Files:
     """Take `model` as a folder if there is one of that name, else as a hub id."""
     if (shown := escaped(str(model))) != str(model):
         raise CheckpointError(
@@ -147,7 +147,7 @@ def _locate(model: str | Path, revision: str | None) -> Files:
         )
     from .hub import open_repository  # the hub client is slow to import
 
-    return open_repository(model, revision)
+    return open_repository(model, revision, config)
 
 
 def _read(files: Files) -> Checkpoint:

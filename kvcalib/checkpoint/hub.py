@@ -106,18 +106,18 @@ class Repository:
             yield
 
 
-def open_repository(name: str, revision: str | None) -> Repository:
+def open_repository(name: str, revision: str | None, config: str = filenames.CONFIG) -> Repository:
     """Pin the revision to a commit, and list its files.
 
     Like transformers, take the cached copy when the hub does not answer for the config.
     """
     try:
-        with _explained(name, filenames.CONFIG):
-            snapshot = _snapshot(name, revision)
+        with _explained(name, config):
+            snapshot = _snapshot(name, revision, config)
     except CheckpointError as failure:
         if isinstance(failure.__cause__, errors.HFValidationError | errors.RevisionNotFoundError):
             raise
-        cached = hub.try_to_load_from_cache(name, filenames.CONFIG, revision=revision)
+        cached = hub.try_to_load_from_cache(name, config, revision=revision)
         if not isinstance(cached, str):
             raise
         return _cached_copy(name, Path(cached).parent, failure)
@@ -155,17 +155,17 @@ def _cached_copy(name: str, snapshot: Path, failure: CheckpointError) -> Reposit
     return repository
 
 
-def _snapshot(name: str, revision: str | None) -> Path:
+def _snapshot(name: str, revision: str | None, config: str) -> Path:
     """The cache's folder for the commit that `revision` means now, with the config in it."""
     try:  # with no network, fail at once: retries would hold up every run from the cache
-        commit = _metadata(name, filenames.CONFIG, revision, retry=False).commit_hash
+        commit = _metadata(name, config, revision, retry=False).commit_hash
     except errors.HfHubHTTPError as error:
         if error.response.status_code not in _BUSY:
             raise
-        commit = _metadata(name, filenames.CONFIG, revision).commit_hash
+        commit = _metadata(name, config, revision).commit_hash
     # The first call notes the commit for offline runs. If the hub is busy, it gives an older one.
-    _download(name, filenames.CONFIG, revision)
-    return _download(name, filenames.CONFIG, commit or revision).parent
+    _download(name, config, revision)
+    return _download(name, config, commit or revision).parent
 
 
 def _metadata(name: str, file: str, revision: str | None, retry: bool = True) -> hub.HfFileMetadata:

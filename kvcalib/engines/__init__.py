@@ -10,8 +10,10 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.prediction import Prediction
 
 from .capacity import capacity_of
+from .draft import audit_draft
 from .judgement import Judgement, engine_specs, predict_all
 from .launch import Launch
+from .lora import audit_adapters
 from .remedies import with_working_fixes
 from .rollback import rollback_of
 
@@ -37,5 +39,8 @@ def static_check(
         )
         for name, p in judgement.predictions.items()
     }
-    judgement = replace(judgement, predictions=predictions)
+    findings = [*judgement.findings]
+    for p in predictions.values():  # these open other models' files
+        findings += [*audit_adapters(checkpoint, p), *audit_draft(checkpoint, p, launch)]
+    judgement = Judgement(predictions, tuple(findings))
     return replace(judgement, findings=with_working_fixes(judgement, checkpoint, engines, launch))

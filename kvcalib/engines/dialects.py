@@ -70,9 +70,13 @@ _GRAPHS_ONLY = _with_keys(
     custom_ops=r"\[('[+-]?\w+'(, )?)*\]",
     pass_config=rf"{{('({_OUTSIDE_ATTENTION})': (True|False)(, )?)*}}",
 )
-# A draft model has a cache of its own. MTP layers are in the checkpoint, and are judged there.
-_NO_DRAFT_MODEL = _with_keys(
-    method="ngram|mtp|(deepseek|ernie|glm4_moe|mimo|qwen3_next|qwen3_5)_mtp",  # old names
+# draft.py judges the cache of a draft.
+_SPECULATION = _with_keys(
+    method="ngram|draft_model|eagle3?|((deepseek|ernie|glm4_moe|mimo|qwen3_next|qwen3_5)_)?mtp",
+    model=".+",
+    revision=".+",
+    kv_cache_dtype="auto|bfloat16|fp8|fp8_e4m3",
+    draft_tensor_parallel_size="1",
     num_speculative_tokens=_COUNT,
     prompt_lookup_min=_COUNT,
     prompt_lookup_max=_COUNT,
@@ -159,7 +163,7 @@ _VLLM = Dialect(
         "--decode-context-parallel-size": _one_of("1"),
         **dict.fromkeys(("-O", "--optimization-level"), _one_of("0 1 2 3")),
         "--compilation-config": _GRAPHS_ONLY,
-        "--speculative-config": _NO_DRAFT_MODEL,
+        "--speculative-config": _SPECULATION,
     },
 )
 

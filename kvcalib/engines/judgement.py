@@ -16,7 +16,6 @@ from .audit import audit_checkpoint, audit_prediction
 from .guesses import doubt, guess, unmodelled_flag
 from .launch import OVERRIDE_FLAGS, TITLES, Engine, Launch, layers_to_skip
 from .length import audit_length, capped, default_length, engine_limit
-from .lora import audit_adapters
 from .overrides import Overrides
 from .sglang.release import SGLANG_1_0
 from .target import Gpu, installed_version, modelled_gpu, target_gpu
@@ -91,7 +90,6 @@ def predict_all(
         prediction = observed or prediction
         predictions[engine.name] = prediction
         findings += _audit_conflict(checkpoint, engine, flags)
-        findings += audit_adapters(checkpoint, engine.name, flags)
         findings += [*prediction.findings, *audit_prediction(checkpoint, prediction)]
     # Once an engine has loaded a skipped layer, what is stored for that layer does not matter.
     unused = {layer for p in predictions.values() if p.loads for layer in p.skip_layers}

@@ -69,6 +69,9 @@ def summary(result: Result) -> Iterator[Fact]:
     if (figures := result.observation or result.quality) and len(figures.kinds) > 1:
         worst = max(figures.kinds, key=lambda kind: kind.kl)
         yield "Worst text", f"{worst.kind}, at {figure(worst.kl)}"
+    if seen and seen.acceptance is not None and seen.acceptance_16bit is not None:
+        rates = f"{seen.acceptance:.0%} of drafted tokens, and {seen.acceptance_16bit:.0%}"
+        yield "Accepted", f"{rates} with a 16-bit cache"
     for task in result.tasks or ():
         scores = f"{task.score:.3g}, against {task.reference_score:.3g} with a 16-bit cache"
         yield "Task", f"{task.name}: {scores}"

@@ -116,7 +116,7 @@ def observed(seen: Observation, own: Quality | None) -> Iterator[Fact]:
         (f"; predicted {figure(x)}" for x in (own.kl, own.kl_decode)) if own else ("", "")
     )
     perplexity, reference = figure(seen.perplexity), figure(seen.reference_perplexity)
-    yield "Observed", f"in {seen.dtype} on {seen.gpu}, against vLLM with a 16-bit cache"
+    yield "Observed", f"in {seen.dtype} on {seen.gpu}, against the engine with a 16-bit cache"
     yield "KL", kl(seen) + prefill
     yield "Decode KL", f"{figure(seen.kl_decode)} over {counted(seen.decode_steps, 'step')}{decode}"
     generated = counted(seen.generated_tokens, "token")

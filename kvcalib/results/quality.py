@@ -194,7 +194,9 @@ class Observation:
 
     The `generated_tokens` are sampled in one batch, and count only as a kind of text, whose `kl` is
     from reading them back as a prompt. `bad_generations` are their positions that are over the
-    limit, in all the sequences or in one.
+    limit, in all the sequences or in one. The text under each LoRA adapter is a kind too.
+
+    `acceptance` is the share of speculated tokens that were accepted, if the launch speculates.
     """
 
     gpu: str
@@ -219,6 +221,8 @@ class Observation:
     max_perplexity: float
     max_kl: float
     passing_max_kl: float | None
+    acceptance: float | None = None
+    acceptance_16bit: float | None = None
 
     @property
     def is_nonsense(self) -> bool:

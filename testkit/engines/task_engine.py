@@ -42,9 +42,9 @@ def reply(llm, row, options):
     return Thing(outputs=[Thing(token_ids=new)])
 
 
-def generate(llm, prompts, options, use_tqdm):
+def generate(llm, prompts, options, use_tqdm, lora_request=None):
     if not isinstance(options, list) or hasattr(options[0], "logprobs"):
-        return scores_text(llm, prompts, options, use_tqdm)
+        return scores_text(llm, prompts, options, use_tqdm, lora_request)
     pairs = zip(prompts, options, strict=True)
     return [reply(llm, prompt["prompt_token_ids"], own) for prompt, own in pairs]
 

@@ -185,6 +185,17 @@ def test_under_run_the_engine_decides_what_is_served_and_what_is_fastest(
     assert "Timed in your vLLM" in render_page(result, "model")
 
 
+def test_the_row_at_one_is_that_of_an_engine_that_never_had_scales(sound, tmp_path, monkeypatch):
+    """The stand-in answers with noise if its scales change after its warm-up."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    stage = Stage(tmp_path, sound).engine()
+    options = {"run": True, "engine_python": stage.python, "data": stage.data, "samples": 2}
+    rows = by_name(kvcalib.compare(sound, cache="fp8", **options | WAIVED))
+    assert rows["fp8 at 1.0"].kl == pytest.approx(rows["fp8 with its scales"].kl)
+    held = [start["scales"] for start in stage.warm_ups]
+    assert held[0] == [1.0, 1.0] and 1.0 not in held[1]
+
+
 def test_under_run_scales_that_clip_fail_as_they_do_in_verify(sound, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     clipping = rescaled(sound, tmp_path / "small", 0.1)

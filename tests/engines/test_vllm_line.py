@@ -91,7 +91,7 @@ REFUSED = {
 DOUBTFUL = [
     "-tp 4 -dcp 2",
     """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'""",
-    """--speculative-config '{"model": "draft", "num_speculative_tokens": 2}'""",
+    """--speculative-config '{"model": "/no/draft", "num_speculative_tokens": 2}'""",
     """--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'""",
     """--compilation-config '{"pass_config": {"fuse_attn_quant": true}}'""",
     "--enable-auto-tool-choice --tool-call-parser hermez",

@@ -19,6 +19,7 @@ from kvcalib.evaluation import generations
 from kvcalib.evaluation.divergence import LISTED, estimated_kl
 from kvcalib.evaluation.process.ask import _decode_steps
 from kvcalib.report.document import render_page
+from kvcalib.report.sections import summary
 from kvcalib.runtime.job import Job
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated, codes, enough_rows, finding, layers_with, write_rows
@@ -47,7 +48,16 @@ class Stage:
 
     @property
     def starts(self):
-        return list(map(json.loads, self.notes.read_text().splitlines()))
+        return self._noted("pids")
+
+    @property
+    def warm_ups(self):
+        return self._noted("scales")
+
+    def _noted(self, key):
+        return [
+            note for note in map(json.loads, self.notes.read_text().splitlines()) if key in note
+        ]
 
     def survivors(self):
         def runs(pid):
@@ -80,6 +90,7 @@ def test_a_sound_launch_is_observed_on_a_release_and_a_gpu_that_are_not_modelled
     engine, seen = document["engines"]["vllm"], document["observation"]
     assert (engine["observed"], engine["version"], engine["gpu"]) == (True, "0.99.0", "NVIDIA X1")
     assert 0 < seen["kl"] == pytest.approx(seen["kl_decode"], rel=0.1) and result.quality.kl > 0
+    assert seen["acceptance"] is None
     assert seen["layers"][1] == {"layer": 1, "backend": "FLASH_ATTN", "kv_cache_dtype": "fp8_e4m3"}
     assert "secret" not in json.dumps(document) and "In the engine" in render_page(result, "model")
 
@@ -171,6 +182,63 @@ def test_a_model_and_a_cache_that_kvcalib_cannot_run_are_judged(stage, monkeypat
     with pytest.raises(UnsupportedError) as refusal:
         kvcalib.verify(stage.checkpoint, device="cpu")
     assert "--run" in refusal.value.fix
+
+
+NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4}']
+
+
+def test_a_speculative_launch_passes_with_its_acceptance_rates(stage):
+    result = stage.engine().verify(engine_args=[*NGRAM, "--max-model-len", "261"])
+    seen = result.to_json()["observation"]
+    assert result.verdict == "PASSED"
+    assert (seen["acceptance"], seen["acceptance_16bit"]) == pytest.approx((0.7, 0.75))
+    assert all(start["args"]["speculative_config"]["method"] == "ngram" for start in stage.starts)
+    assert "70% of drafted tokens, and 75%" in dict(summary(result))["Accepted"]
+
+
+@pytest.mark.parametrize("faults", [{"drafts": 0}, {"version": "0.24.0"}], ids=str)
+def test_speculation_that_did_not_run_stays_a_doubt(stage, faults):
+    result = stage.engine(**faults).verify(engine_args=[*NGRAM, "--max-model-len", "261"])
+    (doubt,) = result.doubts
+    assert "specul" in doubt and result.observation.acceptance is None
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_draft_is_judged_by_the_scales_that_it_holds(stage, drops):
+    config = {"model": str(stage.checkpoint), "num_speculative_tokens": 2, "kv_cache_dtype": "fp8"}
+    line = ["--speculative-config", json.dumps(config), "--max-model-len", "261"]
+    result = stage.engine(drops_draft=drops).verify(engine_args=line)
+    assert result.verdict == "PASSED" and len(result.engines["vllm"].layers) == 2
+    assert codes(result, "warning") == ({"draft-layer"} if drops else set())
+    assert "kv_cache_dtype" not in stage.starts[1]["args"]["speculative_config"]
+
+
+@pytest.mark.parametrize(
+    ("faults", "where"),
+    [
+        ({}, None),
+        ({"noisy": ["decode"]}, "On the adapter chat,"),
+        ({"noisy": ["prefill"], "after": 252}, "On positions 252 to 259 with the adapter chat,"),
+    ],
+    ids=str,
+)
+def test_each_named_adapter_is_measured(stage, faults, where):
+    line = "--enable-lora --lora-modules sql=/adapters/a chat=/adapters/bb --max-model-len 261"
+    result = stage.engine(adapter="bb", **faults).verify(engine_args=line.split())
+    kinds = [kind.kind for kind in result.observation.kinds]
+    assert not result.doubts and {"the adapter sql", "the adapter chat"} < set(kinds)
+    errors = [f.message[: len(where or "")] for f in result.findings if f.severity == "error"]
+    assert errors == ([where] if where else [])
+
+
+def test_the_result_says_which_flags_the_run_changed(stage):
+    connector = '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
+    line = ["-dp", "2", "--kv-transfer-config", connector, "--max-model-len", "261"]
+    result = stage.engine().verify(engine_args=line)
+    assert "--data-parallel-size, --kv-transfer-config." in finding(result, "run-differs").message
+    (doubt,) = result.doubts
+    assert doubt.startswith("--kv-transfer-config")
+    assert stage.starts[0]["args"]["data_parallel_size"] == 1
 
 
 def test_what_was_not_observed_stays_a_doubt(stage):

@@ -72,6 +72,10 @@ def _can_speculate(checkpoint: Checkpoint, command: ServeCommand) -> bool:
     match command.settings_of("--speculative-config"):
         case {"prompt_lookup_min": int(least), "prompt_lookup_max": int(most)} if least > most:
             return False
+        case {"model": str(), "num_speculative_tokens": _}:
+            return True
+        case {"method": "draft_model" | "eagle" | "eagle3"}:
+            return False
         case {"method": method, "num_speculative_tokens": _}:
             return method == "ngram" or bool(checkpoint.decoder.draft)
     return False

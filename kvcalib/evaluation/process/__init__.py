@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kvcalib.engines.launch import TITLES
+from kvcalib.engines.lora import adapters_in
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch, predict
 from kvcalib.findings import Code
@@ -79,8 +80,18 @@ def _with_replies(
     if given.options.task:
         mine, theirs = (given.tasks.questions.replies_in(each.scores) for each in (ours, truth))
         launch = replace(launch, tasks=given.tasks.results(mine, theirs, launch.prediction))
-    observation = observe(ours, truth, engine_text(given), given.options)
-    return replace(launch, observation=observation, served_length=ours.seen.max_length)
+    adapters = adapters_in(launch.prediction.command) if "0/prefill" in ours.scores else []
+    findings = [f for f in launch.findings if not (adapters and f.code == Code.UNMEASURED_ADAPTER)]
+    if not ours.scores.get("generating_speculated", [True])[0]:
+        message = "The engine drafted no token as it generated, so speculation is untested."
+        fix = f"Test a greater length, or accept it with `--allow {Code.UNMODELLED_FLAG}`."
+        findings.append(Code.UNMODELLED_FLAG.finding(message, fix, launch.engine))
+    return replace(
+        launch,
+        findings=tuple(findings),
+        observation=observe(ours, truth, engine_text(given), given.options, adapters),
+        served_length=ours.seen.max_length,
+    )
 
 
 def _corrected(given: CheckInput, launch: CheckedLaunch, observed: Prediction) -> CheckedLaunch:

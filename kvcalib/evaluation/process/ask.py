@@ -10,6 +10,7 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.held_out import HeldOut
 from kvcalib.data.rows import Rows
 from kvcalib.engines.launch import LENGTH_FLAGS
+from kvcalib.engines.lora import adapters_in
 from kvcalib.errors import EngineError, OptionError
 from kvcalib.evaluation.divergence import LISTED
 from kvcalib.evaluation.generations import plan_generations
@@ -25,6 +26,7 @@ from .state import EngineState, seen_in
 _MOST_DECODES, _FEWEST_DECODES = 2048, 128
 _DECODES_A_BAND = 16  # at least, which is enough for a band to fail
 _DECODE_PROMPT_TOKENS = 1 << 22  # in all, in case the launch has no prefix cache
+_CONTINUED, _CONTINUED_TOKENS = 128, 32  # the answers whose drafts are counted
 # What is timed.
 SEQUENCES, LENGTH = 32, 8192
 # The difference between these two lengths of answer is all decode steps.
@@ -99,8 +101,10 @@ def _run(
     generations = vars(plan) | {"prompts": [prompt.tolist() for prompt in plan.prompts]}
     settings = driver.to_score(model) | changes
     job = {"settings": settings, "listed": LISTED, "generations": generations}
+    job["adapters"] = [adapter.fields for adapter in adapters_in(command)]
     lengths = np.array([len(row) for row in text.rows])
     arrays = {"ids": np.concatenate(text.rows), "lengths": lengths, **asked}
+    arrays["continued"] = _continued(text, given.options.seed)
     if questions:
         arrays |= questions.as_arrays()
     job["clears_scales"] = clears_scales
@@ -130,6 +134,12 @@ def _decode_steps(text: Rows, seed: int) -> NDArray[np.int64]:
     for band in np.unique(bands):
         chosen[np.flatnonzero(bands == band)[:_DECODES_A_BAND]] = True
     return places.compress(chosen, axis=0)
+
+
+def _continued(text: Rows, seed: int) -> NDArray[np.int64]:
+    """[answers, 3]: a row, where it is cut, and how many tokens follow."""
+    places = _decode_steps(text, seed)[:_CONTINUED]
+    return np.column_stack([places, (text.longest - places[:, 1]).clip(max=_CONTINUED_TOKENS)])
 
 
 def time_launch(

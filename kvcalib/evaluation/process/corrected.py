@@ -78,6 +78,7 @@ def as_observed(
         fp8_query_in_prefill=in_prefill,
         fp8_query_in_decode=in_decode,
         observed=True,
+        draft_layers=seen.draft_layers,
         skip_layers=tuple(layer.scales.layer for layer in seen.layers if layer not in cached),
         fp8_layers=tuple(layer.scales.layer for layer in cached if layer.cache is not seen.cache),
         fnuz=seen.fnuz and seen.cache is CacheDtype.FP8_E4M3,
@@ -127,11 +128,23 @@ def _unseen(seen: EngineState, checkpoint: Checkpoint, predicted: Prediction) ->
         message = f"{TITLES[engine]} does not show the cache of layers {spans(layers)}."
         yield unseen(Code.UNMODELLED_ARCHITECTURE, message)
     shown = {str(flag.spelling).replace("_", "-"): flag.name for flag in command.flags}
+    dialect = DIALECTS[engine]
     for flag in seen.other_flags:
         name = flag.replace("_", "-")
-        if not DIALECTS[engine].passes(shown.get(name, name)):
+        if not dialect.passes(shown.get(name, name)):
             named = flag if name in shown else command.redact(flag)
             yield unseen(Code.UNMODELLED_FLAG, f"{named} is not modelled, and the run left it out.")
+    for name in seen.changed_flags:
+        own = [flag for flag in command.flags if flag.name.partition(".")[0] == name]
+        if name.startswith("--spec") or not all(map(dialect.follows, own)):
+            yield unseen(Code.UNMODELLED_FLAG, f"{name} may bear on the cache, and was left out.")
+    if seen.changed_flags:
+        message = (
+            f"The run changed {', '.join(seen.changed_flags)}. It is one replica on this machine, "
+            "and reads prompts in small pieces."
+        )
+        fix = Remedy("check-live")
+        yield Code.RUN_DIFFERS.finding(message, fix, engine)
 
 
 def _differences(predicted: Prediction, observed: Prediction) -> Iterator[str]:

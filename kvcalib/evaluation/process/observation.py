@@ -1,21 +1,31 @@
 """A launch's KL from the same engine with a 16-bit cache: on the text, and as it generates."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from kvcalib.data.held_out import HeldOut
+from kvcalib.engines.lora import Adapter
 from kvcalib.evaluation.divergence import estimated_kl
 from kvcalib.evaluation.figures import Parts, Tokens
 from kvcalib.evaluation.generations import KIND, Generations, plan_generations
 from kvcalib.options import CheckOptions
-from kvcalib.results import Observation, ObservedLayer
+from kvcalib.results import KindQuality, Observation, ObservedLayer
 
 from .ask import Reply
 
 
-def observe(ours: Reply, reference: Reply, text: HeldOut, options: CheckOptions) -> Observation:
-    """The two are kept apart, so that neither dilutes the other, and `kl` is that of the text."""
+def observe(
+    ours: Reply, reference: Reply, text: HeldOut, options: CheckOptions, adapters: Sequence[Adapter]
+) -> Observation:
+    """Each part is kept apart, so that none dilutes another, and `kl` is that of the text."""
     parts, max_kl = _on_text(ours, reference, text), options.max_kl
+    adapted = [
+        (f"the adapter {adapter.name}", _on_text(ours, reference, text, f"{number}/"))
+        for number, adapter in enumerate(adapters)
+    ]
     generations = _on_generations(ours, reference, plan_generations(text, options.seed))
     together = generations[0]
     _, kl, kl_decode = parts.figures()
@@ -23,7 +33,9 @@ def observe(ours: Reply, reference: Reply, text: HeldOut, options: CheckOptions)
         float(torch.from_numpy(-each.scores["following"]).double().mean().exp())
         for each in (ours, reference)
     )
-    limits = [each.lowest_limit() for each in (parts, *generations)]
+    limits = [each.lowest_limit() for each in (parts, *generations, *(p for _, p in adapted))]
+    adapter_kinds = tuple(KindQuality(name, *own.figures()) for name, own in adapted)
+    bad_adapters = tuple(bad for each in adapted for bad in _bad_parts(*each, max_kl))
     return Observation(
         gpu=ours.seen.gpu,
         dtype=ours.seen.dtype,
@@ -41,25 +53,45 @@ def observe(ours: Reply, reference: Reply, text: HeldOut, options: CheckOptions)
         kl_decode=kl_decode,
         kl_interval=parts.interval(),
         positions=parts.bands(),
-        kinds=parts.kinds() + together.kinds(),
+        kinds=parts.kinds() + adapter_kinds + together.kinds(),
         bad_positions=parts.bad_bands(max_kl),
-        bad_kinds=parts.bad_kinds(max_kl) + together.bad_kinds(max_kl),
+        bad_kinds=parts.bad_kinds(max_kl) + bad_adapters + together.bad_kinds(max_kl),
         bad_generations=next(filter(None, (each.bad_bands(max_kl) for each in generations)), ()),
         perplexity=perplexity,
         reference_perplexity=reference_perplexity,
         max_perplexity=parts.tokens.max_perplexity(),
         max_kl=max_kl,
         passing_max_kl=max(filter(None, limits)) if all(limits) else None,
+        acceptance=_acceptance(ours),
+        acceptance_16bit=_acceptance(reference),
     )
 
 
-def _on_text(ours: Reply, reference: Reply, text: HeldOut) -> Parts:
+def _acceptance(reply: Reply) -> float | None:
+    drafted, accepted = reply.scores.get("speculated", (0, 0))
+    return float(accepted / drafted) if drafted else None
+
+
+def _bad_parts(name: str, parts: Parts, limit: float) -> list[KindQuality]:
+    """An adapter is held to the model's own limits: on the whole text, and then on each part."""
+    whole = KindQuality(name, *parts.figures())
+    if not (whole.kl <= limit and whole.kl_decode <= limit):
+        return [whole]
+    bands = (
+        KindQuality(f"positions {b.start:,} to {b.end - 1:,}", b.tokens, b.kl, b.kl_decode)
+        for b in parts.bad_bands(limit)
+    )
+    bad = (*parts.bad_kinds(limit), *bands)
+    return [replace(part, kind=f"{part.kind} with {name}") for part in bad]
+
+
+def _on_text(ours: Reply, reference: Reply, text: HeldOut, adapter: str = "") -> Parts:
     tokens = Tokens(text)
-    truth = torch.from_numpy(reference.scores["prefill"])
-    prefill = estimated_kl(truth, torch.from_numpy(ours.scores["prefill"]))
+    truth = torch.from_numpy(reference.scores[f"{adapter}prefill"])
+    prefill = estimated_kl(truth, torch.from_numpy(ours.scores[f"{adapter}prefill"]))
     steps = tokens.index_of(*torch.from_numpy(ours.decoded).unbind(1))
     decode, decoded = torch.zeros_like(prefill), torch.zeros_like(prefill, dtype=torch.bool)
-    decode[steps] = estimated_kl(truth[steps], torch.from_numpy(ours.scores["decode"]))
+    decode[steps] = estimated_kl(truth[steps], torch.from_numpy(ours.scores[f"{adapter}decode"]))
     decoded[steps] = True
     return Parts(tokens, [(prefill, torch.ones_like(decoded)), (decode, decoded)])
 

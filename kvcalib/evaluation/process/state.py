@@ -28,6 +28,8 @@ class LayerState:
 class EngineState:
     """`other_flags` are those of the launch line that the run left out, such as the server's.
 
+    `changed_flags` ran at another value than the line's. `draft_layers` are those of a speculative
+    draft that read scales.
     `caches` is empty, and `cache_tokens` None, for a release that does not show its allocation.
     """
 
@@ -40,6 +42,8 @@ class EngineState:
     other_flags: tuple[str, ...]
     caches: tuple[LayerCache, ...] = ()
     cache_tokens: int | None = None
+    changed_flags: tuple[str, ...] = ()
+    draft_layers: tuple[LayerScales, ...] = ()
 
     @property
     def cache(self) -> CacheDtype:
@@ -58,12 +62,17 @@ def seen_in(
 ) -> EngineState | None:
     """From every rank's report, as in kvcalib_vllm_worker.py. None if there is no layer in them."""
     decoder, first = checkpoint.decoder, started["ranks"][0]
-    by_layer = defaultdict(list)
+    by_layer, drafts = defaultdict(list), defaultdict(list)
     for rank in started["ranks"]:
         for name, report in rank["layers"].items():
-            if (numbers := re.findall(r"(?<!\w)\d+", name)) and not _DRAFT.search(name):
-                nth = int(numbers[-1]) if decoder.modules_per_layer > 1 else 0
-                by_layer[int(numbers[0]) * decoder.modules_per_layer + nth].append(report)
+            numbers = [*map(int, re.findall(r"(?<!\w)\d+", name))]
+            nth = numbers[-1] if numbers and decoder.modules_per_layer > 1 else 0
+            layer = numbers[0] * decoder.modules_per_layer + nth if numbers else -1
+            if _DRAFT.search(name) or layer >= decoder.num_layers:
+                if cache_dtype(report["cache"], CacheDtype(first["dtype"])).is_calibrated:
+                    drafts[numbers[0] if numbers else 0].append(report)
+            else:
+                by_layer[layer].append(report)
     per_head = any(len(scale.values) > 1 for scale in checkpoint.scales if scale.role != "offset")
 
     def joined(layer: int, parts: Sequence[Sequence[float]]) -> tuple[float, ...]:
@@ -83,12 +92,22 @@ def seen_in(
     )
     about = {key: first[key] for key in ("gpu", "fnuz", "dtype", "max_length")}
     about |= {"caches": _caches(started["ranks"]), "cache_tokens": first.get("cache_tokens")}
+    about["changed_flags"] = tuple(started.get("changed_flags", ()))
+    about["draft_layers"] = tuple(
+        LayerScales(layer, *(_over_ranks(ranks, kind) for kind in "kvq"))
+        for layer, ranks in sorted(drafts.items())
+    )
     others = tuple(dict.fromkeys(started["other_flags"]))
     return (
         EngineState(started["version"], **about, layers=layers, other_flags=others)
         if layers
         else None
     )
+
+
+def _over_ranks(ranks: Sequence[Mapping[str, Any]], kind: str) -> tuple[float, ...]:
+    values = tuple(value for rank in ranks for value in rank[kind])
+    return values if len(set(values)) > 1 else values[:1]
 
 
 def _caches(ranks: Sequence[Mapping[str, Any]]) -> tuple[LayerCache, ...]:

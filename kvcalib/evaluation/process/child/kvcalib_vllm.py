@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,68 +14,90 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 # A release without these is one that kvcalib cannot read, and not a launch that fails.
 _from_engine_args, _collective_rpc = LLM.from_engine_args, LLM.collective_rpc
 
-# These would reach beyond this machine's loopback, and have no bearing on the cache.
-_LOCAL_ONLY = {
-    "nnodes": 1,
-    "node_rank": 0,
-    "master_addr": "127.0.0.1",
-    "data_parallel_size": 1,
-    "data_parallel_size_local": None,
-    "data_parallel_address": None,
-    "data_parallel_rank": None,
-    "data_parallel_start_rank": None,
-    "distributed_executor_backend": None,
-    "otlp_traces_endpoint": None,
-    "collect_detailed_traces": None,
-    "kv_events_config": None,
-    "kv_transfer_config": None,
-    "ec_transfer_config": None,
-}
+# These would reach beyond this machine's loopback, or need replicas, which `LLM` cannot start.
+_LEFT_OUT = """
+    nnodes node_rank master_addr distributed_executor_backend data_parallel_size
+    data_parallel_size_local data_parallel_address data_parallel_rank data_parallel_start_rank
+    data_parallel_backend data_parallel_hybrid_lb data_parallel_external_lb enable_eplb eplb_config
+    otlp_traces_endpoint collect_detailed_traces kv_events_config kv_transfer_config
+    ec_transfer_config
+"""
+_SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
+_DRAFTED, _ACCEPTED = "vllm:spec_decode_num_draft_tokens", "vllm:spec_decode_num_accepted_tokens"
 _MOST_STOPS = 4  # vLLM refuses more. They only save time: kvcalib cuts the text at all of them
 
 
 def start(job: dict[str, Any]) -> Engine:
     # With its core in this process, it starts sooner and raises its own errors.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    args, others = _engine_args(job)
-    llm = _from_engine_args(args)
-    return Vllm(llm, job, others)
+    parser = EngineArgs.add_cli_args(_Parser())
+    parsed = parser.parse_args(job["flags"])
+    typed = {
+        name: value for name, value in vars(parsed).items() if value != parser.get_default(name)
+    }
+    settings = {name: parser.get_default(name) for name in _LEFT_OUT.split()} | job["settings"]
+    settings |= {"worker_extension_cls": "kvcalib_vllm_worker.Reader"}
+    speculates = any(typed.get(name) for name in _SPECULATION)
+    if speculates and hasattr(SamplingParams, "_validate_spec_decode"):  # 0.24 refuses logit_bias
+        settings, speculates = settings | dict.fromkeys(_SPECULATION), False
+    if "kv_cache_dtype" in settings and typed.get("speculative_config"):  # 16 bits for a draft too
+        parsed.speculative_config.pop("kv_cache_dtype", None)
+    if job.get("clears_scales"):  # the user's compile cache must keep no graph that lacks them
+        settings["enforce_eager"] = True
+    changed = [name for name in settings if typed.get(name, settings[name]) != settings[name]]
+    flags = {
+        "other_flags": parser.other_flags,
+        "changed_flags": [f"--{name.replace('_', '-')}" for name in changed if name != "model"],
+    }
+    # A release passes over the settings that it lacks. Drafts are counted among its statistics.
+    vars(parsed).update(settings, disable_log_stats=not speculates)
+    return Vllm(_from_engine_args(EngineArgs.from_cli_args(parsed)), job, flags, speculates)
 
 
-def _engine_args(job: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The launch as vLLM's own parser reads it, and the flags that are then left out."""
-    others: list[str] = []
+class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    """vLLM's own, but it notes the flags that only the server has."""
 
-    class Parser(FlexibleArgumentParser):  # type: ignore[misc]
-        def parse_known_args(self, *args: Any, **named: Any) -> tuple[Any, list[str]]:
-            known, rest = super().parse_known_args(*args, **named)
-            others.extend(word.partition("=")[0] for word in rest if word.startswith("--"))
-            return known, []
+    other_flags: list[str]
 
-        def error(self, message: str) -> None:
-            raise ValueError(message)
+    def parse_known_args(self, *args: Any, **named: Any) -> tuple[Any, list[str]]:
+        known, rest = super().parse_known_args(*args, **named)
+        self.other_flags = [word.partition("=")[0] for word in rest if word.startswith("--")]
+        return known, []
 
-    parsed = EngineArgs.add_cli_args(Parser()).parse_args(job["flags"])
-    if getattr(parsed, "speculative_config", None):  # it rules out logit_bias
-        parsed.speculative_config, others = None, [*others, "--speculative-config"]
-    vars(parsed).update(_LOCAL_ONLY | job["settings"])  # a release passes over those that it lacks
-    if job.get("clears_scales"):  # a CUDA graph would keep them
-        parsed.enforce_eager = True
-    parsed.worker_extension_cls, parsed.disable_log_stats = "kvcalib_vllm_worker.Reader", True
-    return EngineArgs.from_cli_args(parsed), others
+    def error(self, message: str) -> None:
+        raise ValueError(message)
 
 
 @dataclass(frozen=True)
 class Vllm(Engine):  # type: ignore[misc]
     llm: Any
     job: dict[str, Any]
-    other_flags: list[str]
+    flags: dict[str, list[str]]
+    speculates: bool
+    adapter: Any = None
 
     def describe(self) -> dict[str, Any]:
-        ranks = _collective_rpc(self.llm, "kvcalib_read")
-        if self.job.get("clears_scales"):
-            _collective_rpc(self.llm, "kvcalib_clear_scales")
-        return {"ranks": ranks, "other_flags": self.other_flags}
+        return {"ranks": _collective_rpc(self.llm, "kvcalib_read"), **self.flags}
+
+    def with_adapters(self) -> list[Engine]:
+        def request(number: int, fields: dict[str, Any]) -> Any:
+            from vllm.lora.request import LoRARequest
+
+            layout = {"is_3d_lora_weight": True} if fields.get("is_3d_lora_weight") else {}
+            return LoRARequest(f"adapter-{number}", number, fields["path"], **layout)
+
+        adapters = enumerate(self.job["adapters"], 1)
+        return [replace(self, adapter=request(*each)) for each in adapters]
+
+    def speculated(self) -> tuple[int, int] | None:
+        if not self.speculates:
+            return None
+        metrics = self.llm.get_metrics()
+        drafted, accepted = (
+            sum(each.value for each in metrics if each.name == name)
+            for name in (_DRAFTED, _ACCEPTED)
+        )
+        return drafted, accepted
 
     def read(self, row: Row) -> tuple[Steps, Any]:
         """Unless they are flat, a long row's answers are millions of objects."""
@@ -110,7 +132,8 @@ class Vllm(Engine):  # type: ignore[misc]
 
     def _ask(self, prompts: list[Row], each: list[dict[str, Any]]) -> Any:
         rows = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return self.llm.generate(rows, [SamplingParams(**own) for own in each], use_tqdm=False)
+        options = [SamplingParams(**own) for own in each]
+        return self.llm.generate(rows, options, use_tqdm=False, lora_request=self.adapter)
 
     def _ask_listing(self, prompts: list[Row], each: list[dict[str, Any]]) -> Any:
         usual = {"temperature": 0, "ignore_eos": True, "detokenize": False}

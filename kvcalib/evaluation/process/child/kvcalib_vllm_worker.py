@@ -3,11 +3,14 @@
 vLLM has no public way to ask a layer for its scales, so this alone reads its private attributes.
 """
 
+import json
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.v1.worker.gpu_worker import Worker
 
 _init_process_group = torch.distributed.init_process_group
 
@@ -75,10 +78,17 @@ class Reader:
             **_allocation(self),
         }
 
-    @torch.inference_mode()
-    def kvcalib_clear_scales(self) -> None:
-        """FlashInfer applies a checkpoint's scales even to a 16-bit cache, and serves noise."""
-        for layer in _attention_layers(self).values():
-            for kind in "qkv":
-                getattr(layer, f"_{kind}_scale").data.fill_(1.0)
-                setattr(layer, f"_{kind}_scale_float", 1.0)
+
+def _load_without_scales(worker: Any, *args: Any, **named: Any) -> None:
+    """Before the warm-up: FlashInfer keeps the scales of its first call, for any cache."""
+    _load_model(worker, *args, **named)
+    with torch.inference_mode():
+        for layer, kind in product(_attention_layers(worker).values(), ("q", "k", "v", "prob")):
+            setattr(layer, f"_{kind}_scale_float", 1.0)
+            for name in (f"_{kind}_scale", f"_{kind}_scale_cpu"):
+                if hasattr(layer, name):
+                    getattr(layer, name).data.fill_(1.0)
+
+
+if json.loads(Path(__file__).with_name("job.json").read_text()).get("clears_scales"):
+    _load_model, Worker.load_model = Worker.load_model, _load_without_scales

@@ -19,7 +19,6 @@ import numpy as np
 
 FAULTS = json.loads(os.environ["STAND_IN"])
 __version__ = FAULTS.get("version", "0.36.0")
-SamplingParams = Thing
 VOCABULARY = 264
 # A value's bytes, and a decode step's seconds on a clock that only this module moves.
 CACHES = {"bfloat16": (2, 0.004), "fp8": (1, 0.003), "int4_per_token_head": (0.5, 0.01)}
@@ -32,6 +31,11 @@ def note(**facts):
         print(json.dumps(facts), file=file)
 
 
+class SamplingParams(Thing):
+    if __version__.startswith("0.24"):
+        _validate_spec_decode = "It refuses logit_bias."
+
+
 class EngineArgs:
     @staticmethod
     def add_cli_args(parser):
@@ -40,6 +44,10 @@ class EngineArgs:
         parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
         parser.add_argument("--max-model-len", type=int, default=FAULTS.get("length", 512))
         parser.add_argument("--max-num-seqs", type=int)
+        parser.add_argument("--data-parallel-size", "-dp", type=int, default=1)
+        parser.add_argument("--enable-lora", action="store_true")
+        for flag in ("--speculative-config", "--kv-transfer-config"):
+            parser.add_argument(flag, type=json.loads)
         for flag in ("--model", "--hf-token", "--attention-backend", "--otlp-traces-endpoint"):
             parser.add_argument(flag)
         return parser
@@ -62,7 +70,36 @@ class LLM:
         llm.size, llm.seconds = CACHES.get(llm.cache, (1, 0.006))
         llm.seconds = FAULTS.get("seconds", {}).get(llm.cache, llm.seconds)
         llm.fault("reference" if llm.is_reference else "start")
+        llm.workers = [llm.worker(rank) for rank in range(args.tensor_parallel_size)]
+        llm.adapter, llm.drafted = None, 0
         return llm
+
+    def worker(self, rank):
+        """As FlashInfer does, it keeps the scales that it has in its warm-up."""
+        from .v1.worker.gpu_worker import Worker
+
+        module, name = self.args.worker_extension_cls.split(".")
+        worker = type("Worker", (Worker, getattr(import_module(module), name)), {})()
+        if FAULTS.get("meet"):
+            self.meet()
+        size = self.args.tensor_parallel_size
+        worker.load, worker.model_runner = lambda: self.layers(rank, size), self.runner(size)
+        worker.vllm_config = config = Thing(
+            compilation_config=Thing(),
+            model_config=Thing(dtype="torch.bfloat16", max_model_len=self.args.max_model_len),
+            cache_config=Thing(block_size=16, num_gpu_blocks=100),
+        )
+        worker.load_model()
+        layers = config.compilation_config.static_forward_context.values()
+        worker.scales = [(layer, layer._k_scale.clone()) for layer in layers]
+        note(scales=[float(kept.max()) for _, kept in worker.scales])
+        return worker
+
+    def get_metrics(self):
+        assert not self.args.disable_log_stats
+        rate = 0.75 if self.is_reference else FAULTS.get("acceptance", 0.7)
+        counts = {"draft": self.drafted, "accepted": rate * self.drafted}
+        return [Thing(name=f"vllm:spec_decode_num_{n}_tokens", value=x) for n, x in counts.items()]
 
     def fault(self, stage):
         match FAULTS.get(stage):
@@ -77,16 +114,7 @@ class LLM:
                 time.sleep(600)
 
     def collective_rpc(self, method):
-        module, name = self.args.worker_extension_cls.split(".")
-        reader, size = getattr(import_module(module), name), self.args.tensor_parallel_size
-        if FAULTS.get("meet") and method == "kvcalib_read":
-            self.meet()
-        model = Thing(dtype="torch.bfloat16", max_model_len=self.args.max_model_len)
-        layers = (Thing(static_forward_context=self.layers(rank, size)) for rank in range(size))
-        usual = {"model_config": model, "cache_config": Thing(block_size=16, num_gpu_blocks=100)}
-        configs = (Thing(compilation_config=each, **usual) for each in layers)
-        workers = (Thing(vllm_config=config, model_runner=self.runner(size)) for config in configs)
-        return [getattr(reader, method)(worker) for worker in workers]
+        return [getattr(worker, method)() for worker in self.workers]
 
     def runner(self, ranks):
         page = int(16 * 128 * self.size) // ranks
@@ -104,11 +132,18 @@ class LLM:
             torch.distributed.init_process_group("gloo", init_method=address, rank=0, world_size=1)
 
     def layers(self, rank, size):
+        layers = self.layers_of(self.args.model, FAULTS.get("drops"), rank, size)
+        if draft := (self.args.speculative_config or {}).get("model"):
+            own = self.layers_of(draft, FAULTS.get("drops_draft"), rank, size)
+            layers |= {f"draft_model.{name}": layer for name, layer in own.items()}
+        return layers
+
+    def layers_of(self, model, drops, rank, size):
         import torch
         from safetensors.torch import load_file
 
-        shard = Path(self.args.model, "model-kv-scales.safetensors")
-        stored = load_file(shard) if shard.exists() and not FAULTS.get("drops") else {}
+        shard = Path(model, "model-kv-scales.safetensors")
+        stored = load_file(shard) if shard.exists() and not drops else {}
         backend = Thing(get_name=lambda: self.args.attention_backend or "FLASH_ATTN")
         layers = {}
         for number in FAULTS.get("layers", (0, 1)):
@@ -127,18 +162,23 @@ class LLM:
 
     def step(self, tokens, phase, generated=0, row=0):
         """The log-probabilities after `tokens`, of which so many were generated in this row."""
-        random = np.random.default_rng([len(tokens), tokens[-1]])
+        random = np.random.default_rng([len(tokens), tokens[-1], len(self.adapter or "")])
         logits, noise = random.normal(size=(2, VOCABULARY))
         if not self.is_reference:
             faulty = phase in FAULTS.get("noisy", ()) and len(tokens) > FAULTS.get("after", 0)
             faulty &= generated >= FAULTS.get("generated", 0) and row == FAULTS.get("row", row)
-            faulty |= self.cache in FAULTS.get("lossy", ())
+            faulty &= self.adapter == FAULTS.get("adapter", self.adapter)
+            faulty |= self.cache in FAULTS.get("lossy", ()) or self.is_misread
             logits += noise * (FAULTS.get("noise", 3) if faulty else 0.02)
         logits *= FAULTS.get("sharpness", 0.5)
         return logits - np.logaddexp.reduce(logits)
 
-    def generate(self, prompts, options, use_tqdm):
+    def generate(self, prompts, options, use_tqdm, lora_request=None):
         self.fault("score")
+        if lora_request and not self.args.enable_lora:
+            raise ValueError("Got lora_request but LoRA is not enabled")
+        self.adapter = lora_request
+        self.is_misread = any(not own._k_scale.equal(kept) for own, kept in self.workers[0].scales)
         if not isinstance(options, list):  # it is being timed
             longest = max(len(prompt["prompt_token_ids"]) for prompt in prompts)
             assert longest + options.max_tokens <= self.args.max_model_len
@@ -157,6 +197,7 @@ class LLM:
             new.append(int(random.choice(VOCABULARY, p=np.exp(logprobs))) if random else forced[0])
             ids = listed(logprobs, new[-1], options.logprobs)
             steps.append({n: Thing(logprob=logprobs[n]) for n in ids})
+        self.drafted += (len(new) - 1) * FAULTS.get("drafts", 1)
         flat = Thing(token_ids=[], logprobs=[])
         for n in range(1, len(prompt) if getattr(options, "flat_logprobs", False) else 0):
             logprobs = self.step(prompt[:n], "prefill")

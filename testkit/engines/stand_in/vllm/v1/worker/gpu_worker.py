@@ -1,0 +1,3 @@
+class Worker:
+    def load_model(self):
+        self.vllm_config.compilation_config.static_forward_context = self.load()
