@@ -1,6 +1,7 @@
 """Serve kvcalib's outputs with the real vLLM, and see what `verify --server` makes of each.
 
     python -m benchmarks.live [SCRATCH] [--model MODEL] [--rounds N | --mla] [--setup SHELL_CODE]
+        [--backends NAME ...] [--flags=--enforce-eager]
 
 `--rounds` checks sound and bad servers with N seeds each, and exits 1 on a wrong verdict. Every gap
 goes to live-gaps.jsonl, which lies with the servers' logs in $OUT, or else in SCRATCH. Without
@@ -30,8 +31,6 @@ from .servers import Served, serving
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EAGER = "--enforce-eager"
 SOUND_CONTEXT = 2048  # beyond it, fp8 costs this model more than the limit even with sound scales
-# Skipped layers crash eager FlashAttention; these are CUDA graphs without torch.compile.
-GRAPHS = """--compilation-config '{"mode": 0, "cudagraph_capture_sizes": [1, 2, 4, 8]}'"""
 TRANSFORMERS = "--model-impl transformers"
 
 
@@ -95,7 +94,7 @@ def serve_advice(model: str, scratch: Path, setup: str) -> None:
     advice = kvcalib.verify(folder, max_kl=0.009, context=SOUND_CONTEXT).advice
     assert advice is not None
     print("advised:", advice.skip_layers, f"KL {advice.kl:.4f}")
-    commands = {"search": f"{sound} {EAGER}", "skip": f"{advice.serve_command} {GRAPHS}"}
+    commands = {"search": sound, "skip": advice.serve_command}
     with serving(commands, setup, scratch) as servers:
         for name, server in servers.items():
             check(name, server, folder)
@@ -124,12 +123,12 @@ class Case:
     sound: bool
 
 
-def cases_of(checkpoint: Path, too_small: Path) -> list[Case]:
+def cases_of(checkpoint: Path, too_small: Path, backends: list[str], flags: str) -> list[Case]:
     cases = []
-    for backend in ("FLASH_ATTN", "TRITON_ATTN"):
+    for backend in backends:
         for name, folder in (("sound", checkpoint), ("too-small", too_small)):
             result = kvcalib.verify(folder, static=True, backend=backend, context=SOUND_CONTEXT)
-            command = f"{result.engines['vllm'].serve_command} {EAGER}"
+            command = f"{result.engines['vllm'].serve_command} {flags}"
             cases.append(Case(f"{name}-{backend}", backend, command, folder == checkpoint))
     return cases
 
@@ -156,13 +155,15 @@ def check_rounds(case: Case, server: Served, checkpoint: Path, rounds: int, gaps
     return right
 
 
-def serve_rounds(model: str, scratch: Path, setup: str, rounds: int) -> bool:
+def serve_rounds(
+    model: str, scratch: Path, setup: str, rounds: int, backends: list[str], flags: str
+) -> bool:
     """Bad scales are served beside the sound checkpoint, so that only the live check can tell."""
     out, checkpoint = Path(os.environ.get("OUT", scratch)), scratch / "search"
     (gaps := out / "live-gaps.jsonl").write_text("")
     calibrated(model, checkpoint)
-    cases = cases_of(checkpoint, shrunk(checkpoint, scratch / "too-small", 30))
-    os.environ.setdefault("OMP_NUM_THREADS", "2")  # eight processes share the cores
+    cases = cases_of(checkpoint, shrunk(checkpoint, scratch / "too-small", 30), backends, flags)
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # servers and checks share the cores
     with (
         ProcessPoolExecutor(len(cases), multiprocessing.get_context("spawn")) as pool,
         serving({case.name: case.command for case in cases}, setup, out) as servers,
@@ -182,12 +183,15 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, help="check each server with this many seeds")
     parser.add_argument("--setup", default="", help="shell code that puts vllm on the path")
+    parser.add_argument("--backends", nargs="+", default=["FLASH_ATTN", "TRITON_ATTN"])
+    parser.add_argument("--flags", default="", help="more for each server of --rounds")
     parser.add_argument("--mla", action="store_true", help="serve a tiny DeepSeek instead")
     options = parser.parse_args()
     scratch = options.scratch or Path(tempfile.mkdtemp(prefix="kvcalib-live-"))
     scratch.mkdir(parents=True, exist_ok=True)
     if options.rounds:
-        sys.exit(not serve_rounds(options.model, scratch, options.setup, options.rounds))
+        rounds = options.rounds, options.backends, options.flags
+        sys.exit(not serve_rounds(options.model, scratch, options.setup, *rounds))
     elif options.mla:
         serve_mla(scratch, options.setup)
     else:
