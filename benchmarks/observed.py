@@ -205,6 +205,7 @@ def check(name: str, case: Case, python: Path, logs: Path) -> bool:
     command = [sys.executable, "-m", "kvcalib", case.command, case.checkpoint, "--json"]
     command += [*case.flags, "--run", "--engine-python", python, "--"]
     command += f"{_MEMORY} {case.line}".split()
+    command += ["--max-model-len", SOUND_CONTEXT] if "--context" in case.flags else []
     began = time.monotonic()
     with (logs / f"{name}.json").open("w") as out, (logs / f"{name}.err").open("w") as err:
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err)
