@@ -45,9 +45,7 @@ def _rotated_int4(x: Tensor, spans_zero: bool) -> Tensor:
 
     vLLM rotates Q alike and turns the output back, which is the same as turning K and V back.
     """
-    size = x.shape[-1] & -x.shape[-1]  # the largest power of two that divides the head
-    rotation = _rotation(size, x.device)
-    turned = (x.unflatten(-1, (-1, size)) @ rotation).flatten(-2)
+    turned, size = rotated(x)
     low, high = turned.aminmax(dim=-1, keepdim=True)
     if spans_zero:
         low, high = low.clamp(max=0), high.clamp(min=0)
@@ -55,7 +53,13 @@ def _rotated_int4(x: Tensor, spans_zero: bool) -> Tensor:
     zero = _to_integer(-low / scale).clamp(0, 15)
     levels = _to_integer(turned * scale.reciprocal() + zero).clamp(0, 15)
     read: Tensor = ((levels - zero) * scale).unflatten(-1, (-1, size))
-    return (read @ rotation.T).flatten(-2) / size
+    return (read @ _rotation(size, x.device).T).flatten(-2) / size
+
+
+def rotated(x: Tensor) -> tuple[Tensor, int]:
+    """A head as the int4 cache holds it, and how many channels each rotation spans."""
+    size = x.shape[-1] & -x.shape[-1]  # the largest power of two that divides the head
+    return (x.unflatten(-1, (-1, size)) @ _rotation(size, x.device)).flatten(-2), size
 
 
 @cache

@@ -128,9 +128,9 @@ def test_the_same_seed_gives_the_same_weights(source, tmp_path, device, quick_fi
 
 
 def test_a_layer_falls_back_on_a_weaker_fit(source, tmp_path, monkeypatch, quick_fit):
-    def harmful_then_sound(bench, target, *more):
+    def harmful_then_sound(bench, edit, target, *more):
         mixing = torch.eye(32).roll(1, 0).expand(2, -1, -1)
-        return [[HeadMap(target.projections, mixing, mixing)], real(bench, target, *more)[0]]
+        return [[HeadMap(target.projections, mixing, mixing)], real(bench, edit, target, *more)[0]]
 
     real = find.fit
     monkeypatch.setattr(find, "fit", harmful_then_sound)
@@ -139,7 +139,7 @@ def test_a_layer_falls_back_on_a_weaker_fit(source, tmp_path, monkeypatch, quick
 
 
 def test_a_layer_keeps_no_fit_that_does_harm(source, tmp_path, monkeypatch):
-    def harmful(bench, target, *_):
+    def harmful(bench, edit, target, *_):
         mixing = torch.eye(32).roll(bench.layer.index, 0).expand(2, -1, -1)
         return [[HeadMap(target.projections, mixing, mixing)]]
 
@@ -281,9 +281,9 @@ def test_quotes_come_from_earlier_in_the_row_and_reach_far_back(length):
 def test_a_fit_learns_and_is_kept_on_rows_that_ask_for_recall(
     source, tmp_path, monkeypatch, quick_fit
 ):
-    def recording(bench, batches, method):
+    def recording(bench, batches, *more):
         seen.extend([*batches.plain, *batches.unseen_near, *batches.unseen_far])
-        return real(bench, batches, method)
+        return real(bench, batches, *more)
 
     seen, real = [], find._edit_layer
     monkeypatch.setattr(find, "_edit_layer", recording)

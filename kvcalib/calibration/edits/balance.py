@@ -1,17 +1,23 @@
-"""Two exact edits of the channels that RoPE does not turn.
+"""Exact edits that make Q and K equally large, channel by channel.
 
-A constant added to every key adds one number to all of a query's scores, which the softmax
-ignores. So K's mean can leave its bias. And K may take any matrix if Q takes its inverse transpose.
-The one chosen gives both the same second moments, spread evenly over the channels.
+A pair of K may take any gain if Q's takes the inverse. That is most of what a cache with one scale
+for many channels needs, and it leaves a norm's weights where their dtype holds them well.
+
+Channels that RoPE does not turn allow more. A constant added to every key adds one number to all
+of a query's scores, which the softmax ignores, so K's mean can leave its bias. And K may take any
+matrix if Q takes its inverse transpose. The one chosen gives both the same second moments, spread
+evenly over the channels.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kvcalib.attention.call import Variant
 from kvcalib.calibration.sensitivity import Sensitivity
+from kvcalib.runtime.attention import Cached
 
 from .maps import HeadMap
 from .rope import Rope
@@ -19,6 +25,31 @@ from .sites import Target
 
 # Added to every direction's second moment, as a share of the mean. It bounds the matrix.
 _RIDGE = 1e-5
+_LARGEST_GAIN = 16
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The mean square of the pair that each channel is in, [kv_heads, head_dim]."""
+
+    q: Tensor
+    k: Tensor
+
+    @staticmethod
+    def of(rows: Sequence[Cached], rope: Rope) -> "Sizes":
+        tokens, partner = sum(len(row.k) for row in rows), rope.quarter_turn.abs()
+        q, k = (
+            torch.stack([getattr(row, x).float().square().sum(0) for row in rows]).sum(0) / tokens
+            for x in "qk"
+        )
+        q = q.unflatten(0, (len(k), -1)).mean(1)
+        return Sizes(*(x + x @ partner.to(x.device) + 1e-12 for x in (q, k)))
+
+
+def equalise(target: Target, sizes: Sizes) -> HeadMap:
+    q, k = (x.cpu()[:, target.pairs[0]] for x in (sizes.q, sizes.k))
+    ratios = (q.sum(0) / k.sum(0)).expand_as(k) if target.shared else q / k
+    return target.multiplying((ratios**0.25).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN) + 0j)
 
 
 def balance(
@@ -31,8 +62,7 @@ def balance(
     by_query, by_key = (_shares(torch.cat([w.sum(axis) for w in weights], 1)) for axis in (2, 1))
 
     # A softcap or a sink would notice the constant.
-    has_bias = any(site.kind == "k" and site.is_bias for site in target.projections)
-    centres = has_bias and variant.softcap is None and variant.sinks is None
+    centres = target.has_k_bias and variant.softcap is None and variant.sinks is None
     mean = (by_key * k).sum(1, keepdim=True) * centres
     matrix = _balancing(_moments(k - mean, by_key), _moments(q, by_query))
 

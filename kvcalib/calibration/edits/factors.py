@@ -21,8 +21,8 @@ from .sites import Target
 # Rounding repeats with every doubling and every right angle, so one of each covers all.
 GAINS = 24
 ANGLES = 12
-# A CPU cannot try all on all. After each of these many keys, it keeps only so many candidates.
-_CPU_ROUNDS = ((1200, 40), (5000, 8))
+# Most candidates show early that they are poor. After each of these many keys, so many are kept.
+_ROUNDS = {"cpu": ((1200, 40), (5000, 8)), "cuda": ((5000, 48), (16000, 12))}
 
 
 def choose_factors(target: Target, samples: Sequence[Sensitivity]) -> HeadMap:
@@ -40,10 +40,9 @@ def choose_factors(target: Target, samples: Sequence[Sensitivity]) -> HeadMap:
         chunks = candidates.split(candidates_at_once(sample))
         costs = torch.cat([_costs(sample, target.pairs.to(device), some) for some in chunks])
         cost += costs.sum(1, keepdim=True) if target.shared else costs
-        if device.type == "cpu":
-            keep = min([len(cost), *(count for after, count in _CPU_ROUNDS if keys >= after)])
-            best = cost.argsort(dim=0, stable=True)[:keep]
-            candidates, cost = candidates.gather(0, best), cost.gather(0, best)
+        keep = min([len(cost), *(count for after, count in _ROUNDS[device.type] if keys >= after)])
+        best = cost.argsort(dim=0, stable=True)[:keep]
+        candidates, cost = candidates.gather(0, best), cost.gather(0, best)
     return target.multiplying(candidates.gather(0, cost.argmin(0, keepdim=True))[0].cpu())
 
 

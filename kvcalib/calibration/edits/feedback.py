@@ -30,6 +30,10 @@ class Moments:
         self.total.addmm_(x.T, x)
         self.tokens += len(x)
 
+    @property
+    def mean_squares(self) -> Tensor:
+        return self.total.diagonal() / self.tokens
+
 
 def round_with_feedback(
     weight: Tensor, scale: Tensor, nearest: Callable[[Tensor], Tensor], moments: Moments

@@ -1,7 +1,8 @@
 """One pass of some calibration rows through the source model, which finds every layer's edit."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain, compress
 from pathlib import Path
 
@@ -14,14 +15,16 @@ from kvcalib.data.positions import joined, to_the_end, with_quotes
 from kvcalib.data.rows import Row, Rows
 from kvcalib.errors import DataError
 from kvcalib.runtime.batches import Batch
+from kvcalib.runtime.forward import ForwardPass
 from kvcalib.runtime.job import Job
 
-from .balance import balance
+from .balance import Sizes, balance, equalise
 from .bench import Bench
 from .factors import choose_factors
-from .fit import fit
+from .fit import EFFORT, Effort, fit
 from .maps import LayerEdit
 from .rope import Rope, probe_positions
+from .rounding import ROUNDINGS
 from .sites import find_target
 from .store import choose_stores
 
@@ -72,52 +75,91 @@ class _Batches:
     unseen_near: list[Batch]
     unseen_far: list[Batch]
 
+    @property
+    def trial(self) -> list[Batch]:
+        """Those that judge a layer's whole edit."""
+        return [*self.unseen_near, *self.unseen_far] or [*self.plain, *self.stretched]
+
     def all(self) -> list[Batch]:
         rest = (self.stretched, self.joined, self.unseen_near, self.unseen_far)
         return [*self.plain, self.probe, *chain(*rest)]
 
 
 def find_edits(job: Job, rows: Rows, method: Method, seed: int, scratch: Path) -> Edits:
-    decoder, batches = job.checkpoint.decoder, _batches(job, rows, method, seed)
+    """A layer keeps its weights unless its edit, as it will be stored, does better than they do."""
+    batches, effort = _batches(job, rows, method, seed), EFFORT[job.compute.device.type]
     job.announce("Editing Q and K", rows)
-    # All the queries that read a shared cache would need one edit.
-    shared = {*decoder.kv_sharing, *decoder.kv_sharing.values()}
-    edits, fitted, stores = {}, [], choose_stores(job.checkpoint, scratch)
-    with job.forward(batches.all(), stage="Editing Q and K") as forward:
-        for layer in forward.layers():
-            if layer.index not in shared:
-                bench = Bench(layer, seed, stores[layer.index])
-                edits[layer.index], kept = _edit_layer(bench, batches, method)
-                fitted += [layer.index] * kept
-            layer.run()
+    edits, fitted = {}, []
+    with _benches(job, batches, method, seed, scratch, job.checkpoint.decoder.attention) as benches:
+        for bench in benches:
+            edit, holds_fit = _edit_layer(bench, batches, method, effort)
+            if edit.maps:
+                settled = bench.store.settled(edit, bench.layer, batches.plain)
+                gains = _first_better(bench, LayerEdit(), [settled], [batches.trial]) is not None
+                edits[bench.layer.index] = edit if gains else LayerEdit()
+                fitted += [bench.layer.index] * (gains and holds_fit)
     return Edits(method, scratch, edits, tuple(fitted))
 
 
-def _edit_layer(bench: Bench, batches: _Batches, method: Method) -> tuple[LayerEdit, bool]:
+def error_left(
+    job: Job, rows: Rows, method: Method, layers: Collection[int], seed: int
+) -> dict[int, float]:
+    """For each of `layers`, the share of the cache's squared error that a short fit leaves."""
+    batches, effort = _batches(job, rows, method, seed), EFFORT[job.compute.device.type]
+    effort, left = replace(effort, steps=effort.steps // 2), dict.fromkeys(layers, 1.0)
+    with _benches(job, batches, method, seed, Path(), layers) as benches:
+        for bench in benches:
+            edit, _ = _edit_layer(bench, batches, method, effort)
+            before, after = bench.errors(batches.trial, [LayerEdit(), edit]).tolist()
+            left[bench.layer.index] = after / before if after < before else 1.0
+    return left
+
+
+@contextmanager
+def _benches(
+    job: Job, batches: _Batches, method: Method, seed: int, scratch: Path, layers: Collection[int]
+) -> Iterator[Iterator[Bench]]:
+    """Each of `layers` that can be edited, while it is loaded."""
+    sharing, stores = job.checkpoint.decoder.kv_sharing, choose_stores(job.checkpoint, scratch)
+    # All the queries that read a shared cache would need one edit.
+    layers = set(layers) - {*sharing, *sharing.values()}
+
+    def each(forward: ForwardPass) -> Iterator[Bench]:
+        for layer in forward.layers():
+            if layer.index in layers:
+                yield Bench(layer, seed, stores[layer.index], ROUNDINGS[method.cache])
+            elif layer.index > max(layers, default=-1):
+                return
+            layer.run()
+
+    with job.forward(batches.all(), stage="Editing Q and K") as forward:
+        yield each(forward)
+
+
+def _edit_layer(
+    bench: Bench, batches: _Batches, method: Method, effort: Effort
+) -> tuple[LayerEdit, bool]:
     """The layer's edit, and whether it holds a fit."""
-    probe, sampled = bench.layer.at(batches.probe), [*batches.plain, *batches.stretched]
-    target, still = find_target(probe), probe.with_one_hidden_state().attention()
+    probe, edit, kept = bench.layer.at(batches.probe), LayerEdit(), None
+    if not (target := find_target(probe)):
+        return edit, False
     assert batches.probe.positions is not None
+    still, sampled = probe.with_one_hidden_state().attention(), [*batches.plain, *batches.stretched]
     rope = Rope.measured(still, batches.probe.positions[0], target.pairs)
-    edit, fitted = LayerEdit(), False
+
+    if target.gains:
+        edit = edit.then(equalise(target, Sizes.of(bench.rows(batches.plain, edit), rope)))
     if target.takes_any_matrix and not rope.frequencies.all():
         balanced = edit.then(balance(target, rope, bench.samples(sampled, edit), still.variant))
         edit = _first_better(bench, edit, [balanced], [sampled]) or edit
-    if method.fitted_context and target.projections:
-        seen = bench.attention([*batches.plain, *batches.joined], edit)
-        fits = [edit.then(*maps) for maps in fit(bench, target, rope, seen, method.fitted_context)]
-        del seen
-        kept = _first_better(bench, edit, fits, [batches.unseen_near, batches.unseen_far])
-        edit, fitted = kept or edit, kept is not None
-    edit = edit.then(choose_factors(target, bench.samples(sampled, edit)))
-    return (edit, fitted) if _settle(bench, edit, batches) else (LayerEdit(), False)
-
-
-def _settle(bench: Bench, edit: LayerEdit, batches: _Batches) -> bool:
-    """Fix the values that the edit is stored as. Returns whether they beat the layer's own."""
-    settled = bench.store.settled(edit, bench.layer, batches.plain)
-    trial = [*batches.unseen_near, *batches.unseen_far] or [*batches.plain, *batches.stretched]
-    return _first_better(bench, LayerEdit(), [settled], [trial]) is not None
+    if (context := method.fitted_context) and target.projections:
+        fits = fit(bench, edit, target, rope, [*batches.plain, *batches.joined], context, effort)
+        unseen = [batches.unseen_near, batches.unseen_far]
+        kept = _first_better(bench, edit, [edit.then(*maps) for maps in fits], unseen)
+        edit = kept or edit
+    if bench.rounding.has_fixed_grid:
+        edit = edit.then(choose_factors(target, bench.samples(sampled, edit)))
+    return edit, kept is not None
 
 
 def _first_better(

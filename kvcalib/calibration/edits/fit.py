@@ -4,10 +4,11 @@ RoPE's slow pairs turn nearly alike, so a large channel can be spread over sever
 small change in the scores and far less rounding noise. The loss is the sum of the two:
 
     change   the exact squared error of the output, with nothing rounded
-    noise    the expected squared error that rounding adds, to first order
+    noise    the expected squared error that rounding adds, in the cache and the stored weights
 
-Taking the noise's expectation, and not a draw of it, gives a far steadier gradient. Each step also
-makes up new positions for its row, so that the matrices hold over the whole context.
+The noise is to first order. Taking its expectation, and not a draw of it, gives a far steadier
+gradient. Each step also makes up new positions for its row, so that the matrices hold over the
+whole context.
 
 Shapes: h KV heads, n sampled queries times the heads of a group, t keys, d channels.
 """
@@ -21,21 +22,23 @@ from torch import Tensor
 
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group, ungroup
-from kvcalib.cache_format import E4M3
 from kvcalib.calibration.sampling import rows_of
 from kvcalib.data.positions import stands_for, with_jumps
 from kvcalib.data.rows import Row
-from kvcalib.runtime.attention import Attention, Cached
+from kvcalib.runtime.attention import Cached
+from kvcalib.runtime.batches import Batch
 
+from .balance import Sizes
 from .bench import Bench
-from .forms import Form, form_for
-from .maps import HeadMap
+from .forms import Change, Form, form_for
+from .maps import HeadMap, LayerEdit
 from .rope import Rope
+from .rounding import FP8_NOISE
 from .sites import Target
+from .store import input_moments
 
-# The variance of rounding's relative error, for values spread evenly over their octave's logarithm.
-_NOISE = 0.541 * 4.0**-E4M3.mantissa_bits / 12
-_LEARNING_RATE = 0.02
+# A change of the scores costs more on other text than on the rows that it was learned from.
+_CHANGE_WEIGHT = 1.5
 _WARM_UP_STEPS = 20
 _SHARE_WITH_JUMPS = 0.7
 _MOST_COPIES = 16
@@ -54,15 +57,26 @@ EFFORT = {"cuda": Effort(240, 1 << 24), "cpu": Effort(120, 1 << 20)}
 
 
 def fit(
-    bench: Bench, target: Target, rope: Rope, seen: Sequence[Attention], context: int
+    bench: Bench,
+    edit: LayerEdit,
+    target: Target,
+    rope: Rope,
+    batches: Sequence[Batch],
+    context: int,
+    effort: Effort,
 ) -> list[list[HeadMap]]:
-    """The fit, and then one of half its strength. `seen` holds rows at their natural positions."""
-    device, random = seen[0].q.device, np.random.default_rng(bench.seed)
-    effort, turner = EFFORT[device.type], _Turner.of(rope, device)
+    """What to add to `edit`: the fit, and one of half its strength. `batches` have no jumps."""
+    seen = bench.attention(batches, edit)
+    device, variant, random = seen[0].q.device, seen[0].variant, np.random.default_rng(bench.seed)
+    turner = _Turner(rope.by_channel.float().to(device), rope.quarter_turn.to(device))
     rows = [turner.unturned(row) for attention in seen for row in rows_of(attention)]
+    del seen
     lengths = np.array([len(row.k) for row in rows])
-    form = form_for(target, rope, context, bench.layer.attention_module, *_sizes(rows))
-    loss = _Loss(bench, turner, seen[0].variant, torch.Generator(device).manual_seed(bench.seed))
+    # Only the distance between a query and a key counts, and a window bounds that.
+    context = min(context, variant.window or context, variant.chunk or context)
+    form = form_for(bench, edit, target, rope, context, Sizes.of(rows, rope))
+    stored = _StoredNoise.of(bench, edit, target, turner, batches)
+    loss = _Loss(bench, turner, variant, stored, torch.Generator(device).manual_seed(bench.seed))
 
     optimiser = torch.optim.Adam(form.learned, betas=(0.9, 0.98), fused=True)
     for step, index in enumerate(random.choice(len(rows), effort.steps, p=lengths / lengths.sum())):
@@ -71,9 +85,9 @@ def fit(
         queries = min(length, max(16, effort.scores // (length * row.q.shape[1])))
         draw = _Draw.of(with_jumps(length, reach, random), queries, random, device)
         with torch.enable_grad():
-            loss.of(form, row, draw).backward()
-        rate = _LEARNING_RATE * min(1, (step + 1) / _WARM_UP_STEPS) * (1 - step / effort.steps)
-        _descend(optimiser, form, rate)
+            loss.of(form.change(), row, draw).backward()
+        pace = min(1, (step + 1) / _WARM_UP_STEPS) * (1 - step / effort.steps)
+        _descend(optimiser, form, pace * bench.rounding.learning_rate)
     whole = form.maps()
     for tensor in form.learned:
         tensor.data /= 2
@@ -91,25 +105,12 @@ def _descend(optimiser: torch.optim.Adam, form: Form, rate: float) -> None:
     optimiser.zero_grad()
 
 
-def _sizes(rows: Sequence[Cached]) -> tuple[Tensor, Tensor]:
-    """The mean square of each channel of Q and of K, [kv_heads, head_dim]."""
-    tokens = sum(len(row.k) for row in rows)
-    q, k = (torch.stack([getattr(r, x).float().square().sum(0) for r in rows]).sum(0) for x in "qk")
-    return q.unflatten(0, (len(k), -1)).mean(1) / tokens, k / tokens
-
-
 @dataclass(frozen=True)
 class _Turner:
     """RoPE on [tokens, heads, d], in a few operations: `x * cos + (x @ quarter_turn) * sin`."""
 
     frequencies: Tensor
     quarter_turn: Tensor
-
-    @staticmethod
-    def of(rope: Rope, device: torch.device) -> "_Turner":
-        (real, imaginary), quarter_turn = rope.pairs, torch.zeros(2 * [rope.pairs.numel()])
-        quarter_turn[real, imaginary], quarter_turn[imaginary, real] = 1, -1
-        return _Turner(rope.by_channel.float().to(device), quarter_turn.to(device))
 
     def waves(self, positions: Tensor) -> Tensor:
         """The cosines and the sines, [2, tokens, 1, d]."""
@@ -157,13 +158,52 @@ class _Draw:
 
 
 @dataclass(frozen=True)
+class _StoredNoise:
+    """What rounding the edited weights adds to Q and K.
+
+    A channel's variance follows the length of its row of weights. `q` and `k`, [heads, d, d], hold
+    the products of a head's rows, from which a matrix's new lengths follow.
+    """
+
+    q: Tensor
+    k: Tensor
+    partner: Tensor
+
+    @staticmethod
+    def of(
+        bench: Bench, edit: LayerEdit, target: Target, turner: _Turner, batches: Sequence[Batch]
+    ) -> "_StoredNoise | None":
+        if not (bench.store.noise and target.takes_any_matrix):  # a rotation keeps the lengths
+            return None
+        sites = {site.kind: site for site in target.projections if not site.is_bias}
+        inputs = input_moments(bench.layer, sites["k"].parameter, batches).mean_squares
+        products = []
+        for site in (sites["q"], sites["k"]):
+            rows = site.read(bench.parameter(site.parameter, edit))
+            products.append(bench.store.noise * torch.einsum("i,ihd,ihe->hde", inputs, rows, rows))
+        return _StoredNoise(products[0], products[1], turner.quarter_turn.abs())
+
+    def variances(self, change: Change) -> tuple[Tensor, Tensor]:
+        """Q's and K's, [heads, d], after RoPE has shared them within each pair."""
+        pairs = (self.q, change.q), (self.k, change.k)
+        q, k = (self._variance(products, matrices) for products, matrices in pairs)
+        return q, k
+
+    def _variance(self, products: Tensor, matrices: Tensor) -> Tensor:
+        matrices = matrices.repeat_interleave(len(products) // len(matrices), 0)
+        variance = (matrices * (products @ matrices)).sum(1)
+        return (variance + variance @ self.partner) / 2
+
+
+@dataclass(frozen=True)
 class _Loss:
     bench: Bench
     turner: _Turner
     variant: Variant
+    stored: _StoredNoise | None
     random: torch.Generator
 
-    def of(self, form: Form, row: Cached, draw: _Draw) -> Tensor:
+    def of(self, change: Change, row: Cached, draw: _Draw) -> Tensor:
         """`row` is before RoPE."""
         q, k, v = row.q[draw.queries].float(), row.k.float(), row.v.float().transpose(0, 1)
         at_keys = self.turner.waves(draw.positions)
@@ -173,15 +213,22 @@ class _Loss:
         truth = weights @ v
         by_score = self._by_score(weights, v, truth, q.shape[1])
 
-        q_matrices, k_matrices = form.matrices()
-        q, k = turn(_mapped(q, q_matrices), at_queries), turn(_mapped(k, k_matrices), at_keys)
-        change = draw.weights(q, k, self.variant) @ v - truth
-        changed = self.bench.projected(ungroup(change, q.shape[1])).square().sum()
+        k = k if change.k_mean is None else k - change.k_mean
+        q, k = turn(_mapped(q, change.q), at_queries), turn(_mapped(k, change.k), at_keys)
+        moved = ungroup(draw.weights(q, k, self.variant) @ v - truth, q.shape[1])
+        changed = self.bench.projected(moved).square().sum()
+        return _CHANGE_WEIGHT * changed + self._noise(change, q, k, by_score)
 
+    def _noise(self, change: Change, q: Tensor, k: Tensor, by_score: Tensor) -> Tensor:
+        rounding, heads = self.bench.rounding, k.shape[1]
+        of_q, of_k = FP8_NOISE * rounding.rounds_q * q.square(), rounding.variance(k)
+        if self.stored:
+            of_q_weights, of_k_weights = self.stored.variances(change)
+            of_q, of_k = of_q + of_q_weights, of_k + of_k_weights
         # A query's rounding is the same against all keys, and each key's is its own.
-        q, k = group(q, k.shape[1]), k.transpose(0, 1)
-        noise = q.square() * ((by_score @ k).square() + by_score.square() @ k.square())
-        return changed + _NOISE * noise.sum()
+        from_q = group(of_q, heads) * (by_score @ k.transpose(0, 1)).square()
+        from_k = group(q, heads).square() * (by_score.square() @ of_k.transpose(0, 1))
+        return (from_q + from_k).sum()
 
     def _by_score(self, weights: Tensor, v: Tensor, attended: Tensor, heads: int) -> Tensor:
         """[h, n, t]: the gradient in each score of the output, read along a random direction."""

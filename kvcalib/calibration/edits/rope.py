@@ -61,3 +61,10 @@ class Rope:
         frequencies = self.frequencies.new_empty(self.pairs.numel())
         frequencies[self.pairs] = self.frequencies
         return frequencies
+
+    @cached_property
+    def quarter_turn(self) -> Tensor:
+        """The matrix that multiplies every pair by i."""
+        (real, imaginary), matrix = self.pairs, torch.zeros(2 * [self.pairs.numel()])
+        matrix[real, imaginary], matrix[imaginary, real] = 1, -1
+        return matrix

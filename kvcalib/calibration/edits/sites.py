@@ -5,14 +5,13 @@ random factors, and kept only if Q and K then come out changed by exactly that m
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from kvcalib.checkpoint import names
-from kvcalib.errors import UnsupportedError
 from kvcalib.runtime.forward import LayerStep
 
 from .maps import HeadMap, LayerEdit, Site
@@ -43,6 +42,10 @@ class Target:
         return self.gains and self.angles
 
     @property
+    def has_k_bias(self) -> bool:
+        return any(site.kind == "k" and site.is_bias for site in self.projections)
+
+    @property
     def shared(self) -> bool:
         """Whether one norm serves all heads, which must then take the same factors."""
         return any(site.kind == "q" and len(site.channels) == 1 for site in self.norms)
@@ -57,23 +60,24 @@ class Target:
         return HeadMap(self.norms or self.projections, q, k)
 
 
-def find_target(step: LayerStep) -> Target:
-    """The target that leaves the most freedom, of those that work in this layer."""
+def find_target(step: LayerStep) -> Target | None:
+    """The target that leaves the most freedom, if any works in this layer."""
     module, (q, k) = step.layer.attention_module, _observe(step)
     random = torch.Generator().manual_seed(0)
     for target in _candidates(module, q.shape[1], k.shape[1], q.shape[2]):
         draws = torch.rand(2, 1 if target.shared else k.shape[1], q.shape[2] // 2, generator=random)
-        factors = torch.polar(2 ** (2 * draws[0] * target.gains), 3 * draws[1] * target.angles)
+        factors = torch.polar(
+            2 ** (2 * draws[0] * target.gains).round(), 3 * draws[1] * target.angles
+        )
+        # Both only grow: a weight that is stored as w - 1 loses its digits as it shrinks.
         trial = target.multiplying(factors.expand(k.shape[1], -1))
+        trial = replace(trial, q=trial.k)
         with LayerEdit((trial,)).folded(module):
             seen = _observe(step)
         cases = zip((trial.q, trial.k), (q, k), seen, strict=True)
         if all(_matches(target.pairs, *case) for case in cases):
             return target
-    raise UnsupportedError(
-        f"No edit of layer {step.layer.index}'s weights changes its Q and K and nothing else.",
-        "Calibrate this model without --align or --fit.",
-    )
+    return None
 
 
 def _observe(step: LayerStep) -> tuple[Tensor, Tensor]:

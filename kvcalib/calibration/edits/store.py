@@ -18,7 +18,6 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from kvcalib.cache_format import E4M3
 from kvcalib.checkpoint import names
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.shards import TensorInfo
@@ -32,6 +31,7 @@ from kvcalib.weights.scheme import PER_TENSOR
 
 from .feedback import Moments, round_with_feedback
 from .maps import LayerEdit
+from .rounding import FP8_NOISE
 
 # What becomes of each stored tensor that changes. None removes it.
 Changes = dict[str, TensorInfo | None]
@@ -47,9 +47,7 @@ _DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
-# Of a value spread evenly over its octave's logarithm, and of one whose row reaches five sigma.
-_FP8_NOISE = 0.541 * 4.0**-E4M3.mantissa_bits / 12
-_INT8_NOISE = (5 / 127) ** 2 / 12
+_INT8_NOISE = (5 / 127) ** 2 / 12  # in a row that reaches five sigma
 
 
 def choose_stores(checkpoint: Checkpoint, scratch: Path) -> dict[int, "Store"]:
@@ -145,7 +143,7 @@ class Requantised(Store):
     @property
     def noise(self) -> float:
         is_float = any(encode.is_float(matrix.scheme) for matrix in self.matrices.values())
-        return _FP8_NOISE if is_float else _INT8_NOISE
+        return FP8_NOISE if is_float else _INT8_NOISE
 
     @property
     def scratch_bytes(self) -> int:
@@ -158,7 +156,7 @@ class Requantised(Store):
 
     def settled(self, edit: LayerEdit, layer: Layer, batches: Sequence[Batch]) -> LayerEdit:
         if touched := self._touched(edit):
-            moments = _input_moments(layer, touched[0].removesuffix(".weight"), batches)
+            moments = input_moments(layer, touched[0], batches)
             edit, tensors = self._encoded(edit, layer.attention_module, moments)
             with as_output_error(str(self.file.parent)):
                 self.file.write_bytes(save(tensors))
@@ -247,8 +245,9 @@ def _scale_name(matrix: Matrix) -> str:
     return matrix.companion_name(matrix.scheme.scale)
 
 
-def _input_moments(layer: Layer, projection: str, batches: Sequence[Batch]) -> Moments:
-    linear = layer.attention_module.get_submodule(projection)
+def input_moments(layer: Layer, weight: str, batches: Sequence[Batch]) -> Moments:
+    """Of what the parameter `weight` multiplies."""
+    linear = layer.attention_module.get_submodule(weight.removesuffix(".weight"))
     moments = Moments(torch.zeros(2 * [linear.weight.shape[1]], device=linear.weight.device))
     inputs: list[Tensor] = []
     with linear.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
