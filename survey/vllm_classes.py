@@ -119,7 +119,7 @@ def _outcomes(subject: Subject, setup: str, traits: set[str]) -> dict[Outcome, s
         seen[names.as_k(name)].add(_outcome(name, report))
     alike = {
         end: " ".join(name for name, ends in seen.items() if ends == {end})
-        for end in get_args(Outcome)
+        for end in sorted(get_args(Outcome))
     }
     return {end: some for end, some in alike.items() if some}
 

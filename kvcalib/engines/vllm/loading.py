@@ -102,7 +102,7 @@ def _route_scales(
             continue
         setup, name = _as_surveyed(scale, decoder, quantization, architecture)
         outcome = architecture.outcome(setup, name)
-        if outcome == "stops":
+        if "stops" in (outcome, architecture.outcome(setup, as_k(scale.suffix))):
             raise _unexpected(scale, name, quantization, architecture)
         if outcome == "holds":
             routed[scale.layer].append((parameter_of(scale.role), scale))
@@ -121,6 +121,8 @@ def is_surveyed(
     decoder = checkpoint.decoder
     scales = (scale for scale in checkpoint.scales if not decoder.is_draft(scale))
     asked = {_as_surveyed(scale, decoder, quantization, architecture) for scale in scales}
+    if not architecture.read and any(name is Place.OTHER_PREFIX for _, name in asked):
+        return False  # the class may know that prefix
     return all(name in architecture.outcomes.get(setup, ()) for setup, name in asked)
 
 
