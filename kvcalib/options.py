@@ -239,7 +239,11 @@ class Recipe(ContextOptions, PrecisionOptions, EngineOptions, DataOptions):
         bool,
         Field(strict=True),
         Expects("true or false"),
-        Flag("Scales", "Edit Q and K, exactly, to round better.", names=("--align/--no-align",)),
+        Flag(
+            "Scales",
+            "Edit Q and K to round better; exact on 16-bit weights.",
+            names=("--align/--no-align",),
+        ),
     ] = False
     fit: Annotated[
         bool,

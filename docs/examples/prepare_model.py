@@ -2,8 +2,8 @@
 
     python prepare_model.py MODEL OUTPUT [--data SOURCE] [--held-out SOURCE] [--max-kl X] [--force]
 
-The order matters: a fit needs unquantised weights, and scales must suit the final ones. The verdict
-is measured from MODEL, so it includes what the fit and the quantised weights cost.
+In this order Q and K are rounded only once, and the scales suit the final weights. The verdict is
+measured from MODEL, so it includes what the fit and the quantised weights cost.
 
 Needs llm-compressor. Exits with 0 if the result is fit to serve, 1 if not, and 2 without a verdict.
 OUTPUT is written only on a pass, and a checkpoint there is replaced only with --force.

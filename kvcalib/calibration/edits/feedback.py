@@ -15,7 +15,7 @@ from torch import Tensor
 _GROWTH = 1 / 16
 _WIDEST_BLOCK = 1 / 128  # of all columns
 _DAMPING = 0.01
-_DAMPING_PER_COLUMN_PER_TOKEN = 0.1  # few tokens show likenesses that other text does not have
+_DAMPING_PER_COLUMN_PER_TOKEN = 0.5  # few tokens show likenesses that other text does not have
 
 
 @dataclass
