@@ -50,7 +50,7 @@ def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
     (engine, _), *_ = parse_engines(options.engine)  # a launch line has only one
 
     def as_served(model: Source, revision: str | None = None) -> Checkpoint:
-        return Overrides.of(open_checkpoint(model, revision), engine.name, launch).served
+        return Overrides(open_checkpoint(model, revision), engine.name, launch).served
 
     checkpoint = as_served(options.checkpoint, revision)
     check_lengths(options, checkpoint)

@@ -78,7 +78,7 @@ def predict_all(
         flags = replace(launch, version=version, gpu=gpu.modelled, skip_layers=skipped)
         flags = capped(checkpoint, engine.name, flags)
         findings += audit_length(checkpoint, engine.name, flags)
-        findings += Overrides.of(checkpoint, engine.name, flags).findings()
+        findings += Overrides(checkpoint, engine.name, flags).findings()
         prediction = _on_gpu(engine.predict(checkpoint, flags), gpu)
         own = (*prediction.findings, *_line_guesses(prediction, checkpoint, launch))
         prediction = replace(
@@ -129,7 +129,7 @@ def _line_guesses(
     if not launch.line or prediction.refuses_line:
         return
     engine, setting = prediction.engine, Code.UNMODELLED_SETTING
-    overrides = Overrides.of(checkpoint, engine, launch)
+    overrides = Overrides(checkpoint, engine, launch)
     overriding = [OVERRIDE_FLAGS[engine]] if overrides.has_other_keys else []
     for flag in (*launch.line.unmodelled, *overriding):
         yield unmodelled_flag(engine, flag, "may change the cache or the length")

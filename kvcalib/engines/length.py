@@ -53,7 +53,7 @@ def engine_limit(checkpoint: Checkpoint, engine: str) -> float:
 def knows_context(checkpoint: Checkpoint, engine: str, launch: HasFlags) -> bool:
     """Whether the engine reads the same length from the config as kvcalib does."""
     is_elsewhere = launch.is_on("--hf-config-path")
-    return not (is_elsewhere or Overrides.of(checkpoint, engine, launch).has_other_keys)
+    return not (is_elsewhere or Overrides(checkpoint, engine, launch).has_other_keys)
 
 
 def check_limit(checkpoint: Checkpoint, engine: str, asked: int) -> Iterator[LoadFailure]:
