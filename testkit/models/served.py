@@ -132,8 +132,9 @@ SERVED = {
 }
 
 
-def save_served(folder, name):
-    served = SERVED[name]
+def save_served(folder, served):
+    """One of `SERVED` by its name, or another."""
+    served = SERVED[served] if isinstance(served, str) else served
     base = save_family(folder / "base", served.family, torch.bfloat16)
     saved = json.loads((base / "config.json").read_text())
     published = saved["architectures"][0].replace("Kimi_K25", "KimiK25")

@@ -70,6 +70,7 @@ REFUSED = {
     "--limit-mm-per-prompt image=1": "JSON",
     """--compilation-config '{"level": 3}'""": "no such key",
     "--compilation-config.level 3": "no such key",
+    "-cc.pass_config.enable_noop true": "no such key",
     "--enable-auto-tool-choice": "needs --tool-call-parser",
     "--enable-log-outputs": "needs --enable-log-requests",
     "--max-num-batched-tokens 16 --max-num-seqs 64": "less than --max-num-seqs",

@@ -16,6 +16,7 @@ from .start import Start
 _ONLINE_FP8 = {"linear": "fp8_per_tensor"}
 _BLOCK_SIZES = ("16", "32", "64")  # FLASH_ATTN, FLASHINFER and TRITON_ATTN take them all
 _MISTRAL_TOKENIZERS = ("tekken.json", "tokenizer.model.v*")
+_OWN_TOKENIZERS = {"deepseek_v32", "deepseek_v4"}  # modes that are named after a model type
 _FEWEST_BATCHED = 2048  # the least default of --max-num-batched-tokens, on any GPU
 
 
@@ -44,7 +45,8 @@ def _is_modelled(name: str, start: Start, command: ServeCommand) -> bool:
             known = (*parser.reasoning_parsers, "", "none")
             return value in known or command.is_on("--reasoning-parser-plugin")
         case "--tokenizer-mode":
-            return value in ("auto", "hf") or (
+            own = {checkpoint.decoder.model_type} & _OWN_TOKENIZERS
+            return value in ("auto", "hf", *own) or (
                 value == "mistral" and _has_mistral_tokenizer(checkpoint)
             )
         case "--speculative-config":

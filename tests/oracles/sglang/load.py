@@ -22,6 +22,8 @@ import warnings
 
 import stand_ins
 
+ON_A_CPU = ("--device", "cpu", "--disable-radix-cache")
+
 
 def load_rank(arguments, rank):
     import torch
@@ -89,12 +91,31 @@ def parses(parser, words):
     return True
 
 
+def config_error(parser, words):
+    """Why SGLang would stop before it builds the model, or None."""
+    from sglang.srt import runtime_context
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.server_args import ServerArgs
+
+    try:
+        runtime_context.reset_context()
+        server_args = ServerArgs.from_cli_args(parser.parse_args([*words, *ON_A_CPU]))
+        runtime_context.publish(server_args, role="scheduler", ranks=runtime_context.SpawnRanks(0))
+        server_args.check_server_args()
+        ModelConfig.from_server_args(server_args)
+    except (Exception, SystemExit) as error:
+        return repr(error)
+    return None
+
+
 def run(parser, job):
     if job == "every-model":
         return every_model()
     if isinstance(job, dict):
-        return parses(parser, job["parse"])
-    arguments = parser.parse_args([*job, "--device", "cpu", "--disable-radix-cache"])
+        return (
+            parses(parser, job["parse"]) if "parse" in job else config_error(parser, job["config"])
+        )
+    arguments = parser.parse_args([*job, *ON_A_CPU])
     try:
         ranks = [load_rank(arguments, rank) for rank in range(arguments.tp_size)]
     except Exception as error:
