@@ -1,4 +1,4 @@
-"""Name the pattern of a model's attention mask, so that the mask itself is never built."""
+"""Name the pattern of a model's attention mask, so that the mask itself need not be built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import causal_mask_function, eager_mask
 
 from kvcalib.attention.call import Variant
 from kvcalib.errors import UnsupportedError
@@ -54,13 +55,23 @@ def describe_mask(
     device: torch.device,
     local_size: int | None = None,
     attention_mask: Tensor | Mask | None = None,
+    allow_is_causal_skip: bool = True,
+    dtype: torch.dtype = torch.float32,
+    batch_size: int = 1,
     **_: Any,
-) -> Mask | None:
-    """The pattern that the model's mask function draws; None if it is none of ours."""
+) -> Mask | Tensor | None:
+    """The pattern that the model's mask function draws; None if it is none of ours.
+
+    A model that insists on a causal mask as a tensor gets one. Its indexer adds the keys that it
+    chose to that mask, and attention then takes the sum as a bias.
+    """
     if isinstance(attention_mask, Mask):
         return attention_mask
     if attention_mask is not None and not attention_mask.all():
         return None
+    if mask_function is causal_mask_function and not allow_is_causal_skip:
+        causal: Tensor = eager_mask(1, q_length, q_length, dtype=dtype, device=device)
+        return causal.expand(batch_size, -1, -1, -1)
     rows = torch.linspace(0, q_length - 1, _PROBED_ROWS, device=device).round().long()[:, None]
     keys = torch.arange(q_length, device=device)[None, :]
     zero = torch.zeros(1, 1, dtype=torch.long, device=device)
