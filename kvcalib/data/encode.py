@@ -15,6 +15,7 @@ from kvcalib.errors import DataError
 from .content import Content
 from .left_out import dropped_by, unused_columns
 from .messages import Chat
+from .model_config import model_config
 from .quiet import quiet_transformers
 from .rows import Row
 from .template import render, transcript
@@ -132,14 +133,27 @@ class Encoder:
     @cached_property
     def tokenizer(self) -> Any:
         checkpoint = self.checkpoint
-        fix = 'Restore the tokenizer files, or give --data with "input_ids".'
+        # Where there are tokenizer files, the check adds built-in text even to rows of ids.
+        or_ids = "" if self.has_tokenizer else ', or give --data with "input_ids"'
+        fix = f"Restore the tokenizer files{or_ids}."
         if not self.has_tokenizer and not self.trust_remote_code:
             raise DataError(f"{checkpoint.name} has no tokenizer to read text with.", fix)
         folder = checkpoint.files.fetch(set(filenames.COMPANIONS) & set(checkpoint.other_files))
         try:
             with quiet_transformers():
+                config = self._config()
+                config.name_or_path = folder  # transformers knows some tokenizers by their name
                 return transformers.AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=self.trust_remote_code
+                    folder, config=config, trust_remote_code=self.trust_remote_code
                 )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise DataError(f"Cannot load {checkpoint.name}'s tokenizer: {error}", fix) from error
+
+    def _config(self) -> Any:
+        """An engine can be checked on a model that transformers lacks, and still needs its text."""
+        try:
+            return model_config(self.checkpoint, self.trust_remote_code)
+        except Exception:  # a config can upset its class in any way
+            named = ("model_type", "tokenizer_class")
+            config = self.checkpoint.config
+            return transformers.PreTrainedConfig(**{k: config[k] for k in named if k in config})

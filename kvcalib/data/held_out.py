@@ -8,6 +8,7 @@ from typing import Any
 
 from kvcalib.checkpoint.contents import Json
 from kvcalib.checkpoint.record import calibration_record
+from kvcalib.errors import DataError
 from kvcalib.options import DEFAULT_LENGTH, HELD_OUT_SAMPLES, DataOptions, Recipe
 from kvcalib.results import Limits
 
@@ -67,6 +68,12 @@ def rows_to_prove_on(
     own = _from_user(encoder, fresh, HELD_OUT_SAMPLES, reach, recipe.seed)
     if own and own.distinct_tokens >= Limits.distinct_tokens:
         return own
+    if not encoder.has_tokenizer and not encoder.trust_remote_code:
+        raise DataError(
+            f"Too few rows are left for the check, and {encoder.checkpoint.name} has no tokenizer "
+            "to read the built-in text with.",
+            "Give more rows, lower --samples, or add --no-verify.",
+        )
     # A long row of the user's may already hold the built-in text of this seed.
     text = _from_builtin(encoder, HELD_OUT_SAMPLES, on_gpu, reach, recipe.seed + bool(own))
     return _together(own, text) if own else text

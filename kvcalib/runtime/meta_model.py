@@ -1,33 +1,28 @@
 """The model's own transformers class, with no weights: every parameter is on the meta device."""
 
-from copy import deepcopy
-from functools import cache
 from typing import Any
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kvcalib.checkpoint import filenames
-from kvcalib.checkpoint.contents import Checkpoint, Json
-from kvcalib.checkpoint.decoder import text_config
+from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.data.model_config import library_class, model_config, own_class
 from kvcalib.errors import UnsupportedError
 
 from .compute import Compute
 from .intercept import IMPLEMENTATION
 from .mask import STATIC_ONLY
 
-_QUANTISATION_KEYS = ("quantization_config", "compression_config")
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 
 
 def build_meta_model(checkpoint: Checkpoint, compute: Compute, trust_remote_code: bool) -> Any:
-    """The quantisation config is left out: it would make transformers round K and V itself."""
     decoder, code = checkpoint.decoder, checkpoint.config.get("auto_map")
     auto_class = next((n for n in _AUTO_CLASSES if isinstance(code, dict) and n in code), None)
     remote_code = bool(auto_class) and trust_remote_code
     # A class of the checkpoint's own may borrow the model_type of one that it does not behave like.
-    named = _library_class(decoder.architecture)
+    named = library_class(decoder.architecture)
     known = named or decoder.model_type in transformers.CONFIG_MAPPING
     foreign = auto_class and decoder.architecture and not named
     if not remote_code and (foreign or not known):
@@ -40,10 +35,13 @@ def build_meta_model(checkpoint: Checkpoint, compute: Compute, trust_remote_code
         )
     try:
         with torch.device("meta"):
+            config = model_config(checkpoint, remote_code)
             if remote_code:
-                model = _from_remote_code(checkpoint, compute.dtype, str(auto_class))
+                model = own_class(checkpoint, str(auto_class))._from_config(
+                    config, dtype=compute.dtype, attn_implementation=IMPLEMENTATION
+                )
             else:
-                model = _from_library(checkpoint, compute.dtype)
+                model = _from_library(checkpoint, config, compute.dtype)
     except Exception as error:  # a config can upset a model's constructor in any way
         cause = str(error).strip().partition("\n")[0]
         if isinstance(error, KeyError) and error.args == (IMPLEMENTATION,):
@@ -104,53 +102,13 @@ def _owners(model: Any) -> dict[torch.nn.Module, Any]:
     return {module: owner for owner in outermost_first for module in owner.modules()}
 
 
-@cache
-def _library_class(architecture: str) -> Any:
-    """transformers may spell a class with other capitals and underscores than its maker did."""
-    spelled = architecture.replace("_", "").lower()
-    name = next((n for n in transformers.__all__ if n.replace("_", "").lower() == spelled), "")
-    found: Any = getattr(transformers, name, None)
-    return found if isinstance(found, type) and hasattr(found, "generate") else None
-
-
-def _from_library(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _from_library(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Any:
     """The class that `architectures` names, as engines choose it, or else its model type's."""
-    model_type, settings = checkpoint.decoder.model_type, _unquantised_settings(checkpoint)
-    named = _library_class(checkpoint.decoder.architecture)
-    is_known = model_type in transformers.CONFIG_MAPPING
-    config_class = transformers.CONFIG_MAPPING[model_type] if is_known else named.config_class
-    config = config_class.from_dict(settings | {"model_type": config_class.model_type})
-    if named and named.config_class is config_class:
+    named = library_class(checkpoint.decoder.architecture)
+    if named and named.config_class is type(config):
         return named._from_config(config, dtype=dtype, attn_implementation=IMPLEMENTATION)
     options = {"dtype": dtype, "attn_implementation": IMPLEMENTATION, "trust_remote_code": False}
     multimodal = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(config) in multimodal and "ForCausalLM" not in checkpoint.decoder.architecture:
         return transformers.AutoModelForImageTextToText.from_config(config, **options)
     return transformers.AutoModelForCausalLM.from_config(config, **options)
-
-
-def _from_remote_code(checkpoint: Checkpoint, dtype: torch.dtype, auto_class: str) -> Any:
-    """Not through the Auto classes, which would register this code for the rest of the process."""
-    files, code = checkpoint.files, checkpoint.config["auto_map"]
-
-    def own(name: str) -> Any:
-        return get_class_from_dynamic_module(code[name], files.name, revision=files.revision)
-
-    if "AutoConfig" in code:
-        config_class = own("AutoConfig")
-    else:
-        config_class = transformers.CONFIG_MAPPING[checkpoint.decoder.model_type]
-    config = config_class.from_dict(_unquantised_settings(checkpoint))
-    return own(auto_class)._from_config(config, dtype=dtype, attn_implementation=IMPLEMENTATION)
-
-
-def _unquantised_settings(checkpoint: Checkpoint) -> Json:
-    # transformers saves an infinity as {"__float__": "Infinity"}.
-    settings: Json = transformers.PreTrainedConfig._decode_special_floats(
-        deepcopy(checkpoint.config)
-    )
-    blocks: tuple[Any, ...] = (settings, text_config(settings))
-    for block in blocks:
-        for key in _QUANTISATION_KEYS:
-            block.pop(key, None)
-    return settings

@@ -3,11 +3,23 @@
 import json
 
 import pytest
+import torch
 
 import kvcalib
-from kvcalib.errors import UnsupportedError
-from testkit.models.families import ROWS, recorded_layers, save_rows
-from testkit.models.served import save_served
+from kvcalib.checkpoint.contents import open_checkpoint
+from kvcalib.data.encode import Encoder
+from kvcalib.errors import DataError, UnsupportedError
+from testkit.models.families import (
+    ROWS,
+    load_stock,
+    recorded_layers,
+    runner_logits,
+    save_family,
+    save_rows,
+    stock_logits,
+)
+from testkit.models.served import SERVED, save_served
+from testkit.models.tiny import edit_json, save_model, save_tokenizer
 from tests.support.runs import WAIVED, all_codes
 
 SHORT = {"context": 128} | WAIVED
@@ -54,6 +66,42 @@ def test_an_expanded_latent_gets_a_scale_each_for_k_and_v(data, tmp_path):
     source = save_served(tmp_path, "minicpm3")
     output = kvcalib.calibrate(source, tmp_path / "out", data=data, no_verify=True).output
     assert all(layer["k_amax"] != layer["v_amax"] for layer in recorded_layers(output).values())
+
+
+@pytest.mark.slow
+def test_an_indexer_that_works_on_the_mask_gives_the_stock_logits(tmp_path):
+    """Until 5.17 at least, transformers' Qwen4 reads its mask as a tensor."""
+    source = save_family(tmp_path, SERVED["qwen4"].family)
+    expected = stock_logits(load_stock(source))
+    torch.testing.assert_close(runner_logits(source), expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_kimi_k2s_text_is_read_though_transformers_lacks_its_model_type(tmp_path):
+    source = save_served(tmp_path, "kimi-k2")
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    save_tokenizer(source)
+
+    def as_published(config):
+        config.update(rope_theta=config.pop("rope_parameters")["rope_theta"], rope_scaling=yarn)
+
+    edit_json(source / "config.json", as_published)
+    options = {"samples": 2, "method": "amax", "device": "cpu"} | SHORT
+    assert kvcalib.calibrate(source, tmp_path / "out", **options).quality.kl > 0
+    edit_json(source / "config.json", lambda config: config.update(architectures=["New"]))
+    assert Encoder(open_checkpoint(source)).tokenise("", "abc", special=False).size == 3
+
+
+@pytest.mark.parametrize("broken", [True, False], ids=["broken", "absent"])
+def test_rows_of_ids_are_not_advised_to_those_who_gave_them(broken, tmp_path, data):
+    source = save_model(tmp_path / "model")
+    (source / "tokenizer.json").unlink()
+    if broken:
+        (source / "tokenizer.json").write_text("{}")
+    with pytest.raises(DataError, match="tokenizer") as refusal:
+        kvcalib.calibrate(source, tmp_path / "out", data=data, samples=2, device="cpu")
+    assert ("Restore" if broken else "--no-verify") in refusal.value.fix
+    assert "input_ids" not in refusal.value.fix
 
 
 def test_qwen3_5_is_confirmed(data, tmp_path):
