@@ -1,11 +1,8 @@
 """The exception family: each means that a job could not be done (exit status 2)."""
 
-from kvcalib.findings import Code, Finding, kvcalib_command
+from kvcalib.findings import OBSERVE, Code, Finding
 
 # Remedies that several faults share.
-CALIBRATE_UNQUANTISED = (
-    f"Calibrate the unquantised model, then move its scales with {kvcalib_command('apply', on='')}."
-)
 MATCH_CONFIG = "Use the config.json that belongs to these weights."
 CHECK_SHARDS = "Check that the shards are complete and that config.json belongs to them."
 
@@ -38,6 +35,13 @@ class DataError(KvcalibError):
 
 class UnsupportedError(KvcalibError):
     code = Code.UNSUPPORTED
+
+
+class UnreadableWeights(UnsupportedError):
+    """Only the engine can run these weights. `calibrate` says where else to get their scales."""
+
+    def __init__(self, message: str, fix: str = OBSERVE) -> None:
+        super().__init__(message, fix)
 
 
 class ActivationError(KvcalibError):

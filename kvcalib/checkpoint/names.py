@@ -50,6 +50,7 @@ _SCALE = re.compile(
     _LAYER + r"\.(?P<suffix>(?:\w+\.)*(?P<a>q|k|v|kv|prob)_(?:output_)?scale"
     r"|(?P<b>[qkv])_proj\.output_scale"
     r"|(?P<c>[qkv])(?:_cache)?\.scale"
+    r"|[qkv]_(?P<d>global)_scale"
     r"|(?P<offset>(?:\w+\.)*[qkv]_zero_point|k_proj\.k_bias|v_proj\.v_bias))"
 )
 # A quick test first: a mixture of experts has tens of thousands of weight scales.
@@ -57,6 +58,7 @@ _ENDINGS = (
     *(f"{kind}{end}" for kind in KINDS for end in ("_scale", ".scale", "_zero_point")),
     "prob_scale",
     "output_scale",
+    *(f".{kind}_global_scale" for kind in KINDS),
     "_cache.scale",
     ".k_bias",
     ".v_bias",
@@ -65,7 +67,8 @@ _ENDINGS = (
 
 @dataclass(frozen=True)
 class ScaleName:
-    """`role` is q, k, v, kv (one tensor for both), prob, or offset (zero point or bias)."""
+    """`role` is q, k, v, kv (one tensor for both), prob, offset (zero point or bias), or
+    global (AutoRound's, for an NVFP4 cache)."""
 
     module: str
     layer: int
@@ -78,7 +81,7 @@ def parse_scale_name(name: str) -> ScaleName | None:
     match = _SCALE.fullmatch(name) if name.endswith(_ENDINGS) else None
     if match is None:
         return None
-    role = "offset" if match["offset"] else match["a"] or match["b"] or match["c"]
+    role = "offset" if match["offset"] else match["a"] or match["b"] or match["c"] or match["d"]
     return ScaleName(match["module"], int(match["layer"]), match["suffix"], role)
 
 

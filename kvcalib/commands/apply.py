@@ -6,6 +6,7 @@ from typing import Any
 from kvcalib.checkpoint import edit, names
 from kvcalib.checkpoint.contents import Checkpoint, Json, open_checkpoint
 from kvcalib.checkpoint.fingerprint import attention_bytes
+from kvcalib.checkpoint.formats.rotations import cache_rotations
 from kvcalib.checkpoint.record import (
     alignments,
     carried_calibration,
@@ -45,6 +46,7 @@ def apply(source: Source, model: Source, output: Source | None = None, **flags: 
     target = scale_source if source == model else open_checkpoint(model)
     destination = choose_destination(target.files, options, scale_source=scale_source.files)
     _check_same_shape(scale_source, target)
+    _check_same_rotations(scale_source, target)
     edits = _shared_alignments(scale_source, target)
     kept = target if options.in_place else edit.for_new_folder(target)
     if fitted_context := scale_source.decoder.fitted_context:
@@ -93,6 +95,15 @@ def _check_same_shape(source: Checkpoint, model: Checkpoint) -> None:
     if differences := [f"{k} {ours[k]} against {theirs[k]}" for k in ours if ours[k] != theirs[k]]:
         raise CheckpointError(
             f"{source.name} and {model.name} differ in shape: {'; '.join(differences)}.", _CALIBRATE
+        )
+
+
+def _check_same_rotations(source: Checkpoint, model: Checkpoint) -> None:
+    if cache_rotations(source) != cache_rotations(model):
+        raise CheckpointError(
+            f"The scales of {source.name} do not fit {model.name}: their quantisation configs "
+            "rotate Q, K or V differently.",
+            _CALIBRATE,
         )
 
 

@@ -11,7 +11,8 @@ from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
 from kvcalib.checkpoint.write import choose_destination, reserved
 from kvcalib.data.sources import local_paths
 from kvcalib.engines.judgement import parse_engines
-from kvcalib.errors import OptionError
+from kvcalib.engines.remedies import scales_from_elsewhere
+from kvcalib.errors import OptionError, UnreadableWeights
 from kvcalib.findings import kvcalib_command
 from kvcalib.options import DEFAULT_LENGTH, CalibrateOptions, Source, takes
 from kvcalib.progress import Progress, silent
@@ -55,7 +56,11 @@ def calibrate(
             with starting_device(source, options, ranks) as compute:
                 from .calibrate_model import calibrate_model
 
-            result = calibrate_model(planned, options, compute, ranks, progress)
+            try:
+                result = calibrate_model(planned, options, compute, ranks, progress)
+            except UnreadableWeights as error:
+                error.fix = scales_from_elsewhere(source, options.engine)
+                raise
     write_report(result, source.name if options.dry_run else destination.name, options.report)
     return result
 

@@ -9,7 +9,7 @@ from kvcalib.cache_format import QUERY_FORMAT, CacheDtype
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, StoredScale
 from kvcalib.checkpoint.decoder import Decoder
-from kvcalib.checkpoint.formats import other_cache_format, quant_method
+from kvcalib.checkpoint.formats import declares_nvfp4, other_cache_format, quant_method
 from kvcalib.checkpoint.record import vouched_scales
 from kvcalib.findings import DEFAULT_CACHE, RECALIBRATE, REPAIR, Code, Finding, Remedy, Severity
 from kvcalib.prediction import Prediction
@@ -72,7 +72,7 @@ def audit_checkpoint(checkpoint: Checkpoint) -> Iterator[Finding]:
 def audit_values(checkpoint: Checkpoint, intended: Intended) -> Iterator[Finding]:
     """Faults of the numbers themselves, which no renaming repairs."""
     decoder = checkpoint.decoder
-    if other := other_cache_format(checkpoint):
+    if (other := other_cache_format(checkpoint)) and not declares_nvfp4(checkpoint):
         message = f"The config declares a cache of another format ({other}), whose scales differ."
         yield Code.OTHER_CACHE_FORMAT.finding(message, RECALIBRATE)
     for offset in checkpoint.scales:

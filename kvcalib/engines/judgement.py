@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint
-from kvcalib.checkpoint.formats import declares_nvfp4, format_of, modelopt
+from kvcalib.checkpoint.formats import format_of, modelopt
 from kvcalib.errors import OptionError
 from kvcalib.findings import REPAIR, Code, Finding, Severity, open_doubts
 from kvcalib.prediction import Prediction
@@ -94,16 +93,9 @@ def predict_all(
     # Once an engine has loaded a skipped layer, what is stored for that layer does not matter.
     unused = {layer for p in predictions.values() if p.loads for layer in p.skip_layers}
     stored = [finding for finding in audit_checkpoint(checkpoint) if finding.layer not in unused]
-    if all(_suits_declared_cache(checkpoint, p) for p in predictions.values()):
+    if all(p.loads and p.kv_cache_dtype.scales_itself for p in predictions.values()):
         stored = [finding for finding in stored if finding.code != Code.OTHER_CACHE_FORMAT]
     return Judgement(predictions, (*stored, *findings))
-
-
-def _suits_declared_cache(checkpoint: Checkpoint, prediction: Prediction) -> bool:
-    """Scales for another format than fp8 do no harm in that format, or where none is read."""
-    cache = prediction.kv_cache_dtype
-    is_own = cache is CacheDtype.NVFP4 and declares_nvfp4(checkpoint)
-    return prediction.loads and (is_own or cache.scales_itself)
 
 
 def _on_gpu(prediction: Prediction, gpu: Gpu) -> Prediction:

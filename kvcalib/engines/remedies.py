@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kvcalib.checkpoint import edit
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.formats.rotations import cache_rotations
 from kvcalib.errors import KvcalibError
 from kvcalib.findings import (
     Action,
@@ -51,12 +52,37 @@ def with_working_fixes(
     return tuple(replace(f, fix=spelled(f.fix, f.engine)) for f in findings)
 
 
+def scales_from_elsewhere(checkpoint: Checkpoint, engines: Sequence[str]) -> str:
+    """For weights that kvcalib cannot run. It ends with the one check that does not run them."""
+    flags = _flags(engines)
+    check = kvcalib_command("verify", *flags, "--run", on="OUT")
+    if cache_rotations(checkpoint):
+        return (
+            "They rotate Q, K or V, so the original model's scales do not suit them. Quantise "
+            f"again, have that tool calibrate an fp8 cache too, and check its output with {check}."
+        )
+    calibrate = kvcalib_command("calibrate", *flags, on="SOURCE -o SCALES")
+    apply = kvcalib_command("apply", *flags, on="SCALES CHECKPOINT -o OUT")
+    return (
+        f"Calibrate the unquantised model with {calibrate}, move its scales with {apply}, and "
+        f"let the engine measure them with {check}."
+    )
+
+
+def _names(engines: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(spec.lower().replace(" ", "") for spec in engines))
+
+
+def _flags(engines: Sequence[str]) -> tuple[str, ...]:
+    names = _names(engines)
+    return () if names == ["vllm"] else tuple(f"--engine {name}" for name in names)
+
+
 def _rewrites(
     checkpoint: Checkpoint, engines: Sequence[str], gpu: str, *, trial: bool
 ) -> dict[Action, str]:
     """What to say for the two that write scales. `trial` places made-up scales in memory."""
-    names = list(dict.fromkeys(spec.lower().replace(" ", "") for spec in engines))
-    flags = () if names == ["vllm"] else tuple(f"--engine {name}" for name in names)
+    names, flags = _names(engines), _flags(engines)
     if trial and (refusal := _refusal(checkpoint, names, False, gpu)):
         fix = f"New scales would not help this checkpoint as it is. {refusal.fix}"
         return {"calibrate": fix, "repair": fix}

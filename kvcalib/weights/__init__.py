@@ -17,10 +17,11 @@ from torch import Tensor
 from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import quant_method
+from kvcalib.checkpoint.formats.rotations import rotates_at_inference
 from kvcalib.checkpoint.names import DOWN, GATE_UP, LATENT_UP, LLAMA_LINEARS, PACKED
 from kvcalib.errors import CheckpointError
 
-from . import compressed_tensors, fp8, modelopt, mxfp4, quark, qweight
+from . import compressed_tensors, fp8, modelopt, mxfp4, mxfp8, quark, qweight
 from .matrix import FLOATS, Matrix, Stored
 from .rounding import Fp8Weight, Rounding
 from .scheme import Inputs, SchemeLookup, unsupported
@@ -34,6 +35,7 @@ _FORMATS: dict[str | None, Callable[[Checkpoint], SchemeLookup]] = {
     "awq": qweight.awq_schemes,
     "gptq": qweight.gptq_schemes,
     "mxfp4": mxfp4.schemes,
+    "mxfp8": mxfp8.schemes,
 }
 _LAYOUTS = {"weight": Matrix, "blocks": mxfp4.Blocks}
 # Tensors that are no weights themselves, whatever their dtype: scales and the like, and masks.
@@ -79,6 +81,8 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
     method = quant_method(checkpoint)
     if method not in _FORMATS:
         raise unsupported(f"the {method} weights of {checkpoint.name}")
+    if rotates_at_inference(checkpoint):
+        raise unsupported("weights with rotations that run at inference")
     weights = {}
     for (fused, inputs), matrices in _fused(checkpoint, _FORMATS[method](checkpoint)).items():
         rounding = _input_rounding(fused, inputs, matrices)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kvcalib.errors import CALIBRATE_UNQUANTISED, UnsupportedError
+from kvcalib.errors import UnreadableWeights
 
 from .rounding import Fp8Weight, Rounding
 
@@ -103,9 +103,8 @@ class _ExpertInputs(TorchFunctionMode):
         self.active.close()
         failed = output is None
         if self.not_rounded and not failed:
-            raise UnsupportedError(
-                f"kvcalib cannot round the inputs of {min(self.not_rounded)} as the engine does.",
-                CALIBRATE_UNQUANTISED,
+            raise UnreadableWeights(
+                f"kvcalib cannot round the inputs of {min(self.not_rounded)} as the engine does."
             )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -5,6 +5,8 @@ from kvcalib.checkpoint.formats import quantization_config
 from kvcalib.checkpoint.names import PACKED, Q
 
 from .scheme import (
+    MXFP4,
+    MXFP8,
     PER_CHANNEL,
     PER_TENSOR,
     Inputs,
@@ -23,8 +25,6 @@ _MICROSCALED = {"mxfp4-pack-quantized": ("float", 4), "mxfp8-quantized": ("float
 
 def schemes(checkpoint: Checkpoint) -> SchemeLookup:
     block = quantization_config(checkpoint.config) or {}
-    if block.get("transform_config"):
-        raise unsupported("compressed-tensors weights with transforms or rotations")
     if block.get("sparsity_config") or block.get("moe_sparsity_config"):
         raise unsupported("compressed-tensors weights with sparsity")
     ignored = matcher(setting(block, "ignore", list))
@@ -66,7 +66,7 @@ def _scheme(module: str, group: Json, form: str) -> WeightScheme | None:
             unused_tensors=unused_tensors,
         )
     if form in _MICROSCALED and kind == _MICROSCALED[form] and tile == (1, 32):
-        return WeightScheme("mxfp4" if kind[1] == 4 else "mxfp8", tile)  # 16-bit activations too
+        return MXFP4 if kind[1] == 4 else MXFP8
     if kind == ("float", 8) and form in _UNPACKED and symmetric:
         return WeightScheme("fp8", tile, _inputs(inputs, tile))
     if kind == ("int", 8) and form in _UNPACKED and symmetric:

@@ -5,6 +5,7 @@ from kvcalib.checkpoint.formats import modelopt, quantization_config
 from kvcalib.errors import CheckpointError
 
 from .scheme import (
+    MXFP8,
     PER_CHANNEL,
     PER_TENSOR,
     Inputs,
@@ -24,6 +25,8 @@ _ALGORITHMS = {
     "FP8": WeightScheme("fp8", PER_TENSOR, Inputs("fp8", static=True)),
     "FP8_PER_CHANNEL_PER_TOKEN": WeightScheme("fp8", PER_CHANNEL, Inputs("fp8", static=False)),
     "FP8_PB_WO": WeightScheme("fp8", (128, 128), Inputs("fp8", static=False, group=128)),
+    "W8A16_FP8": WeightScheme("fp8", PER_TENSOR, unused_tensors=("input_scale",)),
+    "MXFP8": MXFP8,
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
 }

@@ -7,7 +7,7 @@ from fnmatch import translate
 from typing import Any, Literal
 
 from kvcalib.checkpoint.names import PACKED
-from kvcalib.errors import CALIBRATE_UNQUANTISED, CheckpointError, UnsupportedError
+from kvcalib.errors import CheckpointError, UnreadableWeights
 
 # The rows and columns of an [out, in] matrix that share one scale. None spans the whole axis.
 Tile = tuple[int | None, int | None]
@@ -48,12 +48,15 @@ class WeightScheme:
     layout: Literal["weight", "awq", "gptq", "gptq_v2", "blocks"] = "weight"
 
 
+# Hopper has no units for the MX formats, so vLLM runs them through Marlin with 16-bit activations.
+MXFP4, MXFP8 = WeightScheme("mxfp4", (1, 32)), WeightScheme("mxfp8", (1, 32))
+
 # From a module's name on disk to its scheme, or to None if the config leaves it unquantised.
 SchemeLookup = Callable[[str], WeightScheme | None]
 
 
-def unsupported(what: str) -> UnsupportedError:
-    return UnsupportedError(f"kvcalib cannot read {what}.", CALIBRATE_UNQUANTISED)
+def unsupported(what: str) -> UnreadableWeights:
+    return UnreadableWeights(f"kvcalib cannot read {what}.")
 
 
 def setting(block: Any, key: str, kind: type) -> Any:

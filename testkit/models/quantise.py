@@ -207,6 +207,22 @@ def _quark(weights, encode, inputs):
     return Form(config, encode, inputs)
 
 
+def _microscaled(name, weight, bits):
+    """Other tools store what compressed-tensors does, with the values under `weight`."""
+    stored, restored = FORMS[f"ct-mxfp{bits}"].encode(name, weight)
+    return {role.removesuffix("_packed"): tensor for role, tensor in stored.items()}, restored
+
+
+def _quark_mx(dtype, bits):
+    weight = {"dtype": dtype, "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+    entry = {
+        "weight": weight | {"is_dynamic": False},
+        "input_tensors": weight | {"is_dynamic": True},
+    }
+    config = _quark("per_tensor", None, _STATIC).config | {"global_quant_config": entry}
+    return Form(config, partial(_microscaled, bits=bits))
+
+
 def _mixed(name, weight):
     return (_SCALAR if ".self_attn." in name else nvfp4)(name, weight)
 
@@ -266,6 +282,7 @@ FORMS = {
     "modelopt-fp8-block": _modelopt(
         "FP8_PB_WO", partial(fp8, tile=BLOCK, reshape=lambda s: s[:, None, :, None]), _GROUP
     ),
+    "modelopt-fp8-w8a16": _modelopt("W8A16_FP8", _SCALAR),
     "modelopt-nvfp4": _modelopt("NVFP4", nvfp4, group_size=16),
     "modelopt-mixed": _modelopt("MIXED_PRECISION", _mixed, _STATIC, quantized_layers=_LAYERS),
     "quark-tensor": _quark("per_tensor", _SCALAR, _STATIC),
@@ -278,6 +295,10 @@ FORMS = {
     ),
     "ct-mxfp4": _compressed("mxfp4-pack-quantized", _numbers("float", 4, "group", **_MX)),
     "ct-mxfp8": _compressed("mxfp8-quantized", _numbers("float", 8, "group", **_MX)),
+    "mxfp8": Form(_FP8 | {"quant_method": "mxfp8"}, partial(_microscaled, bits=8)),
+    "modelopt-mxfp8": _modelopt("MXFP8", partial(_microscaled, bits=8)),
+    "quark-mxfp4": _quark_mx("fp4", 4),
+    "quark-mxfp8": _quark_mx("fp8_e4m3", 8),
     "awq": Form(_AWQ, partial(qweight, method="awq")),
     "gptq": _gptq(),
     "gptq-8-bit-channel": _gptq(bits=8, group=-1),
@@ -286,6 +307,12 @@ FORMS = {
     "gptq-v2-zero-point": _gptq("gptq_v2", symmetric=False),
 }
 MXFP4 = Form({"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}, _gpt_oss_blocks)
+
+
+def transformed(**targets):
+    """compressed-tensors' key for one rotation, with a target for each location."""
+    steps = [{"location": at, "targets": [target]} for at, target in targets.items()]
+    return {"transform_config": {"config_groups": {"R": {"type": "hadamard", "apply": steps}}}}
 
 
 def _encode(form, name, weight):

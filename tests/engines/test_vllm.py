@@ -238,8 +238,8 @@ def test_no_engine_is_not_a_pass(make):
         static_check(open_checkpoint(make()), [], Launch())
 
 
-_NVFP4 = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*"]}
-_NVFP4 |= {"kv_cache_scheme": {"type": "float", "num_bits": 4, "dynamic": False}}
+_INT8 = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*"]}
+_INT8 |= {"kv_cache_scheme": {"type": "int", "num_bits": 8, "dynamic": False}}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 # code: (severity, arguments of `make`, arguments of `verdict`)
 TRIGGERS = {
@@ -257,7 +257,7 @@ TRIGGERS = {
     "load-failure": ("error", {"family": "gpt2"}, {}),
     "missing-q-scale": ("info", {"fault": "no-q"}, {}),
     "missing-scale": ("error", {"fault": "no-kv"}, {}),
-    "other-cache-format": ("error", {"quantization_config": _NVFP4}, {}),
+    "other-cache-format": ("error", {"quantization_config": _INT8}, {}),
     "other-cache": ("info", {}, {"kv_cache_dtype": "int8_per_token_head"}),
     "range-halved": ("warning", {}, {"engine": "vllm==0.24.0", "gpu": "mi300x"}),
     "placeholder-scales": ("warning", {"fault": "kv=one"}, {}),

@@ -17,7 +17,6 @@ from tests.oracles.vllm import environment_of, loader_command
 from tests.support.runs import (
     WAIVED,
     calibrated,
-    codes,
     finding,
     rescaled,
     verified,
@@ -80,7 +79,7 @@ def test_nvfp4s_scales_pass_and_its_config_chooses_that_cache(nvfp4):
         assert result.ok and not result.confirmed and launch.kv_cache_dtype == "nvfp4"
         assert "--kv-cache-dtype" not in launch.serve_command
         assert bool(result.quality.layers[0].q) is rounds_q
-    assert codes(kvcalib.verify(nvfp4, static=True, kv_cache_dtype="fp8")) == {"other-cache-format"}
+    assert kvcalib.verify(nvfp4, static=True, kv_cache_dtype="fp8").ok
 
 
 def test_scales_of_a_sixth_suit_an_h100s_kernel_and_clip_on_a_b200(nvfp4, tmp_path):

@@ -15,7 +15,7 @@ from kvcalib.weights.decode import unpack_fp4, unpack_integers
 from kvcalib.weights.rounding import Rounding
 from kvcalib.weights.scheme import Inputs
 from testkit.models.checkpoints import base_model
-from testkit.models.quantise import E2M1, FORMS, quantise
+from testkit.models.quantise import E2M1, FORMS, quantise, transformed
 from testkit.models.tiny import edit_json, edit_tensors, save_model
 
 UP = "model.layers.1.mlp.up_proj"
@@ -264,7 +264,7 @@ CT = "ct-fp8-channel"
         ("fp8-block", {"activation_scheme": "static"}, UnsupportedError, "activation_scheme"),
         ("fp8-block", {"weight_block_size": [128, 0]}, CheckpointError, "weight_block_size"),
         ("fp8-block", {"weight_block_size": [64, 64]}, CheckpointError, "calls for"),
-        (CT, {"transform_config": {"config_groups": {"R": {}}}}, UnsupportedError, "rotations"),
+        (CT, transformed(input="Linear"), UnsupportedError, "rotations"),
         (CT, {"sparsity_config": {"format": "sparse-24-bitmask"}}, UnsupportedError, "sparsity"),
         (CT, group(weights=MXFP4, format="mxfp6-pack-quantized"), UnsupportedError, "mxfp6"),
         (CT, group(input_activations=MXFP4), UnsupportedError, "4-bit float inputs"),
@@ -275,6 +275,7 @@ CT = "ct-fp8-channel"
         ("modelopt-fp8", {"quant_algo": "W4A8_AWQ"}, UnsupportedError, "W4A8_AWQ"),
         ("modelopt-fp8", {"quant_algo": "NVFP4"}, CheckpointError, "calls for nvfp4"),
         ("modelopt-fp8", {"quantization": {"quant_algo": "NVFP4"}}, CheckpointError, "disagree"),
+        ("mxfp8", {"moe_quant_algo": "NVFP4"}, UnsupportedError, "experts are NVFP4"),
         ("quark-tensor", {"algo_config": [{"name": "rotation"}]}, UnsupportedError, "rotations"),
         (
             "quark-tensor",

@@ -20,7 +20,14 @@ __all__ = [
 ]
 
 _FORMATS = {
-    module.FORMAT.name: module.FORMAT for module in (compressed_tensors, fp8, modelopt, quark)
+    each.name: each
+    for each in (
+        compressed_tensors.FORMAT,
+        fp8.FORMAT,
+        fp8.MXFP8_FORMAT,
+        modelopt.FORMAT,
+        quark.FORMAT,
+    )
 }
 
 
@@ -95,11 +102,13 @@ def _has_plain_weights(checkpoint: Checkpoint) -> bool:
 
 
 def declares_nvfp4(checkpoint: Checkpoint) -> bool:
-    return str(other_cache_format(checkpoint)).lower() in ("nvfp4", "4-bit float")
+    """In ModelOpt's format, whose scales are amax / 448 for that cache and for fp8 alike."""
+    is_nvfp4 = str(other_cache_format(checkpoint)).lower() in ("nvfp4", "4-bit float")
+    return is_nvfp4 and quant_method(checkpoint) == "modelopt"
 
 
 def other_cache_format(checkpoint: Checkpoint) -> str | None:
-    """A declared cache format whose scales do not fit e4m3, such as NVFP4 or int8."""
+    """A declared cache format other than e4m3, such as NVFP4 or int8."""
     block = quantization_config(checkpoint.config) or {}
     holders = (block, block.get("quantization"), modelopt.side_block(checkpoint))
     declared = quark.cache_dtypes(block) + [

@@ -1,5 +1,7 @@
 """`quant_method: fp8`: AutoFP8's format, and the block-wise one of DeepSeek and Qwen."""
 
+from dataclasses import replace
+
 from kvcalib.checkpoint import filenames, names
 from kvcalib.checkpoint.contents import Checkpoint
 
@@ -24,3 +26,5 @@ def _declare(checkpoint: Checkpoint, per_head: bool) -> Checkpoint:
 FORMAT = Format(
     "fp8", (names.ON_MODULE, names.ON_CHILD, names.ON_PROJECTION), _declarations, _declare
 )
+# MiniMax's `quant_method: mxfp8` has the same key for its cache.
+MXFP8_FORMAT = replace(FORMAT, name="mxfp8")

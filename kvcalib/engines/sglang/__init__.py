@@ -57,6 +57,9 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         if failure := refusal or failure:
             raise failure
         check_ranks(decoder, quantization.method, launch.tp)
+        if quantization.method == "mxfp8" and launch.gpu in ("a100", "l40s", "h100"):
+            # layers/quantization/fp8.py: get_min_capability
+            raise LoadFailure("its MXFP8 kernels need a Blackwell GPU", "Serve with vLLM.")
         _check_config(release, checkpoint)
         backends.check_backend(release, decoder, backend, cache)
         layers = load_tensors(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint, Json
@@ -54,6 +54,8 @@ def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
         return _compressed_tensors(block)
     if method == "fp8":
         return _fp8(block)
+    if method == "mxfp8" and "quant_algo" not in block:
+        return replace(_fp8(block), method=method)
     if method == "quark":
         return _quark(block)
     if method in ("awq", "gptq"):

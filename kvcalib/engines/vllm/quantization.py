@@ -14,15 +14,16 @@ from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.checkpoint.formats.base import is_fp8_scheme
 from kvcalib.engines.config_groups import ACTIVATION_FORMATS, check_scheme, matches, patterns
 from kvcalib.engines.startup import LoadFailure, json_object
-from kvcalib.findings import CORRECT, RECALIBRATE
+from kvcalib.findings import CORRECT, OTHER_WEIGHTS, RECALIBRATE
 
 from .release import Architecture
 from .source import WITHOUT_SCALES
 
 # modelopt.py: QUANT_ALGOS
-_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8")
 _MODELOPT_NAMED = (*_MODELOPT_FP8, "NVFP4", "INT8_PB_WO", "MIXED_PRECISION")
-_MODELOPT_ALGOS = (*_MODELOPT_NAMED, "W4A16_NVFP4", "MXFP8")
+_MODELOPT_FLAT_ONLY = ("W4A16_NVFP4", "MXFP8")
+_MODELOPT_ALGOS = (*_MODELOPT_NAMED, *_MODELOPT_FLAT_ONLY)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Quantization:
     has_scheme: bool = False  # compressed-tensors declares the cache
     per_head: bool = False
     knows_head_counts: bool = True
+    algorithms: frozenset[str] = frozenset()  # ModelOpt's quant_algo, and those of its layers
     fp8_weights: bool = False  # every linear layer outside `excluded` is built as fp8
+    static_inputs: bool = False  # and each of those takes an input_scale
     excluded: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()  # of compressed-tensors' weight groups
     mla_parameters: bool = False  # MLA layers get scale parameters too
@@ -72,6 +75,8 @@ def read_quantization(checkpoint: Checkpoint, architecture: Architecture) -> Qua
         return _fp8(block)
     if method == "quark":
         return _quark(block)
+    if method == "mxfp8":  # `auto` never gives fp8
+        return replace(_modelopt(_as_modelopt(block), None), auto=None)
     if method.startswith("modelopt"):
         found = _modelopt(block, checkpoint.side_config)
         # utils/torch_utils.py: resolve_kv_cache_dtype_string looks at the top level alone.
@@ -80,7 +85,7 @@ def read_quantization(checkpoint: Checkpoint, architecture: Architecture) -> Qua
         return Quantization(method, rules_scales_out=True, tested=method in ("awq", "gptq"))
     raise LoadFailure(
         f"it has no built-in loader for quant_method {method!r} that kvcalib knows of",
-        "Use unquantised weights, or ones in compressed-tensors, fp8, ModelOpt or Quark format.",
+        OTHER_WEIGHTS,
     )
 
 
@@ -106,6 +111,9 @@ def _method(block: Json) -> str:
     nested = json_object(block.get("quantization", {}), "quantization")
     algo = nested.get("quant_algo")
     if algo is not None and (producer == "modelopt" or "modelopt_quant_config" in nested):
+        if str(algo).upper() in _MODELOPT_FLAT_ONLY:
+            fix = "Export the checkpoint with a ModelOpt that writes its config into config.json."
+            raise LoadFailure(f"it takes {algo} only from config.json's flat form", fix)
         if str(algo).upper() not in _MODELOPT_NAMED:
             raise LoadFailure(f"it does not know ModelOpt's quant_algo {algo!r}", CORRECT)
         return "modelopt"
@@ -171,7 +179,10 @@ def _fp8(block: Json) -> Quantization:
         raise LoadFailure("block-wise fp8 needs two block sizes and dynamic activations", CORRECT)
     ignored = block.get("ignored_layers") or block.get("modules_to_not_convert") or []
     excluded = patterns(ignored, "ignored_layers")
-    return Quantization("fp8", "model-dtype", fp8_weights=True, excluded=excluded)
+    static = activations == "static"
+    return Quantization(
+        "fp8", "model-dtype", fp8_weights=True, static_inputs=static, excluded=excluded
+    )
 
 
 def _quark(block: Json) -> Quantization:
@@ -190,6 +201,22 @@ def _quark(block: Json) -> Quantization:
         if (output.get("dtype"), output.get("qscheme")) != ("fp8_e4m3", "per_tensor"):
             raise LoadFailure("Quark's cache must be fp8_e4m3 and per_tensor", CORRECT)
     return Quantization("quark", "model-dtype", excluded=patterns(block.get("exclude"), "exclude"))
+
+
+def _as_modelopt(block: Json) -> Json:
+    """modelopt.py: ModelOptMxFp8Config.from_config."""
+    if "quantization" in block or block.get("quant_algo"):
+        return block
+    experts = str(block.get("moe_quant_algo") or "").upper()
+    packing = experts, block.get("moe_quant_format"), block.get("group_size")
+    if experts and packing != ("NVFP4", "nvfp4-pack-quantized", 16):
+        raise LoadFailure("beside MXFP8 it takes only experts in packed NVFP4", CORRECT)
+    settings = {
+        "quant_algo": "MXFP8",
+        "kv_cache_quant_algo": block.get("kv_cache_quant_algo"),
+        "exclude_modules": block.get("ignored_layers") or [],
+    }
+    return {"quantization": settings}
 
 
 def _modelopt(block: Json, side: Json | None) -> Quantization:
@@ -224,13 +251,17 @@ def _modelopt(block: Json, side: Json | None) -> Quantization:
     mixed = algo == "MIXED_PRECISION"
     if mixed and not settings.get("quantized_layers"):
         raise LoadFailure("mixed precision needs quantized_layers", CORRECT)
+    layers = json_object(settings["quantized_layers"], "quantized_layers") if mixed else {}
+    entries = [json_object(entry, "each of quantized_layers") for entry in layers.values()]
     return Quantization(
         "modelopt",
         None if mixed and not cache else "model-dtype",
         auto=auto,
         mla_parameters=not mixed,
         tested=mixed or algo == "FP8",
-        fp8_weights=algo in _MODELOPT_FP8,
+        algorithms=frozenset({algo, *(str(e.get("quant_algo")).upper() for e in entries)}),
+        static_inputs=algo == "FP8",
+        fp8_weights=algo in (*_MODELOPT_FP8, "MXFP8"),
         excluded=patterns(excluded, "the list of excluded modules"),
     )
 

@@ -101,8 +101,8 @@ class Start:
 
     def _build_model(self) -> None:
         check_buildable(self.checkpoint, self.quantization, self.architecture, self.launch.tp)
-        weights = self.checkpoint, self.quantization.method, self.model_dtype, self.launch.tp
-        self.packing_failure = next(packing_failures(*weights), None)
+        weights = self.checkpoint, self.quantization, self.model_dtype, self.launch.tp
+        self.packing_failure = next(packing_failures(self.release, *weights), None)
         if self.packing_failure and self.release.is_read:
             raise self.packing_failure
         if self.flat_tower:

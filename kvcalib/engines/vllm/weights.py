@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import text_config
-from kvcalib.checkpoint.formats import modelopt
+from kvcalib.checkpoint.formats import modelopt, quant_method
 from kvcalib.checkpoint.names import FUSED_IN_TURN, OUTPUT, PACKED, K, Q, V
 from kvcalib.engines.config_groups import matches
 from kvcalib.engines.startup import LoadFailure, check_heads, check_settings
@@ -20,6 +20,7 @@ from .quantization import Quantization
 from .release import NAME, Architecture
 
 _PROJECTIONS = (Q, K, V, *FUSED_IN_TURN, *OUTPUT)
+_INPUT_SCALES = ("input_scale", "activation_scale")  # the second is Mistral's
 
 
 def check_buildable(
@@ -30,7 +31,7 @@ def check_buildable(
     check_settings(checkpoint, architecture.requires)
     if (
         "plain-modelopt" in architecture.traits
-        and quantization.method == "modelopt"
+        and quant_method(checkpoint) == "modelopt"
         and modelopt.is_kv_only(checkpoint)
     ):
         raise LoadFailure("this class raises on a ModelOpt config that quantises no weight")
@@ -86,17 +87,31 @@ def check_weights(
         yield Code.WEIGHTS_MISMATCH.finding(message, "Restore the missing shard.", NAME)
     if not quantization.fp8_weights:
         return
-    faulty = {
-        layer
-        for layer, module in _projections(checkpoint)
-        if not _is_scaled_fp8(checkpoint, module) and not _is_excluded(module, quantization)
-    }
+    in_fp8 = [(n, m) for n, m in _projections(checkpoint) if not _is_excluded(m, quantization)]
+    faulty = {layer for layer, module in in_fp8 if not _is_scaled_fp8(checkpoint, module)}
     message = (
-        f"quant_method {quantization.method} declares fp8 weights, but this layer's are not fp8 "
-        "with a weight scale: vLLM casts them and serves garbage."
+        f"quant_method {quant_method(checkpoint)} declares fp8 weights, but this layer's are not "
+        "fp8 with a weight scale: vLLM casts them and serves garbage."
     )
     fix = "If the weights are not quantised, remove the quantisation config."
     for layer in sorted(faulty):
+        yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME, layer)
+    if not quantization.static_inputs:
+        return
+    unscaled = {
+        layer
+        for layer, module in in_fp8
+        if not any(f"{module}.{name}" in checkpoint.weights for name in _INPUT_SCALES)
+    }
+    message = (
+        "The config declares static fp8 inputs, but this layer has no input_scale: vLLM leaves "
+        "it unset and serves garbage."
+    )
+    setting = (
+        "quant_algo to W8A16_FP8" if quantization.algorithms else "activation_scheme to dynamic"
+    )
+    fix = f"If only the weights are quantised, set {setting}."
+    for layer in sorted(unscaled - faulty):
         yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME, layer)
 
 
