@@ -26,6 +26,7 @@ import torch
 
 import kvcalib
 from kvcalib.findings import Code
+from testkit.models.checkpoints import unlist
 from testkit.models.tiny import save_model
 from testkit.texts import save_rows
 
@@ -89,12 +90,10 @@ class Inputs:
         return shrunk(self.sound, self.scratch / "small", 30)
 
     @cached_property
-    def undeclared(self) -> Path:
-        """Without a quantization_config, vLLM drops the scales and says nothing."""
-        folder = shutil.copytree(self.sound, self.scratch / "undeclared", dirs_exist_ok=True)
-        config = json.loads((folder / "config.json").read_text())
-        del config["quantization_config"]
-        (folder / "config.json").write_text(json.dumps(config))
+    def unlisted(self) -> Path:
+        """The index omits the scales' shard, so vLLM runs at 1.0 and says nothing."""
+        folder = shutil.copytree(self.sound, self.scratch / "unlisted", dirs_exist_ok=True)
+        unlist(folder, "model-kv-scales.safetensors")
         return folder
 
     @cached_property
@@ -156,9 +155,7 @@ CASES: dict[str, Callable[[Inputs], Case]] = {
     ),
     "too-small": lambda made: Case(made.small, "", "engine-kl"),
     "too-small-eager": lambda made: Case(made.small, EAGER, "engine-kl"),
-    "dropped": lambda made: Case(
-        made.undeclared, f"--config {made.config_file} --kv-cache-dtype fp8", "scale-dropped"
-    ),
+    "dropped": lambda made: Case(made.unlisted, f"--config {made.config_file}", "scale-dropped"),
     "ngram": lambda made: Case(made.sound, _speculating(**_NGRAM)),
     "ngram-eager": lambda made: Case(made.sound, f"{EAGER} {_speculating(**_NGRAM)}"),
     "lora": lambda made: Case(made.sound, _lora(made)),

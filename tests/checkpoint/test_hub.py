@@ -23,6 +23,7 @@ from tests.checkpoint.folders import (
     save_sparse,
 )
 from tests.checkpoint.mock_hub import COMMIT, TOKEN, Hub
+from tests.engines.test_lora import save_adapter
 
 pytestmark = pytest.mark.slow
 
@@ -31,11 +32,13 @@ import json, sys, time, kvcalib
 waits = []
 time.sleep = waits.append
 from functools import partial
+from kvcalib.checkpoint.adapter import open_adapter
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.record import weights_fingerprint
 calls = {"verify": partial(kvcalib.verify, static=True), "apply": kvcalib.apply}
 calls |= {"open": open_checkpoint, "fingerprint": lambda m: weights_fingerprint(open_checkpoint(m))}
 calls["calibrate"] = kvcalib.calibrate
+calls["adapter"] = lambda name: open_adapter(name).changes_q_or_k
 calls["waits"] = lambda: len(waits)
 answers = []
 for call in sys.argv[1:]:
@@ -109,6 +112,12 @@ def test_a_static_check_downloads_no_weights(hub, run):
         sent = [size for _, path, size in hub.requests if path.endswith(file) and size]
         header = (model / file).stat().st_size - len(read_raw(model / file)[1])
         assert (len(sent), sum(sent)) == (reads, header + scale_bytes)
+
+
+def test_an_adapter_is_read_without_its_weights(hub, run):
+    save_adapter(hub.root / "sql", "model.layers.0.self_attn.q_proj")
+    assert run("adapter('org/sql')") == ["True"]
+    assert not any(Path("home").rglob("*.safetensors"))
 
 
 def test_an_output_has_what_it_would_have_from_a_folder(hub, run):

@@ -186,13 +186,13 @@ def test_under_run_the_engine_decides_what_is_served_and_what_is_fastest(
 
 
 def test_the_row_at_one_is_that_of_an_engine_that_never_had_scales(sound, tmp_path, monkeypatch):
-    """The stand-in answers with noise if its scales change after its warm-up."""
+    """The stand-in answers with noise if its scales change once it has loaded."""
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     stage = Stage(tmp_path, sound).engine()
     options = {"run": True, "engine_python": stage.python, "data": stage.data, "samples": 2}
     rows = by_name(kvcalib.compare(sound, cache="fp8", **options | WAIVED))
     assert rows["fp8 at 1.0"].kl == pytest.approx(rows["fp8 with its scales"].kl)
-    held = [start["scales"] for start in stage.warm_ups]
+    held = [start["scales"] for start in stage.loads]
     assert held[0] == [1.0, 1.0] and 1.0 not in held[1]
 
 

@@ -51,7 +51,7 @@ class Stage:
         return self._noted("pids")
 
     @property
-    def warm_ups(self):
+    def loads(self):
         return self._noted("scales")
 
     def _noted(self, key):

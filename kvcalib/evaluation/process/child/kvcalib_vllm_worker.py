@@ -79,16 +79,33 @@ class Reader:
         }
 
 
-def _load_without_scales(worker: Any, *args: Any, **named: Any) -> None:
-    """Before the warm-up: FlashInfer keeps the scales of its first call, for any cache."""
-    _load_model(worker, *args, **named)
+def _set_to_one(layer: Any, *names: str) -> None:
     with torch.inference_mode():
-        for layer, kind in product(_attention_layers(worker).values(), ("q", "k", "v", "prob")):
-            setattr(layer, f"_{kind}_scale_float", 1.0)
-            for name in (f"_{kind}_scale", f"_{kind}_scale_cpu"):
-                if hasattr(layer, name):
-                    getattr(layer, name).data.fill_(1.0)
+        for scale in (getattr(layer, name, None) for name in names):
+            if isinstance(scale, torch.Tensor):
+                scale.data.fill_(1.0)
+
+
+def _process_without_scales(model: Any, *args: Any, **named: Any) -> None:
+    """Some models keep figures that they derive from the scales as they load, such as Kimi K3."""
+    for layer in model.modules():
+        if hasattr(layer, "_k_scale"):
+            _set_to_one(layer, "q_scale", "k_scale", "v_scale", "prob_scale")
+    _process(model, *args, **named)
+
+
+def _load_without_scales(worker: Any, *args: Any, **named: Any) -> None:
+    """For any loader, and before the warm-up: FlashInfer keeps the scales of its first call."""
+    _load(worker, *args, **named)
+    for layer, kind in product(_attention_layers(worker).values(), ("q", "k", "v", "prob")):
+        _set_to_one(layer, f"_{kind}_scale", f"_{kind}_scale_cpu")
+        setattr(layer, f"_{kind}_scale_float", 1.0)
 
 
 if json.loads(Path(__file__).with_name("job.json").read_text()).get("clears_scales"):
-    _load_model, Worker.load_model = Worker.load_model, _load_without_scales
+    _load, Worker.load_model = Worker.load_model, _load_without_scales
+    with suppress(ImportError, AttributeError):
+        from vllm.model_executor.model_loader import base_loader
+
+        _process = base_loader.process_weights_after_loading
+        base_loader.process_weights_after_loading = _process_without_scales

@@ -75,7 +75,6 @@ class LLM:
         return llm
 
     def worker(self, rank):
-        """As FlashInfer does, it keeps the scales that it has in its warm-up."""
         from .v1.worker.gpu_worker import Worker
 
         module, name = self.args.worker_extension_cls.split(".")
@@ -90,9 +89,8 @@ class LLM:
             cache_config=Thing(block_size=16, num_gpu_blocks=100),
         )
         worker.load_model()
-        layers = config.compilation_config.static_forward_context.values()
-        worker.scales = [(layer, layer._k_scale.clone()) for layer in layers]
-        note(scales=[float(kept.max()) for _, kept in worker.scales])
+        self.modules = list(config.compilation_config.static_forward_context.values())
+        note(scales=[float(layer.kept.max()) for layer in self.modules])
         return worker
 
     def get_metrics(self):
@@ -150,13 +148,13 @@ class LLM:
             module = f"model.layers.{number}.self_attn"
             cache = self.args.kv_cache_dtype.replace("auto", "fp8")
             skipped = str(number) in self.args.kv_cache_dtype_skip_layers
-            layer = Thing(kv_cache_dtype="auto" if skipped else cache)
+            layer = Thing(kv_cache_dtype="auto" if skipped else cache, _k_scale=torch.ones(1))
             layer.get_attn_backend = lambda: backend
             for kind in "qkv":
                 scale = stored.get(f"{module}.{kind}_scale", torch.ones(1)).flatten()
                 if len(scale) > 1:
                     scale = scale.view(2, -1).amax(1).chunk(size)[rank]
-                setattr(layer, f"_{kind}_scale", scale)
+                setattr(layer, f"{kind}_scale", scale)
             layers[f"{module}.attn"] = layer
         return layers
 
@@ -178,7 +176,7 @@ class LLM:
         if lora_request and not self.args.enable_lora:
             raise ValueError("Got lora_request but LoRA is not enabled")
         self.adapter = lora_request
-        self.is_misread = any(not own._k_scale.equal(kept) for own, kept in self.workers[0].scales)
+        self.is_misread = any(not layer._k_scale.equal(layer.kept) for layer in self.modules)
         if not isinstance(options, list):  # it is being timed
             longest = max(len(prompt["prompt_token_ids"]) for prompt in prompts)
             assert longest + options.max_tokens <= self.args.max_model_len
