@@ -35,8 +35,8 @@ UNSERVED = ("actorder", "desc-act", "gptq-zero-point", "v2-zero-point")
 IN_ENGINES = [
     *PEERS,
     *PER_TENSOR[:-1],
-    *("fp8-block", "ct-fp8-block", "ct-int8", "ct-mxfp8"),
-    *("ct-nvfp4", "modelopt-nvfp4", "ct-mxfp4", "awq", "gptq"),
+    *("fp8-block", "ct-fp8-block", "ct-int8", "ct-mxfp8", "modelopt-mxfp8"),
+    *("ct-nvfp4", "modelopt-nvfp4", "ct-mxfp4", "quark-mxfp4", "awq", "gptq"),
 ]
 
 
