@@ -81,6 +81,43 @@ class Engine:
         return self.model(**inputs, use_cache=False, state=state).logits[0]
 
 
+def as_sglang(length, version="1.0.1", cache="fp8_e4m3", has_generate=True):
+    """An `Engine`'s front end, with SGLang's pages and limits."""
+    model = {"id": "tiny", "owned_by": "sglang", "parent": None, "max_model_len": length}
+    info = {"version": version, "kv_cache_dtype": cache, "max_total_num_tokens": 4096}
+    pages = {"/v1/models": {"data": [model]}, "/server_info": info}
+
+    def answer(engine, method, path, headers, request):
+        if method == "GET" or (path == "/generate" and not has_generate):
+            return (200, pages[path]) if path in pages else (404, {"detail": "Not Found"})
+        if path == "/generate":
+            options = request["sampling_params"]
+            request = options | {
+                "model": "tiny",
+                "prompt": request["input_ids"],
+                "max_tokens": options["max_new_tokens"],
+                "seed": options.get("sampling_seed"),
+                "logprobs": request["top_logprobs_num"],
+            }
+        if len(request["prompt"]) + max(request["max_tokens"], 6) > length:
+            return 400, {"error": {"message": f"The maximum context length is {length} tokens."}}
+        _, reply = engine(method, "/v1/completions", headers, request)
+        (choice,) = reply["choices"]
+        scores = choice["logprobs"]
+        tops = [
+            [[p, int(name.removeprefix("token_id:")), None] for name, p in top.items()]
+            for top in scores["top_logprobs"]
+        ]
+        if path != "/generate":
+            scores["top_logprobs"] = [{chr(token): p for p, token, _ in top} for top in tops]
+            return 200, reply
+        chosen = zip(scores["token_logprobs"], choice["token_ids"], strict=True)
+        own = [[p, token, None] for p, token in chosen]
+        return 200, {"meta_info": {"output_token_logprobs": own, "output_top_logprobs": tops}}
+
+    return answer
+
+
 def attend(module, q, k, v, mask, *, state, **options):
     q, k, v = (x[0].transpose(0, 1).contiguous() for x in (q, k, v))
     own, length = state["layers"][module.layer_idx], state["length"]

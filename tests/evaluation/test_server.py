@@ -17,7 +17,7 @@ from kvcalib.evaluation.divergence import least_kl, sampled_kl
 from kvcalib.evaluation.server import ask
 from kvcalib.evaluation.server.distances import _shared_rows
 from kvcalib.evaluation.simulator.cache import QuantisedCache
-from testkit.engines.server import Engine, canned, serve
+from testkit.engines.server import Engine, as_sglang, canned, serve
 from testkit.models.copying import save_copying_model
 from testkit.models.served import save_served
 from testkit.models.tiny import save_model
@@ -179,20 +179,17 @@ def test_a_server_must_recall_all_of_a_prompt(copier, seen, forgotten):
     assert "untested" not in words(result, "server-sound")
 
 
-def publishing(version=None, cache=None, length=None, sglang=False):
-    """It lists no tokens by id, and refuses as long a prompt as SGLang does."""
+def publishing(version=None, cache=None, length=None):
+    """It lists no other tokens."""
     pages = {"/v1/models": {"data": [{"id": "tiny", "max_model_len": length}]}}
-    if sglang:
-        info = {"version": version, "kv_cache_dtype": cache, "max_total_num_tokens": 4096}
-        pages["/server_info"] = info
-    elif version:
+    if version:
         metric = f'vllm:cache_config_info{{cache_dtype="{cache}",kv_cache_size_tokens="4096"}} 1.0'
         pages |= {"/version": {"version": version}, "/metrics": metric.encode()}
 
     def through(engine, method, path, headers, request):
         if path in pages:
             return 200, pages[path]
-        if request and length and len(request["prompt"]) + max(request["max_tokens"], 6) > length:
+        if request and length and len(request["prompt"]) + request["max_tokens"] > length:
             return 400, {}
         return engine(method, path, headers, request and request | {"logprobs": 0})
 
@@ -219,7 +216,7 @@ def test_a_server_with_another_cache_than_was_judged_fails(model, cache):
     [
         (publishing("0.24.0", "auto"), "vllm==0.24.0"),
         (publishing("0.37.0rc1.dev5+g1", "auto"), "vllm==0.37.0rc1.dev5"),
-        (publishing("0.5.9", "fp8_e4m3", sglang=True), "sglang==0.5.9"),
+        (as_sglang(512, "0.5.9"), "sglang==0.5.9"),
     ],
     ids=["release", "nightly", "engine"],
 )
@@ -236,6 +233,22 @@ def test_a_capped_server_is_tested_to_the_length_that_it_publishes(model):
     assert result.ok and not words(result, "length-untested")
     assert result.subject.served_length == result.quality.longest_position == 80
     assert "--max-model-len 80" in result.engines["vllm"].serve_command
+
+
+@pytest.mark.parametrize("has_generate", [True, False])
+def test_sglang_is_tested_to_its_limit_and_lists_tokens_unless_a_gateway_hides_generate(
+    model, has_generate
+):
+    through = as_sglang(80, has_generate=has_generate)
+    result = check(model, through=through, max_length=None, engine="sglang")
+    assert result.ok and not words(result, "length-untested")
+    assert ("mild fault" in words(result, "server-sound")) != has_generate
+
+
+def test_an_sglang_that_misreads_its_cache_in_decode_fails(model):
+    fault = {"misreads": lambda phase, prompt, cached: phase == "decode"}
+    result = check(model, through=as_sglang(80), max_length=None, engine="sglang", **fault)
+    assert codes(result) == {"server-mismatch"}
 
 
 def test_a_server_that_allows_another_length_than_was_given_does_not_pass(model):

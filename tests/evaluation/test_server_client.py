@@ -11,7 +11,7 @@ import pytest
 
 from kvcalib.errors import OptionError, ServerError
 from kvcalib.evaluation.server import ask, client
-from kvcalib.evaluation.server.published import server_info
+from kvcalib.evaluation.server.published import is_sglangs_own, server_info
 from testkit.engines.server import canned, serve
 from tests.support.fixtures import FIXTURES
 from tests.support.runs import verified
@@ -256,6 +256,37 @@ def test_what_a_server_publishes_is_read(pages, expected):
     with serve(answer) as url, client.connect(url) as server:
         info = server_info(server, "tiny")
     assert (info.version, info.cache_dtype, info.cache_tokens) == expected
+
+
+BASE = {"id": "tiny", "owned_by": "sglang", "parent": None}
+
+
+@pytest.mark.parametrize(
+    ("models", "expected"),
+    [
+        ([BASE, BASE | {"id": "adapter", "parent": "tiny"}], True),
+        ([BASE | {"id": "base"}, BASE | {"parent": "base"}], False),
+        ([BASE, BASE | {"id": "other"}], False),
+        ([BASE | {"owned_by": "vllm"}], False),
+    ],
+    ids=["base", "adapter", "one of two", "vllm"],
+)
+def test_generate_is_used_only_where_it_would_reach_the_named_model(models, expected):
+    with serve(lambda *_: (200, {"data": models})) as url, client.connect(url) as server:
+        assert is_sglangs_own(server, "tiny") == expected
+
+
+@pytest.mark.parametrize(
+    "tops", [[], [None], [[[-1.0, "a", None]]], [[[2.0, 1, None]]], [[[-1.0, 1]]]], ids=str
+)
+def test_a_malformed_reply_from_generate_gives_no_verdict(tops):
+    info = {"output_token_logprobs": [[-1.0, 1, None]], "output_top_logprobs": tops}
+    with (
+        serve(lambda *_: (200, {"meta_info": info})) as url,
+        client.connect(url) as server,
+        pytest.raises(ServerError, match="no token ids"),
+    ):
+        server.generate([1, 2], 1)
 
 
 def test_no_connection_is_kept_for_another_thread():

@@ -5,6 +5,7 @@ little, one pass of ours scores them all, and the text stays real: greedy text s
 predictable that it hides a fault.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
@@ -20,8 +21,8 @@ from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.progress import Note, Step
 from kvcalib.results import ServerInfo
 
-from .client import Server, connect
-from .published import server_info
+from .client import connect
+from .published import is_sglangs_own, server_info
 from .replies import Completion
 
 NEW_TOKENS = 32
@@ -201,7 +202,9 @@ def ask_server(given: CheckInput) -> tuple[ServerInfo, dict[Question, Completion
     with connect(options.server) as server:
         model = options.served_model or server.only_model()
         given.progress(Note(f"Sending {len(questions)} prompts to {server.url}."))
-        ask = partial(_ask, server, model, given.checkpoint.decoder.vocab_size)
+        generates = is_sglangs_own(server, model) and server.can_generate()
+        complete = server.generate if generates else partial(server.complete, model)
+        ask = partial(_ask, complete, given.checkpoint.decoder.vocab_size)
         answered = {}
         for group in groups:
             longest = max(len(question.prompt) for question in group)
@@ -215,10 +218,10 @@ def ask_server(given: CheckInput) -> tuple[ServerInfo, dict[Question, Completion
 
 
 def _ask(
-    server: Server, model: str, vocab_size: int, question: Question
+    complete: Callable[..., Completion], vocab_size: int, question: Question
 ) -> tuple[Question, Completion]:
     asked = question.new_tokens
-    completion = server.complete(model, question.prompt.tolist(), asked, question.seed)
+    completion = complete(question.prompt.tolist(), asked, question.seed)
     if not all(0 <= token < vocab_size for step in completion.listed for token in step):
         raise ServerError("The server's token ids are not this model's.", "Check the URL.")
     fewest = asked if question.kind is Kind.GENERATION else asked / 2

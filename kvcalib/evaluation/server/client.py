@@ -3,7 +3,7 @@
 import json
 import os
 import ssl
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import sleep
@@ -14,7 +14,7 @@ import tenacity
 
 from kvcalib.errors import OptionError, ServerError
 
-from .replies import Completion, read_completion
+from .replies import Completion, read_completion, read_generated
 
 # Never another tool's variable: its key may be meant for another server than this one.
 KEY_VARIABLE = "KVCALIB_API_KEY"
@@ -29,12 +29,9 @@ _INVALID = (400, 422)
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 # How many of each step's likeliest tokens to ask for: vLLM's default limit, OpenAI's, and none.
 _LISTED = (20, 5, 0)
-_EXTRA_FIELDS = {
-    "repetition_penalty": 1.0,  # a model's generation_config.json may otherwise turn one on
-    "ignore_eos": True,
-    "return_token_ids": True,
-    "return_tokens_as_token_ids": True,
-}
+# A model's generation_config.json may otherwise turn a penalty on.
+_PLAIN_DECODING = {"repetition_penalty": 1.0, "ignore_eos": True}
+_EXTRA_FIELDS = _PLAIN_DECODING | {"return_token_ids": True, "return_tokens_as_token_ids": True}
 # Each is given, or generation_config.json would choose it. SGLang refuses a top_k of 0.
 _SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0}
 _REFUSED = (
@@ -56,7 +53,7 @@ class _Response:
 
 @dataclass
 class Server:
-    """It learns from refusals how many tokens may be listed."""
+    """`url` ends in /v1. It learns from refusals how many tokens may be listed."""
 
     url: str
     client: httpx.Client
@@ -64,10 +61,19 @@ class Server:
     most_listed: int = _LISTED[0]
 
     def only_model(self) -> str:
-        match self._json("models", self._call("models")):
+        match self._json("v1/models", self._call("v1/models")):
             case {"data": [{"id": str(name)}]}:
                 return name
         raise self._error("does not list exactly one model.", "Name the model with --served-model.")
+
+    def can_generate(self) -> bool:
+        """A gateway before SGLang may pass on /v1 alone."""
+        return self._call("generate", _generation([0], 1, None)).status == 200
+
+    def generate(self, prompt: Sequence[int], tokens: int, seed: int | None = None) -> Completion:
+        """SGLang's own `complete`. Its /v1/completions lists other tokens only by their text."""
+        response = self._call("generate", _generation(prompt, tokens, seed))
+        return self._read(read_generated, "generate", response)
 
     def complete(
         self, model: str, prompt: Sequence[int], tokens: int, seed: int | None = None
@@ -77,7 +83,7 @@ class Server:
         if seed is not None:
             request |= _SAMPLING | {"seed": seed}
         for listed in _LISTED[_LISTED.index(self.most_listed) :]:
-            response = self._call("completions", request | _EXTRA_FIELDS | {"logprobs": listed})
+            response = self._call("v1/completions", request | _EXTRA_FIELDS | {"logprobs": listed})
             if response.status not in _INVALID:
                 self.most_listed = min(self.most_listed, listed)
                 break
@@ -85,16 +91,24 @@ class Server:
             if refused := [name for name in _EXTRA_FIELDS if name.encode() in response.body]:
                 fault = f"refuses a request with {', '.join(refused)}: {_text(response)}"
                 raise self._error(fault, _MUST_SUPPORT)
+        return self._read(read_completion, "v1/completions", response)
+
+    def _read(
+        self, read: Callable[[object], Completion], path: str, response: _Response
+    ) -> Completion:
         try:
-            return read_completion(self._json("completions", response))
+            return read(self._json(path, response))
         except ValueError as error:
             fault = f"gave no token ids with log-probabilities ({error})."
             raise self._error(fault, _MUST_SUPPORT) from None
 
+    def _address(self, path: str) -> str:
+        return f"{self.url.removesuffix('/v1')}/{path}"
+
     def published(self, path: str) -> str:
         """A page beside /v1 that the server need not have. Empty if it does not."""
         try:
-            response = self._send(f"{self.url.removesuffix('/v1')}/{path}", _PUBLISHED_TIMEOUT)
+            response = self._send(self._address(path), _PUBLISHED_TIMEOUT)
         except (httpx.HTTPError, ServerError):
             return ""
         return self._hidden(_text(response)) if response.status == 200 else ""
@@ -109,7 +123,7 @@ class Server:
             retry_error_callback=lambda last: last.outcome and last.outcome.result(),
         )
         try:
-            return retrying(self._send, f"{self.url}/{path}", TIMEOUT, body)
+            return retrying(self._send, self._address(path), TIMEOUT, body)
         except httpx.HTTPError as error:
             fault = f"did not answer: {type(error).__name__}: {error}"
             raise self._error(fault, "Check the URL, and that the server is ready.") from None
@@ -148,6 +162,17 @@ class Server:
     def _hidden(self, text: str) -> str:
         """A server's reply may echo the key."""
         return text.replace(self.key, "[key]") if self.key else text
+
+
+def _generation(prompt: Sequence[int], tokens: int, seed: int | None) -> dict[str, Any]:
+    choice = {"temperature": 0} if seed is None else _SAMPLING | {"sampling_seed": seed}
+    return {
+        "input_ids": prompt,
+        "sampling_params": {"max_new_tokens": tokens, **_PLAIN_DECODING, **choice},
+        "return_logprob": True,
+        "top_logprobs_num": _LISTED[0],
+        "logprob_start_len": -1,  # to score the prompt would keep it from the prefix cache
+    }
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

@@ -45,10 +45,20 @@ def server_info(server: Server, model: str) -> ServerInfo:
     return replace(_engine_info(server, model), max_length=_length(server, model))
 
 
+def is_sglangs_own(server: Server, model: str) -> bool:
+    """Whether /generate, which takes no name, would answer with this model and no other."""
+    bases = [(e.get("id"), e.get("owned_by")) for e in _models(server) if not e.get("parent")]
+    return bases == [(model, "sglang")]
+
+
 def _length(server: Server, model: str) -> int | None:
+    lengths = (_count(e.get("max_model_len")) for e in _models(server) if e.get("id") == model)
+    return next(lengths, None)
+
+
+def _models(server: Server) -> list[dict[str, Any]]:
     listed = _object(server.published("v1/models")).get("data")
-    entries = [e for e in listed if isinstance(e, dict)] if isinstance(listed, list) else []
-    return next((_count(e.get("max_model_len")) for e in entries if e.get("id") == model), None)
+    return [e for e in listed if isinstance(e, dict)] if isinstance(listed, list) else []
 
 
 def _engine_info(server: Server, model: str) -> ServerInfo:

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -38,13 +38,46 @@ class _Reply(_Strict):
     choices: Annotated[list[_Choice], Field(min_length=1, max_length=1)]
 
 
-def read_completion(reply: object) -> Completion:
-    """Raises ValueError, which says what is wrong."""
+# A log-probability, an id and a text. JSON has no tuples, so a list has to do.
+_Entry = Annotated[tuple[float | None, int, str | None], Field(strict=False)]
+
+
+class _MetaInfo(_Strict):
+    output_token_logprobs: list[_Entry]
+    output_top_logprobs: list[list[_Entry]]
+
+
+class _Generated(_Strict):
+    meta_info: _MetaInfo
+
+
+_Shape = TypeVar("_Shape", bound=_Strict)
+
+
+def _validated(shape: type[_Shape], reply: object) -> _Shape:
     try:
-        (choice,) = _Reply.model_validate(reply).choices
+        return shape.model_validate(reply)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'reply'}: {first['msg']}") from None
+
+
+def read_generated(reply: object) -> Completion:
+    """From SGLang's /generate. Raises ValueError, which says what is wrong."""
+    info = _validated(_Generated, reply).meta_info
+    chosen, tops = info.output_token_logprobs, info.output_top_logprobs
+    if len(chosen) != len(tops):
+        raise ValueError(f"{len(tops)} lists for {len(chosen)} tokens")
+    listed = [
+        {token: _logprob(logprob) for logprob, token, _ in (*top, own)}
+        for own, top in zip(chosen, tops, strict=True)
+    ]
+    return Completion([own[1] for own in chosen], [_logprob(own[0]) for own in chosen], listed)
+
+
+def read_completion(reply: object) -> Completion:
+    """From /v1/completions. Raises ValueError, which says what is wrong."""
+    (choice,) = _validated(_Reply, reply).choices
     scores = choice.logprobs
     spelled = [_spelled_id(token) for token in scores.tokens or ()]
     ids = [*(choice.token_ids or spelled)]
@@ -61,7 +94,7 @@ def read_completion(reply: object) -> Completion:
 
 
 def _by_id(top: dict[str, float | None]) -> dict[int, float]:
-    """SGLang lists tokens by their text, which several ids may share, so its lists are unused."""
+    """A list of tokens by their text is unused: several ids may share one text."""
     ids = {name: token for name in top if (token := _spelled_id(name)) is not None}
     return {ids[name]: _logprob(p) for name, p in top.items()} if len(ids) == len(top) else {}
 
