@@ -57,7 +57,7 @@ def _sentence(action: Action, flags: tuple[object, ...]) -> str:
         "unskip": f"Run {bare} without --skip-layer.",
         "roll-back": "For a 16-bit cache, serve the source model, which has no scales.",
         "check-live": f"Check the running engine with {verify('--server URL')}.",
-        "observe": f"Let your own vLLM answer, with {verify('--run')}.",
+        "observe": f"Let your own engine answer, with {verify('--run')}.",
     }[action]
 
 

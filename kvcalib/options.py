@@ -343,9 +343,10 @@ class CheckOptions(
         Expects("a list of layer numbers"),
         Flag("Engine", "Judge vLLM with this layer in 16 bits; repeatable.", "N"),
     ] = ()
-    run: Annotated[Switch, Flag("Engine", "Start your own vLLM, and observe it.")] = False
+    run: Annotated[Switch, Flag("Engine", "Start your own vLLM or SGLang, and observe it.")] = False
     engine_python: Annotated[
-        Name | None, Flag("Engine", "The interpreter that has vLLM. Default: this one.", "PATH")
+        Name | None,
+        Flag("Engine", "The interpreter that has the engine. Default: this one.", "PATH"),
     ] = None
     engine_timeout: Annotated[
         Count, Flag("Engine", "Seconds that each start of it, or its scoring, may take.", "N")

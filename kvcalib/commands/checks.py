@@ -84,8 +84,8 @@ def _check_line(options: CheckOptions) -> None:
 
 
 def _check_run(options: CheckOptions) -> None:
-    if not is_vllm_alone(options):
-        raise OptionError("--run starts vLLM, and no other engine.", CHECK_LIVE)
+    if [engine.name for engine, _ in parse_engines(options.engine)] not in (["vllm"], ["sglang"]):
+        raise OptionError("--run starts either vLLM or SGLang, and no other engine.", CHECK_LIVE)
     if launched_rank() is not None:
         raise OptionError(
             "--run starts the engine's own ranks.", "Leave out torchrun, and give --tp."

@@ -8,12 +8,12 @@ from .launch import TITLES, is_release
 
 
 def doubt(code: Code, engine: str, message: str, instead: str = "") -> Finding:
-    """Only vLLM can be observed. `instead` is a change to the launch that leaves no doubt."""
+    """`instead` is a change to the launch that leaves no doubt."""
     allow = f"`--allow {code}`"
     if engine == "vllm":
         fix: str = Remedy("observe", before=instead, after=f"Or accept it with {allow}.")
     elif engine == "sglang":
-        fix = Remedy("check-live", ("--engine sglang",), instead, f"If it is sound, add {allow}.")
+        fix = Remedy("observe", ("--engine sglang",), instead, f"Or accept it with {allow}.")
     else:  # trtllm-serve rejects the requests that kvcalib's check of a live server makes
         fix = f"{instead} Test trtllm-serve with your own evaluation, then add {allow}.".lstrip()
     return code.finding(message, fix, engine)

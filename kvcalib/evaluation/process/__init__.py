@@ -17,9 +17,10 @@ from .ask import Reply, ask_launch, ask_reference, engine_text, time_launch
 from .corrected import as_failed, as_seen
 from .observation import observe
 from .running import EngineFailure
+from .sglang import SGLANG
 from .vllm import VLLM
 
-DRIVERS = {driver.name: driver for driver in (VLLM,)}
+DRIVERS = {driver.name: driver for driver in (VLLM, SGLANG)}
 
 
 def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedLaunch]:

@@ -12,7 +12,7 @@ from kvcalib.engines.launch import TITLES, Launch, is_release, layers_to_skip
 from kvcalib.engines.length import check_served_length
 from kvcalib.findings import Code, Finding, Remedy, kvcalib_command, spans
 from kvcalib.prediction import Capacity, Prediction
-from kvcalib.scales import KINDS
+from kvcalib.scales import KINDS, LayerScales
 
 from .driver import Driver
 from .state import EngineState
@@ -64,17 +64,24 @@ def as_observed(
     in_prefill, in_decode = predicted.fp8_query_in_prefill, predicted.fp8_query_in_decode
     if (backends, seen.cache) != ([predicted.backend], predicted.kv_cache_dtype):
         in_prefill, in_decode = driver.fp8_query(predicted.gpu, backends[0], seen.cache)
-    holds = any({*layer.scales.k_scale, *layer.scales.v_scale} != {1.0} for layer in cached)
+    used = tuple(
+        layer.scales
+        if driver.applies_scales(checkpoint.decoder, layer.backend)
+        else LayerScales(layer.scales.layer)
+        for layer in cached
+    )
+    holds = any({*scales.k_scale, *scales.v_scale} != {1.0} for scales in used)
+    route = predicted.scale_route
     observed = replace(
         predicted,
         version=seen.version,
         gpu=seen.known_gpu or seen.gpu,
         loads=True,
         kv_cache_dtype=seen.cache,
-        layers=tuple(layer.scales for layer in cached),
+        layers=used,
         backend=" and ".join(backends),
-        scale_route="tensors" if holds else predicted.scale_route,
-        reads_q_scale=in_prefill or in_decode,
+        scale_route="tensors" if holds and route != "side-file" else route,
+        reads_q_scale=driver.has_q_scale and (in_prefill or in_decode),
         fp8_query_in_prefill=in_prefill,
         fp8_query_in_decode=in_decode,
         observed=True,

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.decoder import Decoder
 from kvcalib.engines.launch import TITLES
 from kvcalib.findings import Finding
 from kvcalib.serve_command import ServeCommand
@@ -33,6 +34,9 @@ class Driver:
     fp8_query: Callable[[str, str, CacheDtype], tuple[bool, bool]]
     # What its server would stop on, among the flags that the run left out.
     refusals: Callable[[EngineState, Checkpoint, ServeCommand], Iterable[Finding]]
+    # Whether a backend uses the scales that the layers hold.
+    applies_scales: Callable[[Decoder, str], bool] = lambda decoder, backend: True
+    has_q_scale: bool = True
 
     @property
     def title(self) -> str:

@@ -26,7 +26,7 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
         if any(each.observation for each in launches) or all(each.errors for each in launches):
             finding = Code.NOT_MEASURED.finding(f"No layer was measured: {error}")
             return [each.adding([finding]) for each in launches]
-        if any(each.engine == "vllm" for each in launches) and action_of(error.fix) != "observe":
+        if any(each.engine != "trtllm" for each in launches) and action_of(error.fix) != "observe":
             error.fix = f"{error.fix} {OBSERVE}"
         raise
     return [next(simulated) if each.to_simulate else each for each in launches]

@@ -1,4 +1,4 @@
-"""What the SGLang oracle replaces, so that its loader runs without a GPU or a network."""
+"""What the SGLang oracle replaces, so that it loads and serves without a GPU or a network."""
 
 import contextlib
 import importlib.abc
@@ -10,7 +10,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
-# Compiled kernels and serving dependencies: imported on the way to the loader, never needed by it.
+# Imported on the way to the loader, and never needed by it. One that is installed is left alone.
 ABSENT = {
     "aiohttp", "blake3", "dill", "fastapi", "gguf", "jsonschema", "meteorjson", "openai",
     "partial_json_parser", "prometheus_client", "referencing", "scipy", "sentencepiece",
@@ -78,17 +78,36 @@ def _import_only(wanted):
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(files - wanted)
 
 
-def install():
+def _without_kernels(model_files):
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
     os.environ["SGLANG_HOST_IP"] = "127.0.0.1"
-    _import_only(MODEL_FILES)
+    _import_only(model_files)
     # These two probe for optional packages, and must see the truth.
-    import torch._dynamo
     import transformers.modeling_utils  # noqa: F401
 
     sys.meta_path.append(_AbsentFinder())
     importlib.import_module("triton.runtime").driver = None  # SGLang takes this to mean a CPU
 
+
+def install_to_serve():
+    """With `--device cpu --attention-backend torch_native`, it then runs on torch's own kernels."""
+    _without_kernels({"llama", "qwen3"})
+    images = "sglang.srt.multimodal.exact_gpu_image_preprocess"  # it needs a true torchvision
+    sys.modules[images] = _AbsentModule(images)
+    import torch
+
+    @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+    def noise(seeds: torch.Tensor, positions: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """For seeded sampling. Any hash will do."""
+        pairs = zip(seeds.tolist(), positions.tolist(), strict=True)
+        states = (torch.Generator().manual_seed(hash(pair)) for pair in pairs)
+        rows = [torch.randint(1 << 32, tokens.shape, generator=state) for state in states]
+        return torch.stack(rows).to(torch.uint32)
+
+
+def install():
+    _without_kernels(MODEL_FILES)
+    import torch
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.quantization import marlin_utils
     from sglang.srt.layers.quantization.awq import awq

@@ -26,8 +26,16 @@ def watch_parent() -> None:
 
 
 def leave(name: str, document: object) -> None:
-    (FOLDER / "draft").write_text(json.dumps(document))
-    (FOLDER / "draft").rename(FOLDER / name)
+    draft = FOLDER / f"draft-{os.getpid()}"
+    draft.write_text(json.dumps(document))
+    draft.rename(FOLDER / name)
+
+
+def leave_failure(stage: str, version: str | None, error: BaseException) -> None:
+    traceback.print_exception(error)
+    sys.stderr.flush()
+    cause = f"{type(error).__name__}: {error}"
+    leave("failed.json", {"stage": stage, "version": version, "cause": cause})
 
 
 def answer(engine: Any, job: dict[str, Any]) -> None:
@@ -59,10 +67,7 @@ def main() -> None:
         stage = "score"
         answer(engine, job)
     except BaseException as error:
-        traceback.print_exc()
-        sys.stderr.flush()
-        cause = f"{type(error).__name__}: {error}"
-        leave("failed.json", {"stage": stage, "version": version, "cause": cause})
+        leave_failure(stage, version, error)
 
 
 if __name__ == "__main__":
