@@ -81,6 +81,7 @@ _SPECULATION = _with_keys(
     prompt_lookup_min=_COUNT,
     prompt_lookup_max=_COUNT,
 )
+_ANY_WEIGHTS = _one_of("auto triton")  # other kernels for experts stop on most formats and GPUs
 _THREADS_ONLY = _with_keys(enable_multithread_load="True|False|true", num_threads=_COUNT)
 
 _COMMON: dict[str, Setting] = {
@@ -134,7 +135,7 @@ _VLLM = Dialect(
     --scheduling-policy --async-scheduling --stream-interval --enable-chunked-prefill
     --enable-prefix-caching --prefix-caching-hash-algo --enforce-eager --cudagraph-capture-sizes
     --max-cudagraph-capture-size -O[0-3] --performance-mode --enable-flashinfer-autotune
-    --moe-backend --linear-backend --gdn-prefill-backend
+    --gdn-prefill-backend
 
     --pipeline-parallel-size --data-parallel-size* --data-parallel-rank --data-parallel-start-rank
     --data-parallel-address --data-parallel-rpc-port --data-parallel-hybrid-lb
@@ -155,6 +156,7 @@ _VLLM = Dialect(
         "--all2all-backend": _one_of(
             "auto allgather_reducescatter deepep_high_throughput deepep_low_latency"
         ),
+        "--moe-backend": _ANY_WEIGHTS,
         "--mamba-ssm-cache-dtype": _one_of("auto float32"),
         "--model-loader-extra-config": _THREADS_ONLY,
         "--runner": _one_of("auto generate"),
@@ -205,8 +207,7 @@ _SGLANG = Dialect(
     --cuda-graph-bs-* --disable-cuda-graph-padding --num-continuous-decode-steps
     --scheduler-recv-interval --enable-priority-scheduling --radix-eviction-policy
     --max-mamba-cache-size --mamba-full-memory-ratio --swa-full-tokens-ratio --enable-p2p-check
-    --enable-symm-mem --enable-nccl-nvls --disable-shared-experts-fusion --moe-runner-backend
-    --moe-a2a-backend --deepep-mode --fp8-gemm-backend --fp4-gemm-backend
+    --enable-symm-mem --enable-nccl-nvls --disable-shared-experts-fusion --deepep-mode
 
     --json-model-override-args --dtype --quantization --ep-size --attn-dp-size --page-size
     --speculative-algorithm --speculative-num-steps --speculative-eagle-topk
@@ -216,6 +217,8 @@ _SGLANG = Dialect(
     {
         "--load-format": _one_of("auto safetensors"),
         "--tokenizer-mode": _one_of("auto"),
+        "--moe-runner-backend": _ANY_WEIGHTS,
+        "--moe-a2a-backend": _one_of("none deepep"),
         "--mamba-ssm-dtype": _one_of("float32"),
         "--model-loader-extra-config": _THREADS_ONLY,
     },

@@ -50,7 +50,8 @@ def test_named_adapters_are_a_doubt_until_they_are_measured(tmp_path, engine):
     (doubt,) = launched(folder, LINES[engine], engine=engine).findings
     assert (doubt.code, doubt.severity) == (UNMEASURED, "doubt") and "(sql, chat)" in doubt.message
     assert ("--run" in doubt.fix) == (engine == "vllm")
-    assert not launched(folder, "--enable-lora", engine=engine).findings
+    later = "--enable-lora --max-lora-rank 8" + " --lora-target-modules all" * (engine == "sglang")
+    assert not launched(folder, later, engine=engine).findings
 
 
 def save_adapter(folder, module, base="org/source"):

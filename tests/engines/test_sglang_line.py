@@ -53,11 +53,18 @@ def test_a_sound_line_is_judged_as_no_line_is(tmp_path, line):
         "--tp 2 --ep 2",
         "--tp 2 --attn-dp-size 4",
         "--page-size 24",
+        "--moe-a2a-backend pplx",
         "--speculative-algorithm NEXTN",
     ],
 )
 def test_a_value_that_does_not_suit_the_model_is_a_doubt(tmp_path, line):
     assert codes(verify(tmp_path, line), "doubt") == {"unmodelled-flag"}
+
+
+def test_lora_needs_adapters_or_their_shapes(tmp_path):
+    line = "--enable-lora --max-lora-rank 8"
+    assert "needs --lora-paths" in finding(verify(tmp_path / "a", line), "load-failure").message
+    assert verify(tmp_path / "b", f"{line} --lora-target-modules all").engines["sglang"].loads
 
 
 def test_a_length_beyond_the_context_stops_it_unless_a_variable_is_set(tmp_path, monkeypatch):

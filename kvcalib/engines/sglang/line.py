@@ -25,6 +25,10 @@ def line_failure(release: Release, checkpoint: Checkpoint, launch: Launch) -> Lo
         return None
     for fault in filter(None, map(parser().fault, launch.line.typed if launch.line else ())):
         return LoadFailure(fault, CORRECT_LINE)
+    knows_shapes = launch.is_on("--max-lora-rank") and launch.is_on("--lora-target-modules")
+    if launch.is_on("--enable-lora") and not (launch.is_on("--lora-paths") or knows_shapes):
+        reason = "--enable-lora needs --lora-paths, or --max-lora-rank and --lora-target-modules"
+        return LoadFailure(reason, CORRECT_LINE)
     if knows_context(checkpoint, NAME, launch):
         return next(check_limit(checkpoint, NAME, launch.max_length or 0), None)
     return None
