@@ -19,6 +19,7 @@ STATIC_ONLY = Remedy(
 )
 
 _PROBED_ROWS = 64
+_INDEXER_KEYS = ("indexer_n_heads", "index_n_heads")
 
 
 @dataclass(frozen=True)
@@ -58,18 +59,20 @@ def describe_mask(
     allow_is_causal_skip: bool = True,
     dtype: torch.dtype = torch.float32,
     batch_size: int = 1,
+    config: Any = None,
     **_: Any,
 ) -> Mask | Tensor | None:
     """The pattern that the model's mask function draws; None if it is none of ours.
 
-    A model that insists on a causal mask as a tensor gets one. Its indexer adds the keys that it
-    chose to that mask, and attention then takes the sum as a bias.
+    An indexer that insists on a tensor gets one. It adds its choice of keys to that mask, and
+    attention takes the sum as a bias. Falcon insists too, though only ALiBi would use it.
     """
     if isinstance(attention_mask, Mask):
         return attention_mask
     if attention_mask is not None and not attention_mask.all():
         return None
-    if mask_function is causal_mask_function and not allow_is_causal_skip:
+    has_indexer = any(hasattr(config, key) for key in _INDEXER_KEYS)
+    if has_indexer and mask_function is causal_mask_function and not allow_is_causal_skip:
         causal: Tensor = eager_mask(1, q_length, q_length, dtype=dtype, device=device)
         return causal.expand(batch_size, -1, -1, -1)
     rows = torch.linspace(0, q_length - 1, _PROBED_ROWS, device=device).round().long()[:, None]
