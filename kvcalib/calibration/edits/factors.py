@@ -6,6 +6,7 @@ every score as it was. It can move a large, nearly constant channel onto a finer
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -15,7 +16,6 @@ from kvcalib.calibration.search import candidates_at_once
 from kvcalib.calibration.sensitivity import Sensitivity, rounding_error
 
 from .maps import HeadMap
-from .rope import multiply_pairs
 from .sites import Target
 
 # Rounding repeats with every doubling and every right angle, so one of each covers all.
@@ -38,7 +38,8 @@ def choose_factors(target: Target, samples: Sequence[Sensitivity]) -> HeadMap:
     ordered = sorted(samples, key=lambda sample: sample.k.shape[1])
     for sample, keys in zip(ordered, accumulate(s.k.shape[1] for s in ordered), strict=True):
         chunks = candidates.split(candidates_at_once(sample))
-        costs = torch.cat([_costs(sample, target.pairs.to(device), some) for some in chunks])
+        paired = _paired(sample, target.pairs)
+        costs = torch.cat([_costs(paired, some) for some in chunks])
         cost += costs.sum(1, keepdim=True) if target.shared else costs
         keep = min([len(cost), *(count for after, count in _ROUNDS[device.type] if keys >= after)])
         best = cost.argsort(dim=0, stable=True)[:keep]
@@ -46,11 +47,22 @@ def choose_factors(target: Target, samples: Sequence[Sensitivity]) -> HeadMap:
     return target.multiplying(candidates.gather(0, cost.argmin(0, keepdim=True))[0].cpu())
 
 
-def _costs(sample: Sensitivity, pairs: Tensor, factors: Tensor) -> Tensor:
+def _paired(sample: Sensitivity, pairs: Tensor) -> Sensitivity:
+    """With each pair's channels side by side, so that they can be viewed as a complex number."""
+    order = pairs.T.flatten().to(sample.k.device)
+    q, k, by_query = (x[..., order].contiguous() for x in (sample.q, sample.k, sample.by_query))
+    return replace(sample, q=q, k=k, by_query=by_query)
+
+
+def _costs(sample: Sensitivity, factors: Tensor) -> Tensor:
     """[candidates, kv_heads, pairs]. Each pair is chosen by itself: jointly gains nothing."""
     factors, one = factors[:, :, None], torch.ones(())
-    q = multiply_pairs(sample.q, pairs, 1 / factors.conj())
-    k = multiply_pairs(sample.k, pairs, factors)
+    q, k = _times(sample.q, 1 / factors.conj()), _times(sample.k, factors)
     by_channel = sample.k_effect(rounding_error(k, one), q)
-    by_channel += rounding_error(q, one) * multiply_pairs(sample.by_query, pairs, factors)
-    return (by_channel[..., pairs[0]] + by_channel[..., pairs[1]]).square().sum(2)
+    by_channel.addcmul_(rounding_error(q, one), _times(sample.by_query, factors))
+    return (by_channel[..., ::2] + by_channel[..., 1::2]).square_().sum(2)
+
+
+def _times(paired: Tensor, factors: Tensor) -> Tensor:
+    numbers = torch.view_as_complex(paired.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(numbers * factors).flatten(-2)

@@ -39,6 +39,7 @@ from .store import input_moments
 
 # A change of the scores costs more on other text than on the rows that it was learned from.
 _CHANGE_WEIGHT = 1.5
+_LEFT_BY_FEEDBACK = 1 / 3  # of the noise of rounding weights plainly
 _WARM_UP_STEPS = 20
 _SHARE_WITH_JUMPS = 0.7
 _MOST_COPIES = 16
@@ -177,10 +178,10 @@ class _StoredNoise:
             return None
         sites = {site.kind: site for site in target.projections if not site.is_bias}
         inputs = input_moments(bench.layer, sites["k"].parameter, batches).mean_squares
-        products = []
+        inputs, products = inputs * bench.store.noise * _LEFT_BY_FEEDBACK, []
         for site in (sites["q"], sites["k"]):
             rows = site.read(bench.parameter(site.parameter, edit))
-            products.append(bench.store.noise * torch.einsum("i,ihd,ihe->hde", inputs, rows, rows))
+            products.append(torch.einsum("i,ihd,ihe->hde", inputs, rows, rows))
         return _StoredNoise(products[0], products[1], turner.quarter_turn.abs())
 
     def variances(self, change: Change) -> tuple[Tensor, Tensor]:
