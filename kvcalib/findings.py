@@ -196,6 +196,7 @@ class Code(StrEnum):
     GAIN = "gain", "info"
     NO_GAIN = "no-gain", "info"
     SKIP_LAYERS = "skip-layers", "info"
+    FIT_ESTIMATE = "fit-estimate", "info"
     NOT_MEASURED = "not-measured", "info", "doubt"
     SLOWER_KERNEL = "slower-kernel", "info"
 

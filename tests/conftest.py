@@ -76,3 +76,15 @@ def quick_fit(monkeypatch):
     """For tests of what surrounds a fit, not of how good it is."""
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(fit.EFFORT, device, fit.Effort(steps=30, scores=1 << 16))
+
+
+@pytest.fixture
+def fit_trials():
+    """A check that fails on its KL tries a fit, as it does for users."""
+
+
+@pytest.fixture(autouse=True)
+def _no_fit_trials(request, monkeypatch):
+    """Many tests fail a check on purpose, and each trial takes seconds."""
+    if "fit_trials" not in request.fixturenames:
+        monkeypatch.setattr("kvcalib.evaluation.fit_advice._may_gain", lambda launch: False)

@@ -21,6 +21,7 @@ from kvcalib.data.select import calibration_rows
 from kvcalib.data.sources import unnamed
 from kvcalib.engines.layout import launch_for, place_scales
 from kvcalib.errors import KvcalibError
+from kvcalib.evaluation.fit_advice import advise_fit
 from kvcalib.evaluation.gates.evidence import judge_content
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import predict
@@ -110,7 +111,8 @@ def _write_and_check(
     findings += judge_content(rows)
     given = replace(proof, checkpoint=staged)
     try:
-        result = conclude(given, check(given, predict(given, given.launch)), findings)
+        checked = check(given, predict(given, given.launch))
+        result = conclude(given, checked, [*findings, *advise_fit(given, checked)])
     except KvcalibError as error:
         outcome = "is as it was"
         if not draft.destination.is_occupied:

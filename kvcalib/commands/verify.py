@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvcalib.errors import OptionError
+from kvcalib.evaluation.fit_advice import advise_fit
 from kvcalib.evaluation.launches import predict
 from kvcalib.evaluation.pipeline import check, conclude
 from kvcalib.options import Source, VerifyOptions, takes
@@ -24,7 +25,8 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
     options = VerifyOptions(checkpoint=checkpoint, **flags)
     _check_options(options)
     with opened(options, progress) as given:
-        result = conclude(given, check(given, predict(given, given.launch)))
+        checked = check(given, predict(given, given.launch))
+        result = conclude(given, checked, advise_fit(given, checked))
     write_report(result, given.checkpoint.name, options.report)
     return result
 

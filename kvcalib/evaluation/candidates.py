@@ -12,11 +12,11 @@ from kvcalib.engines.rollback import with_working_backend
 from kvcalib.engines.vllm.launch import model_dtype_of
 from kvcalib.engines.vllm.speed import benchmark_speed
 from kvcalib.engines.vllm.surveys import nearest_release
-from kvcalib.findings import RECALIBRATE, Code, Finding, open_doubts, passes
+from kvcalib.findings import RECALIBRATE, Code, Finding, kvcalib_command, open_doubts, passes
 from kvcalib.results import Candidate, Result, Speed
 from kvcalib.scales import LayerScales
 
-from .gates.fixes import edits_to_try
+from .fit_advice import advise_fit
 from .gates.kl import CACHE_KL_CODES
 from .inputs import CheckInput
 from .launches import CheckedLaunch, predict
@@ -173,13 +173,14 @@ def _what_may_help(
     given: CheckInput, measured: Sequence[CheckedLaunch], shown: Candidate
 ) -> Iterator[Finding]:
     fp8 = next((each for each in measured if _is_plain_fp8(each) and _faults(given, each)), None)
-    fix = ""
-    if fp8:
-        fault = _faults(given, fp8)[0]
-        fix = edits_to_try(given.checkpoint, fp8.prediction) if fault.code in _LOSSES else fault.fix
+    fault = _faults(given, fp8)[0] if fp8 else None
+    fix = fault.fix if fault and fault.code not in _LOSSES else ""
     if not shown.recommended:
         message = f"No cache that is smaller than 16 bits passes. The nearest is {shown.name}."
         yield Code.NO_CACHE_PASSES.finding(message, fix or _OTHERS)
-    elif fp8:
+        yield from advise_fit(given, measured)
+    elif fp8 and fault:
+        if fault.code in CACHE_KL_CODES:  # this check passes, so it spends no time on a trial
+            fix = f"{kvcalib_command('verify')} says what may help it."
         message = f"{_name(fp8)} does not pass ({fault.code}). {fault.message}"
         yield Code.FP8_FAILS.finding(message, fix, fault.engine, fault.layer)

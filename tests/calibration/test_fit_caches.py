@@ -62,7 +62,7 @@ def test_int4_s_recorded_loss_fails_no_other_cache(proved, tmp_path):
     result = kvcalib.compare(proved.output, cache=["fp8", "int8_per_token_head", INT4], **options)
     faults = {each.name: each.faults for each in result.candidates}
     assert result.verdict == "PASSED" and not faults["int8_per_token_head"]
-    assert "fit-unproven" in faults[INT4] and faults["fp8 at 1.0"] == ("uncalibrated",)
+    assert "fit-unproven" in faults[INT4] and "uncalibrated" in faults["fp8 at 1.0"]
     assert f"with {INT4}," in finding(result, "fit-proven").message
 
 

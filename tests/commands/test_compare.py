@@ -79,20 +79,21 @@ def test_a_slower_kernel_is_reported_as_verify_reports_it(sound, monkeypatch):
     assert finding(result, "slower-kernel") == finding(verified(sound), "slower-kernel")
 
 
-def test_when_fp8_loses_too_much_layers_are_skipped_and_a_fit_is_named(sound):
+def test_when_fp8_loses_too_much_layers_are_skipped(sound, fit_trials):
     kl = verified(sound).quality.kl
     result = compared(sound, cache=FEW, max_kl=0.8 * kl)
     best, plain = result.recommended, by_name(result)["fp8 with its scales"]
     assert result.ok and len(best.skip_layers) == 1 and best.kl < 0.8 * kl
     assert "--kv-cache-dtype-skip-layers" in best.serve_command and "high-kl" in plain.faults
     assert 1 < best.speed.decode < plain.speed.decode and best.gain == pytest.approx(4 / 3)
-    assert "--fit" in finding(result, "fp8-fails").fix
+    assert "kvcalib verify" in finding(result, "fp8-fails").fix
+    assert "fit-estimate" not in all_codes(result)
 
 
-def test_there_is_no_pass_when_only_16_bits_would(sound):
+def test_there_is_no_pass_when_only_16_bits_would(sound, quick_fit, fit_trials):
     result = compared(sound, cache=["bfloat16", "fp8", "int8_per_token_head"], max_kl=1e-9)
     assert not result.ok and not result.recommended and not by_name(result)["16 bits"].faults
-    assert "--align" in finding(result, "no-cache-passes").fix
+    assert " with fp8 " in finding(result, "fit-estimate").message
     assert codes(compared(sound, cache=["bfloat16", "nvfp4"])) == {"no-cache-passes"}
 
 
@@ -181,7 +182,7 @@ def test_under_run_the_engine_decides_what_is_served_and_what_is_fastest(
     assert best.speed.decode_tokens_per_second == pytest.approx(best.speed.sequences / 0.002)
     assert rows["fp8 with its scales"].faults == ("engine-kl",) and not rows["fp8 at 1.0"].speed
     assert "No valid attention backend" in left_out(result)["nvfp4"].message
-    assert "--fit" in finding(result, "fp8-fails").fix and not stage.survivors()
+    assert finding(result, "fp8-fails") and not stage.survivors()
     assert "Timed in your vLLM" in render_page(result, "model")
 
 

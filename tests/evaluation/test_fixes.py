@@ -11,7 +11,6 @@ import kvcalib
 from kvcalib.cli.parse import parse
 from testkit.models.tiny import edit_tensors, save_model
 from tests.evaluation.test_worst_part import negate_v, spoil, with_quiet_head
-from tests.support.fixtures import FIXTURES
 from tests.support.runs import (
     SHORT,
     calibrated,
@@ -110,9 +109,9 @@ CASES = [
     (quiet_head, "underflow", ["--granularity head"]),
     (loud_q, "query-overflow", ["kvcalib calibrate"]),
     (poor_scales, "worse-than-unscaled", ["kvcalib calibrate"]),
-    (key_bias, "attention-error", ["--fit", "--align", "--skip-layer"]),
-    (key_bias, "high-kl", ["--fit", "--align", "--max-kl"]),
-    (key_bias, "high-decode-kl", ["--fit", "--align", "--max-kl"]),
+    (key_bias, "attention-error", ["--align", "--skip-layer"]),
+    (key_bias, "high-kl", ["--max-kl"]),
+    (key_bias, "high-decode-kl", ["--max-kl"]),
     (other_weights, "high-weights-kl", ["--max-kl"]),
 ]
 
@@ -120,7 +119,7 @@ CASES = [
 @pytest.mark.parametrize(
     ("fault", "code", "remedies"), CASES, ids=[f"{case[0].__name__}-{case[1]}" for case in CASES]
 )
-def test_a_followed_fix_ends_its_finding(sound, tmp_path, quick_fit, fault, code, remedies):
+def test_a_followed_fix_ends_its_finding(sound, tmp_path, fault, code, remedies):
     checkpoint, flags = fault(sound, tmp_path)
     fixes = {f.fix for f in verified(checkpoint, **flags).findings if f.code == code}
     spelled = sorted({command for fix in fixes for command in SPELLED.findall(fix)})
@@ -129,6 +128,15 @@ def test_a_followed_fix_ends_its_finding(sound, tmp_path, quick_fit, fault, code
     for command in spelled:
         result = follow(command, checkpoint, flags, tmp_path)
         assert code not in {f.code for f in result.findings}, command
+
+
+def test_each_advised_edit_ends_every_fault_of_rounding(sound, tmp_path, quick_fit, fit_trials):
+    checkpoint, flags = key_bias(sound, tmp_path)
+    fit, align = SPELLED.findall(finding(verified(checkpoint, **flags), "fit-estimate").fix)
+    assert "--fit" in fit and "--align" in align
+    for command in (fit, align):
+        result = follow(command, checkpoint, flags, tmp_path)
+        assert result.ok and "attention-error" not in {f.code for f in result.findings}, command
 
 
 def test_advised_layers_pass_every_gate_on_the_kl(sound, tmp_path):
@@ -150,21 +158,3 @@ def test_the_limit_that_is_offered_accepts_a_bad_band_and_a_bad_kind(sound, tmp_
 def test_leaving_out_the_data_flags_gives_enough_text(sound):
     assert "leave out `--data`" in finding(verified(sound), "too-little-text").fix
     assert kvcalib.verify(sound, device="cpu").quality.distinct_tokens >= 2000
-
-
-def test_an_edit_that_has_been_made_or_cannot_be_is_not_advised(tiny_llama, tmp_path, quick_fit):
-    def advice(checkpoint):
-        return finding(verified(checkpoint, max_kl=1e-7), "high-kl").fix
-
-    options = {"method": "search", "samples": 2}
-    assert "--align" not in advice(calibrated(tiny_llama, tmp_path / "a", align=True, **options))
-    assert "kvcalib" not in advice(calibrated(tiny_llama, tmp_path / "f", fit=True, **options))
-    quantised = calibrated(
-        FIXTURES / "checkpoints/llmc-fp8-weights",
-        tmp_path / "q",
-        data=write_rows(tmp_path / "rows", [50]),
-    )
-    fix = finding(
-        verified(quantised, max_kl=1e-7, data=write_rows(tmp_path / "more", [50], 1)), "high-kl"
-    ).fix
-    assert "--fit" in fix and "is exact" not in fix

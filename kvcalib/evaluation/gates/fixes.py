@@ -35,7 +35,7 @@ class Fixes:
 
     @property
     def takes_scales(self) -> bool:
-        return _takes_scales(self.prediction)
+        return takes_scales(self.prediction)
 
     @property
     def cache_name(self) -> str:
@@ -43,8 +43,7 @@ class Fixes:
 
     @property
     def high_kl(self) -> str:
-        remedies = [self.edit, self._other_cache, self._accept]
-        return " ".join(filter(None, remedies))
+        return f"{self._other_cache} {self._accept}".strip()
 
     @property
     def high_weights_kl(self) -> str:
@@ -53,10 +52,6 @@ class Fixes:
             how = "with `--align` in place of `--fit`" if is_exact else "without an edit"
             return f"Calibrate the source {how}. {self._accept}".strip()
         return f"Quantise the weights less, or check how they were made. {self._accept}".strip()
-
-    @property
-    def edit(self) -> str:
-        return edits_to_try(self.checkpoint, self.prediction)
 
     @property
     def better_scales(self) -> str:
@@ -102,7 +97,7 @@ class Fixes:
             skip = f"To keep such layers in 16 bits, run {verify}."
         else:
             skip = self._other_cache
-        return f"{self.edit} {skip}".strip()
+        return f"{exact_edit(self.checkpoint, self.prediction)} {skip}".strip()
 
     @property
     def _is_fp8(self) -> bool:
@@ -118,7 +113,7 @@ class Fixes:
         return "" if limit is None else f"To accept this loss, add `--max-kl {limit:g}`."
 
     def _calibrate(self, *flags: str) -> str:
-        return _calibrate(self.prediction, *flags)
+        return calibrate_command(self.prediction, *flags)
 
     @property
     def _overshoot(self) -> float:
@@ -144,28 +139,29 @@ class Fixes:
         return recipe if isinstance(recipe, dict) else {}
 
 
-def edits_to_try(checkpoint: Checkpoint, prediction: Prediction) -> str:
-    """The edits of Q and K that may lower fp8's loss, or nothing."""
+def exact_edit(checkpoint: Checkpoint, prediction: Prediction, *flags: str) -> str:
+    """`--align`, where it is exact and untried. `--fit` is advised only with an estimate."""
     from kvcalib.calibration.edits.write import has_quantised_qk, why_not_editable  # with torch
 
-    is_scaled_fp8 = prediction.kv_cache_dtype.is_fp8 and _takes_scales(prediction)
+    is_scaled_fp8 = prediction.kv_cache_dtype.is_fp8 and takes_scales(prediction)
     if not is_scaled_fp8 or why_not_editable(checkpoint):
         return ""
-    fit, align = (_calibrate(prediction, flag) for flag in ("--fit", "--align"))
-    fit += " may lower the loss: it edits Q and K, nearly exactly."
     if alignments(checkpoint) or has_quantised_qk(checkpoint):
-        return fit
-    return f"{fit} {align} is exact, and enough where RoPE turns few channels."
+        return ""
+    align = calibrate_command(prediction, "--align", *flags)
+    return f"{align} edits Q and K exactly, which is enough where RoPE turns few channels."
 
 
-def _takes_scales(prediction: Prediction) -> bool:
+def takes_scales(prediction: Prediction) -> bool:
     return prediction.scale_route in ("tensors", "side-file")
 
 
-def _calibrate(prediction: Prediction, *flags: str) -> str:
+def calibrate_command(prediction: Prediction, *flags: str) -> str:
     words = [*flags, *([] if prediction.engine == "vllm" else [f"--engine {prediction.engine}"])]
-    if prediction.kv_cache_dtype is CacheDtype.NVFP4:
-        words.append(f"--cache-dtype nvfp4 --gpu {prediction.gpu}")
+    if not prediction.kv_cache_dtype.is_fp8:
+        words.append(f"--cache-dtype {prediction.kv_cache_dtype}")
+    if prediction.kv_cache_dtype is CacheDtype.NVFP4:  # which few GPUs serve for every model
+        words.append(f"--gpu {prediction.gpu}")
     return kvcalib_command("calibrate", *words)
 
 

@@ -40,7 +40,7 @@ def judge_gain(
         verdict = "does a little better" if worse else "does as well, within the noise between rows"
         # What --align gained is in both figures.
         scale = "On these aligned weights, scale" if alignments(fixes.checkpoint) else "Scale"
-        yield Code.NO_GAIN.finding(f"{scale} 1.0 {verdict}: {figures}", fixes.edit)
+        yield Code.NO_GAIN.finding(f"{scale} 1.0 {verdict}: {figures}")
 
 
 def _gain_of_fit(quality: Quality, prediction: Prediction) -> Finding:

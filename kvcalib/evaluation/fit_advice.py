@@ -1,0 +1,70 @@
+"""Whether `--fit` is worth running after a check has failed, from a short trial of it."""
+
+from collections.abc import Iterator, Sequence
+
+from kvcalib.cache_format import TARGET_CACHES
+from kvcalib.engines.length import longest_context
+from kvcalib.errors import KvcalibError
+from kvcalib.findings import Code, Finding, spans
+
+from .gates.fixes import calibrate_command, exact_edit, takes_scales
+from .gates.kl import CACHE_KL_CODES
+from .inputs import CheckInput
+from .launches import CheckedLaunch
+
+# Any other error has a remedy of its own, and would spoil the estimate.
+_FROM_ROUNDING = {*CACHE_KL_CODES, Code.HUGE_SCORES, Code.ENGINE_KL, Code.TASK_DROP}
+_LEAST_GAIN = 0.2  # of the KL
+
+
+def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator[Finding]:
+    """For the launch with the least KL, of those that fail for nothing but their rounding."""
+    failing = {each.quality.kl: each for each in launches if each.quality and _may_gain(each)}
+    if not failing:
+        return
+    from kvcalib.calibration.edits.write import why_not_editable  # both import torch
+
+    from .simulator.fit_trial import try_fit
+
+    if why_not_editable(checkpoint := given.checkpoint):
+        return
+    launch = failing[min(failing)]
+    prediction, quality = launch.to_simulate, launch.quality
+    assert prediction and quality
+    cache = prediction.kv_cache_dtype
+    context = int(min(given.served_length or given.tested_length, longest_context(checkpoint)))
+    try:
+        trial = try_fit(given, prediction, context)
+    except KvcalibError:  # the fit would be refused too, and the verdict stands without advice
+        return
+    if not trial.layers:  # they all share their caches
+        return
+    # No edit removes the weights' loss, or 16 bits' own noise.
+    kept = min(max(quality.kl_weights or 0.0, quality.kl_floor), quality.kl)
+    kl = kept + (quality.kl - kept) * trial.error_left
+    message = (
+        f"From a short trial on layers {spans(trial.layers)}, --fit would take the KL with "
+        f"{'fp8' if cache.is_fp8 else cache} from {quality.kl:.3g} to about {kl:.2g}"
+    )
+    if not kl <= (1 - _LEAST_GAIN) * quality.kl:
+        yield Code.FIT_ESTIMATE.finding(f"{message}, which is not worth it.", engine=launch.engine)
+        return
+    worst = (quality.passing_max_kl or quality.kl) * kl / quality.kl
+    outlook = "within" if worst <= quality.max_kl else "still above"
+    message += f", and its worst part to about {worst:.2g}: {outlook} the limit."
+    served = [] if context == checkpoint.decoder.context else [f"--context {context}"]
+    fix = f"Run {calibrate_command(prediction, '--fit', *served)}, which is nearly exact."
+    fix = f"{fix} {exact_edit(checkpoint, prediction, *served)}".strip()
+    yield Code.FIT_ESTIMATE.finding(message, fix, launch.engine)
+
+
+def _may_gain(launch: CheckedLaunch) -> bool:
+    prediction, errors = launch.prediction, {finding.code for finding in launch.errors}
+    cache = prediction.kv_cache_dtype
+    can_calibrate = cache in TARGET_CACHES.values() and (
+        cache.scales_itself or takes_scales(prediction)
+    )
+    if not can_calibrate or launch.is_baseline or prediction.skip_layers or not launch.quality:
+        return False
+    is_sound = not launch.quality.is_nonsense and launch.quality.kl < float("inf")
+    return is_sound and bool(errors & CACHE_KL_CODES) and errors <= _FROM_ROUNDING
