@@ -20,6 +20,7 @@ from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.line import with_line
 from kvcalib.errors import UnsupportedError
+from kvcalib.evaluation.process import DRIVERS
 from kvcalib.evaluation.process.corrected import as_observed
 from kvcalib.evaluation.process.state import EngineState, LayerState
 from kvcalib.evaluation.process.vllm import VLLM
@@ -228,12 +229,14 @@ def follow(fix, folder, base, engine, launch, scratch):
     for advised, dropped in COMMAND.findall(fix):
         if advised.endswith("--run"):  # an engine that does as predicted
             checkpoint = open_checkpoint(folder)
-            predicted = static_check(checkpoint, [engine], launch).predictions["vllm"]
+            (predicted,) = static_check(checkpoint, [engine], launch).predictions.values()
+            driver = DRIVERS[predicted.engine]
+            version, backend = ("0.35.0", "FLASH_ATTN") if driver is VLLM else ("1.0.1", "fa3")
             held = predicted.layers or map(LayerScales, checkpoint.decoder.attention)
-            layers = tuple(LayerState(s, "FLASH_ATTN", predicted.kv_cache_dtype) for s in held)
-            seen = EngineState("0.35.0", "H100", False, "bfloat16", 512, layers, ())
+            layers = tuple(LayerState(s, backend, predicted.kv_cache_dtype) for s in held)
+            seen = EngineState(version, "H100", False, "bfloat16", 512, layers, ())
             return static_check(
-                checkpoint, [engine], launch, as_observed(VLLM, predicted, seen, checkpoint)
+                checkpoint, [engine], launch, as_observed(driver, predicted, seen, checkpoint)
             ).findings
         ours, _, theirs = advised.partition(" -- ")
         command, *words = shlex.split(ours)

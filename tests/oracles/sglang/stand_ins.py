@@ -91,7 +91,7 @@ def _without_kernels(model_files):
 
 def install_to_serve():
     """With `--device cpu --attention-backend torch_native`, it then runs on torch's own kernels."""
-    _without_kernels({"llama", "qwen3"})
+    _without_kernels({"llama"})
     images = "sglang.srt.multimodal.exact_gpu_image_preprocess"  # it needs a true torchvision
     sys.modules[images] = _AbsentModule(images)
     import torch
