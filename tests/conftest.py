@@ -6,7 +6,7 @@ import torch
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
 from kvcalib.attention import kernel_for
-from kvcalib.calibration.edits import fit
+from kvcalib.calibration.edits import find, fit
 from kvcalib.engines import target
 from testkit.models.tiny import save_model
 from tests.support.runs import calibrated
@@ -88,3 +88,10 @@ def _no_fit_trials(request, monkeypatch):
     """Many tests fail a check on purpose, and each trial takes seconds."""
     if "fit_trials" not in request.fixturenames:
         monkeypatch.setattr("kvcalib.evaluation.fit_advice._may_gain", lambda launch: False)
+
+
+@pytest.fixture
+def kept_edits(monkeypatch):
+    """Random weights have nothing to gain, so a layer would as often as not keep its own."""
+    real = find._gains_once_stored
+    monkeypatch.setattr(find, "_gains_once_stored", lambda *args: real(*args) or True)

@@ -6,7 +6,6 @@ import torch
 from safetensors.torch import load_file
 
 import kvcalib
-from kvcalib.calibration.edits import find
 from kvcalib.calibration.edits.store import Store
 from kvcalib.errors import CheckpointError, UnsupportedError
 from testkit.models.checkpoints import read_tensors
@@ -61,10 +60,8 @@ def enliven(weights):
 
 @pytest.mark.parametrize("model_type", CASES)
 def test_the_function_is_unchanged_and_only_q_and_k_are_edited(
-    tmp_path, device, monkeypatch, model_type
+    tmp_path, device, kept_edits, model_type
 ):
-    # Random weights have nothing to gain, so a layer would as often as not keep its own.
-    monkeypatch.setattr(find, "_first_better", lambda bench, edit, candidates, _: candidates[0])
     settings, expected = CASES[model_type]
     model = save_model(tmp_path / "model", model_type, dtype=torch.float32, **settings)
     edit_tensors(model / "model.safetensors", enliven)

@@ -187,7 +187,7 @@ def test_a_fault_of_the_weights_is_not_papered_over(tmp_path):
 @pytest.mark.parametrize(
     ("family", "flag"), [("llama", "fit"), ("qwen3", "align"), ("phi3", "align")]
 )
-def test_edited_q_and_k_are_known_without_a_record(tmp_path, quick_fit, family, flag):
+def test_edited_q_and_k_are_known_without_a_record(tmp_path, quick_fit, kept_edits, family, flag):
     original, resaved = save_model(tmp_path / "original", family), tmp_path / "resaved"
     options = {"method": "search", "samples": 2, flag: True}
     edited = runs.calibrated(original, tmp_path / "edited", **options)

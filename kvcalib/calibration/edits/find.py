@@ -94,8 +94,7 @@ def find_edits(job: Job, rows: Rows, method: Method, seed: int, scratch: Path) -
         for bench in benches:
             edit, holds_fit = _edit_layer(bench, batches, method, effort)
             if edit.maps:
-                settled = bench.store.settled(edit, bench.layer, batches.plain)
-                gains = _first_better(bench, LayerEdit(), [settled], [batches.trial]) is not None
+                gains = _gains_once_stored(bench, edit, batches)
                 edits[bench.layer.index] = edit if gains else LayerEdit()
                 fitted += [bench.layer.index] * (gains and holds_fit)
     return Edits(method, scratch, edits, tuple(fitted))
@@ -160,6 +159,11 @@ def _edit_layer(
     if bench.rounding.has_fixed_grid:
         edit = edit.then(choose_factors(target, bench.samples(sampled, edit)))
     return edit, kept is not None
+
+
+def _gains_once_stored(bench: Bench, edit: LayerEdit, batches: _Batches) -> bool:
+    settled = bench.store.settled(edit, bench.layer, batches.plain)
+    return _first_better(bench, LayerEdit(), [settled], [batches.trial]) is not None
 
 
 def _first_better(
