@@ -1,13 +1,13 @@
 """Write the table of one release of an engine, from that release's own code. It needs no GPU.
 
-    python -m survey vllm==0.24.0 SCRATCH [--with transformers==5.12.1]...
+    python -m survey vllm==0.36.0 SCRATCH [--with REQUIREMENT]...
     python -m survey sglang SCRATCH
 
 Or try kvcalib on every model type in the installed transformers:
 
     python -m survey transformers SCRATCH
 
-SCRATCH takes about 12 GB. The environment and the tiny models in it are used again.
+SCRATCH takes about 15 GB. The environment and the tiny models in it are used again.
 """
 
 import argparse

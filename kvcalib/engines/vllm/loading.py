@@ -133,6 +133,8 @@ def _as_surveyed(
     setup = quantization.method or Setup.NO_CONFIG
     if quantization.method and not quantization.has_parameters(scale.module):
         setup = Setup.EXCLUDED if quantization.method == "quark" else Setup.WEIGHTS_ONLY
+    if scale.module == decoder.attention.get(scale.layer):
+        return setup, as_k(scale.suffix)
     stem, _, leaf = scale.module.rpartition(f".{scale.layer}.")
     stems = {m.rpartition(f".{layer}.")[0] for layer, m in decoder.attention.items()}
     if stem not in (*stems, *architecture.prefixes):
