@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from .loader import ORACLES
+
 # Multimodal classes import torchvision, which does not import beside a CPU build of torch.
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1")
 # Kernels and their compilers are never imported, and would bring a torch of their own.
@@ -36,7 +38,6 @@ def build_vllm(folder: Path, version: str, pins: Sequence[str]) -> Path:
 def build_sglang(folder: Path) -> Path:
     """SGLang's loader runs here only on stand-ins, which are written for one release."""
     if not (folder / "ready").exists():
-        setup = Path(__file__).parents[1] / "tests/oracles/sglang/setup.sh"
-        subprocess.run(["sh", setup, folder], check=True)
+        subprocess.run(["sh", ORACLES / "sglang/setup.sh", folder], check=True)
         (folder / "ready").touch()
     return folder / "bin/python"

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any, get_args
 
 from . import selector
+from .loader import ORACLES
 
 # The first word that a flag's type takes tells the type.
 _PROBES = {"text": "word", "json": "{}", "float": "1.5", "size": "1k", "int": "1"}
@@ -119,7 +120,8 @@ def of_vllm() -> dict[str, Any]:
 
 
 def of_sglang() -> dict[str, Any]:
-    import_module("tests.oracles.sglang.stand_ins").install()
+    sys.path.append(str(ORACLES / "sglang"))
+    import_module("stand_ins").install()
     from sglang.srt.server_args import REMOVED_FLAGS, ServerArgs
 
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())

@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 ROOT = Path(__file__).parents[1]
+ORACLES = ROOT / "tests/oracles"  # scripts that run in an engine's environment
 WORKERS = min(os.cpu_count() or 1, 8)
 
 
 class Loader:
     def __init__(self, python: Path, engine: str, log: Path) -> None:
-        script = ROOT / "tests/oracles" / engine / "load.py"
+        script = ORACLES / engine / "load.py"
         with log.open("a") as errors:
             self._process = subprocess.Popen(
                 [python, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
