@@ -55,7 +55,7 @@ def launch(module, kernel, x, cache, **constants):
             **{name: getattr(torch, name) for name in ("abs", "max", "min", "clamp", "where")},
             **{name: getattr(torch, name) for name in ("float32", "int32", "int64", "uint8")},
             maximum=lambda a, b: a.maximum(value(b)),
-            minimum=torch.minimum,
+            minimum=lambda a, b: a.minimum(value(b)),
             arange=torch.arange,
             program_id=place.__getitem__,
             load=load,
