@@ -106,6 +106,11 @@ class Prediction:
     gpu_origin: Origin = field(default="assumed", compare=False)
     card: str | None = None  # the GPU that was detected, if `gpu` only stands in for it
 
+    @property
+    def cache_name(self) -> str:
+        """The dtype or, where layers differ, vLLM's name for the mix."""
+        return self.kv_cache_dtype.value + "_swa_fp8" * bool(self.fp8_layers)
+
     def cache_of(self, layer: int) -> CacheDtype:
         """For one of `layers`."""
         return CacheDtype.FP8_E4M3 if layer in self.fp8_layers else self.kv_cache_dtype

@@ -90,7 +90,7 @@ def _name(launch: CheckedLaunch) -> str:
     cache, skipped = launch.prediction.kv_cache_dtype, len(launch.prediction.skip_layers)
     if not cache.is_quantised:
         return "16 bits"
-    name = "fp8" if cache is CacheDtype.FP8_E4M3 else cache.value
+    name = "fp8" if cache is CacheDtype.FP8_E4M3 else launch.prediction.cache_name
     if skipped:
         return f"{name}, {skipped} layer{'s' * (skipped > 1)} skipped"
     if not cache.is_fp8 or not launch.prediction.loads:
@@ -117,7 +117,7 @@ def _candidate(
     assert figures
     return Candidate(
         name=_name(launch),
-        cache=prediction.kv_cache_dtype.value,
+        cache=prediction.cache_name,
         backend=prediction.backend,
         skip_layers=prediction.skip_layers,
         kl=figures.kl,

@@ -77,7 +77,7 @@ def cache(prediction: Prediction) -> str:
 
 
 def format_name(prediction: Prediction) -> str:
-    return "fp8" if prediction.kv_cache_dtype.is_fp8 else prediction.kv_cache_dtype.value
+    return "fp8" if prediction.kv_cache_dtype.is_fp8 else prediction.cache_name
 
 
 def capacity(held: Capacity | None) -> str:

@@ -5,8 +5,12 @@ import shlex
 import pytest
 
 import kvcalib
+from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.engines.vllm import surveys
 from kvcalib.errors import OptionError
+from kvcalib.evaluation.process.corrected import as_observed
+from kvcalib.evaluation.process.state import EngineState, LayerState
+from kvcalib.evaluation.process.vllm import VLLM
 from kvcalib.evaluation.simulator.cache import QuantisedCache
 from testkit.engines.vllm_cases import loaded_scales
 from testkit.models import checkpoints as ck
@@ -117,10 +121,17 @@ def test_a_recipe_keeps_fp8_in_the_layers_with_a_window(windowed):
     assert ours.serve_command.endswith(RECIPE)
 
 
+def test_a_run_does_not_take_a_recipes_layers_for_skipped_ones(windowed):
+    ours = static(windowed, RECIPE, gpu="b200").engines["vllm"]
+    layers = tuple(LayerState(s, "FLASHINFER", ours.cache_of(s.layer)) for s in ours.layers)
+    seen = EngineState("0.36.0", "NVIDIA B200", False, "bfloat16", 512, layers, ())
+    observed = as_observed(VLLM, ours, seen, open_checkpoint(windowed))
+    assert (observed.cache_name, observed.fp8_layers) == ("nvfp4_swa_fp8", (0,))
+    assert observed.layers == ours.layers and not observed.findings
+
+
 def test_a_recipe_fails_where_vllm_stops(windowed):
-    assert codes(static(windowed, RECIPE, gpu="a100")) == codes(
-        static(windowed, "--kv-cache-dtype nvfp4", gpu="a100")
-    )
+    assert codes(static(windowed, RECIPE, gpu="mi300x")) == {"backend-unsupported"}
     skipping = static(windowed, f"{RECIPE} --kv-cache-dtype-skip-layers sliding_window", gpu="b200")
     assert "cannot be skipped" in finding(skipping, "load-failure").message
     with pytest.raises(OptionError, match="has no --kv-cache-dtype"):
@@ -149,3 +160,10 @@ def test_a_recipe_is_measured_with_each_layers_own_rounding(windowed):
     errors = [[layer.attention_error for layer in each.layers] for each in (fp8, mixed, nvfp4)]
     assert errors[1] == pytest.approx([errors[0][0], errors[2][1]], rel=0.05)
     assert errors[2][0] > 2 * errors[0][0]
+
+
+@pytest.mark.slow
+def test_compare_tells_a_recipe_from_its_main_cache(windowed):
+    caches = ["nvfp4_swa_fp8", "nvfp4"]
+    mixed, plain = kvcalib.compare(windowed, cache=caches, gpu="b200", context=64).candidates
+    assert [mixed.cache, plain.cache] == caches and mixed.kl < plain.kl
