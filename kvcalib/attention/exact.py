@@ -53,9 +53,17 @@ def _weighted(weights: Tensor, values: Tensor) -> Tensor:
 
 
 def attention_weights(
-    q: Tensor, k: Tensor, positions: Tensor, variant: Variant, first_key: int = 0
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    variant: Variant,
+    first_key: int = 0,
+    copies: Tensor | None = None,
 ) -> Tensor:
-    """The softmax's output, as [kv_heads, group * queries, keys]."""
+    """The softmax's output, as [kv_heads, group * queries, keys].
+
+    With `copies`, [queries, keys], each key counts as so many.
+    """
     (queries, heads, _), (keys, kv_heads, _) = q.shape, k.shape
     scores = (group(q.float(), kv_heads) * variant.softmax_scale) @ k.float().permute(1, 2, 0)
     if variant.softcap is not None:
@@ -65,7 +73,11 @@ def attention_weights(
         scores = scores.view(heads, queries, keys) + bias
     at = torch.arange(first_key, first_key + keys, device=q.device)
     hidden = (at > positions[:, None]) | (at < variant.first_visible(positions)[:, None])
-    scores = scores.view(heads, queries, keys).masked_fill_(hidden, -torch.inf)
+    scores = scores.view(heads, queries, keys)
+    if copies is None:
+        scores = scores.masked_fill_(hidden, -torch.inf)
+    else:
+        scores = scores + copies.log().masked_fill_(hidden, -torch.inf)
     if variant.sinks is not None:
         scores = torch.cat(
             [scores, variant.sinks.float()[:, None, None].expand(-1, queries, 1)], -1

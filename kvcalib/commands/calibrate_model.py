@@ -11,6 +11,7 @@ from kvcalib.calibration.edits.write import (
     with_edits,
 )
 from kvcalib.calibration.observe import Calibration, measure_scales
+from kvcalib.checkpoint.biases import with_zero_biases
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.formats import quant_method
 from kvcalib.checkpoint.record import new_record
@@ -68,6 +69,9 @@ def calibrate_model(
         return _dry_run(job, output, options, rows, proof)
 
     draft, alone, edits = Draft(output.source, output.destination), job.alone(), None
+    edited, base = job, output.base
+    if method and method.adds_biases:
+        edited, base = job.on(with_zero_biases(job.checkpoint)), with_zero_biases(base)
     if not options.cache.scales_itself:
         job.expect("Calibrating", rows.rows)
     if not options.no_verify:
@@ -76,12 +80,12 @@ def calibrate_model(
         if method:
             scratch = ranks.from_leader(draft.new_scratch)
             edits = ranks.from_leader(
-                alone.within_memory, find_edits, rows, method, options.seed, scratch
+                edited.alone().within_memory, find_edits, rows, method, options.seed, scratch
             )
-        calibration = measure_scales(job, rows, options, edits.by_layer if edits else {})
+        calibration = measure_scales(edited, rows, options, edits.by_layer if edits else {})
         # The leader goes on alone: other nodes may not see the output.
         return ranks.from_leader(
-            _write_and_check, alone, draft, output.base, options, rows, proof, calibration, edits
+            _write_and_check, alone, draft, base, options, rows, proof, calibration, edits
         )
 
 

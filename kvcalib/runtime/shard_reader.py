@@ -1,6 +1,6 @@
 """Read tensors from a checkpoint's shards, without opening a shard again for each small read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.shards import TensorInfo
+from kvcalib.weights.matrix import as_tensor
 
 _MOST_MAPPED_BYTES = 64 << 20
 _UPLOAD_BYTES = 16 << 20
@@ -24,9 +26,9 @@ class ShardReader:
         self._mapped_bytes = 0
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
-        files = {name: str(self._checkpoint.weights[name].origin) for name in names}
-        shards = self._opened(set(files.values()))
-        tensors = {name: self._upload(shards[files[name]].get_tensor(name)) for name in names}
+        headers = [self._checkpoint.weights[name] for name in names]
+        shards = self._opened({str(header.origin) for header in headers})
+        tensors = {header.name: self._upload(_tensor(header, shards)) for header in headers}
         self._mapped_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if self._mapped_bytes > _MOST_MAPPED_BYTES:
             self.close()
@@ -53,3 +55,10 @@ class ShardReader:
             if file not in shards:
                 shards[file] = safe_open(folder / file, "pt")
         return shards
+
+
+def _tensor(header: TensorInfo, shards: Mapping[str, Any]) -> Tensor:
+    if header.content:  # it is in no file yet
+        return as_tensor(header, header.content())
+    tensor: Tensor = shards[str(header.origin)].get_tensor(header.name)
+    return tensor

@@ -19,6 +19,17 @@ Shape = tuple[int, ...]
 Allowed = tuple[tuple[str, ...], list[Shape]]
 
 FLOATS = ("F32", "BF16", "F16", "F64")
+TORCH_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 _SCALAR_SHAPES: list[Shape] = [(), (1,), (1, 1)]
 # Each element type's dtype on disk, and the count of values in one stored item.
 _STORAGE = {
@@ -31,6 +42,10 @@ _STORAGE = {
     "int8-packed": ("I32", 4),
 }
 _SCALE_DTYPES = {"nvfp4": ("F8_E4M3",), "mxfp4": ("U8",), "mxfp8": ("U8",)}
+
+
+def as_tensor(header: shards.TensorInfo, data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=TORCH_DTYPES[header.dtype]).view(header.shape)
 
 
 @dataclass(frozen=True)

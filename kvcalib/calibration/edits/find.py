@@ -47,6 +47,11 @@ class Method:
     def flag(self) -> str:
         return "--fit" if self.fitted_context else "--align"
 
+    @property
+    def adds_biases(self) -> bool:
+        """Where the model can take them. With fp8 they gain too little."""
+        return bool(self.fitted_context) and not ROUNDINGS[self.cache].has_fixed_grid
+
 
 @dataclass(frozen=True)
 class Edits:

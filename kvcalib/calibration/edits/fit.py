@@ -152,10 +152,7 @@ class _Draw:
 
     def weights(self, q: Tensor, k: Tensor, variant: Variant) -> Tensor:
         """[h, n, t]."""
-        plain = attention_weights(q, k, self.queries, variant)
-        counted = (plain.view(-1, *self.copies.shape) * self.copies).view_as(plain)
-        # Not to a sum of one: a learned sink keeps its share.
-        return counted / (1 + (counted.sum(-1, keepdim=True) - plain.sum(-1, keepdim=True)))
+        return attention_weights(q, k, self.queries, variant, copies=self.copies)
 
 
 @dataclass(frozen=True)

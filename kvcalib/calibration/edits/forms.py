@@ -46,11 +46,12 @@ def form_for(
     def learned(*shape: int, if_: bool = True) -> Tensor:
         return torch.zeros(shape, device=device, requires_grad=if_)
 
-    mixing = _Mixing.of(learned(heads, dim, dim), rope, reach, sizes, bench.rounding.least_mixing)
+    least = bench.rounding.least_mixing
+    mixing = _Mixing.of(learned(heads, dim, dim), rope, reach, sizes, least)
     if target.takes_any_matrix:
         drift = reach * rope.by_channel.abs().float().to(device)
         shift = learned(heads, dim, if_=target.has_k_bias)
-        return _Invertible(target, mixing, shift, sizes.k.sqrt() / (1 + drift))
+        return _Invertible(target, mixing, shift, sizes.k.sqrt() * (1 / (1 + drift) + least))
     weights = dict.fromkeys("qk", torch.ones(1, dim, device=device))
     for site in (site for site in target.norms if not site.is_bias):
         weights[site.kind] = site.read(bench.parameter(site.parameter, edit))

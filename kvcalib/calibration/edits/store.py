@@ -26,7 +26,7 @@ from kvcalib.runtime.attention import real_tokens
 from kvcalib.runtime.batches import Batch
 from kvcalib.runtime.forward import Layer
 from kvcalib.weights import encode, stored_weights
-from kvcalib.weights.matrix import Matrix
+from kvcalib.weights.matrix import TORCH_DTYPES, Matrix, as_tensor
 from kvcalib.weights.scheme import PER_TENSOR
 
 from .feedback import Moments, round_with_feedback
@@ -36,17 +36,6 @@ from .rounding import FP8_NOISE
 # What becomes of each stored tensor that changes. None removes it.
 Changes = dict[str, TensorInfo | None]
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-}
 _INT8_NOISE = (5 / 127) ** 2 / 12  # in a row that reaches five sigma
 
 
@@ -118,7 +107,7 @@ class Store:
         header = self.checkpoint.weights.get(f"{self.path}.{parameter}")
         if header is None or parameter in self.matrices:
             return torch.float16 if self.checkpoint.decoder.dtype == "float16" else torch.bfloat16
-        return _DTYPES[header.dtype]
+        return TORCH_DTYPES[header.dtype]
 
     def _touched(self, edit: LayerEdit) -> list[str]:
         """An edit of the norms alone touches no quantised weight."""
@@ -126,9 +115,10 @@ class Store:
 
     def _read(self, name: str) -> Tensor:
         header = self.checkpoint.weights[name]
-        assert header.origin is not None
-        data = self.checkpoint.files.read(header.origin, header.start, header.end - header.start)
-        return torch.frombuffer(bytearray(data), dtype=_DTYPES[header.dtype]).view(header.shape)
+        if header.content:
+            return as_tensor(header, header.content())
+        size = header.end - header.start
+        return as_tensor(header, self.checkpoint.files.read(str(header.origin), header.start, size))
 
     def _with(self, name: str, value: Callable[[], Tensor]) -> TensorInfo:
         def content() -> bytes:
