@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", action="append", help=f"by default {' and '.join(MODELS)}")
     parser.add_argument("--cases", type=int, default=90, help="most are planted twice")
+    parser.add_argument("--skip", type=int, default=0, help="cases that an earlier run covered")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--sound", type=int, default=30, help="sound runs")
     parser.add_argument("--workers", type=int, default=12)
@@ -49,11 +50,12 @@ def main() -> None:
         cases = cycle(product(STRENGTHS, (*reversed(MAKERS), *SCALE_FAULTS), subjects))
         # Every case has a seed of its own, and so a place of its own.
         seeds = Random(first).sample(range(10**6), 10**4)[: options.cases]
+        planned = zip(seeds, cases, strict=False)
         in_turn = zip_longest(
             ((run_sound, subject, seed) for seed, subject in sound),
             (
                 (plant, subject, kind, strength, seed)
-                for seed, (strength, kind, subject) in zip(seeds, cases, strict=False)
+                for seed, (strength, kind, subject) in islice(planned, options.skip, None)
             ),
         )
         jobs = {pool.submit(*run): run[2:] for pair in in_turn for run in pair if run}
