@@ -255,6 +255,7 @@ def test_what_was_not_observed_stays_a_doubt(stage):
     [
         ({"start": "raise"}, {}, "does not start: ValueError: No valid attention backend"),
         ({"start": "worker"}, {}, "does not start: MemoryError: rank 1 is full"),
+        ({"start": "twice"}, {}, "start: MemoryError: out of memory. Then RuntimeError: illegal"),
         ({"start": "crash"}, {}, "does not start: its process ended with status -11"),
         ({"start": "hang"}, {"engine_timeout": 3}, "does not start: --engine-timeout of 3 s"),
         ({"score": "raise"}, {}, "does not score the text: ValueError"),
@@ -270,6 +271,14 @@ def test_an_engine_that_fails_is_a_finding_with_its_own_error(stage, faults, opt
     assert cause in failure.message and not result.ok and engine.observed and not engine.loads
     assert Path(failure.fix.removeprefix("Its log is ").removesuffix(".")).is_file()
     assert not stage.notes.exists() or not stage.survivors()
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_answers_that_are_nan_are_named_with_a_fix(stage, phase):
+    result = stage.engine(noisy=[phase], noise=float("nan"), ignores_bias=True).verify()
+    failure = finding(result, "engine-failure")
+    assert "its answers are NaN" in failure.message and "too small" in failure.message
+    assert "`kvcalib calibrate " in failure.fix and result.verdict == "FAILED"
 
 
 @pytest.mark.parametrize(

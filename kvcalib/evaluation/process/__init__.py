@@ -9,7 +9,7 @@ from kvcalib.engines.launch import TITLES
 from kvcalib.engines.lora import adapters_in
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch, predict
-from kvcalib.findings import Code
+from kvcalib.findings import Code, Remedy
 from kvcalib.options import CompareOptions
 from kvcalib.prediction import Prediction
 
@@ -59,9 +59,11 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
 
 
 def _failed(given: CheckInput, launch: CheckedLaunch, failure: EngineFailure) -> CheckedLaunch:
-    finding = Code.ENGINE_FAILURE.finding(
-        f"{TITLES[launch.engine]} {failure}", failure.where, launch.engine
-    )
+    message, fix = f"{TITLES[launch.engine]} {failure}", failure.where
+    if failure.is_nan and launch.prediction.kv_cache_dtype.is_calibrated:
+        message += ". Where the cast to fp8 does not clamp, a scale that is too small does that."
+        fix = Remedy("calibrate", after=f"If the NaN stays, use a 16-bit cache. {fix}")
+    finding = Code.ENGINE_FAILURE.finding(message, fix, launch.engine)
     return _corrected(given, launch, as_failed(launch.prediction, finding, failure.version))
 
 

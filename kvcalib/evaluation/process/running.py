@@ -40,9 +40,9 @@ _MOST_CHARACTERS = 600
 class EngineFailure(Exception):
     """The engine did not start, or stopped. That is a fact about the launch, and so a finding."""
 
-    def __init__(self, message: str, log: str, version: str | None = None) -> None:
+    def __init__(self, message: str, log: str, version: str | None, is_nan: bool) -> None:
         super().__init__(message)
-        self.log, self.version = log, version
+        self.log, self.version, self.is_nan = log, version, is_nan
 
     @property
     def where(self) -> str:
@@ -99,7 +99,8 @@ class Child:
             "w", prefix=f"{self.driver.name}-", suffix=".log", delete=False
         ) as kept:
             kept.write(self._log)
-        return EngineFailure(f"does not {doing}: {_short(cause)}", kept.name, version)
+        message = f"does not {doing}: {_short(cause)}"
+        return EngineFailure(message, kept.name, version, is_nan=stage == "numbers")
 
     @property
     def _log(self) -> str:

@@ -31,10 +31,21 @@ def leave(name: str, document: object) -> None:
     draft.rename(FOLDER / name)
 
 
+def _first_error(error: BaseException) -> BaseException:
+    """An error in cleaning up hides the one before, as when a CUDA graph runs out of memory."""
+    while error.__context__ and not error.__suppress_context__:
+        error = error.__context__
+    return error
+
+
 def leave_failure(stage: str, version: str | None, error: BaseException) -> None:
     traceback.print_exception(error)
     sys.stderr.flush()
     cause = f"{type(error).__name__}: {error}"
+    if isinstance(error, FloatingPointError):
+        stage, cause = "numbers", str(error)
+    elif str(first := _first_error(error)) not in cause:
+        cause = f"{type(first).__name__}: {str(first).partition(os.linesep)[0]}. Then {cause}"
     leave("failed.json", {"stage": stage, "version": version, "cause": cause})
 
 

@@ -4,7 +4,7 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
-from kvcalib_engine import Engine, Row
+from kvcalib_engine import Engine, Row, Steps
 
 _DECODES_AT_ONCE = 16  # with their prefixes cached, all start in one batch, and then all decode
 
@@ -20,6 +20,7 @@ def score_text(engine: Engine, job: Any) -> dict[str, Any]:
 
 def _on_text(engine: Engine, rows: list[Row], job: Any) -> dict[str, Any]:
     prefill, following = map(np.concatenate, zip(*map(engine.read, rows), strict=True))
+    _check_numbers(prefill)
     # The first new token is forced to be the text's own, so the second is a decode step on it.
     # allowed_token_ids would be the plainer way, but vLLM 0.24 at times masks the allowed token.
     decode, places = [prefill[:0]], job["decoded"].tolist()
@@ -27,14 +28,23 @@ def _on_text(engine: Engine, rows: list[Row], job: Any) -> dict[str, Any]:
         some = places[start : start + _DECODES_AT_ONCE]
         forced = [{"max_tokens": 2, "logit_bias": {rows[row][at]: 100}} for row, at in some]
         answers = engine.generate([rows[row][:at] for row, at in some], forced)
+        _check_numbers(*(steps for _, steps in answers))
         if [new[0] for new, _ in answers] != [rows[row][at] for row, at in some]:
             raise RuntimeError("it does not choose a token whose logit_bias is 100")
         decode += [steps[1:] for _, steps in answers]
     return {"prefill": prefill, "decode": np.concatenate(decode), "following": following}
 
 
+def _check_numbers(*answers: Steps) -> None:
+    if any(np.isnan(steps).any() for steps in answers):
+        raise FloatingPointError("its answers are NaN")
+
+
 def _acceptance(engine: Engine, rows: list[Row], job: Any) -> dict[str, Any]:
-    """Many short greedy answers: two engines' long ones soon differ, and their rates with them."""
+    """Many short greedy answers: two engines' long ones soon differ, and their rates with them.
+
+    Only their drafts count. Those of the forced steps were checked against a biased model.
+    """
     if (before := engine.speculated()) is None:
         return {}
     places = job["continued"].tolist()
@@ -51,6 +61,7 @@ def score_generations(engine: Engine, plan: dict[str, Any], job: Any) -> dict[st
         if (before := engine.speculated()) is not None:
             each[-1] = {"max_tokens": count}  # few drafts are accepted in sampled text
         answers, steps = zip(*engine.generate(prompts, each), strict=True)
+        _check_numbers(*steps)
         if before is not None:
             scores["generating_speculated"] = np.subtract(engine.speculated(), before)
         if any(len(answer) != count for answer in answers):
@@ -58,4 +69,5 @@ def score_generations(engine: Engine, plan: dict[str, Any], job: Any) -> dict[st
         generated, scores["generating"] = np.array(answers), np.stack(steps)
     rows = (prompt + new[:-1] for prompt, new in zip(cycle(prompts), generated.tolist()))
     reread = np.stack([engine.read(row)[0][-count:] for row in rows])
+    _check_numbers(reread)
     return scores | {"generated": generated, "reread": reread}

@@ -71,7 +71,7 @@ class LLM:
         llm.seconds = FAULTS.get("seconds", {}).get(llm.cache, llm.seconds)
         llm.fault("reference" if llm.is_reference else "start")
         llm.workers = [llm.worker(rank) for rank in range(args.tensor_parallel_size)]
-        llm.adapter, llm.drafted = None, 0
+        llm.adapter, llm.drafted, llm.forced = None, 0, 0
         return llm
 
     def worker(self, rank):
@@ -96,13 +96,18 @@ class LLM:
     def get_metrics(self):
         assert not self.args.disable_log_stats
         rate = 0.75 if self.is_reference else FAULTS.get("acceptance", 0.7)
-        counts = {"draft": self.drafted, "accepted": rate * self.drafted}
+        counts = {"draft": self.drafted + self.forced, "accepted": rate * self.drafted}
         return [Thing(name=f"vllm:spec_decode_num_{n}_tokens", value=x) for n, x in counts.items()]
 
     def fault(self, stage):
         match FAULTS.get(stage):
             case "raise":
                 raise ValueError("No valid attention backend found")
+            case "twice":
+                try:
+                    raise MemoryError("out of memory\nSearch for it.")
+                finally:
+                    raise RuntimeError("illegal state")
             case "worker":
                 print("(Worker_TP1 pid=7) ERROR 01-01 [executor.py:9] MemoryError: rank 1 is full")
                 raise RuntimeError("WorkerProc initialization failed")
@@ -195,7 +200,11 @@ class LLM:
             new.append(int(random.choice(VOCABULARY, p=np.exp(logprobs))) if random else forced[0])
             ids = listed(logprobs, new[-1], options.logprobs)
             steps.append({n: Thing(logprob=logprobs[n]) for n in ids})
-        self.drafted += (len(new) - 1) * FAULTS.get("drafts", 1)
+        drafts = (len(new) - 1) * FAULTS.get("drafts", 1)
+        if hasattr(options, "logit_bias"):  # a draft knows nothing of it, and is rejected
+            self.forced += drafts
+        else:
+            self.drafted += drafts
         flat = Thing(token_ids=[], logprobs=[])
         for n in range(1, len(prompt) if getattr(options, "flat_logprobs", False) else 0):
             logprobs = self.step(prompt[:n], "prefill")
