@@ -10,7 +10,6 @@ import random
 import subprocess
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
 
 import pytest
 
@@ -23,6 +22,7 @@ from testkit.engines import config_edits
 from testkit.engines import sglang_cases as cases
 from testkit.engines.sglang_cases import FORMATS, MODELS, NAMES, SIDE_FAULTS, Case
 from testkit.models import checkpoints as ck
+from tests.oracles.sglang import interpreter
 from tests.support.fixtures import FIXTURES
 
 PYTHON = os.environ.get("KVCALIB_SGLANG_PYTHON")
@@ -149,7 +149,7 @@ def outcomes(request, tmp_path_factory):
         judgement = static_check(checkpoint, ["sglang"], getattr(case, "launch", Launch()))
         judged.append((checkpoint, judgement))
         jobs.append(json.dumps(judgement.predictions["sglang"].command.argv()[2:]))
-    script = Path(cases.__file__).with_name("load.py")
+    script = interpreter.HERE / "load.py"
     run = subprocess.run(
         [PYTHON, script], input="\n".join(jobs), text=True, capture_output=True, timeout=3600
     )
