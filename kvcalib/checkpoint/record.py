@@ -18,6 +18,7 @@ from . import filenames
 from .contents import Checkpoint, Json
 from .documents import encode_document, read_document
 from .files import escaped
+from .formats import declares_nvfp4
 
 FORMAT_VERSION = 1
 EDITS = "kvcalib_edits"  # a key of config.json
@@ -173,6 +174,17 @@ def calibrated_cache(checkpoint: Checkpoint) -> CacheDtype:
         case {"recipe": {"cache_dtype": str(name)}} if name in TARGET_CACHES:
             return TARGET_CACHES[name]
     return CacheDtype.FP8_E4M3
+
+
+def cache_flag(checkpoint: Checkpoint) -> str | None:
+    """The 4-bit --kv-cache-dtype that `calibrate` printed, where the config cannot select it.
+
+    `apply` writes for fp8, and so does a tool that has added scales to an int4 output.
+    """
+    cache = calibrated_cache(checkpoint)
+    is_as_written = bool(checkpoint.scales) is not cache.scales_itself
+    is_own = is_as_written and _readable_record(checkpoint).get("command") == "calibrate"
+    return cache.value if is_own and not (cache.is_fp8 or declares_nvfp4(checkpoint)) else None
 
 
 def carried_calibration(scale_source: Checkpoint, model: Checkpoint) -> Json:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
-from kvcalib.checkpoint.record import calibrated_cache
 from kvcalib.data.sources import resolve
 from kvcalib.engines import engine_specs
 from kvcalib.engines.judgement import parse_engines
@@ -54,9 +53,6 @@ def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
 
     checkpoint = as_served(options.checkpoint, revision)
     check_lengths(options, checkpoint)
-    if is_vllm_alone(options) and not (launch.kv_cache_dtype or launch.line or checkpoint.scales):
-        cache = calibrated_cache(checkpoint)  # only the record can name one that takes no scales
-        launch = replace(launch, kv_cache_dtype=cache.value if cache.scales_itself else None)
     reference = as_served(options.reference) if options.reference else None
     with joined() as ranks:
         given = CheckInput(checkpoint, launch, options, reference, ranks, progress)

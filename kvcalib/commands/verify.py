@@ -1,7 +1,9 @@
 """`verify`: say what an engine will do with a checkpoint, and measure how well it will answer."""
 
+from dataclasses import replace
 from typing import Any
 
+from kvcalib.checkpoint.record import cache_flag
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.fit_advice import advise_fit
 from kvcalib.evaluation.launches import predict
@@ -11,7 +13,7 @@ from kvcalib.progress import Progress, silent
 from kvcalib.report.page import write_report
 from kvcalib.results import Result
 
-from .checks import opened
+from .checks import is_vllm_alone, opened
 
 
 @takes(VerifyOptions)
@@ -25,6 +27,9 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
     options = VerifyOptions(checkpoint=checkpoint, **flags)
     _check_options(options)
     with opened(options, progress) as given:
+        if is_vllm_alone(options) and not (given.launch.kv_cache_dtype or given.launch.line):
+            launch = replace(given.launch, kv_cache_dtype=cache_flag(given.checkpoint))
+            given = replace(given, launch=launch)
         checked = check(given, predict(given, given.launch))
         result = conclude(given, checked, advise_fit(given, checked))
     write_report(result, given.checkpoint.name, options.report)

@@ -10,9 +10,10 @@ from kvcalib.checkpoint.formats import quant_method, without_cache
 from kvcalib.engines import static_check
 from kvcalib.engines.launch import Launch
 from kvcalib.errors import OptionError
+from testkit.models.quantise import quantise
 from testkit.models.tiny import save_model
 from tests.support.fixtures import FIXTURES
-from tests.support.runs import calibrated, codes, finding, gated, write_rows
+from tests.support.runs import QUICK, SHORT, calibrated, codes, finding, gated, write_rows
 
 from .test_fit import outlier_model, record
 from .test_fit_record import FITTED, fitted
@@ -83,6 +84,25 @@ def test_an_exact_edit_is_served_with_its_cache(tmp_path, cache):
     result = kvcalib.verify(output, static=True)
     assert not codes(result) and result.engines["vllm"].kv_cache_dtype == cache
     assert result.engines["vllm"].has_scales is (cache == "nvfp4")
+
+
+@pytest.mark.slow
+def test_verify_judges_nvfp4_where_only_a_flag_can_select_it(tmp_path):
+    source = quantise(save_model(tmp_path / "model", head_dim=128), tmp_path, "ct-fp8-channel")
+    output = calibrated(source.folder, tmp_path / "out", cache_dtype="nvfp4")
+    result = kvcalib.verify(output, static=True)
+    assert "--kv-cache-dtype nvfp4" in result.engines["vllm"].serve_command
+    assert result.verdict == "UNCONFIRMED"
+    moved = kvcalib.apply(output, output, tmp_path / "fp8").output
+    assert kvcalib.verify(moved, static=True).engines["vllm"].kv_cache_dtype.is_fp8
+
+
+@pytest.mark.slow
+def test_compare_judges_an_int4_output_on_a_release_without_that_cache(proved):
+    result = kvcalib.compare(
+        proved.output, engine="vllm==0.24", **SHORT | QUICK | {"dtype": "auto"}
+    )
+    assert "int8_per_token_head" in {each.cache for each in result.candidates}
 
 
 @pytest.mark.slow
