@@ -9,10 +9,8 @@ from typing import Any, TypeGuard
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.decoder import Decoder, text_config
 from kvcalib.findings import Code, Finding, kvcalib_command
-from kvcalib.serve_command import HasFlags
 
 from .launch import AUTO_LENGTH, LENGTH_FLAGS, Launch
-from .overrides import Overrides
 from .startup import LoadFailure
 
 # Besides the usual two, which give `Decoder.context`.
@@ -48,12 +46,6 @@ def engine_limit(checkpoint: Checkpoint, engine: str) -> float:
     ropes = _ropes(text_config(checkpoint.config)) if engine == "sglang" else ()
     own = [_kind(rope) for rope in ropes if "original_max_position_embeddings" in rope]
     return _longest(checkpoint, engine, ("llama3", *own))
-
-
-def knows_context(checkpoint: Checkpoint, engine: str, launch: HasFlags) -> bool:
-    """Whether the engine reads the same length from the config as kvcalib does."""
-    is_elsewhere = launch.is_on("--hf-config-path")
-    return not (is_elsewhere or Overrides(checkpoint, engine, launch).has_other_keys)
 
 
 def check_limit(checkpoint: Checkpoint, engine: str, asked: int) -> Iterator[LoadFailure]:

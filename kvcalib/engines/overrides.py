@@ -22,6 +22,7 @@ class Overrides:
         self.saved, self.engine = checkpoint.saved or checkpoint, engine
         self.flag = OVERRIDE_FLAGS.get(engine, "")
         self.changes, self.outer = _parted(self.saved.config, launch.settings_of(self.flag))
+        self.is_elsewhere = launch.is_on("--hf-config-path")
         self.context = count_in(self.changes, CONTEXT)
         key = next((key for key in reversed([*self.changes]) if key in ROPE_KEYS), None)
         self.rope = RopeOverride(self.saved, engine, self.changes, key) if key else None
@@ -41,6 +42,16 @@ class Overrides:
         """Whether it changes more than RoPE and the context."""
         known = {*ROPE_KEYS, CONTEXT} if self.context else {*ROPE_KEYS}
         return bool(self.outer or self.changes.keys() - known)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `served` has all that the line does to the config."""
+        return not (self.is_elsewhere or self.has_other_keys)
+
+    @property
+    def keeps_model(self) -> bool:
+        """Whether it surely changes nothing but the context."""
+        return self.is_known and not (self.rope and self.rope.changed)
 
     def findings(self) -> Iterator[Finding]:
         """Those that hold even if the engine is observed."""

@@ -102,13 +102,17 @@ class RopeOverride:
             yield "rope_type", "stops"
 
     @property
+    def changed(self) -> set[str]:
+        """The settings that are served otherwise than they were saved."""
+        names = {*self.served, *self.own} - {"type"}
+        return {name for name in names if self.served.get(name) != self.own.get(name)}
+
+    @property
     def undoes_edit(self) -> bool:
         """A fit depends on each pair's frequency, and `--align` only on which pairs turn."""
-        changed = {name for name in self.served if self.served[name] != self.own.get(name)}
-        changed |= self.own.keys() - self.served.keys()
         if self.saved.decoder.fitted_context:
-            return bool(changed - {"type"})
-        return bool(changed & {THETA, "partial_rotary_factor"} and edit_ids(self.saved))
+            return bool(self.changed)
+        return bool(self.changed & {THETA, "partial_rotary_factor"} and edit_ids(self.saved))
 
 
 def _saved_rope(text: Mapping[str, Any]) -> Json:

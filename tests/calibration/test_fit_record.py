@@ -104,6 +104,22 @@ def test_a_fit_holds_only_for_the_context_in_its_record(source, proved, tmp_path
     assert not codes(capped) and codes(capped, "doubt") == {"fit-unproven"}
 
 
+@pytest.mark.parametrize(
+    ("line", "holds"),
+    [
+        (["--hf-overrides", '{"max_position_embeddings": 128}'], True),
+        (["--hf-overrides", '{"sliding_window": 64}'], False),
+        (["--hf-overrides", '{"partial_rotary_factor": 0.5}'], False),
+        (["--hf-config-path", "elsewhere"], False),
+    ],
+    ids=str,
+)
+def test_a_proof_holds_only_for_the_config_that_is_served(proved, line, holds):
+    """The doubt about the flag goes under --run, whose 16-bit reference has the edit too."""
+    result = kvcalib.verify(proved.output, static=True, engine_args=line, allow=["unmodelled-flag"])
+    assert result.ok is holds and ("fit-unproven" in codes(result, "doubt")) is not holds
+
+
 def test_a_fit_is_not_its_own_source_once_its_config_hides_it(proved, tmp_path):
     output = changed(proved.output, tmp_path, lambda config: config.pop("kvcalib_fitted_context"))
     assert codes(gated(output, tmp_path, reference=output), "doubt") == {"fit-unproven"}

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.guesses import unmodelled_flag
 from kvcalib.engines.launch import CORRECT_LINE, Launch, is_release
-from kvcalib.engines.length import check_limit, knows_context
+from kvcalib.engines.length import check_limit
+from kvcalib.engines.overrides import Overrides
 from kvcalib.engines.startup import LoadFailure, has_experts
 from kvcalib.findings import Finding
 
@@ -29,7 +30,7 @@ def line_failure(release: Release, checkpoint: Checkpoint, launch: Launch) -> Lo
     if launch.is_on("--enable-lora") and not (launch.is_on("--lora-paths") or knows_shapes):
         reason = "--enable-lora needs --lora-paths, or --max-lora-rank and --lora-target-modules"
         return LoadFailure(reason, CORRECT_LINE)
-    if knows_context(checkpoint, NAME, launch):
+    if Overrides(checkpoint, NAME, launch).is_known:
         return next(check_limit(checkpoint, NAME, launch.max_length or 0), None)
     return None
 

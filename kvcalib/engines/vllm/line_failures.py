@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.formats import compressed_tensors, quant_method
 from kvcalib.engines.launch import CORRECT_LINE
-from kvcalib.engines.length import check_limit, engine_limit, knows_context
+from kvcalib.engines.length import check_limit, engine_limit
+from kvcalib.engines.overrides import Overrides
 from kvcalib.engines.startup import LoadFailure, has_experts
 from kvcalib.serve_command import ServeCommand
 
@@ -45,7 +46,7 @@ def line_failures(
     yield from _of_formats(checkpoint, command)
     yield from _of_ranks(checkpoint, command)
     yield from _of_nodes(command)
-    if knows_context(checkpoint, NAME, command):
+    if Overrides(checkpoint, NAME, command).is_known:
         yield from _of_lengths(release, checkpoint, command)
 
 

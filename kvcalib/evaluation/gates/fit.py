@@ -19,6 +19,7 @@ from kvcalib.checkpoint.record import (
     has_inexact_edit,
     vouched_verdict,
 )
+from kvcalib.engines.overrides import Overrides
 from kvcalib.errors import CheckpointError
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import CheckedLaunch
@@ -66,7 +67,10 @@ def judge_fit(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
         )
     if launch.quality and reference and not _is_inexact(reference):
         return  # measured from its source
-    if proof := _proof(checkpoint):
+    if not Overrides(checkpoint, launch.engine, launch.launch).keeps_model:
+        message = "Q and K were edited for the model in config.json, and this launch changes that."
+        yield Code.FIT_UNPROVEN.finding(message, _MEASURE)
+    elif proof := _proof(checkpoint):
         yield from _judge_proof(given, launch, proof)
     else:
         message = "Q and K were edited, and nothing here shows what that costs this checkpoint."
