@@ -75,11 +75,13 @@ def _audit_model(
         gpu=target.gpu if target.gpu in GPUS else target_gpu(launch.gpu).modelled,
     )
     own = _as_held(vllm.engine(target.version).predict(draft, alone), draft, target)
-    if not own.loads:
-        cause = next(finding for finding in own.findings if finding.severity == "error")
-        message = f"vLLM stops on the draft model. {cause.message}"
+    errors = [finding for finding in own.findings if finding.severity == "error"]
+    if causes := [f for f in errors if not own.loads or f.code == Code.BACKEND_UNSUPPORTED]:
+        message = f"vLLM stops on the draft model. {causes[0].message}"
         yield Code.LOAD_FAILURE.finding(message, "Serve with another draft, or with none.", NAME)
         return
+    if any(finding.code == Code.UNMODELLED_ARCHITECTURE for finding in own.findings):
+        yield _guess("whether it can load the draft model")
     findings = [*audit_prediction(draft, own), *own.findings, *audit_checkpoint(draft)]
     faults = [finding for finding in findings if finding.severity in ("error", "warning")]
     if faults and own.layers and own.kv_cache_dtype.is_calibrated:

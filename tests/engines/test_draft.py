@@ -6,7 +6,7 @@ import pytest
 
 import kvcalib
 from testkit.models import checkpoints as ck
-from testkit.models.tiny import save_model
+from testkit.models.tiny import edit_json, save_model
 from tests.support.runs import codes, finding
 
 
@@ -15,9 +15,10 @@ def target(tmp_path_factory):
     return ck.make_checkpoint(tmp_path_factory.mktemp("target") / "out")
 
 
-def drafted(target, draft, *line, **settings):
+def drafted(target, draft, *line, engine="vllm", **settings):
     config = json.dumps({"model": str(draft), "num_speculative_tokens": 2} | settings)
-    return kvcalib.verify(target, static=True, engine_args=["--speculative-config", config, *line])
+    line = ["--speculative-config", config, *line]
+    return kvcalib.verify(target, static=True, engine=engine, engine_args=line)
 
 
 def test_a_calibrated_draft_passes(target):
@@ -36,6 +37,20 @@ def test_a_draft_that_stops_vllm_fails(target, tmp_path):
     assert "vocabulary" in finding(drafted(target, other), "load-failure").message
     undeclared = ck.make_checkpoint(tmp_path / "undeclared", form=({"quant_method": "x"}, None))
     assert "on the draft" in finding(drafted(target, undeclared), "load-failure").message
+
+
+def test_a_draft_whose_class_is_unknown_is_a_doubt(target, tmp_path):
+    draft = ck.make_checkpoint(tmp_path / "draft")
+    edit_json(draft / "config.json", lambda config: config.update(architectures=["NewForCausalLM"]))
+    result = drafted(target, draft)
+    assert result.verdict == "UNCONFIRMED" and "draft" in result.doubts[0]
+
+
+def test_a_draft_that_fails_on_the_first_request_fails(target):
+    """FlashAttention-3 gives no float16 from an fp8 cache."""
+    line = ("--dtype", "float16", "--kv-cache-dtype", "int8_per_token_head")
+    result = drafted(target, target, *line, engine="vllm==0.35", kv_cache_dtype="fp8")
+    assert "float16" in finding(result, "load-failure").message
 
 
 def test_a_draft_that_cannot_be_read_is_a_doubt(target, tmp_path):
