@@ -7,7 +7,7 @@ from kvcalib.engines.length import longest_context
 from kvcalib.errors import KvcalibError
 from kvcalib.findings import Code, Finding, spans
 
-from .gates.fixes import calibrate_command, exact_edit, takes_scales
+from .gates.fixes import calibrate_command, takes_scales
 from .gates.kl import CACHE_KL_CODES
 from .inputs import CheckInput
 from .launches import CheckedLaunch
@@ -53,8 +53,7 @@ def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator
     outlook = "within" if worst <= quality.max_kl else "still above"
     message += f", and its worst part to about {worst:.2g}: {outlook} the limit."
     served = [] if context == checkpoint.decoder.context else [f"--context {context}"]
-    fix = f"Run {calibrate_command(prediction, '--fit', *served)}, which is nearly exact."
-    fix = f"{fix} {exact_edit(checkpoint, prediction, *served)}".strip()
+    fix = f"Run {calibrate_command(prediction, '--fit', *served)}."
     yield Code.FIT_ESTIMATE.finding(message, fix, launch.engine)
 
 

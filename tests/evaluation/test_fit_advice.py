@@ -75,14 +75,13 @@ def test_no_trial_runs_for_a_pass_or_where_a_fit_cannot_help(sound, tmp_path, tr
     assert not any("--fit" in each.fix for result in results for each in result.findings)
 
 
-def test_align_is_named_only_while_it_is_exact_and_untried(sound, tmp_path, trials):
+def test_only_the_edit_that_was_tried_is_advised(sound, tmp_path, trials):
     data = write_rows(tmp_path / "rows.jsonl", [50] * 2)
     aligned = calibrated(sound, tmp_path / "a", align=True, method="search", samples=2)
     quantised = calibrated(FIXTURES / "checkpoints/llmc-fp8-weights", tmp_path / "q", data=data)
-    results = (verified(each, data=data, **STRICT) for each in (sound, aligned, quantised))
-    fixes = [finding(result, "fit-estimate").fix for result in results]
-    assert all("--fit" in fix for fix in fixes)
-    assert ["--align" in fix for fix in fixes] == [True, False, False]
+    for each in (sound, aligned, quantised):
+        fix = finding(verified(each, data=data, **STRICT), "fit-estimate").fix
+        assert "--fit" in fix and "--align" not in fix
 
 
 def test_a_failed_calibration_has_the_estimate(tiny_llama, tmp_path, trials):

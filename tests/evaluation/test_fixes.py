@@ -9,7 +9,8 @@ import torch
 
 import kvcalib
 from kvcalib.cli.parse import parse
-from testkit.models.tiny import edit_tensors, save_model
+from testkit.models.quantise import quantise
+from testkit.models.tiny import edit_json, edit_tensors, save_model
 from tests.evaluation.test_worst_part import negate_v, spoil, with_quiet_head
 from tests.support.runs import (
     SHORT,
@@ -132,11 +133,21 @@ def test_a_followed_fix_ends_its_finding(sound, tmp_path, fault, code, remedies)
 
 def test_each_advised_edit_ends_every_fault_of_rounding(sound, tmp_path, quick_fit, fit_trials):
     checkpoint, flags = key_bias(sound, tmp_path)
-    fit, align = SPELLED.findall(finding(verified(checkpoint, **flags), "fit-estimate").fix)
+    failed = verified(checkpoint, **flags)
+    (fit,) = SPELLED.findall(finding(failed, "fit-estimate").fix)
+    align, _ = SPELLED.findall(finding(failed, "attention-error").fix)
     assert "--fit" in fit and "--align" in align
     for command in (fit, align):
         result = follow(command, checkpoint, flags, tmp_path)
         assert result.ok and "attention-error" not in {f.code for f in result.findings}, command
+
+
+def test_align_is_named_only_while_it_is_exact_and_untried(sound, tmp_path):
+    checkpoint, flags = key_bias(sound, tmp_path)
+    quantised = quantise(tmp_path / "model", tmp_path, "ct-fp8-channel").folder
+    edit_json(checkpoint / "config.json", lambda config: config.update(kvcalib_edits=["aligned"]))
+    for each in (checkpoint, calibrated(quantised, tmp_path / "scaled")):
+        assert "--align" not in finding(verified(each, **flags), "attention-error").fix
 
 
 def test_advised_layers_pass_every_gate_on_the_kl(sound, tmp_path):

@@ -9,8 +9,8 @@ from typing import Any
 from kvcalib.cache_format import E4M3, CacheDtype
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import (
-    alignments,
     calibration_record,
+    edit_ids,
     has_inexact_edit,
     vouched_scales,
 )
@@ -97,7 +97,20 @@ class Fixes:
             skip = f"To keep such layers in 16 bits, run {verify}."
         else:
             skip = self._other_cache
-        return f"{exact_edit(self.checkpoint, self.prediction)} {skip}".strip()
+        return f"{self._align} {skip}".strip()
+
+    @property
+    def _align(self) -> str:
+        """Where it is exact and untried. `--fit` is advised only with an estimate."""
+        from kvcalib.calibration.edits.write import has_quantised_qk, why_not_editable  # with torch
+
+        checkpoint = self.checkpoint
+        if not (self._is_fp8 and self.takes_scales) or why_not_editable(checkpoint):
+            return ""
+        if edit_ids(checkpoint) or has_quantised_qk(checkpoint):
+            return ""
+        align = self._calibrate("--align")
+        return f"{align} edits Q and K exactly, which is enough where RoPE turns few channels."
 
     @property
     def _is_fp8(self) -> bool:
@@ -137,19 +150,6 @@ class Fixes:
             return {}
         recipe = (calibration_record(self.checkpoint) or {}).get("recipe")
         return recipe if isinstance(recipe, dict) else {}
-
-
-def exact_edit(checkpoint: Checkpoint, prediction: Prediction, *flags: str) -> str:
-    """`--align`, where it is exact and untried. `--fit` is advised only with an estimate."""
-    from kvcalib.calibration.edits.write import has_quantised_qk, why_not_editable  # with torch
-
-    is_scaled_fp8 = prediction.kv_cache_dtype.is_fp8 and takes_scales(prediction)
-    if not is_scaled_fp8 or why_not_editable(checkpoint):
-        return ""
-    if alignments(checkpoint) or has_quantised_qk(checkpoint):
-        return ""
-    align = calibrate_command(prediction, "--align", *flags)
-    return f"{align} edits Q and K exactly, which is enough where RoPE turns few channels."
 
 
 def takes_scales(prediction: Prediction) -> bool:
