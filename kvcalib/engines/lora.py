@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kvcalib.checkpoint.adapter import open_adapter
+from kvcalib.checkpoint.adapter import AdapterFiles, open_adapter
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.checkpoint.record import edit_ids
 from kvcalib.errors import KvcalibError
@@ -90,11 +90,21 @@ def _audit_edit(
         yield code.finding(message, fix, prediction.engine)
 
 
+def rules_out_edits(command: ServeCommand) -> bool:
+    """Whether it serves an adapter that a new edit of Q and K would make wrong."""
+    return any(files and files.changes_q_or_k for files in map(_opened, adapters_in(command)))
+
+
+def _opened(adapter: Adapter) -> AdapterFiles | None:
+    try:
+        return open_adapter(str(adapter.fields["path"]))
+    except KvcalibError:
+        return None
+
+
 def _fits(adapter: Adapter, checkpoint: Checkpoint) -> bool | None:
     """None if it cannot be read, or names this checkpoint, whose folder may have held another."""
-    try:
-        files = open_adapter(str(adapter.fields["path"]))
-    except KvcalibError:
+    if not (files := _opened(adapter)):
         return None
     if files.changes_q_or_k:
         return None if files.names_as_base(checkpoint.name) else False

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from kvcalib.cache_format import TARGET_CACHES
+from kvcalib.engines.launch import OVERRIDE_FLAGS
 from kvcalib.engines.length import longest_context
+from kvcalib.engines.lora import rules_out_edits
 from kvcalib.errors import KvcalibError
 from kvcalib.findings import Code, Finding, spans
 
@@ -26,9 +28,9 @@ def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator
 
     from .simulator.fit_trial import try_fit
 
-    if why_not_editable(checkpoint := given.checkpoint):
+    checkpoint, launch = given.checkpoint, failing[min(failing)]
+    if why_not_editable(checkpoint) or rules_out_edits(launch.prediction.command):
         return
-    launch = failing[min(failing)]
     prediction, quality = launch.to_simulate, launch.quality
     assert prediction and quality
     cache = prediction.kv_cache_dtype
@@ -54,6 +56,8 @@ def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator
     message += f", and its worst part to about {worst:.2g}: {outlook} the limit."
     served = [] if context == checkpoint.decoder.context else [f"--context {context}"]
     fix = f"Run {calibrate_command(prediction, '--fit', *served)}."
+    if checkpoint.saved:  # a fit holds only for the config that it was made with
+        fix = f"Move the line's {OVERRIDE_FLAGS[launch.engine]} into config.json first. {fix}"
     yield Code.FIT_ESTIMATE.finding(message, fix, launch.engine)
 
 

@@ -1,5 +1,6 @@
 """`--fit` is advised only with a figure, and that figure is near what the fit then gives."""
 
+import json
 import re
 
 import pytest
@@ -8,6 +9,7 @@ import kvcalib
 from kvcalib.errors import DeviceError
 from kvcalib.evaluation.simulator import fit_trial
 from tests.calibration.test_fit import outlier_model
+from tests.engines.test_overrides import WHOLE
 from tests.support.fixtures import FIXTURES
 from tests.support.runs import all_codes, calibrated, finding, rescaled, verified, write_rows
 
@@ -82,6 +84,12 @@ def test_only_the_edit_that_was_tried_is_advised(sound, tmp_path, trials):
     for each in (sound, aligned, quantised):
         fix = finding(verified(each, data=data, **STRICT), "fit-estimate").fix
         assert "--fit" in fix and "--align" not in fix
+
+
+def test_a_line_s_yarn_has_to_be_in_the_config_that_is_fitted(sound, trials):
+    line = ["--max-model-len", "2048", "--hf-overrides", json.dumps(WHOLE)]
+    fix = finding(verified(sound, engine_args=line, **STRICT), "fit-estimate").fix
+    assert fix.startswith("Move the line's --hf-overrides into config.json")
 
 
 def test_a_failed_calibration_has_the_estimate(tiny_llama, tmp_path, trials):

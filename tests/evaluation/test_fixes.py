@@ -11,6 +11,7 @@ import kvcalib
 from kvcalib.cli.parse import parse
 from testkit.models.quantise import quantise
 from testkit.models.tiny import edit_json, edit_tensors, save_model
+from tests.engines.test_lora import save_adapter
 from tests.evaluation.test_worst_part import negate_v, spoil, with_quiet_head
 from tests.support.runs import (
     SHORT,
@@ -148,6 +149,17 @@ def test_align_is_named_only_while_it_is_exact_and_untried(sound, tmp_path):
     edit_json(checkpoint / "config.json", lambda config: config.update(kvcalib_edits=["aligned"]))
     for each in (checkpoint, calibrated(quantised, tmp_path / "scaled")):
         assert "--align" not in finding(verified(each, **flags), "attention-error").fix
+
+
+@pytest.mark.parametrize("module", ["q_proj", "v_proj"])
+def test_no_edit_is_advised_that_an_adapter_would_not_fit(
+    sound, tmp_path, module, quick_fit, fit_trials
+):
+    checkpoint, flags = key_bias(sound, tmp_path)
+    adapter = save_adapter(tmp_path / "adapter", f"model.layers.0.self_attn.{module}")
+    line = ["--enable-lora", "--lora-modules", f"sql={adapter}"]
+    fixes = " ".join(f.fix for f in verified(checkpoint, engine_args=line, **flags).findings)
+    assert ("--fit" in fixes) is ("--align" in fixes) is (module == "v_proj")
 
 
 def test_advised_layers_pass_every_gate_on_the_kl(sound, tmp_path):

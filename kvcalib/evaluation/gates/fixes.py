@@ -15,6 +15,7 @@ from kvcalib.checkpoint.record import (
     vouched_scales,
 )
 from kvcalib.engines.launch import can_skip
+from kvcalib.engines.lora import rules_out_edits
 from kvcalib.findings import kvcalib_command
 from kvcalib.prediction import Prediction
 from kvcalib.results import Quality, TensorQuality
@@ -108,6 +109,8 @@ class Fixes:
         if not (self._is_fp8 and self.takes_scales) or why_not_editable(checkpoint):
             return ""
         if edit_ids(checkpoint) or has_quantised_qk(checkpoint):
+            return ""
+        if rules_out_edits(self.prediction.command):
             return ""
         align = self._calibrate("--align")
         return f"{align} edits Q and K exactly, which is enough where RoPE turns few channels."
