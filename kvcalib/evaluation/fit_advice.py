@@ -3,19 +3,25 @@
 from collections.abc import Iterator, Sequence
 
 from kvcalib.cache_format import TARGET_CACHES
+from kvcalib.checkpoint.edit import without_other_weights
 from kvcalib.engines.launch import OVERRIDE_FLAGS
+from kvcalib.engines.layout import check_placeable
 from kvcalib.engines.length import longest_context
 from kvcalib.engines.lora import rules_out_edits
 from kvcalib.errors import KvcalibError
 from kvcalib.findings import Code, Finding, spans
+from kvcalib.prediction import Prediction
 
-from .gates.fixes import calibrate_command, takes_scales
+from .gates.fixes import calibrate_command
 from .gates.kl import CACHE_KL_CODES
 from .inputs import CheckInput
 from .launches import CheckedLaunch
 
 # Any other error has a remedy of its own, and would spoil the estimate.
-_FROM_ROUNDING = {*CACHE_KL_CODES, Code.HUGE_SCORES, Code.ENGINE_KL, Code.TASK_DROP}
+_FROM_ROUNDING = {
+    *CACHE_KL_CODES,
+    *(Code.HUGE_SCORES, Code.UNIT_SCALE_UNSAFE, Code.ENGINE_KL, Code.TASK_DROP),
+}
 _LEAST_GAIN = 0.2  # of the KL
 
 
@@ -36,6 +42,7 @@ def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator
     cache = prediction.kv_cache_dtype
     context = int(min(given.served_length or given.tested_length, longest_context(checkpoint)))
     try:
+        _check_writable(given, prediction)
         trial = try_fit(given, prediction, context)
     except KvcalibError:  # the fit would be refused too, and the verdict stands without advice
         return
@@ -63,11 +70,15 @@ def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator
 
 def _may_gain(launch: CheckedLaunch) -> bool:
     prediction, errors = launch.prediction, {finding.code for finding in launch.errors}
-    cache = prediction.kv_cache_dtype
-    can_calibrate = cache in TARGET_CACHES.values() and (
-        cache.scales_itself or takes_scales(prediction)
-    )
-    if not can_calibrate or launch.is_baseline or prediction.skip_layers or not launch.quality:
+    is_target = prediction.kv_cache_dtype in TARGET_CACHES.values()
+    if not is_target or launch.is_baseline or prediction.skip_layers or not launch.quality:
         return False
     is_sound = not launch.quality.is_nonsense and launch.quality.kl < float("inf")
     return is_sound and bool(errors & CACHE_KL_CODES) and errors <= _FROM_ROUNDING
+
+
+def _check_writable(given: CheckInput, prediction: Prediction) -> None:
+    """As `calibrate` does. It writes an edit even for weights that take no scales."""
+    checkpoint, cache = without_other_weights(given.checkpoint), prediction.kv_cache_dtype
+    name = "fp8" if cache.is_fp8 else cache
+    check_placeable(checkpoint, [prediction.engine], gpu=given.launch.gpu, cache=name, edited=True)

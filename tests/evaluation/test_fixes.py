@@ -162,6 +162,13 @@ def test_no_edit_is_advised_that_an_adapter_would_not_fit(
     assert ("--fit" in fixes) is ("--align" in fixes) is (module == "v_proj")
 
 
+def test_a_fit_is_advised_where_the_weights_rule_scales_out(sound, tmp_path, quick_fit, fit_trials):
+    _, flags = key_bias(sound, tmp_path)
+    checkpoint = quantise(tmp_path / "model", tmp_path, "awq").folder
+    (fit,) = SPELLED.findall(finding(verified(checkpoint, **flags), "fit-estimate").fix)
+    assert follow(fit, checkpoint, flags | {"reference": checkpoint}, tmp_path).ok
+
+
 def test_advised_layers_pass_every_gate_on_the_kl(sound, tmp_path):
     checkpoint, flags = key_bias(sound, tmp_path)
     (command,) = SPELLED.findall(finding(verified(checkpoint, **flags), "skip-layers").fix)

@@ -36,7 +36,7 @@ class Fixes:
 
     @property
     def takes_scales(self) -> bool:
-        return takes_scales(self.prediction)
+        return self.prediction.scale_route in ("tensors", "side-file")
 
     @property
     def cache_name(self) -> str:
@@ -153,10 +153,6 @@ class Fixes:
             return {}
         recipe = (calibration_record(self.checkpoint) or {}).get("recipe")
         return recipe if isinstance(recipe, dict) else {}
-
-
-def takes_scales(prediction: Prediction) -> bool:
-    return prediction.scale_route in ("tensors", "side-file")
 
 
 def calibrate_command(prediction: Prediction, *flags: str) -> str:
