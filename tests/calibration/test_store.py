@@ -314,6 +314,23 @@ def test_weights_that_rule_scales_out_are_edited_and_measured_at_one(outliers, t
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "cache", "fix"),
+    [
+        ("ct-fp8-channel", "fp8", "Calibrate the source without an edit."),
+        ("ct-fp8-channel", "int4_per_token_head", "Serve the source instead."),
+        ("awq", "fp8", "Serve the source instead."),
+    ],
+)
+def test_a_costly_edit_is_sent_back_to_calibrate_only_if_that_has_scales_to_write(
+    outliers, tmp_path, form, cache, fix
+):
+    source = quantise(outliers.with_name("base"), tmp_path, form).folder
+    result = aligned(source, tmp_path / "out", cache_dtype=cache, max_kl=1e-9)
+    assert finding(result, "high-weights-kl").fix.startswith(fix)
+
+
+@pytest.mark.slow
 def test_an_edit_of_quantised_weights_never_replaces_its_source(outliers):
     with pytest.raises(OptionError, match="keeps that source"):
         kvcalib.calibrate(outliers, align=True, in_place=True, device="cpu")

@@ -48,11 +48,20 @@ class Fixes:
 
     @property
     def high_weights_kl(self) -> str:
-        if self.quality.unscaled_reference:
-            is_exact = not has_inexact_edit(self.checkpoint)
-            how = "with `--align` in place of `--fit`" if is_exact else "without an edit"
-            return f"Calibrate the source {how}. {self._accept}".strip()
-        return f"Quantise the weights less, or check how they were made. {self._accept}".strip()
+        if not self.quality.unscaled_reference:
+            fix = "Quantise the weights less, or check how they were made."
+        elif has_inexact_edit(self.checkpoint):
+            fix = self.no_edit
+        else:
+            fix = "Calibrate the source with `--align` in place of `--fit`."
+        return f"{fix} {self._accept}".strip()
+
+    @property
+    def no_edit(self) -> str:
+        """With neither an edit nor scales to write, `calibrate` refuses."""
+        if self.takes_scales and not self.prediction.kv_cache_dtype.scales_itself:
+            return "Calibrate the source without an edit."
+        return "Serve the source instead."
 
     @property
     def better_scales(self) -> str:

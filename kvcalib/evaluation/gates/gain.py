@@ -20,7 +20,7 @@ def judge_gain(
     quality: Quality, prediction: Prediction, fixes: Fixes, *, passed: bool
 ) -> Iterator[Finding]:
     if quality.unscaled_reference:
-        yield _gain_of_fit(quality, prediction)
+        yield _gain_of_edit(quality, prediction, fixes.no_edit)
         return
     unscaled = all(_is_unscaled(layer) for layer in prediction.layers)
     figures = f"the KL is {quality.kl:.3g} with these scales and {quality.kl_unscaled:.3g} at 1.0."
@@ -43,14 +43,12 @@ def judge_gain(
         yield Code.NO_GAIN.finding(f"{scale} 1.0 {verdict}: {figures}")
 
 
-def _gain_of_fit(quality: Quality, prediction: Prediction) -> Finding:
-    takes_none = prediction.kv_cache_dtype.scales_itself
-    source = "with this cache" if takes_none else "at scale 1.0"
+def _gain_of_edit(quality: Quality, prediction: Prediction, fix: str) -> Finding:
+    source = "with this cache" if prediction.kv_cache_dtype.scales_itself else "at scale 1.0"
     figures = (
         f"the KL is {quality.kl:.3g}, of which the edit alone costs {quality.kl_weights:.2g}. "
         f"The source {source} has {quality.kl_unscaled:.3g}."
     )
-    fix = "Serve the source instead." if takes_none else "Calibrate the source without an edit."
     if quality.against_unscaled == "better":
         return Code.GAIN.finding(f"The edit helps: {figures}")
     if quality.against_unscaled == "worse" or quality.kl > _FAR_WORSE * quality.kl_unscaled:
