@@ -211,6 +211,12 @@ def test_a_server_with_another_cache_than_was_judged_fails(model, cache):
     assert codes(result) == {"server-differs"} and cache in words(result, "server-differs")
 
 
+def test_a_server_on_auto_lacks_a_cache_that_only_a_flag_selects(model):
+    flags = {"through": publishing("0.36.0", "auto"), "max_length": 64}
+    result = check(model, checked=model[0], kv_cache_dtype="int4_per_token_head", **flags)
+    assert codes(result) == {"server-differs"} and "bfloat16" in words(result, "server-differs")
+
+
 @pytest.mark.parametrize(
     ("through", "engine"),
     [

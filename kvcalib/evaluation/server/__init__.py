@@ -57,7 +57,7 @@ def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedL
     gaps = tuple(measure_gaps(tokens))
     if not (findings := list(_mismatches(gaps))):
         findings.append(Code.SERVER_SOUND.finding(" ".join(_coverage(tokens, gaps, info))))
-    findings += differences(info, [each.prediction for each in launches])
+    findings += differences(given, info, [each.prediction for each in launches])
     findings += check_served_length(given.checkpoint.decoder, info.max_length, info.engine)
     return [
         replace(each, server=gaps, server_info=info, served_length=info.max_length).adding(findings)

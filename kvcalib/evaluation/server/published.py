@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvcalib.cache_format import CacheDtype
+from kvcalib.engines.judgement import predict_all
 from kvcalib.engines.launch import is_release
 from kvcalib.errors import ServerError
 from kvcalib.evaluation.inputs import CheckInput
@@ -75,8 +76,10 @@ def _engine_info(server: Server, model: str) -> ServerInfo:
     return ServerInfo(server.url, model, version, dtype, tokens, "sglang" if tokens else None)
 
 
-def differences(info: ServerInfo, judged: Sequence[Prediction]) -> Iterator[Finding]:
-    """What a server leaves unsaid is no difference, and neither is a cache of `auto`."""
+def differences(
+    given: CheckInput, info: ServerInfo, judged: Sequence[Prediction]
+) -> Iterator[Finding]:
+    """What a server leaves unsaid is no difference."""
     same_engine = [each for each in judged if info.engine in (None, each.engine)]
     release = info.version and info.version.partition("+")[0]  # less a build's suffix, as +cu129
     same_release = [
@@ -93,14 +96,23 @@ def differences(info: ServerInfo, judged: Sequence[Prediction]) -> Iterator[Find
             f"Judge what it runs, with `--engine {'=='.join(running)}`.",
             severity="doubt",
         )
-    if info.cache_dtype and info.cache_dtype != "auto":
-        cache = _OTHER_NAMES.get(info.cache_dtype) or CacheDtype(info.cache_dtype)
-        if cache is not launch.kv_cache_dtype:
-            other = " Or give its own launch line after `--`." if cache.is_quantised else ""
-            yield Code.SERVER_DIFFERS.finding(
-                f"The server's cache is {cache}, and {launch.kv_cache_dtype} was judged.",
-                f"Start it with `{launch.serve_command}`.{other}",
-            )
+    if (cache := _cache_of(given, info, launch)) and cache is not launch.kv_cache_dtype:
+        other = " Or give its own launch line after `--`." if cache.is_quantised else ""
+        yield Code.SERVER_DIFFERS.finding(
+            f"The server's cache is {cache}, and {launch.kv_cache_dtype} was judged.",
+            f"Start it with `{launch.serve_command}`.{other}",
+        )
+
+
+def _cache_of(given: CheckInput, info: ServerInfo, judged: Prediction) -> CacheDtype | None:
+    """`auto` is the cache that the checkpoint's config selects, if any, or else 16 bits."""
+    if (name := info.cache_dtype) and name != "auto":
+        return _OTHER_NAMES.get(name) or CacheDtype(name)
+    if not name or info.engine != judged.engine:
+        return None
+    launch, release = replace(given.launch, kv_cache_dtype=name), f"{info.engine}=={judged.version}"
+    (on_auto,) = predict_all(given.checkpoint, [release], launch).predictions.values()
+    return on_auto.kv_cache_dtype
 
 
 def _object(text: str) -> dict[str, Any]:
