@@ -89,7 +89,9 @@ def stored_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
         for matrix in matrices:
             as_fp8 = matrix.as_fp8 if rounding and matrix.suits_fp8_units else None
             parts = matrix.parts(checkpoint.weights)
-            weights[matrix.name] = Weight(parts, matrix.decode, rounding, False, as_fp8, matrix)
+            weights[matrix.name] = Weight(
+                parts, matrix.decode, rounding, as_fp8=as_fp8, matrix=matrix
+            )
     taken = {part for weight in weights.values() for part in weight.parts}
     for name in sorted(checkpoint.weights.keys() - taken):
         if name in weights:

@@ -67,11 +67,6 @@ class Matrix:
         """The weight's name in the unquantised model."""
         return self.header.name.removesuffix("_packed")
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """[out, in], once decoded."""
-        return self._shape
-
     def companion_name(self, role: str) -> str:
         """The name of a tensor stored with this weight; `role` is such as `weight_scale`."""
         return f"{self.name}_{role}" if self.stacked else f"{self.name.rpartition('.')[0]}.{role}"
@@ -113,7 +108,7 @@ class Matrix:
             factor = read(scheme.global_scale).float().reshape(())
             scale = scale / factor if scheme.global_divides else scale * factor
         if self._bits:
-            values = unpack_integers(values, self._bits, self._shape, 1)
+            values = unpack_integers(values, self._bits, self.shape, 1)
         elif values.dtype == torch.uint8:
             values = unpack_fp4(values, dtype)
         zero_point = None
@@ -146,14 +141,15 @@ class Matrix:
         return 32 // count if dtype == "I32" else 0
 
     @cached_property
-    def _shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, int]:
+        """[out, in], once decoded."""
         rows, columns = self.header.shape[:0:-1] if self.stacked else self.header.shape
         return rows, columns * _STORAGE[self.scheme.element][1]
 
     @cached_property
     def _grid(self) -> tuple[int, int]:
         """The number of tiles along each axis, which is the shape of the scales."""
-        (rows, columns), (height, width) = self._shape, self.scheme.tile
+        (rows, columns), (height, width) = self.shape, self.scheme.tile
         return -(-rows // height) if height else 1, -(-columns // width) if width else 1
 
     def _companions(self) -> dict[str, Allowed]:
@@ -180,7 +176,7 @@ class Matrix:
                 [(-(-tile_rows * self._bits // 32), tile_columns)],
             )
         if scheme.reordered:
-            expected["weight_g_idx"] = ("I32", "I64"), [self._shape[1:]]
+            expected["weight_g_idx"] = ("I32", "I64"), [self.shape[1:]]
         if scheme.inputs and scheme.inputs.static:
             expected[scheme.input_scale] = FLOATS, [*_SCALAR_SHAPES, experts]
             if not scheme.inputs.symmetric:

@@ -30,7 +30,7 @@ class Blocks(Matrix):
 
     def decode(self, stored: Stored, dtype: torch.dtype) -> Tensor:
         blocks, exponents = stored[self.header.name], stored[self.companion_name("scales")]
-        stack = blocks.new_empty(len(blocks), *self._shape[::-1], dtype=dtype)
+        stack = blocks.new_empty(len(blocks), *self.shape[::-1], dtype=dtype)
         for expert, own, exponent in zip(stack, blocks, exponents, strict=True):
             expert.copy_(
                 unpack_fp4(own, dtype).mul_(power_of_two(exponent)[..., None]).flatten(1).T
@@ -42,7 +42,7 @@ class Blocks(Matrix):
         return self.header.shape[3:] == (16,)
 
     @cached_property
-    def _shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, int]:
         return self.header.shape[1], self.header.shape[2] * 32
 
     def _companions(self) -> dict[str, Allowed]:

@@ -83,7 +83,7 @@ class QWeight(Matrix):
         if scheme.layout == "awq":
             values = self._by_output(words)
         else:
-            values = unpack_integers(words.T, self._bits, self._shape, 1)
+            values = unpack_integers(words.T, self._bits, self.shape, 1)
         scale = stored[self.companion_name("scales")].T.float()
         zero_point = None if scheme.symmetric else self._zero_points(stored)
         groups = stored[self.companion_name("g_idx")] if scheme.reordered else None
@@ -98,13 +98,13 @@ class QWeight(Matrix):
 
     def _by_output(self, words: Tensor) -> Tensor:
         """[rows, out / count] words to [out, rows] numbers."""
-        values = unpack_integers(words, self._bits, (len(words), self._shape[0]), 1)
+        values = unpack_integers(words, self._bits, (len(words), self.shape[0]), 1)
         if self.scheme.layout == "awq":
             values = values.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
         return values.T
 
     @cached_property
-    def _shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, int]:
         (inputs, outputs), count = self.header.shape, 32 // self._bits
         return (
             (outputs * count, inputs) if self.scheme.layout == "awq" else (outputs, inputs * count)
@@ -116,5 +116,5 @@ class QWeight(Matrix):
         if not scheme.symmetric:
             expected["qzeros"] = ("I32",), [(groups, outputs * self._bits // 32)]
         if scheme.reordered:
-            expected["g_idx"] = ("I32", "I64"), [self._shape[1:]]
+            expected["g_idx"] = ("I32", "I64"), [self.shape[1:]]
         return expected
