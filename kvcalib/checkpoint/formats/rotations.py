@@ -19,8 +19,7 @@ _BEFORE_ATTENTION = (names.Q, names.K, names.V, names.LATENT_DOWN, *names.FUSED_
 def rotates_at_inference(checkpoint: Checkpoint) -> bool:
     steps = (step for scheme in _schemes(checkpoint) for step in _objects(scheme.get("apply")))
     return any(step.get("location") not in _FOLDED for step in steps) or any(
-        # Its older name, quarot, has other keys.
-        rotation.get("online_r1_rotation") or not rotation.get("r3") is rotation.get("r4") is False
+        rotation.get("online_r1_rotation") or _may_use(rotation, "r3", "r4")
         for rotation in _quark_rotations(checkpoint)
     )
 
@@ -39,7 +38,7 @@ def cache_rotations(checkpoint: Checkpoint) -> list[Json]:
         )
         return rows != outputs or any(s.get("location") in ("q_attn", "k_cache") for s in steps)
 
-    quark = [r for r in _quark_rotations(checkpoint) if not r.get("r2") is r.get("r3") is False]
+    quark = [r for r in _quark_rotations(checkpoint) if _may_use(r, "r2", "r3")]
     return [*filter(changes, _schemes(checkpoint)), *quark]
 
 
@@ -52,6 +51,11 @@ def _schemes(checkpoint: Checkpoint) -> Iterator[Json]:
 def _quark_rotations(checkpoint: Checkpoint) -> list[Json]:
     algorithms = _objects((quantization_config(checkpoint.config) or {}).get("algo_config"))
     return [each for each in algorithms if each.get("name") in ("rotation", "quarot")]
+
+
+def _may_use(rotation: Json, *parts: str) -> bool:
+    """Unless Quark's config turns each off. Under its older name, quarot, it has other keys."""
+    return any(rotation.get(part) is not False for part in parts)
 
 
 def _targets(step: Json, module: str) -> bool:
