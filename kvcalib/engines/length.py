@@ -1,4 +1,4 @@
-"""How many tokens a launch allows, held against how many a fit of Q and K covers."""
+"""How many tokens a launch allows, held against how many are tested, and a fit covers."""
 
 import math
 import os
@@ -91,19 +91,26 @@ def capped(checkpoint: Checkpoint, engine: str, launch: Launch) -> Launch:
 
 
 def audit_length(checkpoint: Checkpoint, engine: str, launch: Launch) -> Iterator[Finding]:
-    flag, given = LENGTH_FLAGS[engine], launch.max_length
     # --context does not reach the user's own command. A live server's length is checked apart.
-    if given and launch.line and not (launch.line.max_length or launch.checked_live):
-        if (served := engine_limit(checkpoint, engine)) > given:
-            amount = f"{served:,.0f} tokens" if served < math.inf else "any length"
-            message = (
-                f"The launch line allows {amount}, and --context stops the check at {given:,}."
-            )
-            fix = f"Put `{flag} {given}` on the launch line."
-            yield Code.LENGTH_UNTESTED.finding(message, fix, engine)
-        given = None
-    if (fitted := checkpoint.decoder.fitted_context) is None:
-        return
+    if launch.max_length and launch.line and not (launch.line.max_length or launch.checked_live):
+        yield from _audit_uncapped_line(checkpoint, engine, launch.max_length)
+        launch = replace(launch, max_length=None)
+    if (fitted := checkpoint.decoder.fitted_context) is not None:
+        yield from _audit_fit(checkpoint, engine, launch, fitted)
+
+
+def _audit_uncapped_line(checkpoint: Checkpoint, engine: str, context: int) -> Iterator[Finding]:
+    if (served := engine_limit(checkpoint, engine)) > context:
+        amount = f"{served:,.0f} tokens" if served < math.inf else "any length"
+        message = f"The launch line allows {amount}, and --context stops the check at {context:,}."
+        fix = f"Put `{LENGTH_FLAGS[engine]} {context}` on the launch line."
+        yield Code.LENGTH_UNTESTED.finding(message, fix, engine)
+
+
+def _audit_fit(
+    checkpoint: Checkpoint, engine: str, launch: Launch, fitted: int
+) -> Iterator[Finding]:
+    flag, given = LENGTH_FLAGS[engine], launch.max_length
     allowed = given if given and given != AUTO_LENGTH else default_length(checkpoint, engine)
     if allowed > fitted:
         amount = f"up to {allowed:,.0f} tokens" if allowed < math.inf else "any length"
