@@ -10,12 +10,11 @@ from .launch import TITLES, is_release
 def doubt(code: Code, engine: str, message: str, instead: str = "") -> Finding:
     """`instead` is a change to the launch that leaves no doubt."""
     allow = f"`--allow {code}`"
-    if engine == "vllm":
-        fix: str = Remedy("observe", before=instead, after=f"Or accept it with {allow}.")
-    elif engine == "sglang":
-        fix = Remedy("observe", ("--engine sglang",), instead, f"Or accept it with {allow}.")
-    else:  # trtllm-serve rejects the requests that kvcalib's check of a live server makes
+    if engine == "trtllm":  # kvcalib can neither start it nor check its live server
         fix = f"{instead} Test trtllm-serve with your own evaluation, then add {allow}.".lstrip()
+    else:
+        flags = () if engine == "vllm" else (f"--engine {engine}",)
+        fix = Remedy("observe", flags, instead, f"Or accept it with {allow}.")
     return code.finding(message, fix, engine)
 
 
