@@ -35,13 +35,16 @@ def audit_draft(checkpoint: Checkpoint, target: Prediction, launch: Launch) -> I
     if target.engine != NAME or not target.loads:
         return
     name, method = settings.get("model"), settings.get("method")
-    if not isinstance(name, str) or "ngram" in f"{method} {name}".split():
+    if not isinstance(name, str) or "ngram" in (method, name):  # any draft is the model's own MTP
         stored = any(scale.module in checkpoint.decoder.draft for scale in checkpoint.scales)
-        yield from [_at_one(stored=True)] if stored and _holds_ones(target) else []
+        if stored and _holds_ones(target):
+            yield _at_one(stored=True)
         return
     try:
         draft = open_checkpoint(name, settings.get("revision"))
-        if method == "draft_model" or not (method or "eagle" in name.lower()):
+        # With no method, vLLM goes by the draft's name.
+        is_whole = method == "draft_model" if method else "eagle" not in name.lower()
+        if is_whole:
             findings = list(_audit_model(checkpoint, draft, target, launch, settings))
         else:
             findings = list(_audit_head(checkpoint, draft, target, settings))

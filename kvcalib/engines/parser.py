@@ -117,9 +117,8 @@ def _has_only(settings: Mapping[str, Any], keys: Sequence[str]) -> bool:
     """An inner object's keys are listed as `outer.inner`, or not at all."""
     listed = {key.partition(".")[0] for key in keys if "." in key}
     objects = (outer for outer in listed if isinstance(settings.get(outer), dict))
-    return {*settings, *(f"{outer}.{key}" for outer in objects for key in settings[outer])} <= {
-        *keys
-    }
+    inner = (f"{outer}.{key}" for outer in objects for key in settings[outer])
+    return {*settings, *inner}.issubset(keys)
 
 
 def size_of(text: str, units: Mapping[str, int]) -> int:

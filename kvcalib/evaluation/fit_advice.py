@@ -27,18 +27,18 @@ _LEAST_GAIN = 0.2  # of the KL
 
 def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator[Finding]:
     """For the launch with the least KL, of those that fail for nothing but their rounding."""
-    failing = {each.quality.kl: each for each in launches if each.quality and _may_gain(each)}
+    failing = [(each, each.quality) for each in launches if each.quality and _may_gain(each)]
     if not failing:
         return
     from kvcalib.calibration.edits.write import why_not_editable  # both import torch
 
     from .simulator.fit_trial import try_fit
 
-    checkpoint, launch = given.checkpoint, failing[min(failing)]
+    checkpoint, (launch, quality) = given.checkpoint, min(failing, key=lambda pair: pair[1].kl)
     if why_not_editable(checkpoint) or rules_out_edits(launch.prediction.command):
         return
-    prediction, quality = launch.to_simulate, launch.quality
-    assert prediction and quality
+    prediction = launch.to_simulate
+    assert prediction
     cache = prediction.kv_cache_dtype
     context = int(min(given.served_length or given.tested_length, longest_context(checkpoint)))
     try:

@@ -102,6 +102,7 @@ def _route_scales(
             continue
         setup, name = _as_surveyed(scale, decoder, quantization, architecture)
         outcome = architecture.outcome(setup, name)
+        # Each `Place` was surveyed under one name only, so an odd name may still stop it there.
         if "stops" in (outcome, architecture.outcome(setup, as_k(scale.suffix))):
             raise _unexpected(scale, name, quantization, architecture)
         if outcome == "holds":
