@@ -78,6 +78,11 @@ class CacheDtype(StrEnum):
         return self not in (self.BFLOAT16, self.FLOAT16, self.FLOAT32)
 
     @property
+    def short_name(self) -> str:
+        """As messages and `calibrate --cache-dtype` have it: fp8, whichever its layout."""
+        return "fp8" if self.is_fp8 else self.value
+
+    @property
     def is_simulated(self) -> bool:
         """kvcalib can round to it, and so can measure it without the engine."""
         return self.is_quantised and self in FORMATS

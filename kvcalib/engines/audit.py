@@ -191,7 +191,7 @@ def audit_prediction(checkpoint: Checkpoint, prediction: Prediction) -> Iterator
     if any(kind != "q" for _, kind in intended):
         yield from _audit_layers(checkpoint.decoder, intended, prediction)
     elif prediction.loads:
-        name = "fp8" if cache.is_fp8 else cache
+        name = cache.short_name
         message = f"The checkpoint has no KV scales: the {name} cache runs at 1.0 in every layer."
         yield Code.UNCALIBRATED.finding(message, RECALIBRATE, engine)
 

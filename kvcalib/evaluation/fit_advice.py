@@ -53,7 +53,7 @@ def advise_fit(given: CheckInput, launches: Sequence[CheckedLaunch]) -> Iterator
     kl = kept + (quality.kl - kept) * trial.error_left
     message = (
         f"From a short trial on layers {spans(trial.layers)}, --fit would take the KL with "
-        f"{'fp8' if cache.is_fp8 else cache} from {quality.kl:.3g} to about {kl:.2g}"
+        f"{cache.short_name} from {quality.kl:.3g} to about {kl:.2g}"
     )
     if not kl <= (1 - _LEAST_GAIN) * quality.kl:
         yield Code.FIT_ESTIMATE.finding(f"{message}, which is not worth it.", engine=launch.engine)
@@ -79,6 +79,5 @@ def _may_gain(launch: CheckedLaunch) -> bool:
 
 def _check_writable(given: CheckInput, prediction: Prediction) -> None:
     """As `calibrate` does. It writes an edit even for weights that take no scales."""
-    checkpoint, cache = without_other_weights(given.checkpoint), prediction.kv_cache_dtype
-    name = "fp8" if cache.is_fp8 else cache
+    checkpoint, name = without_other_weights(given.checkpoint), prediction.kv_cache_dtype.short_name
     check_placeable(checkpoint, [prediction.engine], gpu=given.launch.gpu, cache=name, edited=True)

@@ -79,8 +79,7 @@ def judge_fit(given: CheckInput, launch: CheckedLaunch) -> Iterator[Finding]:
 
 def _judge_proof(given: CheckInput, launch: CheckedLaunch, proof: _Proof) -> Iterator[Finding]:
     measured = f"Q and K were edited. From their source, calibrate measured a KL of {proof.kl:.3g}"
-    cache = "fp8" if proof.cache.is_fp8 else proof.cache
-    measured += f" with {cache}, {proof.edit:.3g} of it from the edit."
+    measured += f" with {proof.cache.short_name}, {proof.edit:.3g} of it from the edit."
     findings = list(_judge_cost(launch, proof, given.options.max_kl, measured))
     if "config_fingerprint" not in (calibration_record(given.checkpoint) or {}):
         message = f"{measured} The record does not say with which RoPE settings."

@@ -39,10 +39,6 @@ class Fixes:
         return self.prediction.scale_route in ("tensors", "side-file")
 
     @property
-    def cache_name(self) -> str:
-        return "fp8" if self._is_fp8 else self.prediction.kv_cache_dtype
-
-    @property
     def high_kl(self) -> str:
         return f"{self._other_cache} {self._accept}".strip()
 

@@ -29,9 +29,8 @@ def judge_kl(quality: Quality, fixes: Fixes, *, layers_pass: bool) -> Iterator[F
     if quality.kl_weights is not None and not quality.kl_weights <= limit:
         yield weights_cost("With", quality.kl_weights)
         if quality.kl_cache is not None and not quality.kl_cache <= limit:
-            message = (
-                f"The {fixes.cache_name} cache by itself has a KL of {quality.kl_cache:.3g} {above}"
-            )
+            cache = fixes.prediction.kv_cache_dtype.short_name
+            message = f"The {cache} cache by itself has a KL of {quality.kl_cache:.3g} {above}"
             yield Code.HIGH_KL.finding(message, fix)
     else:
         for code, where, figure, kl_weights in _over_limit(quality):

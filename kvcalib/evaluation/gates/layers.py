@@ -39,8 +39,8 @@ def judge_layers(quality: Quality, prediction: Prediction, fixes: Fixes) -> Iter
     yield from (Code.HUGE_SCORES.finding(message, fixes.spare(huge), layer=n) for n in huge)
 
     rough = [x.layer for x in quality.layers if not x.attention_error <= limits.attention_error]
-    most = limits.attention_error
-    message = f"Rounding to {fixes.cache_name} changes the attention output by over {most:.0%}."
+    most, cache = limits.attention_error, prediction.kv_cache_dtype.short_name
+    message = f"Rounding to {cache} changes the attention output by over {most:.0%}."
     fix = "Fix the scales first." if ranges else fixes.spare(rough)
     yield from (Code.ATTENTION_ERROR.finding(message, fix, layer=n) for n in rough)
 
