@@ -176,7 +176,7 @@ def calibrated_cache(checkpoint: Checkpoint) -> CacheDtype:
     return CacheDtype.FP8_E4M3
 
 
-def cache_flag(checkpoint: Checkpoint) -> str | None:
+def recorded_cache_flag(checkpoint: Checkpoint) -> str | None:
     """The 4-bit --kv-cache-dtype that `calibrate` printed, where the config cannot select it.
 
     `apply` writes for fp8, and so does a tool that has added scales to an int4 output.

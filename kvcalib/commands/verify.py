@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from kvcalib.checkpoint.record import cache_flag
+from kvcalib.checkpoint.record import recorded_cache_flag
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.fit_advice import advise_fit
 from kvcalib.evaluation.launches import predict
@@ -28,7 +28,7 @@ def verify(checkpoint: Source, *, progress: Progress = silent, **flags: Any) -> 
     _check_options(options)
     with opened(options, progress) as given:
         if is_vllm_alone(options) and not (given.launch.kv_cache_dtype or given.launch.line):
-            launch = replace(given.launch, kv_cache_dtype=cache_flag(given.checkpoint))
+            launch = replace(given.launch, kv_cache_dtype=recorded_cache_flag(given.checkpoint))
             given = replace(given, launch=launch)
         checked = check(given, predict(given, given.launch))
         result = conclude(given, checked, advise_fit(given, checked))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.formats import declares_nvfp4
-from kvcalib.checkpoint.record import cache_flag
+from kvcalib.checkpoint.record import recorded_cache_flag
 from kvcalib.engines.judgement import parse_engines
 from kvcalib.engines.launch import Launch
 from kvcalib.engines.rollback import with_working_backend
@@ -182,7 +182,7 @@ def _what_may_help(
         yield from advise_fit(given, measured)
     elif fp8 and fault:
         if fault.code in CACHE_KL_CODES:  # this check passes, so it spends no time on a trial
-            needs_flag = fp8.launch.kv_cache_dtype or cache_flag(given.checkpoint)
+            needs_flag = fp8.launch.kv_cache_dtype or recorded_cache_flag(given.checkpoint)
             verify = kvcalib_command("verify", *["--kv-cache-dtype fp8"] * bool(needs_flag))
             fix = f"{verify} says what may help it."
         message = f"{_name(fp8)} does not pass ({fault.code}). {fault.message}"
