@@ -15,6 +15,8 @@ from kvcalib.report.document import render_page
 from testkit.models.tiny import save_model
 from tests.oracles.vllm import environment_of, loader_command
 from tests.support.runs import (
+    QUICK,
+    SHORT,
     WAIVED,
     calibrated,
     finding,
@@ -80,6 +82,12 @@ def test_nvfp4s_scales_pass_and_its_config_chooses_that_cache(nvfp4):
         assert "--kv-cache-dtype" not in launch.serve_command
         assert bool(result.quality.layers[0].q) is rounds_q
     assert kvcalib.verify(nvfp4, static=True, kv_cache_dtype="fp8").ok
+
+
+def test_compare_judges_fp8_on_an_nvfp4_output_with_its_scales(nvfp4):
+    result = kvcalib.compare(nvfp4, cache=["fp8"], **SHORT | QUICK | WAIVED)
+    launch = result.engines["vllm"]
+    assert result.ok and launch.has_scales and "--kv-cache-dtype fp8" in launch.serve_command
 
 
 def test_scales_of_a_sixth_suit_an_h100s_kernel_and_clip_on_a_b200(nvfp4, tmp_path):
