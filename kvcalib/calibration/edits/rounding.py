@@ -66,7 +66,7 @@ def _of_nvfp4(k: Tensor) -> Tensor:
     return variance.flatten(-2)
 
 
-_FOUR_BITS = {"error": 0.09, "learning_rate": 0.06, "least_mixing": 0.02}
+_FOUR_BITS = {"error": 0.09, "learning_rate": 0.08, "least_mixing": 0.03}
 ROUNDINGS = {
     CacheDtype.FP8_E4M3: Rounding(E4M3, _of_fp8, True, FP8_NOISE**0.5, 0.03, 0.002),
     CacheDtype.NVFP4: Rounding(FORMATS[CacheDtype.NVFP4], _of_nvfp4, True, **_FOUR_BITS),
