@@ -98,6 +98,7 @@ class Prediction:
     skipped_by_type: tuple[int, ...] = ()  # those of `skip_layers` that it need not number
     fp8_layers: tuple[int, ...] = ()  # in e4m3 beside another format, as under nvfp4_swa_fp8
     int4_clips: bool = False  # its int4 cache clips a token whose rotated values share a sign
+    overflow_is_nan: bool = False  # its cast to fp8 may not clamp, so no value may clip
     fnuz: bool = False  # fp8 is ROCm's e4m3fnuz, whose values are half of e4m3's
     expands_latent: bool = False  # it caches an MLA model's expanded K and V
     capacity: Capacity | None = field(default=None, compare=False)  # it follows from the rest

@@ -123,6 +123,22 @@ def test_each_backend_s_treatment_of_q_is_measured(loud_q):
     assert kept.ok and kept.quality.layers[1].q is None
 
 
+def test_a_little_clipping_fails_only_where_sglang_may_not_clamp(tmp_path):
+    sound = calibrated(save_model(tmp_path / "model"), tmp_path / "sound", engine="sglang")
+    largest = max(h.k.amax for h in verified(sound, engine="sglang").quality.layers[0].heads)
+
+    def tighten(tensors):
+        for name in (n for n in tensors if ".0." in n and n.endswith("k_scale")):
+            tensors[name].fill_(largest / 480)
+
+    for shard in sound.glob("*.safetensors"):
+        edit_tensors(shard, tighten)
+    pinned = verified(sound, engine="sglang")
+    assert pinned.ok and any(head.k.clipped for head in pinned.quality.layers[0].heads)
+    older = verified(sound, engine="sglang==0.5.9")
+    assert layers_with(older, "clipping") == {0} and older.verdict == "FAILED"
+
+
 def test_an_engine_that_ignores_scales_is_told_whether_1_is_safe(tmp_path):
     """TensorRT-LLM takes scales only beside weights that ModelOpt quantised."""
     safe = save_model(tmp_path / "safe")

@@ -107,6 +107,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         reads_q_scale=False,
         fp8_query_in_prefill=backend.fp8_query_in_prefill and cache.is_fp8,
         fp8_query_in_decode=backend.fp8_query_in_decode and cache.is_fp8,
+        overflow_is_nan=backends.overflow_is_nan(release, version, launch.gpu, cache),
         findings=(refusal.finding(NAME),) if refusal else tuple(findings),
         refuses_line=bool(refusal),
     )

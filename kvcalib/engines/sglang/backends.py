@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.checkpoint.decoder import Decoder
+from kvcalib.engines.launch import minor_of
 from kvcalib.engines.startup import LoadFailure
 from kvcalib.errors import OptionError
 from kvcalib.findings import ROLL_BACK, Code, Finding, Remedy
@@ -69,6 +70,16 @@ def misreadings(
             continue
         message = f"SGLang's {backend.name} backend {fault}."
         yield Code.CACHE_MISREAD.finding(message, fix, NAME, used.layer)
+
+
+def overflow_is_nan(release: Release, version: str, gpu: str | None, cache: CacheDtype) -> bool:
+    """mem_cache/memory_pool.py: set_kv_buffer leaves the clamp to torch's cast.
+
+    That clamps e4m3 from torch 2.13 on, and never e5m2 or ROCm's e4m3fnuz. `release` pins torch
+    2.15, and an older one may run on any.
+    """
+    is_older = minor_of(version) < minor_of(release.version)
+    return cache.is_fp8 and (is_older or gpu == "mi300x" or cache is CacheDtype.FP8_E5M2)
 
 
 def _objection(

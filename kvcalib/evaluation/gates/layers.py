@@ -22,7 +22,7 @@ _MISMATCHES = {"prefill": Code.PREFILL_MISMATCH, "decode": Code.DECODE_MISMATCH}
 def judge_layers(quality: Quality, prediction: Prediction, fixes: Fixes) -> Iterator[Finding]:
     limits, scales = quality.limits, prediction.layers
     paired = list(zip(quality.layers, scales, strict=True))
-    ranges = [f for layer, own in paired for f in _judge_ranges(layer, own, limits, fixes)]
+    ranges = [f for pair in paired for f in _judge_ranges(*pair, limits, prediction, fixes)]
     yield from ranges
 
     huge = []
@@ -46,13 +46,16 @@ def judge_layers(quality: Quality, prediction: Prediction, fixes: Fixes) -> Iter
 
 
 def _judge_ranges(
-    layer: LayerQuality, scales: LayerScales, limits: Limits, fixes: Fixes
+    layer: LayerQuality, scales: LayerScales, limits: Limits, prediction: Prediction, fixes: Fixes
 ) -> Iterator[Finding]:
     faults: dict[tuple[Code, Kind], list[int]] = defaultdict(list)
     for kind in KINDS:
-        unscaled_q = kind == "q" and set(scales.q_scale) == {1.0}
+        # An engine with no q_scale may not clamp Q either.
+        overflow = Code.CLIPPING if prediction.overflow_is_nan else None
+        if kind == "q" and set(scales.q_scale) == {1.0}:
+            overflow = Code.QUERY_OVERFLOW
         for head in layer.heads:
-            if (seen := getattr(head, kind)) and (code := _range_fault(seen, unscaled_q, limits)):
+            if (seen := getattr(head, kind)) and (code := _range_fault(seen, overflow, limits)):
                 faults[code, kind].append(head.head)
     for (code, kind), heads in faults.items():
         subject = f"{kind.upper()} of {_named(heads, layer)}"
@@ -61,15 +64,18 @@ def _judge_ranges(
             fix = fixes.query_overflow
         elif code is Code.CLIPPING:
             message, fix = f"{subject} is clipped: its scale is too small.", fixes.clipping
+            if prediction.overflow_is_nan:
+                message += " This launch may turn even one such value into NaN."
         else:
             message = f"{subject} underflows: its scale is too large."
             fix = fixes.underflow(getattr(layer, kind), scales.of(kind))
         yield code.finding(message, fix, layer=layer.layer)
 
 
-def _range_fault(seen: TensorQuality, unscaled_q: bool, limits: Limits) -> Code | None:
-    if unscaled_q and seen.clipped:  # an engine with no q_scale may not saturate, and gets NaN
-        return Code.QUERY_OVERFLOW
+def _range_fault(seen: TensorQuality, overflow: Code | None, limits: Limits) -> Code | None:
+    """`overflow` is the fault, where a single value beyond the range may give NaN."""
+    if overflow and seen.clipped:
+        return overflow
     clipped, flushed = seen.clipped / limits.clipped, seen.underflowed / limits.underflowed
     most = limits.range_error if clipped <= 1 and flushed <= 1 else limits.head_effect
     if seen.range_error <= most or not (clipped or flushed):
