@@ -1,8 +1,13 @@
 """Survey SGLang's model classes, as far as they are built on a CPU."""
 
+import re
+import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from kvcalib import KvcalibError
 from kvcalib.checkpoint.contents import Checkpoint, open_checkpoint
@@ -15,6 +20,7 @@ from kvcalib.engines.sglang.scale_file import scale_files
 from kvcalib.scales import LayerScales
 from testkit.engines import sglang_cases as cases
 from testkit.models.checkpoints import write_json
+from testkit.models.quantise import FORMS, Form, fp8, quantise
 from testkit.models.tiny import edit_json
 
 from .loader import Loader, run_module, with_loaders
@@ -49,6 +55,12 @@ _OTHER_NAMES = (
     "prob_output_scale",
     "k_proj.k_bias",
     OTHER_NAME,
+)
+_OUTSIDE_TOWERS = "^(?!.*(visual|vision|audio))"
+# A tiny model's experts are narrower than the usual block.
+_SMALL_BLOCKS = Form(
+    FORMS["fp8-block"].config | {"weight_block_size": [16, 16]},
+    partial(fp8, tile=(16, 16), role="weight_scale_inv"),
 )
 
 
@@ -121,8 +133,19 @@ def survey_class(loader: Loader, source: Checkpoint) -> dict[str, Any]:
     is_wrapped = "text_config" in source.config
     if held and is_wrapped and _outcome(loader, source, held, nested=True)[0] != "holds":
         traits.add("flat-config")
+    if renames_scales(loader, source):
+        traits.add("renames-scales")
     bare = _stopping(loader, source, "none", [*seen])
     return {"scales": seen, "stops_bare": bare, "traits": sorted(traits)}
+
+
+def renames_scales(loader: Loader, source: Checkpoint) -> bool:
+    """Then no tensor reaches the scales of block-FP8 weights."""
+    with tempfile.TemporaryDirectory(dir=Path(source.name).parent) as scratch:
+        with np.errstate(invalid="ignore"):  # its weights are all zero
+            folder = quantise(source.name, scratch, _SMALL_BLOCKS, only=_OUTSIDE_TOWERS).folder
+        unset = loader(["--model-path", str(folder), *_FP8]).get("unset", ())
+    return any(re.search(rf"{_OUTSIDE_TOWERS}.*\.qkv_proj\.weight_scale_inv", n) for n in unset)
 
 
 def _reads_file(loader: Loader, source: Checkpoint) -> bool:

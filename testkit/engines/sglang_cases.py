@@ -363,9 +363,16 @@ def _weights(case, model):
         dtype = np.float16 if case.fault == "16-bit-weights" else ml_dtypes.float8_e4m3fn
     if case.model == "gpt2":
         shape = shape[::-1]
+    tensors = {name: np.zeros(shape, dtype)}
+    if dtype is ml_dtypes.float8_e4m3fn:
+        rows = (model.outputs, 1) if case.format == "ct-w8a8" else ()
+        tensors["weight_scale"] = np.full(rows, 0.5, np.float32)
+        if case.format.startswith(("fp8-static", "modelopt", "quark")):
+            tensors["input_scale"] = np.array(0.5, np.float32)
     return {
-        f"{model.module.format(layer)}.{model.projection}.{name}": np.zeros(shape, dtype)
+        f"{model.module.format(layer)}.{model.projection}.{role}": tensor
         for layer in model.layers
+        for role, tensor in tensors.items()
     }
 
 

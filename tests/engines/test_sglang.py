@@ -211,3 +211,17 @@ def test_a_kv_key_in_the_side_file_alone_counts_only_for_mixed_precision(tmp_pat
     findings = static_check(checkpoint, ["sglang"], Launch()).findings
     assert [f.severity for f in findings if f.code == "config-conflict"] == [severity]
     assert all(f.severity == "info" for f in findings) == (severity == "info")
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags", "is_nan"),
+    [
+        ("sglang", {}, False),
+        ("sglang==1.1.0", {}, False),
+        ("sglang==0.5.9", {}, True),
+        ("sglang", {"kv_cache_dtype": "fp8_e5m2"}, True),
+        ("sglang", {"gpu": "mi300x"}, True),
+    ],
+)
+def test_only_the_pinned_torch_s_cast_to_e4m3_is_known_to_clamp(make, engine, flags, is_nan):
+    assert verdict(make(Case()), Launch(**flags), engine)[0].overflow_is_nan == is_nan

@@ -4,10 +4,8 @@ KVCALIB_SGLANG_PYTHON names the interpreter that tests/oracles/sglang/setup.sh b
 part runs by default, and everything with KVCALIB_DIFFERENTIAL=all.
 """
 
-import json
 import os
 import random
-import subprocess
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -148,13 +146,8 @@ def outcomes(request, tmp_path_factory):
         checkpoint = open_checkpoint(build(case, root / str(number)))
         judgement = static_check(checkpoint, ["sglang"], getattr(case, "launch", Launch()))
         judged.append((checkpoint, judgement))
-        jobs.append(json.dumps(judgement.predictions["sglang"].command.argv()[2:]))
-    script = interpreter.HERE / "load.py"
-    run = subprocess.run(
-        [PYTHON, script], input="\n".join(jobs), text=True, capture_output=True, timeout=3600
-    )
-    assert run.returncode == 0, run.stderr[-3000:]
-    answers = map(json.loads, run.stdout.splitlines())
+        jobs.append(judgement.predictions["sglang"].command.argv()[2:])
+    answers = interpreter.sglang_load(jobs)
     return {case: (*pair, real) for case, pair, real in zip(selected, judged, answers, strict=True)}
 
 

@@ -35,7 +35,10 @@ CHANGES = {
 # How the names start of the formats that an engine does not load, or takes no scales with.
 STOPPING = {
     "vllm": ("gptq-", "ct-int4-actorder"),
-    "sglang": ("gptq-", "modelopt-fp8-", "modelopt-mxfp8", "mxfp8"),
+    "sglang": (
+        *("gptq-", "modelopt-fp8-", "fp8-block", "ct-int8-static", "ct-int8-offset"),
+        *("mxfp8", "modelopt-mxfp8", "ct-mxfp8", "quark-mxfp8"),
+    ),
 }
 
 

@@ -29,6 +29,7 @@ from .quantization import Quantization, read_quantization
 from .release import NAME, OTHER_NAME, Backend, Release, loader_of, parser
 from .scale_file import read_scale_file, scale_files
 from .tensors import load_tensors
+from .weights import check_kernels, misread_weights
 
 
 def engine(release: Release) -> Engine:
@@ -57,9 +58,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
         if failure := refusal or failure:
             raise failure
         check_ranks(decoder, quantization.method, launch.tp)
-        if quantization.method == "mxfp8" and launch.gpu in ("a100", "l40s", "h100"):
-            # layers/quantization/fp8.py: get_min_capability
-            raise LoadFailure("its MXFP8 kernels need a Blackwell GPU", "Serve with vLLM.")
+        check_kernels(checkpoint, quantization, launch.gpu)
         _check_config(release, checkpoint)
         backends.check_backend(release, decoder, backend, cache)
         layers = load_tensors(
@@ -68,7 +67,7 @@ def predict(release: Release, checkpoint: Checkpoint, launch: Launch) -> Predict
     except LoadFailure as error:
         findings.append(error.finding(NAME))
     else:
-        findings += caveats.misread_weights(checkpoint, quantization)
+        findings += misread_weights(checkpoint, quantization, loader)
         findings += caveats.lost_scales(decoder.architecture, scale_route, quantization, backend)
         if not backend.applies_scales:
             layers = tuple(LayerScales(used.layer) for used in layers)

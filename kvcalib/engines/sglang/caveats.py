@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.engines.guesses import check_release, doubt
 from kvcalib.findings import (
     MEASURE_AT_ONE,
@@ -73,23 +72,3 @@ def scale_file_left_out(file: str) -> Finding:
     line = f"--kv-cache-dtype fp8_e4m3 {SCALE_FILE_FLAG} CHECKPOINT/{file}"
     fix = f"Add it, as in {kvcalib_command('verify', '--engine sglang --', line)}."
     return Code.SCALE_FILE_UNREAD.finding(message, fix, NAME)
-
-
-def misread_weights(checkpoint: Checkpoint, quantization: Quantization) -> Iterator[Finding]:
-    """model_loader/loader.py: load_weights_only casts what it finds, and misses nothing absent."""
-    # models/llama4.py has only Llama's loader; mllama4.py is the one that splits fused experts.
-    fused = any(name.endswith(".experts.gate_up_proj") for name in checkpoint.weights)
-    if fused and checkpoint.decoder.architecture == "Llama4ForCausalLM":
-        message = "SGLang's text-only Llama 4 class leaves fused experts unloaded, and serves on."
-        fix = "Start from the published, multimodal checkpoint."
-        yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME)
-    stored = any(tensor.dtype.startswith("F8") for tensor in checkpoint.weights.values())
-    plain = quantization.ignores_all
-    if quantization.method in ("fp8", "modelopt_fp8") and not (stored or plain):
-        message = f"SGLang reads the weights as {quantization.method}, but none is stored in fp8."
-    elif stored and (quantization.method is None or plain):
-        message = "There are fp8 tensors, but SGLang follows no config that gives their scales."
-    else:
-        return
-    fix = "Restore the config that the weights were exported with."
-    yield Code.WEIGHTS_MISMATCH.finding(message, fix, NAME)

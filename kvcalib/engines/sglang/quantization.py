@@ -32,6 +32,8 @@ class Quantization:
     weights_only: bool = False  # no config of this method gives attention any scale
     refused_scheme: bool = False  # a cache scheme is declared, and SGLang disregards it
     ignores_all: bool = False  # the config exempts every weight from quantisation
+    fp8_scales: tuple[str, ...] = ()  # the parameters that a module with fp8 weights gets
+    int8_inputs: bool = False
 
 
 def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
@@ -51,11 +53,12 @@ def read_quantization(release: Release, checkpoint: Checkpoint) -> Quantization:
     method = str(block.get("quant_method", "")).lower()
     if method == "compressed-tensors":
         check_groups(checkpoint, block)
-        return _compressed_tensors(block)
+        found = _compressed_tensors(block)
+        return replace(found, fp8_scales=("weight_scale",), int8_inputs=_has_int8_inputs(block))
     if method == "fp8":
         return _fp8(block)
     if method == "mxfp8" and "quant_algo" not in block:
-        return replace(_fp8(block), method=method)
+        return replace(_fp8(block), method=method, fp8_scales=())
     if method == "quark":
         return _quark(block)
     if method in ("awq", "gptq"):
@@ -80,12 +83,25 @@ def _compressed_tensors(block: Json) -> Quantization:
     return Quantization("compressed-tensors", accepted, accepted, refused_scheme=not accepted)
 
 
+def _has_int8_inputs(block: Json) -> bool:
+    """For a block that has passed `check_groups`."""
+    groups = block.get("config_groups", {}).values()
+    inputs = (group.get("input_activations") for group in groups)
+    return any(
+        type(own) is dict and (own.get("type", "int"), own.get("num_bits", 8)) == ("int", 8)
+        for own in inputs
+    )
+
+
 def _fp8(block: Json) -> Quantization:
     """layers/quantization/fp8.py: Fp8Config, which does not read kv_cache_scheme."""
-    schemes = ("dynamic",) if block.get("weight_block_size") is not None else ("static", "dynamic")
+    in_blocks = block.get("weight_block_size") is not None
+    schemes = ("dynamic",) if in_blocks else ("static", "dynamic")
     if block.get("activation_scheme") not in schemes:
         raise LoadFailure(f"activation_scheme must be {' or '.join(schemes)}", CORRECT)
-    return Quantization("fp8", True, _is_fp8(block.get("kv_cache_quant_algo")))
+    inputs = ("input_scale",) if block["activation_scheme"] == "static" else ()
+    scales = ("weight_scale_inv" if in_blocks else "weight_scale", *inputs)
+    return Quantization("fp8", True, _is_fp8(block.get("kv_cache_quant_algo")), fp8_scales=scales)
 
 
 def _quark(block: Json) -> Quantization:
@@ -103,7 +119,7 @@ def _quark(block: Json) -> Quantization:
             raise LoadFailure("the entries of kv_cache_group are quantised differently", CORRECT)
         if (cache.get("dtype"), cache.get("qscheme")) != ("fp8_e4m3", "per_tensor"):
             raise LoadFailure("a Quark cache must be fp8_e4m3 and per_tensor", CORRECT)
-    return Quantization("quark", has_parameters=True)
+    return Quantization("quark", has_parameters=True, fp8_scales=("weight_scale",))
 
 
 def _integer_weights(method: str, block: Json, dtype: str) -> Quantization:
@@ -159,7 +175,12 @@ def _modelopt(method: str, document: Json) -> Quantization:
     ignores_all = isinstance(ignored, list) and "*" in ignored
     refused = bool(scheme) and not has_parameters
     return Quantization(
-        method, has_parameters, auto_is_fp8, refused_scheme=refused, ignores_all=ignores_all
+        method,
+        has_parameters,
+        auto_is_fp8,
+        refused_scheme=refused,
+        ignores_all=ignores_all,
+        fp8_scales=("weight_scale", "input_scale") if method == "modelopt_fp8" else (),
     )
 
 
@@ -183,7 +204,7 @@ def check_groups(checkpoint: Checkpoint, block: Json) -> None:
     entries = (*targets, *patterns(block.get("ignore") or [], "ignore"))
     plain = {entry for entry in entries if not entry.startswith("re:")}
     expressions = [entry for entry in entries if entry.startswith("re:")]
-    for module in _linear_modules(checkpoint):
+    for module in linear_modules(checkpoint):
         names = _spellings(module)
         if plain.isdisjoint(names) and not any(matches(e, n) for e in expressions for n in names):
             raise LoadFailure(
@@ -208,7 +229,7 @@ def _targets(block: Json) -> Iterator[str]:
         yield from patterns(targets, f"{name}.targets")
 
 
-def _linear_modules(checkpoint: Checkpoint) -> Iterator[str]:
+def linear_modules(checkpoint: Checkpoint) -> Iterator[str]:
     """The projections of the layers with attention. The first expert stands for the others."""
     layers = tuple(f"{m.rpartition('.')[0]}." for m in checkpoint.decoder.attention.values())
     for name in checkpoint.weights:

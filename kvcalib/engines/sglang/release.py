@@ -25,10 +25,11 @@ class Loader:
     `scales` has each name's outcome where attention has scale parameters, and `stops_bare` the
     names that it raises on where attention has none. Its `traits` are among:
 
-    reads-file    it takes scales from the file after --quantization-param-path
-    needs-flag    it does not keep the `quant_config` that `--kv-cache-dtype auto` reads
-    forgives-one  it drops a scale that it would raise on, if the value is 1.0
-    flat-config   it disregards a quantization_config under `text_config`
+    reads-file      it takes scales from the file after --quantization-param-path
+    needs-flag      it does not keep the `quant_config` that `--kv-cache-dtype auto` reads
+    forgives-one    it drops a scale that it would raise on, if the value is 1.0
+    flat-config     it disregards a quantization_config under `text_config`
+    renames-scales  it takes Mistral's names for the scales of fp8 weights, and so no block scales
     """
 
     scales: Mapping[str, str]

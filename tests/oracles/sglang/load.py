@@ -3,8 +3,9 @@
     DIR/bin/python load.py < JOBS
 
 Each line of JOBS is a JSON list: the arguments of one `sglang serve`. Each line printed is a JSON
-object: `loads`, `error`, `kv_cache_dtype`, and for every rank `scales`, [K, V] by layer. The job
-"every-model" makes it import all of its model files, and answers with their `architectures`.
+object: `loads`, `error`, `kv_cache_dtype`, for every rank `scales`, [K, V] by layer, and the
+parameters of quantised modules that the load left `unset`. The job "every-model" makes it import
+all of its model files, and answers with their `architectures`.
 
 SGLang's own code parses the arguments and configs, builds the model, reads the shards, renames and
 loads every tensor, post-processes the scales, reads --quantization-param-path and picks the cache
@@ -19,10 +20,52 @@ import re
 import sys
 import traceback
 import warnings
+from unittest import mock
 
 import stand_ins
 
 ON_A_CPU = ("--device", "cpu", "--disable-radix-cache")
+MARK = 0x5B  # in every byte of a parameter, until something is loaded into it
+
+
+def quantised_parameters(model):
+    """Those of each module that has a scale, but for attention's own."""
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    for prefix, module in model.named_modules():
+        is_scaled = any("scale" in name for name, _ in module.named_parameters(recurse=False))
+        if is_scaled and hasattr(module, "quant_method") and not isinstance(module, RadixAttention):
+            yield from module.named_parameters(prefix, recurse=False)
+
+
+def as_bytes(parameter):
+    import torch
+
+    return parameter.data.reshape(-1).view(torch.uint8)
+
+
+def is_ones(parameter):
+    """The experts' loader takes that to mean unset, so it stays in the place of the mark."""
+    return parameter.is_floating_point() and bool((parameter.float() == 1).all())
+
+
+def marking_parameters():
+    from sglang.srt.model_loader import loader
+
+    def marked(*given, **named):
+        model = build(*given, **named)
+        for _, parameter in quantised_parameters(model):
+            if not is_ones(parameter):
+                as_bytes(parameter).fill_(MARK)
+        return model
+
+    build = loader._initialize_model
+    return mock.patch.object(loader, "_initialize_model", marked)
+
+
+def unset_parameters(model):
+    found = quantised_parameters(model)
+    return [name for name, x in found if is_ones(x) or (as_bytes(x) == MARK).all()]
 
 
 def load_rank(arguments, rank):
@@ -40,7 +83,7 @@ def load_rank(arguments, rank):
     runtime_context.reset_context()
     server_args = ServerArgs.from_cli_args(argparse.Namespace(**vars(arguments)))
     runtime_context.publish(server_args, role="scheduler", ranks=runtime_context.SpawnRanks(rank))
-    with stand_ins.lone_rank(rank, arguments.tp_size):
+    with stand_ins.lone_rank(rank, arguments.tp_size), marking_parameters():
         config = ModelConfig.from_server_args(server_args)
         model = get_model(
             model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu")
@@ -69,7 +112,8 @@ def load_rank(arguments, rank):
     ropes = (m for name, m in model.named_modules() if name.endswith("self_attn.rotary_emb"))
     last = slice(config.context_len - 1, config.context_len)
     angles = getattr(next(ropes, None), "cos_sin_cache", torch.zeros(0))[last].flatten().tolist()
-    return names.get(dtype, str(dtype).removeprefix("torch.")), scales, reads_file, angles
+    unset = unset_parameters(model)
+    return names.get(dtype, str(dtype).removeprefix("torch.")), scales, reads_file, angles, unset
 
 
 def every_model():
@@ -123,9 +167,9 @@ def run(parser, job):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
         return {"loads": False, "error": f"{type(error).__name__}: {error} [{place}]"}
-    dtypes, scales, reads_file, angles = zip(*ranks, strict=True)
+    dtypes, scales, reads_file, angles, unset = zip(*ranks, strict=True)
     found = {"kv_cache_dtype": dtypes[0], "scales": scales, "reads_file": reads_file[0]}
-    return {"loads": True, "error": None, "last_angles": angles[0]} | found
+    return {"loads": True, "error": None, "last_angles": angles[0], "unset": unset[0]} | found
 
 
 def main():

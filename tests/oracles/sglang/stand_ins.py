@@ -21,8 +21,8 @@ ABSENT = {
 MODEL_FILES = {
     "deepseek_v2", "gemma", "gemma2", "gemma3_causal", "gemma3_mm", "gemma4_causal", "gemma4_mm",
     "glm4", "glm4_moe", "gpt2", "gpt_oss", "granite", "llama", "llama4", "mistral", "mixtral",
-    "mllama4", "olmo2", "qwen2", "qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_moe",
-    "qwen3_next",
+    "mixtral_quant", "mllama4", "olmo2", "qwen2", "qwen2_5_vl", "qwen2_moe", "qwen3", "qwen3_5",
+    "qwen3_moe", "qwen3_next",
 }  # fmt: skip
 
 
