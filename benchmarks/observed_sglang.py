@@ -77,7 +77,8 @@ def cases_in(scratch: Path, model: str, line: str) -> dict[str, Case]:
     bad = ("engine-kl", "engine-failure")
     return {
         "sound": Case(sound, line),
-        "sound-triton": Case(sound, f"{FP8} {ON_TRITON}"),
+        # It attends to a prompt's current piece in 16 bits, and so loses less than is predicted.
+        "sound-triton": Case(sound, f"{FP8} {ON_TRITON}", is_kl_predicted=False),
         "too-small": Case(small, line, bad, is_kl_predicted=False),
         "dropped": Case(dropped, line, ("scale-dropped",)),
         "quiet-q": Case(quiet, line, ("engine-kl",)),

@@ -81,6 +81,11 @@ class Decoder:
         return all(shape.kv_heads == self.num_kv_heads for shape in self.shapes.values())
 
     @property
+    def sharing_a_cache(self) -> set[int]:
+        """The layers that read another's cache, and those others."""
+        return {*self.kv_sharing, *self.kv_sharing.values()}
+
+    @property
     def windowed(self) -> list[int]:
         return [layer for layer, shape in self.shapes.items() if shape.is_windowed]
 

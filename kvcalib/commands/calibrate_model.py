@@ -108,7 +108,7 @@ def _write_and_check(
         base, calibration.scales, options.engine, options.gpu, options.cache_dtype, bool(edits)
     )
     staged = draft.write(scaled, record)
-    if edits and not proof.is_fit_proof:  # which measures what an inexact edit costs
+    if edits and not proof.is_edit_proof:  # which measures what an inexact edit costs
         entry |= check_unchanged(job, staged, max(rows.rows, key=len))
     findings = [*check_tokens(options, rows.sha256()), *caveats]
     findings += [_edited(entry, len(base.decoder.attention))] if edits else []
@@ -139,7 +139,7 @@ def _proof(job: Job, checkpoint: Checkpoint, options: CalibrateOptions) -> Check
     inexact = options.fit or (options.align and has_quantised_qk(job.checkpoint))
     reference = job.checkpoint if inexact else None
     return CheckInput(
-        checkpoint, launch, flags, reference, progress=job.progress, is_fit_proof=inexact
+        checkpoint, launch, flags, reference, progress=job.progress, is_edit_proof=inexact
     )
 
 

@@ -44,7 +44,7 @@ class CheckInput:
     ranks: Ranks = ALONE
     progress: Progress = silent
     rows: "HeldOut | None" = None
-    is_fit_proof: bool = False
+    is_edit_proof: bool = False
 
     def served_dtype(self, launch: Prediction) -> str:
         """kvcalib's own command may change it: FlashAttention-3 answers fp8 in bfloat16 alone."""

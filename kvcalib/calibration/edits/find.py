@@ -11,6 +11,7 @@ import torch
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.calibration import sampling
+from kvcalib.checkpoint.biases import with_zero_biases
 from kvcalib.data.positions import joined, to_the_end, with_quotes
 from kvcalib.data.rows import Row, Rows
 from kvcalib.errors import DataError
@@ -109,6 +110,7 @@ def error_left(
     job: Job, rows: Rows, method: Method, layers: Collection[int], seed: int
 ) -> dict[int, float]:
     """For each of `layers`, the share of the cache's squared error that a short fit leaves."""
+    job = job.on(with_zero_biases(job.checkpoint)) if method.adds_biases else job
     batches, effort = _batches(job, rows, method, seed), EFFORT[job.compute.device.type]
     effort, left = replace(effort, steps=effort.steps // 2), dict.fromkeys(layers, 1.0)
     with _benches(job, batches, method, seed, Path(), layers) as benches:
@@ -124,9 +126,9 @@ def _benches(
     job: Job, batches: _Batches, method: Method, seed: int, scratch: Path, layers: Collection[int]
 ) -> Iterator[Iterator[Bench]]:
     """Each of `layers` that can be edited, while it is loaded."""
-    sharing, stores = job.checkpoint.decoder.kv_sharing, choose_stores(job.checkpoint, scratch)
+    stores = choose_stores(job.checkpoint, scratch)
     # All the queries that read a shared cache would need one edit.
-    layers = set(layers) - {*sharing, *sharing.values()}
+    layers = set(layers) - job.checkpoint.decoder.sharing_a_cache
 
     def each(forward: ForwardPass) -> Iterator[Bench]:
         for layer in forward.layers():

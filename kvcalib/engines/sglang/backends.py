@@ -1,6 +1,6 @@
 """Which attention backend SGLang picks on an H100, and whether it reads the cache as written.
 
-Read from layers/attention/; none of this can run on a CPU.
+Read from layers/attention/. Only fa3 and triton have been observed.
 """
 
 from collections.abc import Iterator, Sequence

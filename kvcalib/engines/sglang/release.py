@@ -135,7 +135,8 @@ def _by_name(*backends: Backend) -> dict[str, Backend]:
     return {backend.name: backend for backend in backends}
 
 
-# triton_backend.py rounds Q against a cached prefix and in grouped decode: the worse case is taken.
+# triton_backend.py rounds Q against a cached prefix and in grouped decode. A prompt's current piece
+# stays in 16 bits, so a prediction is the worst case: a row that was all generated.
 _TRITON = Backend("triton", True, True, scales_16_bit_cache=True)
 _TORCH = [Backend(name, applies_scales=False) for name in ("torch_native", "flex_attention")]
 _MHA = _by_name(

@@ -35,8 +35,7 @@ def try_fit(given: CheckInput, prediction: Prediction, context: int) -> FitTrial
     few = Rows(rows.rows[:_RANKED_ROWS], rows.origin)
     ranking = rank_layers(job, QuantisedCache.of(prediction, "prefill"), few, kl=1.0)
     shares = {cost.layer: cost.estimated_kl for cost in ranking}
-    decoder = job.checkpoint.decoder
-    shared = {*decoder.kv_sharing, *decoder.kv_sharing.values()}  # which no edit touches
+    shared = job.checkpoint.decoder.sharing_a_cache  # which no edit touches
     layers = [layer for layer in shares if layer not in shared][:_LAYERS]
     if method.adds_biases:
         job = job.on(with_zero_biases(job.checkpoint))

@@ -36,7 +36,7 @@ def expect_check(given: CheckInput, job: Job, caches: int = 3) -> None:
 
 
 def _measure(given: CheckInput, job: Job, predictions: Iterable[Prediction]) -> list[Quality]:
-    model = "reference" if given.is_fit_proof else "checkpoint"
+    model = "reference" if given.is_edit_proof else "checkpoint"
     launches = [PhaseCaches.of(prediction, model) for prediction in predictions]
     phases = [cache for launch in launches for cache in launch.phases]
     caches = dict.fromkeys([*phases, *(launch.unscaled for launch in launches)])
@@ -91,7 +91,7 @@ def _quality(
         max_kl=max_kl,
         passing_max_kl=parts.lowest_limit(at_least=kl_weights),
         longest_row=text.longest,
-        unscaled_reference=given.is_fit_proof,
+        unscaled_reference=given.is_edit_proof,
     )
 
 
