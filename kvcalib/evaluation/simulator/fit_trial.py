@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvcalib.calibration.edits.find import Method, error_left
-from kvcalib.checkpoint.biases import with_zero_biases
 from kvcalib.data.rows import Rows
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.prediction import Prediction
@@ -37,8 +36,6 @@ def try_fit(given: CheckInput, prediction: Prediction, context: int) -> FitTrial
     shares = {cost.layer: cost.estimated_kl for cost in ranking}
     shared = job.checkpoint.decoder.sharing_a_cache  # which no edit touches
     layers = [layer for layer in shares if layer not in shared][:_LAYERS]
-    if method.adds_biases:
-        job = job.on(with_zero_biases(job.checkpoint))
     seed, on_leader = given.options.seed, job.ranks.from_leader
     left = on_leader(job.alone().within_memory, error_left, rows, method, layers, seed)
     # The costliest layers have most to gain, so the others are taken to gain the least of these.
