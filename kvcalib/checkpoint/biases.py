@@ -1,19 +1,16 @@
 """Biases of zero for a Llama's attention, which change nothing until a fit learns K's.
 
 A 4-bit cache spends its few levels on a constant that all keys share, and only a bias can take that
-out. Llama's is the one class without Q and K norms in which transformers and the engines agree on
-how to ask for biases. They then expect one on each of the four projections.
+out. For a Llama, transformers and the engines agree on how to ask for biases. They then expect one
+on each of the four projections.
 """
 
 from dataclasses import replace
-from functools import partial
 
 from . import filenames, names
 from .contents import Checkpoint
 from .edit import with_documents
-from .shards import TensorInfo
-
-_DTYPES = {"bfloat16": ("BF16", 2), "float16": ("F16", 2), "float32": ("F32", 4)}
+from .shards import FLOAT_NAMES, new_zeros
 
 
 def with_zero_biases(checkpoint: Checkpoint) -> Checkpoint:
@@ -21,15 +18,15 @@ def with_zero_biases(checkpoint: Checkpoint) -> Checkpoint:
     if not _takes_biases(checkpoint):
         return checkpoint
     decoder, shards = checkpoint.decoder, dict(checkpoint.shards)
-    (dtype, width), of_kv = _DTYPES[decoder.dtype], decoder.num_kv_heads * decoder.head_dim
+    dtype = next(stored for stored, name in FLOAT_NAMES.items() if name == decoder.dtype)
+    of_kv = decoder.num_kv_heads * decoder.head_dim
     sizes = {names.Q: decoder.num_heads * decoder.head_dim, names.K: of_kv, names.V: of_kv}
     sizes["o_proj"] = decoder.hidden_size
     homes = {name.rpartition(".")[0]: tensor.origin for name, tensor in checkpoint.weights.items()}
     for module in decoder.attention.values():
         file = str(homes[f"{module}.{names.K}"])
         for part, size in sizes.items():
-            name, zeros = f"{module}.{part}.bias", partial(bytes, size * width)
-            shards[file] += (TensorInfo(name, dtype, (size,), file, 0, size * width, (), zeros),)
+            shards[file] += (new_zeros(f"{module}.{part}.bias", dtype, size, file),)
     config = checkpoint.config | {"attention_bias": True}
     return with_documents(replace(checkpoint, shards=shards), {filenames.CONFIG: config})
 

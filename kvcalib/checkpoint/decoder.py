@@ -9,7 +9,7 @@ from kvcalib.errors import CheckpointError, UnsupportedError
 
 from .names import K, ScaleName
 from .other_kinds import check_is_decoder, no_decoder
-from .shards import TensorInfo
+from .shards import FLOAT_NAMES, TensorInfo
 from .stacks import DRAFT, OTHER_TOWER, Stack, attention_stacks
 
 _WRAPPED = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -285,14 +285,13 @@ def _class_defaults(text: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _dtype(config: Mapping[str, Any], weights: Mapping[str, TensorInfo]) -> str:
-    floats = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
     declared = (
         block.get(key)
         for block in (config, text_config(config))
         for key in ("dtype", "torch_dtype")
     )
-    stored = (floats[tensor.dtype] for tensor in weights.values() if tensor.dtype in floats)
-    return next((str(d) for d in declared if d in floats.values()), next(stored, "float32"))
+    stored = (FLOAT_NAMES[each.dtype] for each in weights.values() if each.dtype in FLOAT_NAMES)
+    return next((str(d) for d in declared if d in FLOAT_NAMES.values()), next(stored, "float32"))
 
 
 def _kv_sharing(layer_types: Any, shared: int) -> dict[int, int]:

@@ -10,6 +10,7 @@ import struct
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, BinaryIO
 
@@ -24,6 +25,7 @@ _MAX_AXES = 64
 _METADATA = "__metadata__"
 _CHUNK_BYTES = 64 << 20
 _CODES = {"F64": "d", "F32": "f", "F16": "e", "I64": "q", "I32": "i", "I8": "b", "U8": "B"}
+FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # as a config names them
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _WIDTHS = {dtype: struct.calcsize(code) for dtype, code in _CODES.items()}
 _WIDTHS |= {"BF16": 2} | dict.fromkeys(_FP8, 1)
@@ -52,6 +54,12 @@ def new_scale(name: str, values: Sequence[float]) -> TensorInfo:
     rounded = tuple(array("f", values))
     shape = (1,) if len(rounded) == 1 else (len(rounded), 1, 1)
     return TensorInfo(name, "F32", shape, None, 0, 4 * len(rounded), rounded)
+
+
+def new_zeros(name: str, dtype: str, count: int, file: str) -> TensorInfo:
+    """A vector that is written with the tensors of the source's `file`."""
+    size = count * _WIDTHS[dtype]
+    return TensorInfo(name, dtype, (count,), file, 0, size, content=partial(bytes, size))
 
 
 def read_header(files: Files, file: str) -> tuple[TensorInfo, ...]:
