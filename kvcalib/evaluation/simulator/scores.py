@@ -18,6 +18,7 @@ from .probes import Sums
 # The streams whose caches are not rounded: the checkpoint's own, and that of --reference.
 UNQUANTISED, REFERENCE = "the checkpoint", "the reference"
 AGAIN = "the checkpoint, run again"  # with its sums in another order, which gives the floor
+_LOGITS_IN_CACHE = 1 << 20  # a CPU takes five times as long over larger pieces
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Scores(Tokens):
         """`rows` gives the row of each token in `logits`."""
         tokens = self.index_of(rows, logits.positions)
         truth, own = logits.streams[self.truth], logits.streams[UNQUANTISED]
-        best, next_ids = truth.argmax(-1), self.next_ids[tokens].to(truth.device)
+        best, next_ids = truth.max(-1).indices, self.next_ids[tokens].to(truth.device)
         for name, scores in self.streams.items():
             guess = logits.streams[name]
             kl, loss = kl_and_loss(truth, guess, next_ids)
@@ -74,7 +75,7 @@ class Scores(Tokens):
                 )
             scores.kl[tokens], scores.loss[tokens] = kl, loss
             scores.own_kl[tokens] = kl if own is truth else kl_and_loss(own, guess, next_ids)[0]
-            scores.agrees[tokens] = (guess.argmax(-1) == best).cpu().double()
+            scores.agrees[tokens] = (guess.max(-1).indices == best).cpu().double()
 
 
 def kl_and_loss(truth: Tensor, guess: Tensor, next_ids: Tensor) -> Tensor:
@@ -83,6 +84,12 @@ def kl_and_loss(truth: Tensor, guess: Tensor, next_ids: Tensor) -> Tensor:
         from . import kernel
 
         return kernel.kl_and_loss(truth, guess, next_ids).cpu().double()
+    tokens = max(1, _LOGITS_IN_CACHE // truth.shape[1]) if truth.is_cpu else len(truth)
+    pieces = zip(truth.split(tokens), guess.split(tokens), next_ids.split(tokens), strict=True)
+    return torch.cat([_by_torch(*piece) for piece in pieces], 1)
+
+
+def _by_torch(truth: Tensor, guess: Tensor, next_ids: Tensor) -> Tensor:
     truth, guess = (logits.float().log_softmax(-1) for logits in (truth, guess))
     weights = truth.exp()
     kl = torch.where(weights > 0, weights * (truth - guess), 0).sum(-1)
