@@ -105,9 +105,11 @@ def _observe(
                         observer.look(*uses, step.attention())
                     else:
                         step.advance(attend=partial(observer.attend, *uses))
-            amax, samples = finite_maxima(layer.index, observer.maxima), observer.samples
+            samples = observer.samples
             mantissas = search_mantissas(samples, per_head, is_latent) if samples else None
-            observed[layer.index] = _Observed(amax, mantissas)
+            observed[layer.index] = _Observed(
+                finite_maxima(layer.index, observer.maxima), mantissas
+            )
             samples.clear()  # before the next layer's weights arrive
     return observed
 

@@ -51,10 +51,15 @@ def output_directions(module: Any, attention: Attention, queries: int, seed: int
     heads, width = attention.q.shape[2], attention.cached.v.shape[2]
     queries = queries * min(heads, _MOST_QUERY_HEADS) // heads
     random = torch.Generator().manual_seed(seed)
+
+    def draw(*shape: int) -> Tensor:
+        """On the host, so that all devices get the same. Pinned, it does not wait for the GPU."""
+        drawn = torch.randn(shape, generator=random, pin_memory=attention.q.is_cuda)
+        return drawn.to(attention.q.device, non_blocking=True)
+
     if (weight := output_weight(module)) is None or attention.latent:
-        return torch.randn(queries, heads, width, generator=random).to(attention.q.device)
-    readings = torch.randn(queries, len(weight), generator=random).to(weight.device)
-    return (readings @ weight.float()).view(queries, heads, width)
+        return draw(queries, heads, width)
+    return (draw(queries, len(weight)) @ weight.float()).view(queries, heads, width)
 
 
 def sensitivities(attention: Attention, directions: Tensor) -> list[Sensitivity]:

@@ -23,8 +23,9 @@ from kvcalib.checkpoint import names
 _WIDEST_FLASH_HEAD = 256
 USUAL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # cuDNN's is the fastest, but builds a plan for each new shape, which only a long row repays.
-_LONG_ROW_BACKENDS = [SDPBackend.CUDNN_ATTENTION, *USUAL_BACKENDS]
-_LONG_ROW = 16384
+# Rows that were cut to a round length share their plan.
+_PLANNED_BACKENDS = [SDPBackend.CUDNN_ATTENTION, *USUAL_BACKENDS]
+_LONG_ROW, _ROUND_LENGTH = 16384, 1024
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ class Attention:
         if q.is_cuda and not in_reach and k.shape[1] != q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scale = self.variant.softmax_scale
-        backends = USUAL_BACKENDS if q.shape[2] < _LONG_ROW else _LONG_ROW_BACKENDS
+        repays_a_plan = q.shape[2] >= _LONG_ROW or q.shape[2] % _ROUND_LENGTH == 0
+        backends = _PLANNED_BACKENDS if repays_a_plan else USUAL_BACKENDS
         with sdpa_kernel(backends, set_priority=True) if q.is_cuda else nullcontext():
             out = scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=scale, enable_gqa=True

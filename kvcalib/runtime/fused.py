@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.models.llama import modeling_llama as llama
 
-from . import elementwise
+from . import elementwise, gated_product
 
 _MLP_TOKENS = 16384  # of one row at a time: its activations are most of a long row's memory
 
@@ -62,7 +62,16 @@ def _rms_norm(module: Any, x: Tensor) -> Tensor:
 def _swiglu_mlp(module: Any, x: Tensor) -> Any:
     if x.shape[-2] > _MLP_TOKENS:
         return torch.cat([_swiglu_mlp(module, piece) for piece in x.split(_MLP_TOKENS, -2)], -2)
-    return module.down_proj(elementwise.swiglu(module.gate_proj(x), module.up_proj(x)))
+    gate, up = module.gate_proj, module.up_proj
+    if _is_bare(gate) and _is_bare(up) and gated_product.fits(x, gate.weight, up.weight):
+        return module.down_proj(gated_product.gated_product(x, gate.weight, up.weight))
+    return module.down_proj(elementwise.swiglu(gate(x), up(x)))
+
+
+def _is_bare(module: Any) -> bool:
+    """Whether it is one product and no more. Quantised ones round their inputs first."""
+    is_changed = "forward" in vars(module) or module._forward_pre_hooks or module._forward_hooks
+    return type(module) is nn.Linear and module.bias is None and not is_changed
 
 
 def _rope(

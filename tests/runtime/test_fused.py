@@ -44,6 +44,44 @@ def test_same_logits_and_nothing_left_behind(
 
 
 @pytest.mark.parametrize(
+    ("tokens", "depth", "width", "dtype"),
+    [
+        (2048, 4096, 14336, torch.bfloat16),
+        (1111, 584, 1544, torch.bfloat16),
+        (1500, 40, 72, torch.float16),
+    ],
+)
+def test_the_gated_product_is_that_of_its_steps_wherever_its_weights_lie(
+    tokens, depth, width, dtype
+):
+    from kvcalib.runtime.gated_product import fits, gated_product
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    torch.manual_seed(0)
+    x = torch.randn(2, tokens, depth, device="cuda", dtype=dtype)
+    weights = [torch.randn(width, depth, device="cuda", dtype=dtype) / depth**0.5 for _ in range(2)]
+    for gate, up in (weights, weights[::-1]):
+        expected = torch.nn.functional.silu(x.float() @ gate.float().T) * (x.float() @ up.float().T)
+        assert fits(x, gate, up) and relative_error(gated_product(x, gate, up), expected) < 0.004
+    assert not fits(x, gate, gate) and not fits(x[:, :9], gate, up)
+
+
+def test_an_mlp_whose_inputs_are_rounded_keeps_its_own_products():
+    from kvcalib.runtime.fused import fused_steps
+
+    config = transformers.LlamaConfig(hidden_size=128, intermediate_size=256)
+    mlp = transformers.models.llama.modeling_llama.LlamaMLP(config).cuda().bfloat16()
+    x = torch.randn(1, 2048, 128, device="cuda", dtype=torch.bfloat16)
+    with torch.no_grad():
+        stock = mlp(x)
+        with fused_steps(mlp):
+            assert relative_error(mlp(x), stock) < 0.01
+            mlp.up_proj.register_forward_pre_hook(lambda _, args: args[0] * 0)
+            assert not mlp(x).any()
+
+
+@pytest.mark.parametrize(
     ("k", "v", "tokens", "dtype", "variant"),
     [
         (128, 128, 700, torch.bfloat16, {"window": 200}),
@@ -52,6 +90,10 @@ def test_same_logits_and_nothing_left_behind(
         (64, 64, 1, torch.bfloat16, {"sinks": True}),
         (192, 128, 300, torch.bfloat16, {"window": 128, "sinks": True}),
         (128, 128, 16400, torch.bfloat16, {}),
+        (128, 128, 2048, torch.bfloat16, {}),
+        (64, 64, 1024, torch.float16, {}),
+        (256, 256, 1024, torch.bfloat16, {}),
+        (192, 128, 1024, torch.bfloat16, {}),
     ],
 )
 def test_unquantised_attention_is_fused_and_exact(k, v, tokens, dtype, variant, monkeypatch):
