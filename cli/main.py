@@ -1,5 +1,6 @@
 """Run one command, and give its exit status. Status 1 means a failed check, and nothing else."""
 
+import atexit
 import json
 import os
 import sys
@@ -22,7 +23,9 @@ NO_VERDICT, INTERRUPTED = 2, 130
 
 
 def main() -> NoReturn:
-    stdout = streams.guard()
+    stdout, status = streams.guard(), NO_VERDICT
+    # Exit handlers run last to first, so this one follows those of the job's libraries.
+    atexit.register(lambda: _leave(status))
     status = run(sys.argv[1:])
     sys.stdout.flush()
     if stdout and stdout.error and status in STATUSES.values():
@@ -30,6 +33,13 @@ def main() -> NoReturn:
         fix = "Only the printed result is lost: any checkpoint or report was written."
         status = _give_up(OutputError(message, fix), as_json=False)
     sys.exit(status)
+
+
+def _leave(status: int) -> NoReturn:
+    """Without taking torch and transformers apart, object by object, which takes over a second."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def run(arguments: list[str]) -> int:

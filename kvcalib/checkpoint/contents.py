@@ -109,7 +109,7 @@ def open_checkpoint(model: str | Path, revision: str | None = None) -> Checkpoin
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """The one place where kvcalib touches the garbage collector.
+    """Keep the garbage collector from running.
 
     Reading the headers of a large mixture of experts, and importing torch, each make hundreds of
     thousands of objects that all stay alive. The cycle collector would scan them again and again,

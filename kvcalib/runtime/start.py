@@ -1,5 +1,6 @@
 """The boundary between a command's preflight and its model: torch is first imported here."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,8 +26,8 @@ def starting_device(
     Only the leader prints, so a device that fails on any rank raises on all.
     """
     is_dry = isinstance(options, CalibrateOptions) and options.dry_run
-    must_import = "transformers" not in sys.modules
-    reading = reading_ahead(checkpoint) if must_import and not is_dry else nullcontext()
+    has_time = "transformers" not in sys.modules and not is_dry
+    reading = reading_ahead(checkpoint) if has_time else nullcontext()
     with gc_paused(), reading, ThreadPoolExecutor(1) as pool:
         from .compute import choose_compute, start_device
 
@@ -34,8 +35,23 @@ def starting_device(
         compute = ranks.gather(choose_compute, *choice)[ranks.rank]
         started = pool.submit(start_device, compute)
         try:
+            if has_time and compute.on_gpu:
+                from .warm_up import warm_up  # Triton comes only with CUDA builds of torch
+
+                pool.submit(warm_up, checkpoint.decoder, compute)
             yield compute
+            if has_time:
+                _import_model(checkpoint)
         except Exception:
             started.result()  # a broken device may well be what broke the import
             raise
     ranks.gather(started.result)
+
+
+def _import_model(checkpoint: Checkpoint) -> None:
+    """The last of the large imports. What they made then counts as old, without three scans."""
+    from kvcalib.data.model_config import library_class
+
+    library_class(checkpoint.decoder.architecture)
+    gc.freeze()
+    gc.unfreeze()

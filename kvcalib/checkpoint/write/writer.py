@@ -32,6 +32,7 @@ from .staging import new_folder, put_in_place, remove_tree, working_folder_in
 
 _FICLONE = 0x40049409
 _CHUNK_BYTES = 16 << 20
+_COPIES_AT_ONCE = 4  # a GPU can get through the layers faster than one thread copies them
 
 
 class Draft:
@@ -63,7 +64,7 @@ class Draft:
     @contextmanager
     def copying(self, shards: Mapping[str, str]) -> Iterator[None]:
         """Copy `unchanged_shards` in the background, while the block works out the rest."""
-        pool = ThreadPoolExecutor(1)
+        pool = ThreadPoolExecutor(_COPIES_AT_ONCE)
         try:
             with as_output_error(self.destination.name):
                 for file, origin in shards.items():
