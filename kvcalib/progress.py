@@ -1,10 +1,16 @@
 """How a running job reports to its caller. The library itself never prints."""
 
-import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
 from time import monotonic
+
+_LAYERS_FOR_A_SAMPLE = 8  # so a rehearsal adds at most an eighth to a pass
+_WORTH_SAYING = 20  # seconds
+_WELL_OFF = 1.3
 
 
 @dataclass(frozen=True)
@@ -30,64 +36,94 @@ def silent(event: Note | Step) -> None:
     """The default progress callback."""
 
 
-class Forecast:
-    """Passes a job's progress on, and notes how long each stage and the whole job will take.
+@dataclass
+class Pace:
+    """The time of one pass through a model, from the layers that have run so far.
 
-    A stage is timed on its own layers, from the first on. One that is yet to start has only the
-    time of its arithmetic, times how much longer than that the last such stage took.
+    `layers` and `head` give the multiply-adds of each layer and of the logits. Layers with the
+    same number are of one kind. A kind has a price once `tries` of its layers have run.
+    """
+
+    layers: Sequence[int]
+    head: int = 0
+    tries: int = 2
+    seconds: dict[int, list[float]] = field(default_factory=dict)
+
+    @cached_property
+    def samples(self) -> list[int]:
+        """The first layers of the kinds that matter most. A shallow model can spare none."""
+        by_kind = {
+            kind: [n for n, own in enumerate(self.layers) if own == kind] for kind in {*self.layers}
+        }
+        kinds = sorted(by_kind, key=lambda kind: -kind * len(by_kind[kind]))
+        few = kinds[: len(self.layers) // (_LAYERS_FOR_A_SAMPLE * self.tries)]
+        return sorted(index for kind in few for index in by_kind[kind][: self.tries])
+
+    def seconds_from(self, layer: int) -> float | None:
+        """A kind's first layer also loads kernels. What has no price goes by its arithmetic."""
+        timed = {kind: own for kind, own in self.seconds.items() if len(own) >= self.tries}
+        if not (prices := {kind: fmean(own[1:] or own) for kind, own in timed.items()}):
+            return None
+        rate = sum(prices.values()) / sum(prices)
+        return rate * self.head + sum(prices.get(kind, rate * kind) for kind in self.layers[layer:])
+
+
+class Forecast:
+    """Passes a job's progress on, and notes how long the whole job will take.
+
+    The pass that is running is timed on its own layers. Those to come are timed in a rehearsal,
+    in which a pass runs only its `samples`: what they cost does not follow from their arithmetic.
     """
 
     def __init__(self, progress: Progress) -> None:
         self._progress, self._start = progress, monotonic()
-        self._arithmetic: dict[str, float] = {}
-        self._slowdown, self._stage, self._job_minutes = 1.0, "", 0
+        self._ahead: dict[str, Pace] = {}
+        self._said = 0.0
+        self.may_rehearse, self.is_rehearsing = progress is not silent, False
 
     def __call__(self, event: Note | Step) -> None:
-        self._progress(event)
-
-    def expect(self, stage: str, arithmetic_seconds: float) -> None:
-        self._arithmetic[stage] = arithmetic_seconds
-
-    def timing(self, stage: str, steps_a_layer: int) -> Progress:
-        """For one pass through the layers. Steps within a layer differ, so only layers count."""
-        self._stage, arithmetic = stage, self._arithmetic.pop(stage, 0.0)
-        start, pace, minutes = 0.0, 0.0, 1
-
-        def report(event: Note | Step) -> None:
-            nonlocal start, pace, minutes
+        if not self.is_rehearsing:
             self._progress(event)
-            # A reference's last steps come within the next stage, and are timed as part of it.
-            if isinstance(event, Note) or stage != self._stage:
-                return
-            now = monotonic()
-            if event.done == 0:
-                start = now
-            elif event.done % steps_a_layer == 0:
-                pace = (now - start) / event.done
-            if pace and event.done < event.total:
-                end = now + pace * (event.total - event.done)
-                self._slowdown = (end - start) / arithmetic if arithmetic else self._slowdown
-                job = end - self._start + self._slowdown * sum(self._arithmetic.values())
-                if _is_off(minutes, end - start) or _is_off(self._job_minutes, job):
-                    minutes, self._job_minutes = _minutes(end - start), _minutes(job)
-                    more = ", or more: later stages are not timed yet" * bool(self._arithmetic)
-                    whole = f"The whole job: {_spelled(job)}{more}."
-                    self._progress(Note(f"{stage}: {_spelled(end - start)}. {whole}"))
 
-        return report
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        self.is_rehearsing = True
+        try:
+            yield
+        finally:
+            self.is_rehearsing = False
 
+    def begin(self, stage: str, layers: Sequence[int], head: int, on_gpu: bool) -> Pace:
+        if self.is_rehearsing:  # which is work thrown away, and a CPU needs no warming up
+            self._ahead[stage] = Pace(layers, head, tries=2 if on_gpu else 1)
+            return self._ahead[stage]
+        self.may_rehearse = False
+        self._ahead.pop(stage, None)
+        return Pace(layers, head)
 
-def _minutes(seconds: float) -> int:
-    return math.ceil(seconds / 60)
+    @contextmanager
+    def timing(self, pace: Pace, layer: int) -> Iterator[None]:
+        """A first figure waits for the samples, and a correction for a quarter of the pass."""
+        start = monotonic()
+        yield
+        pace.seconds.setdefault(pace.layers[layer], []).append(monotonic() - start)
+        is_sampled = not self._said and layer >= max(pace.samples, default=0)
+        if not self.is_rehearsing and (is_sampled or 4 * (layer + 1) >= len(pace.layers)):
+            later = (each.seconds_from(0) for each in self._ahead.values())
+            if None not in (left := [pace.seconds_from(layer + 1), *later]):
+                self._say(monotonic() - self._start + sum(filter(None, left)))
 
-
-def _is_off(minutes: int, seconds: float) -> bool:
-    """A quarter more than was said, or less than half of it."""
-    return seconds > 1.25 * 60 * minutes or 2 * _minutes(seconds) < minutes
+    def _say(self, seconds: float) -> None:
+        is_near = self._said / _WELL_OFF < seconds < self._said * _WELL_OFF
+        if not is_near and max(seconds, self._said) >= _WORTH_SAYING:
+            self._said = seconds
+            self._progress(Note(f"The whole job will take about {_spelled(seconds)}."))
 
 
 def _spelled(seconds: float) -> str:
-    return "under a minute" if seconds <= 60 else f"about {_minutes(seconds)} min"
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.2g} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
 
 
 def launched_rank() -> int | None:

@@ -15,7 +15,7 @@ from kvcalib.engines.remedies import scales_from_elsewhere
 from kvcalib.errors import OptionError, UnreadableWeights
 from kvcalib.findings import kvcalib_command
 from kvcalib.options import DEFAULT_LENGTH, CalibrateOptions, Source, takes
-from kvcalib.progress import Progress, silent
+from kvcalib.progress import Forecast, Progress, silent
 from kvcalib.report.page import check_report_path, write_report
 from kvcalib.results import Result
 from kvcalib.runtime.ranks import joined
@@ -36,6 +36,7 @@ def calibrate(
     cannot be done; nothing is then written, unless its `fix` says so. If the output fails its
     check, the result's `ok` is False. A new folder then stays, and an existing one is not replaced.
     """
+    progress = Forecast(progress)  # the job's time counts from here
     options = CalibrateOptions(model=model, output=output, **flags)
     options = options.model_copy(update=dict(load_recipe(options.recipe, flags)))
     if not options.cache.is_fp8:

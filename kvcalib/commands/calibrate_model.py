@@ -27,7 +27,7 @@ from kvcalib.evaluation.gates.evidence import judge_content
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.launches import predict
 from kvcalib.evaluation.pipeline import check, conclude
-from kvcalib.evaluation.simulator.measure import expect_check
+from kvcalib.evaluation.simulator.measure import rehearse_check
 from kvcalib.findings import Code, Finding
 from kvcalib.options import HELD_OUT_SAMPLES, CalibrateOptions, VerifyOptions
 from kvcalib.progress import Progress
@@ -72,10 +72,11 @@ def calibrate_model(
     edited, base = job, output.base
     if method and method.adds_biases:
         edited, base = job.on(with_zero_biases(job.checkpoint)), with_zero_biases(base)
-    if not options.cache.scales_itself:
-        job.expect("Calibrating", rows.rows)
-    if not options.no_verify:
-        expect_check(proof, alone)
+    if method:
+        job.rehearse(measure_scales, edited, rows, options, {})
+    if not options.no_verify:  # with the preview's made-up scales
+        launches = (each.to_simulate for each in predict(proof, proof.launch))
+        job.rehearse(rehearse_check, proof, list(filter(None, launches)))
     with ranks.leader_holds(draft.copying(output.unchanged)):
         if method:
             scratch = ranks.from_leader(draft.new_scratch)

@@ -16,7 +16,7 @@ from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.evaluation.tasks.preflight import check_tasks
 from kvcalib.findings import CHECK_LIVE
 from kvcalib.options import CalibrateOptions, CheckOptions, CompareOptions, Source, VerifyOptions
-from kvcalib.progress import Progress, launched_rank
+from kvcalib.progress import Forecast, Progress, launched_rank
 from kvcalib.report.page import check_report_path
 from kvcalib.runtime.ranks import joined
 
@@ -31,6 +31,7 @@ _ENGINES_TOO = {
 @contextmanager
 def opened(options: CheckOptions, progress: Progress) -> Iterator[CheckInput]:
     """Refuse what can be refused without a model, and open the checkpoints."""
+    progress = Forecast(progress)  # the job's time counts from here
     engine_specs(options.engine)
     if options.run:
         _check_run(options)

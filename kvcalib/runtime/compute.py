@@ -1,6 +1,5 @@
 """The device and precision that a model runs on."""
 
-import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -103,7 +102,7 @@ def start_device(compute: Compute) -> None:
     """One matrix product starts CUDA and cuBLAS, which takes seconds."""
     try:
         if compute.on_gpu:
-            multiply_rate(compute)
+            first_product(compute)
     except Exception as error:  # torch also reports a failed start by assertion, among others
         cause = str(error).strip().partition("\n")[0]
         raise DeviceError(
@@ -111,13 +110,6 @@ def start_device(compute: Compute) -> None:
         ) from error
 
 
-def multiply_rate(compute: Compute) -> float:
-    """Multiply-adds a second in one large product."""
-    size = 4096 if compute.on_gpu else 512
-    x = torch.ones(size, size, device=compute.device, dtype=compute.dtype)
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        torch.nn.functional.linear(x, x)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return size**3 / min(seconds)
+def first_product(compute: Compute) -> None:
+    x = torch.ones(4096, 4096, device=compute.device, dtype=compute.dtype)
+    torch.nn.functional.linear(x, x)[0, 0].item()

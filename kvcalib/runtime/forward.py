@@ -13,7 +13,7 @@ and all share one read of the weights.
 """
 
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcalib.progress import Progress, Step
+from kvcalib.progress import Forecast, Step
 
 from .attention import Attention, real_tokens
 from .batches import Batch
@@ -64,7 +64,7 @@ class ForwardPass:
         self,
         runner: Runner,
         stage: str,
-        progress: Progress,
+        progress: Forecast,
         with_logits: bool,
         cleanup: ExitStack,
         expands_latent: bool = False,
@@ -77,6 +77,7 @@ class ForwardPass:
         self._depth = len(runner.layers) if with_logits else last + 1
         self._expands_latent = expands_latent
         self._streams: dict[Batch, dict[Hashable, _Stream]] = {}
+        self._order: Sequence[int] = ()
         self._done = 0
 
     def embed(
@@ -88,10 +89,17 @@ class ForwardPass:
     ) -> None:
         """Make the first layer's input. `tokens` is the most that a batch may hold."""
         runner, weights, device = self.runner, self.runner.weights, self.runner.compute.device
+        layers, head = runner.multiply_adds([n for batch in batches for n in batch.lengths])
+        self._pace = self._progress.begin(
+            self._stage, layers[: self._depth], head * self._with_logits, runner.compute.on_gpu
+        )
+        self._order = self._pace.samples if self._progress.is_rehearsing else range(self._depth)
+        if not self._order:
+            return
         self._cleanup.enter_context(runner.running())
         self._cleanup.callback(weights.close_shards)
         self._reader = self._cleanup.enter_context(ThreadPoolExecutor(1))
-        self._upcoming = self._reader.submit(weights.read, weights.layer(0))
+        self._upcoming = self._reader.submit(weights.read, weights.layer(self._order[0]))
         outer = weights.outer(with_head=self._with_logits)
         self._cleanup.enter_context(weights.installed(outer, weights.read(outer)))
         budget = offload_budget(runner.compute, tokens, ranks_on_node)
@@ -106,6 +114,7 @@ class ForwardPass:
                     self._streams[batch][stream] = _Stream(budget.keep(hidden), calls)
         if not self._with_logits:
             weights.release_embeddings()
+        wait([self._upcoming])  # which may be a download, and is no part of a layer's time
         self._report()
 
     def layers(self) -> Iterator["Layer"]:
@@ -120,6 +129,8 @@ class ForwardPass:
     def logits(self, most_tokens: int | None = None) -> Iterator[Logits]:
         """After the last layer, and in chunks: those of 131,072 tokens would take 67 GB."""
         runner, device = self.runner, self.runner.compute.device
+        if self._progress.is_rehearsing:
+            return
         for batch, streams in self._streams.items():
             rows, width = batch.ids.shape
             real = real_tokens(torch.arange(rows * width).view(rows, width), batch.lengths)
@@ -141,8 +152,11 @@ class ForwardPass:
 
     def _layers(self) -> Generator["Layer", None, None]:
         weights = self.runner.weights
-        for index in range(self._depth if self._streams else 0):
-            with weights.installed(weights.layer(index), self._upcoming.result()):
+        for index in self._order:
+            with (
+                self._progress.timing(self._pace, index),
+                weights.installed(weights.layer(index), self._upcoming.result()),
+            ):
                 own = range(index * self._per_layer, (index + 1) * self._per_layer)
                 if cached := [n for n in own if n in weights.attention_paths]:
                     yield from (Layer(self, n, cached) for n in cached)
@@ -150,9 +164,9 @@ class ForwardPass:
                     Layer(self, own[0], []).run()
 
     def _steps(self, layer: "Layer") -> Iterator["LayerStep"]:
-        weights, following = self.runner.weights, layer.index // self._per_layer + 1
-        if layer.is_last and following < self._depth:
-            self._upcoming = self._reader.submit(weights.read, weights.layer(following))
+        weights, place = self.runner.weights, self._order.index(layer.index // self._per_layer)
+        if layer.is_last and (following := self._order[place + 1 :]):
+            self._upcoming = self._reader.submit(weights.read, weights.layer(following[0]))
         for batch, streams in self._streams.items():
             yield LayerStep(layer, batch, streams)
             if layer.is_last:

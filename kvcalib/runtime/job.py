@@ -1,7 +1,7 @@
 """A model that is ready to run, with its tokenizer, this process's rank and where progress goes."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -10,11 +10,11 @@ import torch
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.data.encode import Encoder
 from kvcalib.data.rows import Row, Rows
-from kvcalib.errors import DeviceError
+from kvcalib.errors import DeviceError, KvcalibError
 from kvcalib.progress import Forecast, Note, Progress, silent
 
 from .batches import Batch, make_batches
-from .compute import Compute, choose_compute, is_out_of_memory, multiply_rate
+from .compute import Compute, choose_compute, is_out_of_memory
 from .forward import ForwardPass
 from .ranks import ALONE, Ranks
 from .runner import Runner
@@ -67,16 +67,17 @@ class Job:
         return self.runner.compute
 
     def announce(self, doing: str, rows: Rows) -> None:
-        """Say what is used. The time follows, once a layer has run."""
+        """Say what is used. The time follows, once a few layers have run."""
         self.progress(Note(f"{doing} on {rows}, in {self.compute.name} on {self.compute.device}."))
 
-    def expect(self, stage: str, rows: Sequence[Row], passes: float = 1) -> None:
-        """Count a stage that is yet to start in the whole job's time."""
-        decoder, weights = self.checkpoint.decoder, self.runner.weights_per_token
-        # A token meets half of its row's keys, and as many values.
-        by_pair = len(decoder.attention) * decoder.num_heads * decoder.head_dim
-        work = passes * sum(len(row) * (weights + len(row) * by_pair) for row in rows)
-        self.progress.expect(stage, work / self.ranks.size / multiply_rate(self.compute))
+    def rehearse(self, work: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Time the passes of `work`, which is to come, so that the first estimate covers them.
+
+        Each runs only a few layers and gives no logits. A fault is left for the real run to meet.
+        """
+        if self.progress.may_rehearse:
+            with self.progress.rehearsal(), suppress(KvcalibError):
+                work(*args, **kwargs)
 
     def batches(self, rows: Sequence[Row], positions: Sequence[Row] | None = None) -> list[Batch]:
         return make_batches(rows, self.batch_tokens, positions)
@@ -92,8 +93,9 @@ class Job:
     ) -> Iterator[ForwardPass]:
         """Start a pass. Call this under `within_memory` or `on_every_rank`."""
         with ExitStack() as cleanup:
-            timed = self.progress.timing(stage, len(batches))
-            forward = ForwardPass(self.runner, stage, timed, logits, cleanup, self.expands_latent)
+            forward = ForwardPass(
+                self.runner, stage, self.progress, logits, cleanup, self.expands_latent
+            )
             if batches:  # there may be more ranks than rows
                 forward.embed(batches, streams, self.batch_tokens, self.ranks.local_size)
             yield forward
@@ -123,5 +125,7 @@ class Job:
     def on_every_rank(
         self, work: Callable[Concatenate["Job", P], T], *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
-        """Each rank's result of `within_memory`."""
+        """Each rank's result of `within_memory`. Only the rank that reports rehearses."""
+        if self.progress.is_rehearsing:
+            return [self.within_memory(work, *args, **kwargs)]
         return self.ranks.gather(lambda: self.within_memory(work, *args, **kwargs))

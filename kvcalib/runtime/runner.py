@@ -1,6 +1,6 @@
 """A checkpoint's model, built without weights, and the loader that lends it a part at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,9 +77,15 @@ class Runner:
         most = max(cost.activations(self.checkpoint.decoder.hidden_size) for cost in self._costs)
         return most * self.compute.dtype.itemsize
 
-    @property
-    def weights_per_token(self) -> int:
-        return sum(cost.weights for cost in self._costs) + count_weights(output_head(self.model))
+    def multiply_adds(self, lengths: Sequence[int]) -> tuple[list[int], int]:
+        """For rows of these lengths: in each layer, and in the output head. Windows cost little."""
+        decoder, tokens = self.checkpoint.decoder, sum(lengths)
+        # A token meets half of its row's keys, and as many values.
+        attending = sum(length**2 for length in lengths) * decoder.num_heads * decoder.head_dim
+        layers = [tokens * cost.weights for cost in self._costs]
+        for layer, shape in decoder.shapes.items():
+            layers[layer // decoder.modules_per_layer] += 0 if shape.is_windowed else attending
+        return layers, tokens * count_weights(output_head(self.model))
 
     @cached_property
     def _costs(self) -> list[TokenCost]:

@@ -140,12 +140,12 @@ def failing_gpu(monkeypatch):
     """Call it with the error that the GPU's first product is to raise."""
 
     def install(error):
-        def multiply_rate(_):
+        def first_product(_):
             raise error
 
         gpu = Compute(torch.device("cuda", 0), torch.bfloat16)
         monkeypatch.setattr(compute, "choose_compute", lambda *_: gpu)
-        monkeypatch.setattr(compute, "multiply_rate", multiply_rate)
+        monkeypatch.setattr(compute, "first_product", first_product)
 
     return install
 

@@ -14,8 +14,8 @@ from kvcalib.findings import OBSERVE, Code, Finding, action_of, kvcalib_command,
 from kvcalib.results import Advice
 
 from .advice import advise
-from .measure import measure
-from .tasks import STAGE, simulate_tasks
+from .measure import measure, rehearse_check
+from .tasks import rehearse_tasks, simulate_tasks
 
 
 def score(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[CheckedLaunch]:
@@ -37,8 +37,9 @@ def _simulate(given: CheckInput, launches: Sequence[CheckedLaunch]) -> list[Chec
     # Opening the tasks first refuses a wrong one before the model has run.
     with_tasks = given.options.task and not given.options.run and given.tasks
     if with_tasks and launches:
-        rows = [question.ids for question in given.tasks.questions.forced]
-        given.job_for(None).expect(STAGE, rows, len(launches) + 1)
+        given.job_for(None).rehearse(rehearse_tasks, given, predictions)
+    if given.reference and launches:  # whose pass comes first
+        given.job_for(None).rehearse(rehearse_check, given, predictions)
     qualities = zip(launches, measure(given, predictions), strict=True)
     measured = [_advised(given, replace(each, quality=quality)) for each, quality in qualities]
     if with_tasks and launches:

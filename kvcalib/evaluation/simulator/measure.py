@@ -27,15 +27,20 @@ def measure(given: CheckInput, predictions: Sequence[Prediction]) -> list[Qualit
     return [qualities[number] for number in range(len(predictions))]
 
 
-def expect_check(given: CheckInput, job: Job, caches: int = 3) -> None:
-    """One launch has three caches: its prefill, its decode, and scale 1.0."""
-    rows = given.simulated_text.rows
-    job.expect("Verifying", rows, caches + 2)  # and two streams in 16 bits
-    if given.reference:
-        job.expect("Running the reference", rows)
+def rehearse_check(given: CheckInput, predictions: Sequence[Prediction]) -> None:
+    """The passes of `measure`, for `Job.rehearse`."""
+    for job, alike in given.jobs_for(predictions):
+        _run(given, job, alike.values())
 
 
 def _measure(given: CheckInput, job: Job, predictions: Iterable[Prediction]) -> list[Quality]:
+    launches, scores, layers = _run(given, job, predictions)
+    return [_quality(given, launch, scores, layers) for launch in launches]
+
+
+def _run(
+    given: CheckInput, job: Job, predictions: Iterable[Prediction]
+) -> tuple[list[PhaseCaches], Scores, dict[int, LayerSums]]:
     model = "reference" if given.is_edit_proof else "checkpoint"
     launches = [PhaseCaches.of(prediction, model) for prediction in predictions]
     phases = [cache for launch in launches for cache in launch.phases]
@@ -49,10 +54,8 @@ def _measure(given: CheckInput, job: Job, predictions: Iterable[Prediction]) -> 
         with_floor=True,
     )
     text = given.simulated_text
-    expect_check(given, job, len(caches))
     job.announce("Verifying", text)
-    scores, layers = run_streams(job, text, streams, "Verifying")
-    return [_quality(given, launch, scores, layers) for launch in launches]
+    return launches, *run_streams(job, text, streams, "Verifying")
 
 
 def _quality(

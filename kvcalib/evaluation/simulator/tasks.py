@@ -21,7 +21,7 @@ Scored = dict[tuple[Cache, int], NDArray[np.float64]]
 
 # A pass keeps every row's hidden states, and a task may have tens of millions of tokens.
 _BATCHES_A_PASS = 32
-STAGE = "Scoring tasks"
+_STAGE = "Scoring tasks"
 
 
 def simulate_tasks(
@@ -41,6 +41,13 @@ def simulate_tasks(
     return [results[number] for number in range(len(predictions))]
 
 
+def rehearse_tasks(given: CheckInput, predictions: Sequence[Prediction]) -> None:
+    """As many streams as `simulate_tasks` runs, for `Job.rehearse`."""
+    for job, alike in given.jobs_for(predictions):
+        caches = dict.fromkeys(PhaseCaches.of(each).coarsest for each in alike.values())
+        replies_of(job, given.tasks.questions.forced, [None, *caches])
+
+
 def replies_of(job: Job, forced: Sequence[Forced], caches: Sequence[Cache]) -> dict[Cache, Replies]:
     """Choices that differ only in their last token share a row."""
     sharing: dict[bytes, dict[int, Forced]] = defaultdict(dict)
@@ -51,9 +58,7 @@ def replies_of(job: Job, forced: Sequence[Forced], caches: Sequence[Cache]) -> d
     job.announce("Scoring", text)
     scored: Scored = {}
     passes = list(_passes(groups, _BATCHES_A_PASS * job.compute.most_batch_tokens * job.ranks.size))
-    stages = [STAGE, *(f"{STAGE}, pass {n + 1} of {len(passes)}" for n in range(1, len(passes)))]
-    for stage, some in zip(stages, passes, strict=True):
-        job.expect(stage, list(map(_row, some)), len(caches))
+    stages = [_STAGE, *(f"{_STAGE}, pass {n + 1} of {len(passes)}" for n in range(1, len(passes)))]
     for stage, some in zip(stages, passes, strict=True):
         for share in job.on_every_rank(_run, job.ranks.share(some), caches, stage):
             scored |= share
