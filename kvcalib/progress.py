@@ -1,6 +1,7 @@
 """How a running job reports to its caller. The library itself never prints."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -52,20 +53,24 @@ class Pace:
     @cached_property
     def samples(self) -> list[int]:
         """The first layers of the kinds that matter most. A shallow model can spare none."""
-        by_kind = {
-            kind: [n for n, own in enumerate(self.layers) if own == kind] for kind in {*self.layers}
-        }
-        kinds = sorted(by_kind, key=lambda kind: -kind * len(by_kind[kind]))
+        kinds = sorted(self._by_kind, key=lambda kind: -kind * len(self._by_kind[kind]))
         few = kinds[: len(self.layers) // (_LAYERS_FOR_A_SAMPLE * self.tries)]
-        return sorted(index for kind in few for index in by_kind[kind][: self.tries])
+        return sorted(layer for kind in few for layer in self._by_kind[kind][: self.tries])
+
+    @cached_property
+    def _by_kind(self) -> dict[int, list[int]]:
+        by_kind = defaultdict(list)
+        for layer, kind in enumerate(self.layers):
+            by_kind[kind].append(layer)
+        return by_kind
 
     def seconds_from(self, layer: int) -> float | None:
         """A kind's first layer also loads kernels. What has no price goes by its arithmetic."""
         timed = {kind: own for kind, own in self.seconds.items() if len(own) >= self.tries}
         if not (prices := {kind: fmean(own[1:] or own) for kind, own in timed.items()}):
             return None
-        rate = sum(prices.values()) / sum(prices)
-        return rate * self.head + sum(prices.get(kind, rate * kind) for kind in self.layers[layer:])
+        rate, left = sum(prices.values()) / sum(prices), Counter(self.layers[layer:])
+        return rate * self.head + sum(n * prices.get(kind, rate * kind) for kind, n in left.items())
 
 
 class Forecast:
