@@ -1,6 +1,8 @@
 """Read tensors from a checkpoint's shards, without opening a shard again for each small read."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,11 +10,14 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kvcalib.checkpoint.contents import Checkpoint
+from kvcalib.checkpoint.files import RESTORE, reading
 from kvcalib.checkpoint.shards import TensorInfo
-from kvcalib.weights.matrix import as_tensor
+from kvcalib.errors import CheckpointError
+from kvcalib.weights.matrix import TORCH_DTYPES, as_tensor
 
 _MOST_MAPPED_BYTES = 64 << 20
-_UPLOAD_BYTES = 16 << 20
+_LARGE_BYTES, _UPLOAD_BYTES = 1 << 20, 16 << 20
+_UPLOAD_THREADS = 8
 
 
 class ShardReader:
@@ -27,30 +32,52 @@ class ShardReader:
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         headers = [self._checkpoint.weights[name] for name in names]
-        shards = self._opened({str(header.origin) for header in headers})
-        tensors = {header.name: self._upload(_tensor(header, shards)) for header in headers}
+        folder = self._checkpoint.files.fetch({str(header.origin) for header in headers})
+        large = {header.name: header for header in headers if self._is_large(header)}
+        small = [header for header in headers if header.name not in large]
+        shards = self._opened(folder, {str(header.origin) for header in small})
+        tensors = {header.name: _tensor(header, shards).to(self._device) for header in small}
         self._mapped_bytes += sum(tensor.nbytes for tensor in tensors.values())
         if self._mapped_bytes > _MOST_MAPPED_BYTES:
             self.close()
-        return tensors
+        return tensors | self._upload(folder, list(large.values())) if large else tensors
 
     def close(self) -> None:
         """A shard is unmapped once its tensors, and any read on another thread, are gone too."""
         self._open, self._mapped_bytes = {}, 0
 
-    def _upload(self, tensor: Tensor) -> Tensor:
-        """Large ones go by way of pinned memory. A plain copy holds up other threads' launches."""
-        if self._device.type != "cuda" or tensor.nbytes < _UPLOAD_BYTES:
-            return tensor.to(self._device)
-        out = torch.empty_like(tensor, device=self._device)
-        pieces = (x.view(-1).view(torch.uint8).split(_UPLOAD_BYTES) for x in (tensor, out))
-        for source, target in zip(*pieces, strict=True):
-            target.copy_(source.pin_memory(), non_blocking=True)
-        torch.cuda.current_stream(self._device).synchronize()
-        return out
+    def _is_large(self, header: TensorInfo) -> bool:
+        is_stored = not header.content and header.dtype in TORCH_DTYPES
+        return (
+            self._device.type == "cuda" and is_stored and header.end - header.start >= _LARGE_BYTES
+        )
 
-    def _opened(self, files: set[str]) -> dict[str, Any]:
-        shards, folder = self._open, self._checkpoint.files.fetch(files)
+    def _upload(self, folder: Path, headers: Sequence[TensorInfo]) -> dict[str, Tensor]:
+        """In pieces, by way of pinned memory. One thread fills that far slower than a GPU takes it,
+        and a plain copy holds up other threads' launches."""
+        stream = torch.cuda.current_stream(self._device)
+
+        def upload(file: Path, start: int, target: Tensor) -> None:
+            with torch.cuda.stream(stream), reading(file), file.open("rb") as source:
+                pinned = torch.empty(len(target), dtype=torch.uint8, pin_memory=True)
+                source.seek(start)
+                if source.readinto(pinned.numpy().data) < len(target):
+                    raise CheckpointError(f"{file} shrank while it was read.", RESTORE)
+                target.copy_(pinned)
+
+        tensors, pieces = {}, []
+        for header in headers:
+            data = torch.empty(header.end - header.start, dtype=torch.uint8, device=self._device)
+            tensors[header.name] = data.view(TORCH_DTYPES[header.dtype]).view(header.shape)
+            for number, piece in enumerate(data.split(_UPLOAD_BYTES)):
+                start = header.start + number * _UPLOAD_BYTES
+                pieces.append((folder / str(header.origin), start, piece))
+        with ThreadPoolExecutor(_UPLOAD_THREADS) as pool:
+            list(pool.map(upload, *zip(*pieces, strict=True)))
+        return tensors
+
+    def _opened(self, folder: Path, files: set[str]) -> dict[str, Any]:
+        shards = self._open
         for file in files:
             if file not in shards:
                 shards[file] = safe_open(folder / file, "pt")

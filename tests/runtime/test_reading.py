@@ -13,6 +13,7 @@ from testkit.models.families import runner_logits
 @pytest.mark.gpu
 def test_weights_that_are_uploaded_in_pieces_arrive_whole(tiny_llama, monkeypatch):
     expected = runner_logits(tiny_llama, device="cuda")
+    monkeypatch.setattr("kvcalib.runtime.shard_reader._LARGE_BYTES", 1000)
     monkeypatch.setattr("kvcalib.runtime.shard_reader._UPLOAD_BYTES", 1000)
     assert torch.equal(runner_logits(tiny_llama, device="cuda"), expected)
 
