@@ -59,11 +59,14 @@ class Compute:
         is_native = self.on_gpu or self.dtype == torch.float32 or has_units
         return nullcontext() if is_native else _ProductsInFloat32()
 
-    def batch_tokens(self, bytes_per_token: int) -> int:
-        """How many tokens a batch should hold, given the memory that is free now."""
+    def batch_tokens(self, bytes_per_token: int, weight_bytes: int) -> int:
+        """How many tokens a batch should hold, given the memory that is free now.
+
+        A layer of many experts needs more: each batch reads them all, and gives each few tokens.
+        """
         if not self.on_gpu:
             return self.most_batch_tokens
-        room = min(self.free_bytes() // 3, _MOST_ACTIVATION_BYTES)
+        room = min(self.free_bytes() // 3, max(_MOST_ACTIVATION_BYTES, weight_bytes // 3))
         return min(self.most_batch_tokens, max(room // bytes_per_token, 1024))
 
     def free_bytes(self) -> int:

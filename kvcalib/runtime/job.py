@@ -104,7 +104,8 @@ class Job:
         self, work: Callable[Concatenate["Job", P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Call `work(job, ...)`, and start it again with smaller batches if memory runs out."""
-        batch_tokens = self.compute.batch_tokens(self.runner.bytes_per_token)
+        runner = self.runner
+        batch_tokens = self.compute.batch_tokens(runner.bytes_per_token, runner.resident_bytes)
         while True:
             try:
                 return work(replace(self, batch_tokens=batch_tokens), *args, **kwargs)

@@ -19,13 +19,16 @@ from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import MATCH_CONFIG, CheckpointError, UnsupportedError
 from kvcalib.weights import stored_weights
 from kvcalib.weights.activations import round_inputs
+from kvcalib.weights.rounding import Rounding
+from kvcalib.weights.scheme import BLOCK
 
 from .compute import Compute, says_out_of_memory
+from .experts import Stack, group, grouped_stacks
 from .intercept import check_interceptable
 from .mask import STATIC_ONLY
 from .meta_model import output_head
 from .shard_reader import ShardReader
-from .weight_map import check_complete, place_weights
+from .weight_map import Slot, check_complete, place_weights
 
 _LAYER = re.compile(r"(?P<layers>.*?)\.\d+\.")
 
@@ -99,7 +102,7 @@ class WeightLoader:
         targets = {target for name in part for target in self._places[name].targets}
         with ExitStack() as undo:
             undo.callback(self._release, targets)
-            self._fuse_experts([name for name in part if self._places[name].slot], stored)
+            scales = self._fuse_experts(part, stored)
             self._load([name for name in part if not self._places[name].slot], stored)
             roundings = {
                 self._places[name].target: rounding(stored)
@@ -109,7 +112,7 @@ class WeightLoader:
             in_fp8 = {
                 self._places[name].target: as_fp8(stored)
                 for name in part
-                if (as_fp8 := self.encoded[name].as_fp8) and not self._places[name].converted
+                if not self._places[name].converted and (as_fp8 := self.encoded[name].as_fp8)
             }
             self._wait_for_gpu()
             stored.clear()
@@ -118,24 +121,77 @@ class WeightLoader:
                     if loaded in targets and empty not in targets:
                         self._set(empty, self.model.get_parameter(loaded))
                         targets.add(empty)
+            self._group_experts(targets, roundings, scales, undo)
             round_inputs(self.model, roundings, in_fp8, undo)
             yield
 
-    def _fuse_experts(self, names: list[str], stored: dict[str, Tensor]) -> None:
-        """Decode each expert straight into its place: stacking would hold them all three times."""
-        fused: dict[str, Tensor] = {}
-        for name in names:
-            target, slot = self._places[name].target, self._places[name].slot
-            assert slot is not None
-            if target not in fused:
-                fused[target] = torch.empty_like(self._expected[target], device=self.compute.device)
-                self._set(target, fused[target])
-            room, matrix = (
-                slot.of(fused[target]),
-                self.encoded[name].decode(stored, self.compute.dtype),
+    def _fuse_experts(self, part: list[str], stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Fill each stack of experts that are stored apart. Gives the scales of those in fp8."""
+        stacks: dict[str, dict[str, Slot]] = defaultdict(dict)
+        for name in part:
+            if slot := self._places[name].slot:
+                stacks[self._places[name].target][name] = slot
+        scales = {}
+        for target, slots in stacks.items():
+            in_fp8 = self._stays_in_fp8(target, slots)
+            dtype = torch.float8_e4m3fn if in_fp8 else None
+            fused = torch.empty_like(
+                self._expected[target], dtype=dtype, device=self.compute.device
             )
-            self._check_shape(name, matrix.shape, room.shape)
-            room.copy_(matrix)
+            self._set(target, fused)
+            # One by one, straight into its place: stacking would hold them all three times.
+            for name, slot in slots.items():
+                room, weight = slot.of(fused), self.encoded[name]
+                matrix = stored[name] if in_fp8 else weight.decode(stored, self.compute.dtype)
+                self._check_shape(name, matrix.shape, room.shape)
+                room.copy_(matrix)
+            if in_fp8:
+                scales[target] = self._stacked_scales(slots, stored).unflatten(0, (len(fused), -1))
+        return scales
+
+    def _stays_in_fp8(self, target: str, slots: dict[str, Slot]) -> bool:
+        """The stack must be its matrices' rows, end to end, with no block of scales cut short."""
+        path, _, leaf = target.rpartition(".")
+        experts: Any = self.model.get_submodule(path)
+        if leaf not in grouped_stacks(experts, self.compute) or experts.is_transposed:
+            return False
+        schemes = set()
+        for name, slot in slots.items():
+            weight = self.encoded[name]
+            if not (weight.as_fp8 and weight.matrix) or slot.dim or slot.interleaved:
+                return False
+            scheme = weight.matrix.scheme
+            if scheme.inputs and scheme.inputs.group and weight.matrix.shape[0] % BLOCK:
+                return False
+            schemes.add((scheme.tile, scheme.inputs))
+        return len(schemes) == 1
+
+    def _stacked_scales(self, slots: dict[str, Slot], stored: dict[str, Tensor]) -> Tensor:
+        """By block, or else by row: gate and up may each have a scale for the whole tensor."""
+        scales = []
+        for name in sorted(slots, key=lambda name: (slots[name].expert, slots[name].order)):
+            matrix = self.encoded[name].matrix
+            assert matrix
+            scale = matrix.as_fp8(stored).scale
+            scales.append(scale if matrix.scheme.tile[0] else scale.expand(matrix.shape[0], 1))
+        return torch.cat(scales)
+
+    def _group_experts(
+        self,
+        targets: set[str],
+        roundings: dict[str, Rounding],
+        scales: dict[str, Tensor],
+        undo: ExitStack,
+    ) -> None:
+        """Those that our kernel runs round their own inputs, so they leave `roundings`."""
+        for path in {target.rpartition(".")[0] for target in targets}:
+            experts, stacks = self.model.get_submodule(path), []
+            for name in grouped_stacks(experts, self.compute):
+                target = f"{path}.{name}"
+                rounding = roundings.pop(target, None)
+                stacks.append(Stack.of(experts, name, rounding, scales.get(target)))
+            if stacks:
+                group(experts, stacks[0], stacks[1], undo)
 
     def _load(self, names: list[str], stored: dict[str, Tensor]) -> None:
         tensors = {name: self.encoded[name].decode(stored, self.compute.dtype) for name in names}

@@ -2,7 +2,7 @@
 
 Each format has one file, which reads its config into a WeightScheme for every Linear. The rest is
 shared: matrix.py decodes a weight, rounding.py rounds an input, and activations.py hooks that in.
-On a GPU, kernel.py does the rounding, and the product is in fp8.
+On a GPU, kernel.py does the rounding, and the product is in fp8: torch's own, or product.py's.
 """
 
 import re

@@ -64,7 +64,8 @@ def _round_for(
 def _fp8_linear(to_fp8: Any, weight: Any, module: Any, decoded_at: int, x: Tensor) -> Any:
     values, scales = to_fp8(x)
     if _address(module.weight) != decoded_at:  # an edit is folded in
-        rounded = values.to(x.dtype).mul_(scales).view(x.shape)
+        groups = values.to(x.dtype).unflatten(1, (scales.shape[1], -1))
+        rounded = groups.mul_(scales[..., None]).view(x.shape)
         return nn.functional.linear(rounded, module.weight, module.bias)
     return weight.times(values, scales, module.bias).unflatten(0, x.shape[:-1])
 

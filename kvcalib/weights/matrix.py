@@ -12,7 +12,7 @@ from kvcalib.errors import CHECK_SHARDS, MATCH_CONFIG, CheckpointError
 
 from .decode import dequantise, power_of_two, unpack_fp4, unpack_integers
 from .rounding import Fp8Weight
-from .scheme import PER_CHANNEL, PER_TENSOR, WeightScheme, unsupported
+from .scheme import BLOCK, PER_CHANNEL, PER_TENSOR, WeightScheme, unsupported
 
 Stored = Mapping[str, Tensor]
 Shape = tuple[int, ...]
@@ -120,15 +120,17 @@ class Matrix:
 
     @property
     def suits_fp8_units(self) -> bool:
-        """Scales by block or group would have to be applied inside the product."""
+        """Its scales and its input's must be alike along the sum: whole, or by the same blocks."""
         scheme, inputs = self.scheme, self.scheme.inputs
-        is_fp8 = inputs is not None and scheme.element == inputs.element == "fp8"
-        is_whole = scheme.tile in (PER_TENSOR, PER_CHANNEL) and not (inputs and inputs.group)
-        return is_fp8 and is_whole and not self.stacked
+        if inputs is None or self.stacked or not scheme.element == inputs.element == "fp8":
+            return False
+        if scheme.tile == (BLOCK, BLOCK):
+            return inputs.group == BLOCK and self.shape[1] % BLOCK == 0
+        return scheme.tile in (PER_TENSOR, PER_CHANNEL) and not inputs.group
 
     def as_fp8(self, stored: Stored) -> Fp8Weight:
-        scale = stored[self.companion_name(self.scheme.scale)]
-        return Fp8Weight(stored[self.header.name], scale.float().reshape(1, -1))
+        scale = stored[self.companion_name(self.scheme.scale)].float().reshape(self._grid)
+        return Fp8Weight(stored[self.header.name], scale)
 
     @property
     def _has_its_axes(self) -> bool:

@@ -14,7 +14,7 @@ from .scheme import Inputs
 _SMALLEST_FP8_SCALE = 1 / (E4M3.largest * 512)  # vLLM 0.35, input_quant_fp8.py
 _TINY = torch.finfo(torch.float32).tiny
 _ELEMENTS_AT_ONCE = 1 << 26  # bounds the float32 copy at 256 MB
-_ALIGNMENT = 16  # of both sizes of a weight, in cuBLAS
+ALIGNMENT = 16  # of both sizes of a weight, for cuBLAS and for product.py
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,12 @@ class Rounding:
         return rounded.view(x.shape)
 
     def to_fp8(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """On a GPU, and with no groups: [tokens, channels], and a scale of [1 or tokens, 1]."""
-        values, scales = self._by_kernel(x.flatten(0, -2), torch.float8_e4m3fn)
-        return values, self._static[0][:, None] if self.inputs.static else scales
+        """On a GPU: [tokens, channels], and scales of [1 or tokens, 1] or [tokens, groups]."""
+        x = x.flatten(0, -2)
+        groups = x.reshape(-1, self.inputs.group or x.shape[1])
+        values, scales = self._by_kernel(groups, torch.float8_e4m3fn)
+        scales = self._static[0][:, None] if self.inputs.static else scales.view(len(x), -1)
+        return values.view(x.shape), scales
 
     def _by_kernel(self, groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         from .kernel import round_groups
@@ -98,9 +101,10 @@ def _joined(values: tuple[Tensor, ...]) -> Tensor:
 
 @dataclass(frozen=True)
 class Fp8Weight:
-    """A Linear on the fp8 matrix units, as engines run FP8 weights with FP8 activations.
+    """A weight for the fp8 matrix units, as engines run FP8 weights with FP8 activations.
 
-    It has the stored [out, in] values, and their float32 scale: [1, 1], or [1, out].
+    It has the stored [out, in] values, and a float32 scale for all, for each row or for each block.
+    A stack of experts has one more axis in front, and scales by row or by block.
     """
 
     values: Tensor
@@ -112,13 +116,18 @@ class Fp8Weight:
             and type(module).forward is nn.Linear.forward
             and module.weight.dtype == torch.bfloat16
             and module.weight.shape == self.values.shape
-            and not any(size % _ALIGNMENT for size in self.values.shape)
+            and not any(size % ALIGNMENT for size in self.values.shape)
         )
 
     def times(self, x: Tensor, x_scale: Tensor, bias: Tensor | None) -> Tensor:
-        """`x` is fp8 [tokens, in], and its scale [1, 1] or [tokens, 1]."""
-        scale = self.scale
+        """`x` and its scale are as `Rounding.to_fp8` gives them."""
+        rows = len(self.values)
+        if self.scale.shape not in ((1, 1), (rows, 1)):
+            from .product import multiply
+
+            return multiply(x, self.values, torch.bfloat16, (x_scale, self.scale), bias)
+        scale = self.scale.view(1, -1)
         if x_scale.numel() > 1 or scale.numel() > 1:  # torch takes both by row, or neither
             x_scale = x_scale.expand(len(x), 1).contiguous()
-            scale = scale.expand(1, len(self.values)).contiguous()
+            scale = scale.expand(1, rows).contiguous()
         return torch._scaled_mm(x, self.values.T, x_scale, scale, bias, out_dtype=torch.bfloat16)

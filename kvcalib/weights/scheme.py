@@ -13,6 +13,7 @@ from kvcalib.errors import CheckpointError, UnreadableWeights
 Tile = tuple[int | None, int | None]
 PER_TENSOR: Tile = (None, None)
 PER_CHANNEL: Tile = (1, None)
+BLOCK = 128  # the side of the square tiles that engines multiply in fp8
 
 _PREFIXES = ("language_model.model.", "model.language_model.", "model.")
 
