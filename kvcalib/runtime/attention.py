@@ -4,6 +4,7 @@ Tensors are [rows, tokens, heads, dim]. Rows are padded on the right, where caus
 the padding from every real token.
 """
 
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +27,7 @@ USUAL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 # Rows that were cut to a round length share their plan.
 _PLANNED_BACKENDS = [SDPBackend.CUDNN_ATTENTION, *USUAL_BACKENDS]
 _LONG_ROW, _ROUND_LENGTH = 16384, 1024
+_HEAD_TOKENS = 1 << 21  # at once, under MLA: all of DeepSeek's Q takes 19 GB at 131,072 tokens
 
 
 @dataclass(frozen=True)
@@ -75,23 +77,73 @@ class Attention:
 
     @cached_property
     def cached(self) -> Cached:
+        return Cached(self.absorbed(real_tokens(self.q, self.lengths)), *self.entries)
+
+    @cached_property
+    def entries(self) -> tuple[Tensor, Tensor]:
+        """The K and V of `cached`."""
         if self.latent is None:
-            return Cached(*(real_tokens(x, self.lengths) for x in (self.q, self.k, self.v)))
-        to_key, _ = self._up_projections
-        _, plain, rank = to_key.shape
+            return real_tokens(self.k, self.lengths), real_tokens(self.v, self.lengths)
+        _, plain, rank = self._up_projections[0].shape
         latent = self.latent.values.reshape(*self.k.shape[:2], 1, rank)
         k = real_tokens(torch.cat([latent, self.k[:, :, :1, plain:]], -1), self.lengths)
-        q = real_tokens(self.q, self.lengths)
-        absorbed = torch.einsum("thd,hdr->thr", q[..., :plain], to_key)
-        return Cached(torch.cat([absorbed, q[..., plain:]], -1), k, k[..., :rank])
+        return k, k[..., :rank]
 
-    def output(self, attended: Tensor) -> Tensor:
-        """Turn the attention of `cached` into what the model expects back."""
-        attended = self.expanded(attended.to(self.q.dtype))
-        rows, width = self.q.shape[:2]
-        if len(attended) == rows * width:
-            return attended.reshape(rows, width, *attended.shape[1:])
-        return torch.nn.utils.rnn.pad_sequence(list(attended.split(self.lengths)), batch_first=True)
+    def absorbed(self, q: Tensor) -> Tensor:
+        """Some tokens' queries, [tokens, heads, dim], as `cached` has them."""
+        if self.latent is None:
+            return q
+        to_key, _ = self._up_projections
+        _, plain, rank = to_key.shape
+        out = q.new_empty(*q.shape[:2], rank + q.shape[2] - plain)
+        out[..., :rank].transpose(0, 1).baddbmm_(q[..., :plain].transpose(0, 1), to_key, beta=0)
+        out[..., rank:] = q[..., plain:]
+        return out
+
+    def in_groups(self) -> Iterator["Attention"]:
+        """A long row's MLA a few heads at a time, to bound its memory. Anything else whole."""
+        rows, tokens, heads, _ = self.q.shape
+        step = 1 << max(_HEAD_TOKENS // (rows * tokens), 1).bit_length() - 1
+        has_own_terms = self.bias is not None or self.variant.sinks is not None
+        if self.latent is None or has_own_terms or heads <= step:
+            yield self
+            return
+        up = self.latent.up_projection.unflatten(0, (heads, -1)).split(step)
+        for q, k, v, own in zip(
+            *(x.split(step, 2) for x in (self.q, self.k, self.v)), up, strict=True
+        ):
+            yield replace(self, q=q, k=k, v=v, latent=Latent(self.latent.values, own.flatten(0, 1)))
+
+    def by_groups(self, attend: Callable[["Attention"], Tensor]) -> Tensor:
+        """Join the results, [..., heads, dim], of `in_groups`."""
+        out, done = None, 0
+        for some in self.in_groups():
+            part = attend(some)
+            if some is self:
+                return part
+            if out is None:
+                out = part.new_empty(*part.shape[:-2], self.q.shape[2], part.shape[-1])
+            out[..., done : done + part.shape[-2], :] = part
+            done += part.shape[-2]
+        assert out is not None
+        return out
+
+    def expanding(self, entries: Tensor) -> "Attention":
+        """Plain attention, to the K and V that MLA rebuilds from these in place of its own."""
+        assert self.latent is not None
+        up, (heads, width) = self.latent.up_projection, self.v.shape[2:]
+        entries, rank = self.padded(entries)[:, :, 0], up.shape[1]
+        both = nn.functional.linear(entries[..., :rank], up).unflatten(-1, (heads, -1))
+        positional = entries[:, :, None, rank:].expand(-1, -1, heads, -1)
+        k = torch.cat([both[..., :-width], positional], -1)
+        return replace(self, k=k, v=both[..., -width:], latent=None)
+
+    def padded(self, x: Tensor) -> Tensor:
+        """From the real tokens end to end to [rows, tokens, ...], in the model's dtype."""
+        x, (rows, width) = x.to(self.q.dtype), self.q.shape[:2]
+        if len(x) == rows * width:
+            return x.reshape(rows, width, *x.shape[1:])
+        return torch.nn.utils.rnn.pad_sequence(list(x.split(self.lengths)), batch_first=True)
 
     def expanded(self, attended: Tensor) -> Tensor:
         """The attention of `cached` as each head's values. Under MLA it is latents until here."""
@@ -106,7 +158,7 @@ class Attention:
             not (variant.window or variant.chunk or variant.softcap) and variant.sinks is None
         )
         if self.bias is None and is_plain:
-            return self._by_torch()
+            return self.by_groups(Attention._by_torch)
         if self.bias is None and self._fits_prefill_kernel:
             from kvcalib.attention.kernels import unquantised
 
@@ -142,7 +194,7 @@ class Attention:
             exact_attention(q, k, v, torch.arange(len(q)), variant)
             for q, k, v, variant in zip(*rows, self.variants, strict=True)
         ]
-        return self.output(torch.cat(attended))
+        return self.padded(self.expanded(torch.cat(attended).to(self.q.dtype)))
 
     @property
     def _up_projections(self) -> tuple[Tensor, Tensor]:

@@ -164,13 +164,22 @@ class ForwardPass:
                     Layer(self, own[0], []).run()
 
     def _steps(self, layer: "Layer") -> Iterator["LayerStep"]:
+        # The first batch has the longest row, which may leave no room for the next layer.
+        first = next(iter(self._streams))
+        has_room = self.runner.has_room_beside(first.ids.numel())
+        if has_room:
+            self._read_after(layer)
+        for batch, streams in self._streams.items():
+            yield LayerStep(layer, batch, streams)
+            if batch is first and not has_room:
+                self._read_after(layer)
+            if layer.is_last:
+                self._report(1)
+
+    def _read_after(self, layer: "Layer") -> None:
         weights, place = self.runner.weights, self._order.index(layer.index // self._per_layer)
         if layer.is_last and (following := self._order[place + 1 :]):
             self._upcoming = self._reader.submit(weights.read, weights.layer(following[0]))
-        for batch, streams in self._streams.items():
-            yield LayerStep(layer, batch, streams)
-            if layer.is_last:
-                self._report(1)
 
     def _report(self, done: int = 0) -> None:
         self._done += done

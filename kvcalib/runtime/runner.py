@@ -71,11 +71,16 @@ class Runner:
         outer = sum(weight.numel() for weight in {module.weight for module in ends})
         return (2 * max(map(count_weights, self.layers)) + outer) * self.compute.dtype.itemsize
 
-    @property
+    @cached_property
     def bytes_per_token(self) -> int:
         """Of activations, in the layer that has the most."""
         most = max(cost.activations(self.checkpoint.decoder.hidden_size) for cost in self._costs)
         return most * self.compute.dtype.itemsize
+
+    def has_room_beside(self, tokens: int) -> bool:
+        """Whether so many tokens' activations leave some of the GPU's memory free."""
+        compute = self.compute
+        return not compute.on_gpu or tokens * self.bytes_per_token < compute.free_bytes()
 
     def multiply_adds(self, lengths: Sequence[int]) -> tuple[list[int], int]:
         """For rows of these lengths: in each layer, and in the output head. Windows cost little."""

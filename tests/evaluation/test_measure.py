@@ -72,7 +72,7 @@ def test_decode_takes_a_long_rows_other_tokens_from_prefill(sound, tmp_path, mon
     monkeypatch.setattr(cache.kernels, "paged_attention", counted)
     rows = {"data": write_rows(tmp_path / "rows.jsonl", [400, 400]), "max_length": 400}
     shared = verified(sound, device=device, **rows).quality
-    assert queries == [800, 200, 800] * len(shared.layers)  # prefill, decode, and unscaled
+    assert queries == [800, 100, 100, 800] * len(shared.layers)  # prefill, decode by row, unscaled
     monkeypatch.setattr(Streams, "followed_by_decode", ())
     apart = verified(sound, device=device, **rows).quality
     assert shared.kl == apart.kl and shared.kl_decode == pytest.approx(apart.kl_decode, rel=0.2)

@@ -1,7 +1,8 @@
 """Decode: one query a sequence, its keys split among programs, then a merge.
 
 Decode waits on memory, not on arithmetic, so it reads the pages where they lie and multiplies in
-16 bits, which hold every fp8 value exactly and accumulate in true float32.
+16 bits, which hold every fp8 value exactly and accumulate in true float32. Sequences whose
+block table is one row, expanded, share their reads: they are the steps of one decode.
 """
 
 from dataclasses import dataclass
@@ -58,7 +59,9 @@ TILINGS = {
 def launch(call: Call, out: Tensor) -> None:
     if "decode" not in call.memo:
         tiling = TILINGS[padded(call.value_dim)]
-        call.memo["decode"] = Plan(call, out, [call.cache], _decode, tiling)
+        group, share_pages = call.q.shape[1] // call.cache.shape[1], not call.block_table.stride(0)
+        steps = max(tiling.rows // group, 1) if share_pages else 1
+        call.memo["decode"] = Plan(call, out, [call.cache], _decode, tiling, STEPS=steps)
     call.memo["decode"].launch(call, out, [call.cache])
 
 
@@ -73,7 +76,8 @@ class Plan:
     ) -> None:
         shared, gpu = shared_settings(call) | own, hardware(out.device)
         (tokens, heads, v_dim), sequences = out.shape, call.seq_lens.numel()
-        self._all_kv_heads, self._group = sequences * shared["KV_HEADS"], shared["GROUP"]
+        self._all_kv_heads = ceil_div(sequences, shared.get("STEPS", 1)) * shared["KV_HEADS"]
+        self._group = shared["GROUP"]
         self._tiling, self._room = tiling, gpu.multi_processor_count * tiling.programs_per_sm
         self._reach = min(shared["window"], shared["chunk"] or shared["window"])
         self._rows, self._v_dim = tokens * heads, v_dim
@@ -125,13 +129,14 @@ def _decode(
     parts_ptr: Value,
     q_scale_stride: Value, k_scale_stride: Value, v_scale_stride: Value,
     q_token_stride: Value, q_head_stride: Value, table_stride: Value,
-    block_stride: Value, head_stride: Value, slot_stride: Value, tokens: Value,
+    block_stride: Value, head_stride: Value, slot_stride: Value, tokens: Value, sequences: Value,
     softmax_scale: Value, softcap: Value, window: Value, chunk: Value,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, V_DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
     V_START: tl.constexpr, K_DIM: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One split of one KV head, for up to BLOCK_M of its query heads.
+    """One split of one KV head, for up to BLOCK_M of its query heads, of STEPS sequences.
 
     What K has beyond V's width is multiplied apart. For MLA, V is the start of K.
     """
@@ -142,22 +147,31 @@ def _decode(
     kv_head = tl.program_id(0) // head_blocks % KV_HEADS
     sequence = (tl.program_id(0) // (head_blocks * KV_HEADS)).to(tl.int64)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    token = tl.load(cu_seqlens_ptr + sequence).to(tl.int64)
-    length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
-    if tl.load(cu_seqlens_ptr + sequence + 1) == token:
-        return
+    if STEPS == 1:
+        token = tl.load(cu_seqlens_ptr + sequence).to(tl.int64)
+        length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
+        if tl.load(cu_seqlens_ptr + sequence + 1) == token:
+            return
+        is_row, first = member < GROUP, first_visible(length - 1, window, chunk)
+    else:
+        own = sequence * STEPS + member // GROUP
+        is_row, member = (member < STEPS * GROUP) & (own < sequences), member % GROUP
+        token = tl.load(cu_seqlens_ptr + own, is_row, 0).to(tl.int64)
+        is_row &= tl.load(cu_seqlens_ptr + own + 1, is_row, 0) > token
+        lengths = tl.load(seq_lens_ptr + own, is_row, 0).to(tl.int32)
+        firsts, length = first_visible(lengths - 1, window, chunk), tl.max(lengths)
+        first = tl.min(tl.where(is_row, firsts, length))
     head, d = kv_head * GROUP + member, tl.arange(0, BLOCK_V)[None, :]
-    real = (member < GROUP)[:, None] & (d < V_DIM)
-    q_ptr += token * q_token_stride + head.to(tl.int64)[:, None] * q_head_stride
+    real = is_row[:, None] & (d < V_DIM)
+    q_ptr += (token * q_token_stride + head.to(tl.int64) * q_head_stride)[:, None]
     q, q_scale = _load_query(q_ptr + d, real, q_scale_ptr, kv_head * q_scale_stride)
     if K_DIM > V_DIM:
         r = V_DIM + tl.arange(0, BLOCK_R)[None, :]
         in_rest = r < K_DIM
-        real_rest = (member < GROUP)[:, None] & in_rest
+        real_rest = is_row[:, None] & in_rest
         q_rest, _ = _load_query(q_ptr + r, real_rest, q_scale_ptr, kv_head * q_scale_stride)
     scale = softmax_scale * q_scale * tl.load(k_scale_ptr + kv_head * k_scale_stride)
 
-    first = first_visible(length - 1, window, chunk)
     share = tl.cdiv(tl.cdiv(length, BLOCK_N) - first // BLOCK_N, splits)
     start = first // BLOCK_N + split * share
     cache_ptr += kv_head.to(tl.int64) * head_stride
@@ -180,7 +194,10 @@ def _decode(
             k_rest = tl.load(entry + r, live[:, None] & in_rest, 0.0)
             scores = tl.dot(q_rest, k_rest.to(q.dtype).T, scores)
         scores, factor = cap_scores(scores, scale, softcap)
-        logits = tl.where(live[None, :], scores * factor, -float("inf"))
+        seen = live[None, :]
+        if STEPS > 1:
+            seen = (positions[None, :] >= firsts[:, None]) & (positions[None, :] < lengths[:, None])
+        logits = tl.where(seen, scores * factor, -float("inf"))
         peak = tl.maximum(top, tl.max(logits, 1))
         carry = tl.exp2(top - peak)
         top = peak
@@ -191,7 +208,7 @@ def _decode(
         even = tl.dot(p.to(q.dtype), low.to(q.dtype), even * carry[:, None])
         odd = tl.dot(p.to(q.dtype), high.to(q.dtype), odd * carry[:, None])
 
-    row, is_row = token * (KV_HEADS * GROUP) + head, member < GROUP
+    row = token * (KV_HEADS * GROUP) + head
     sums_ptr = parts_ptr + tokens * splits * (KV_HEADS * GROUP * V_DIM)
     factor = finish_rows(sums_ptr, total, top - 14.0, sinks_ptr, head, row, is_row)
     factor *= tl.load(v_scale_ptr + kv_head * v_scale_stride)

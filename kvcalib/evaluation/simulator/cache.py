@@ -1,12 +1,12 @@
 """Attention as an engine does it: write K and V to a paged fp8 cache, then read them from there.
 
-The other formats have no kernel here: their K and V are rounded, and then attended to exactly.
+The other formats have no kernel here: their K and V are rounded, and then attended to as they are.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, count
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,12 +15,12 @@ from kvcalib import attention as kernels
 from kvcalib.attention import fp8, reference
 from kvcalib.attention.call import Call, Variant
 from kvcalib.attention.exact import exact_attention
-from kvcalib.attention.limits import takes_heads
+from kvcalib.attention.limits import WIDEST_IN_PREFILL, takes_heads
 from kvcalib.attention.rounding import rounded, to_e4m3
 from kvcalib.cache_format import E4M3, FORMATS, CacheDtype, CacheFormat
 from kvcalib.errors import DeviceError
 from kvcalib.prediction import Prediction
-from kvcalib.runtime.attention import Attention, Cached
+from kvcalib.runtime.attention import Attention, Cached, real_tokens
 from kvcalib.runtime.compute import is_out_of_memory
 from kvcalib.scales import KINDS, Kind, LayerScales
 
@@ -91,6 +91,14 @@ class QuantisedCache:
             return Cached(cached.q, k, v)
         return Cached(fp8.dequantise(fp8.quantise_query(cached.q, scales["q"]), scales["q"]), k, v)
 
+    def expands(self, attention: Attention) -> bool:
+        """Whether prefill rebuilds K and V from MLA's cached latent, as vLLM does for a 16-bit Q.
+
+        That takes under a third of the products of attending to the latent itself.
+        """
+        is_usual = self._dtype_in(attention.layer).is_fp8 and not needs_reference(attention)
+        return is_usual and attention.latent is not None and not self.fp8_query
+
     def covers(self, layer: int) -> bool:
         return layer in self._by_layer
 
@@ -110,16 +118,17 @@ class QuantisedCache:
         """What the model gets back from this layer's attention."""
         if not self.covers(attention.layer):
             return attention.unquantised()
-        return attention.output(self.attend(attention))
+        return attention.padded(self.attend(attention))
 
     def attend(self, attention: Attention, prefilled: Tensor | None = None) -> Tensor:
-        """[real tokens, heads, dim]. In decode, each token is one teacher-forced query.
+        """Each head's output, [real tokens, heads, dim]. In decode, each token is one query.
 
         Of a long row only some are. They are written into `prefilled`, or into a new prefill.
         """
         if not self._dtype_in(attention.layer).is_fp8:
-            attended = _exactly(self.rounded(attention), attention)
-            return to_e4m3(attended) if self._widens_to_fp8(attention.layer) else attended
+            attended = _without_kernel(self.rounded(attention), attention)
+            attended = to_e4m3(attended) if self._widens_to_fp8(attention.layer) else attended
+            return attention.expanded(attended)
         try:
             return self._attend(attention, prefilled)
         except Exception as error:
@@ -131,10 +140,10 @@ class QuantisedCache:
             ) from error
 
     def _attend(self, attention: Attention, prefilled: Tensor | None) -> Tensor:
-        cached, scales = attention.cached, self.scales(attention)
+        (k, values), scales = attention.entries, self.scales(attention)
         strides = tuple(map(decode_stride, attention.lengths))
-        pages = _pages(attention.lengths, strides, cached.q.device)
-        k, v = cached.k.contiguous(), None if attention.latent else cached.v.contiguous()
+        pages = _pages(attention.lengths, strides, k.device)
+        k, v = k.contiguous(), None if attention.latent else values.contiguous()
         # Unwritten slots hold NaN, so that reading one cannot go unnoticed.
         shape = (
             pages.table.numel(),
@@ -145,19 +154,19 @@ class QuantisedCache:
         dtype = fp8.FP8_DTYPES[self._dtype_in(attention.layer)]
         cache = k.new_full(shape, 0x7F, dtype=torch.uint8).view(dtype)
         kernels.write_cache(k, v, cache, pages.slots, k_scale=scales["k"], v_scale=scales["v"])
-        q = cached.q.bfloat16() if not self.fp8_query and k.dtype == torch.float32 else cached.q
+        q_dtype = torch.bfloat16 if not self.fp8_query and k.dtype == torch.float32 else k.dtype
         longest, q_scale = max(attention.lengths), scales["q"] if self.fp8_query else None
-        widths = (cached.v.shape[2], None) if attention.latent else (None, cached.v.shape[2])
+        widths = (values.shape[2], None) if attention.latent else (None, values.shape[2])
 
         def call(q: Tensor, table: Tensor, starts: Tensor, lengths: Tensor, most: int) -> Tensor:
             own = attention.variant
             return kernels.paged_attention(
-                q.contiguous(), cache, table, starts, lengths,
+                q.to(q_dtype).contiguous(), cache, table, starts, lengths,
                 max_query_len=most, max_seq_len=longest,
                 q_scale=q_scale, k_scale=scales["k"], v_scale=scales["v"],
                 softmax_scale=own.softmax_scale, window=own.window, chunk=own.chunk,
                 softcap=own.softcap, sinks=own.sinks, latent_dim=widths[0], v_head_dim=widths[1],
-            )  # fmt: skip
+            ).to(k.dtype)  # fmt: skip
 
         def alone(row: int, q: Tensor, variant: Variant) -> Tensor:
             starts, lengths = pages.starts[row : row + 2], pages.lengths[row : row + 1]
@@ -167,33 +176,64 @@ class QuantisedCache:
             )  # fmt: skip
             return reference.attend(one)
 
-        def prefill() -> Tensor:
-            return call(q, pages.table, pages.starts, pages.lengths, longest)
+        def prefill(some: Attention) -> Tensor:
+            if not self.expands(attention):
+                q = some.cached.q
+                return some.expanded(call(q, pages.table, pages.starts, pages.lengths, longest))
+            stored = cache.view(torch.uint8)[pages.slots // PAGE, :, pages.slots % PAGE]
+            read = fp8.dequantise(stored.view(dtype), scales["k"])
+            return real_tokens(some.expanding(read).unquantised(), attention.lengths)
+
+        def decode(table: Tensor, q: Tensor, lengths: Tensor) -> Tensor:
+            one_each = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+            return call(q, table.expand(len(q), -1), one_each, lengths, 1)
 
         if needs_reference(attention):  # whose prefill and decode are one computation
-            rows = zip(count(), q.split(attention.lengths), attention.variants)
-            return torch.cat([alone(*row) for row in rows])
+            queries = attention.cached.q.to(q_dtype).split(attention.lengths)
+            rows = zip(count(), queries, attention.variants)
+            return attention.expanded(torch.cat([alone(*row) for row in rows]).to(k.dtype))
         if self.phase == "prefill":
-            return prefill()
-        steps = pages.decode_steps
-        one_each = torch.arange(len(steps) + 1, dtype=torch.int32, device=steps.device)
-        tables = pages.table[pages.rows[steps]]
-        decoded = call(q[steps], tables, one_each, pages.positions[steps] + 1, 1)
-        if len(steps) == len(q):
+            return attention.by_groups(prefill)
+        steps, counts = pages.decode_steps, pages.step_counts
+        q = attention.absorbed(real_tokens(attention.q, attention.lengths)[steps])
+        ends = (pages.positions[steps] + 1).split(counts)
+        decoded = attention.expanded(
+            torch.cat(list(map(decode, pages.table, q.split(counts), ends)))
+        )
+        if len(steps) == len(k):
             return decoded
-        return (prefill() if prefilled is None else prefilled).index_copy_(0, steps, decoded)
+        prefilled = attention.by_groups(prefill) if prefilled is None else prefilled
+        return prefilled.index_copy_(0, steps, decoded)
 
 
-def _exactly(inputs: Cached, attention: Attention) -> Tensor:
+def _without_kernel(inputs: Cached, attention: Attention) -> Tensor:
+    """Attention to rounded K and V, which are float32."""
+    is_plain = attention.latent is None and attention.bias is None
+    is_16_bit = inputs.q.is_cuda and inputs.q.dtype.itemsize == 2
+    if is_plain and is_16_bit and 2 * inputs.k.shape[2] <= WIDEST_IN_PREFILL:
+        return _in_two_terms(inputs, attention)
     rows = (x.split(attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
     each = zip(*rows, attention.variants, strict=True)
     return torch.cat([exact_attention(q, k, v, torch.arange(len(q)), own) for q, k, v, own in each])
 
 
+def _in_two_terms(inputs: Cached, attention: Attention) -> Tensor:
+    """With 16-bit products, which lose nothing more of K and V: a head is made twice as wide, to
+    hold them rounded to 16 bits, and then what that rounding lost."""
+
+    def terms(x: Tensor) -> Tensor:
+        rounded = x.to(inputs.q.dtype)
+        return attention.padded(torch.cat([rounded, (x - rounded).to(rounded.dtype)], -1))
+
+    q = torch.cat([attention.q, attention.q], -1)
+    out = replace(attention, q=q, k=terms(inputs.k), v=terms(inputs.v)).unquantised()
+    return torch.add(*real_tokens(out, attention.lengths).chunk(2, -1))
+
+
 def needs_reference(attention: Attention) -> bool:
     """Whether the fused kernels lack something that this layer has."""
-    cached = attention.cached
-    return attention.bias is not None or not takes_heads(cached.k.shape[2], cached.v.shape[2])
+    k, v = attention.entries
+    return attention.bias is not None or not takes_heads(k.shape[2], v.shape[2])
 
 
 @dataclass(frozen=True)
@@ -242,6 +282,7 @@ class _Pages:
     positions: Tensor
     slots: Tensor
     decode_steps: Tensor
+    step_counts: list[int]
 
 
 @lru_cache(maxsize=256)
@@ -254,8 +295,9 @@ def _pages(row_lengths: tuple[int, ...], strides: tuple[int, ...], device: torch
     slots = table[rows, positions // PAGE] * PAGE + positions % PAGE
     steps = is_decoded(positions, lengths[rows], torch.tensor(strides)[rows]).nonzero().flatten()
     parts = (table, starts, lengths, rows, positions, slots)
-    small = [x.to(device, torch.int32) for x in parts]
-    return _Pages(*[*small, steps.to(device)])
+    moved: list[Any] = [x.to(device, torch.int32) for x in parts]
+    moved += [steps.to(device), rows[steps].bincount().tolist()]
+    return _Pages(*moved)
 
 
 @lru_cache(maxsize=64)

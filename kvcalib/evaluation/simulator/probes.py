@@ -4,12 +4,14 @@ It shares nothing with the path under test but the rounding rule, so a path that
 cache cannot agree with it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from kvcalib.attention import fp8
 from kvcalib.attention.exact import exact_attention, group
@@ -20,6 +22,7 @@ from kvcalib.scales import KINDS, Kind
 from .cache import QuantisedCache, decode_stride
 
 QUERIES_PER_ROW = 64
+_TOKENS_AT_ONCE = 16384
 
 
 @dataclass(frozen=True)
@@ -56,70 +59,90 @@ class Ranges(Sums):
 
 @dataclass(frozen=True)
 class Probe:
-    """One batch in one layer. `weight` is the output projection's, if it is known."""
+    """One batch in one layer, and a cache. `weight` is the output projection's, if it is known."""
 
     attention: Attention
+    cache: QuantisedCache
     weight: Tensor | None
 
-    def rounding(self, cache: QuantisedCache) -> Change:
+    def rounding(self) -> Change:
         """What rounding costs."""
-        return self._change(self._attend(self._rounded(cache)), self._exact)
+        return self._from_exact(self._rounded)
 
-    def path(self, cache: QuantisedCache, attended: Tensor) -> Change:
+    def path(self, attended: Tensor) -> Change:
         """How far the attention path's output is from what its rounded inputs should give."""
-        sampled = torch.cat(self._sampled_rows(attended))
-        return self._change(sampled, self._attend(self._rounded(cache)))
 
-    def ranges(self, cache: QuantisedCache) -> Ranges:
-        rounded = self._rounded(cache)
-        by_kind = (self._range(cache, kind, getattr(rounded, kind)) for kind in KINDS)
-        return Ranges(*map(torch.stack, zip(*by_kind, strict=True)))
+        def expanded(some: Attention) -> Tensor:
+            return replace(self, attention=some.expanding(self._rounded.k))._exact
+
+        if self.cache.phase == "prefill" and self.cache.expands(self.attention):
+            expected = self.attention.by_groups(expanded)
+        else:
+            expected = self.attention.expanded(self._attend(self._rounded))
+        return self._change(torch.cat(self._sampled_rows(attended)) - expected, expected)
+
+    def ranges(self) -> Ranges:
+        return Ranges(*map(torch.stack, zip(*map(self._range, KINDS), strict=True)))
 
     def largest_score(self) -> Tensor:
         """Between the sampled tokens, in the units of the softmax."""
-        cached = self.attention.cached
-        rows = zip(self._sampled_rows(cached.q), self._sampled_rows(cached.k), strict=True)
+        keys = self._sampled_rows(self._sampled.k)
+        rows = zip(self._sampled.q.split([len(k) for k in keys]), keys, strict=True)
         scores = (group(q.float(), k.shape[1]) @ k.float().permute(1, 2, 0) for q, k in rows)
         largest = torch.stack([row.abs().max() for row in scores]).max()
         return largest * self.attention.variant.softmax_scale
 
-    def _range(self, cache: QuantisedCache, kind: Kind, rounded: Tensor) -> tuple[Tensor, ...]:
-        held = QUERY_FORMAT if kind == "q" else cache.format_in(self.attention.layer)
-        whole, sampled = getattr(self.attention.cached, kind), getattr(self._sampled, kind)
-        scale = fp8.by_head(cache.scales(self.attention)[kind], whole.shape[1])
+    def _range(self, kind: Kind) -> tuple[Tensor, ...]:
+        held = QUERY_FORMAT if kind == "q" else self.cache.format_in(self.attention.layer)
+        sampled, rounded = getattr(self._sampled, kind), getattr(self._rounded, kind)
 
         def fit(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            size = x.abs() / scale
+            size = x.abs() / fp8.by_head(self.cache.scales(self.attention)[kind], x.shape[1])
             present = size != 0
             return present, size > held.clips_above, present & (size <= held.smallest / 2)
 
-        masks = fit(whole)
-        # A sum first copies its input to its own dtype.
-        counts = [self._by_head(mask.sum(2, dtype=torch.int16).sum(0)) for mask in masks]
-        _, clipped, flushed = masks if sampled is whole else fit(sampled)
+        def count(masks: tuple[Tensor, ...]) -> Tensor:
+            # A sum first copies its input to its own dtype.
+            by_head = (mask.sum(2, dtype=torch.int16).sum(0) for mask in masks)
+            return torch.stack(list(map(self._by_head, by_head)))
+
+        _, clipped, flushed = masks = fit(sampled)
+        if kind == "q":
+            groups = (some.cached.q for some in self.attention.in_groups())
+            pieces = (piece for q in groups for piece in q.split(_TOKENS_AT_ONCE))
+            counts = torch.stack([count(fit(piece)) for piece in pieces]).sum(0)
+        else:
+            counts = count(masks)
         spoiled = replace(self._sampled, **{kind: torch.where(clipped | flushed, rounded, sampled)})
-        return *counts, self._change(self._attend(spoiled), self._exact).effect
+        return *counts, self._from_exact(spoiled).effect
 
-    def _rounded(self, cache: QuantisedCache) -> Cached:
-        return cache.rounded(self.attention, self._sampled)
+    @cached_property
+    def _rounded(self) -> Cached:
+        return self.cache.rounded(self.attention, self._sampled)
 
-    def _change(self, actual: Tensor, expected: Tensor) -> Change:
-        error, size = (self._by_head(x.square().sum((0, 2))) for x in (actual - expected, expected))
-        heads = len(error)
-        lost, whole = (self.attention.expanded(x).flatten(1) for x in (actual - expected, expected))
+    def _from_exact(self, inputs: Cached) -> Change:
+        return self._change(
+            self._attend(inputs) - self._exact, self._exact, self.attention.expanded
+        )
+
+    def _change(
+        self, lost: Tensor, whole: Tensor, expanded: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> Change:
+        error, size = (self._by_head(x.square().sum((0, 2))) for x in (lost, whole))
+        lost, whole = (expanded(x).flatten(1) for x in (lost, whole))
         if self.weight is None or self.weight.shape[1] != whole.shape[1]:
             return Change(error, size, error, size.sum())
         # Sums of squares need few digits, and a GPU multiplies bfloat16 ten times as fast.
         coarse = torch.bfloat16 if whole.is_cuda else torch.float32
         lost, whole, weight = (x.to(coarse) for x in (lost, whole, self.weight))
-        by_head = zip(lost.chunk(heads, 1), weight.chunk(heads, 1), strict=True)
-        effect = torch.stack([(x @ columns.T).float().square().sum() for x, columns in by_head])
-        output = (whole @ weight.T).float().square().sum()
+        lost, columns = (x.unflatten(1, (len(error), -1)).transpose(0, 1) for x in (lost, weight))
+        effect = vector_norm(lost @ columns.mT, dim=2, dtype=torch.float32).square().sum(1)
+        output = vector_norm(whole @ weight.T, dim=1, dtype=torch.float32).square().sum()
         return Change(error, size, effect.double(), output.double())
 
     def _by_head(self, figures: Tensor) -> Tensor:
         """Query heads count towards the KV head that they read."""
-        return figures.double().view(self.attention.cached.k.shape[1], -1).sum(1)
+        return figures.double().view(self.attention.entries[0].shape[1], -1).sum(1)
 
     def _attend(self, inputs: Cached) -> Tensor:
         """Of `_sampled`, or of something made from it."""
@@ -155,8 +178,9 @@ class Probe:
     @cached_property
     def _sampled(self) -> Cached:
         """The sampled queries, with every key and value."""
-        cached = self.attention.cached
-        return replace(cached, q=torch.cat(self._sampled_rows(cached.q)))
+        rows = zip(self.attention.q, self._queries, strict=True)
+        q = torch.cat([row[some] for row, some in rows])
+        return Cached(self.attention.absorbed(q), *self.attention.entries)
 
     @cached_property
     def _queries(self) -> list[slice]:

@@ -110,7 +110,9 @@ def _run_share(
 
 def _in_another_order(attention: Attention) -> Tensor:
     """The same attention, with the channels of Q and K reversed. Only its rounding differs."""
-    return replace(attention, q=attention.q.flip(-1), k=attention.k.flip(-1)).unquantised()
+    return attention.by_groups(
+        lambda some: replace(some, q=some.q.flip(-1), k=some.k.flip(-1)).unquantised()
+    )
 
 
 @contextmanager
@@ -153,13 +155,14 @@ class _Probes:
 
     def unquantised(self, attention: Attention) -> Tensor:
         """Rounding is probed here, on sound inputs, so that a fault shows in its own layer."""
-        self.maxima.append(maxima(attention, per_head=True))
-        self.on_reference, probe = needs_reference(attention), self._probe(attention)
+        self.maxima += (maxima(some, per_head=True) for some in attention.in_groups())
+        self.on_reference = needs_reference(attention)
         for cache in self.streams.rounding_probed:
             if cache.covers(attention.layer):
+                probe = self._probe(attention, cache)
                 self.scores.append(probe.largest_score())
-                self.ranges[cache].append(probe.ranges(cache))
-                self.rounding[cache].append(probe.rounding(cache))
+                self.ranges[cache].append(probe.ranges())
+                self.rounding[cache].append(probe.rounding())
         return attention.unquantised()
 
     def through(self, cache: QuantisedCache, attention: Attention) -> Tensor:
@@ -169,8 +172,8 @@ class _Probes:
         attended = cache.attend(attention, prefilled)
         if cache in self.streams.followed_by_decode and decode_stride(max(attention.lengths)) > 1:
             self.prefilled[cache] = attended.clone()
-        self.path[cache].append(self._probe(attention).path(cache, attended))
-        return attention.output(attended)
+        self.path[cache].append(self._probe(attention, cache).path(attended))
+        return attention.padded(attended)
 
     def sums(self) -> LayerSums:
         return LayerSums(
@@ -182,8 +185,8 @@ class _Probes:
             self.on_reference,
         )
 
-    def _probe(self, attention: Attention) -> Probe:
-        return Probe(attention, output_weight(self.layer.attention_module))
+    def _probe(self, attention: Attention, cache: QuantisedCache) -> Probe:
+        return Probe(attention, cache, output_weight(self.layer.attention_module))
 
 
 def _totals(by_batch: Mapping[QuantisedCache, Iterable[S]]) -> dict[QuantisedCache, S]:
