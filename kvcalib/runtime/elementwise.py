@@ -1,5 +1,6 @@
-"""Triton kernels for RoPE and SwiGLU. Each passes over its tensors once, computing in float32."""
+"""Triton kernels for RoPE, SwiGLU and Gemma's norm. Each is one pass, computing in float32."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -30,6 +31,19 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return gate
 
 
+def offset_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """RMSNorm times 1 + `weight`, which 16 bits would round."""
+    if x.stride(-1) != 1 or torch.empty_like(x, device="meta").stride() != x.stride():
+        x = x.contiguous()
+    out, width = torch.empty_like(x), x.shape[-1]
+    count, rows = x.numel() // width, max(_ELEMENTS_PER_PROGRAM // padded(width), 1)
+    _offset_norm[(ceil_div(count, rows),)](
+        x, weight, out, count, epsilon, WIDTH=width, ROWS=rows, COLUMNS=padded(width),
+        num_warps=8, **FUSE,
+    )  # fmt: skip
+    return out
+
+
 @triton.jit(do_not_specialize=["count", "tokens"])
 def _rope(
     x_ptr: Value, cos_ptr: Value, sin_ptr: Value, out_ptr: Value, count: Value, tokens: Value,
@@ -57,3 +71,17 @@ def _swiglu(gate_ptr: Value, up_ptr: Value, count: Value, BLOCK: tl.constexpr) -
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_ptr + at, at < count).to(tl.float32)
     tl.store(gate_ptr + at, gate * tl.sigmoid(gate) * tl.load(up_ptr + at, at < count), at < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _offset_norm(
+    x_ptr: Value, weight_ptr: Value, out_ptr: Value, count: Value, epsilon: Value,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    d = tl.arange(0, COLUMNS)[None, :]
+    real = (row < count) & (d < WIDTH)
+    x = tl.load(x_ptr + row * WIDTH + d, real, 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon)
+    gain = 1.0 + tl.load(weight_ptr + d, d < WIDTH).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + d, x * gain, real)

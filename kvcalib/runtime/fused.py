@@ -4,8 +4,9 @@ transformers spells RMSNorm, RoPE and SwiGLU as chains of small operations, whic
 an 8B model's time. Most models carry copies of Llama's. A step is replaced only where its bytecode
 is the same as Llama's, so a model that differs in any way keeps its own.
 
-RoPE is a function of the model's source file, not a module, so it is the one global of
-transformers that kvcalib patches. `fused_steps` puts it back.
+The same goes for Gemma's norm and Qwen3-Next's delta rule. That rule and RoPE are functions of the
+model's source file, not modules, so they are the two globals of transformers that kvcalib patches.
+`fused_steps` puts them back.
 """
 
 import inspect
@@ -13,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
+from types import CodeType
 from typing import Any
 
 import torch
@@ -41,6 +43,11 @@ def fused_steps(layers: nn.Module) -> Iterator[None]:
                 stock = source.apply_rotary_pos_emb
                 undo.callback(setattr, source, "apply_rotary_pos_emb", stock)
                 source.apply_rotary_pos_emb = wraps(stock, updated=())(partial(_rope, stock))
+            if _has_usual_delta_rule(source):
+                stock = source.torch_chunk_gated_delta_rule
+                undo.callback(setattr, source, "torch_chunk_gated_delta_rule", stock)
+                own = wraps(stock, updated=())(partial(_delta_rule, stock))
+                source.torch_chunk_gated_delta_rule = own
         yield
 
 
@@ -50,7 +57,34 @@ def _fused_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
         return partial(_rms_norm, module)
     if _same_code(forward, llama.LlamaMLP.forward) and type(module.act_fn) is type(ACT2FN["silu"]):
         return partial(_swiglu_mlp, module)
+    if hasattr(module, "_norm"):
+        from transformers.models.gemma.modeling_gemma import GemmaRMSNorm as Gemma
+
+        if _same_code(forward, Gemma.forward) and _same_code(type(module)._norm, Gemma._norm):
+            return lambda x: elementwise.offset_norm(x, module.weight, module.eps)
     return None
+
+
+def _has_usual_delta_rule(source: Any) -> bool:
+    if not hasattr(source, "torch_chunk_gated_delta_rule"):
+        return False
+    from transformers.models.qwen3_next import modeling_qwen3_next as usual
+
+    names = ("torch_chunk_gated_delta_rule", "l2norm")
+    return all(_same_code(getattr(source, name, None), getattr(usual, name)) for name in names)
+
+
+def _delta_rule(stock: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **more: Any) -> Any:
+    from .delta_rule import WIDEST_KEY, gated_delta_rule
+
+    is_one_run = more.get("initial_state") is None and more.get("cu_seqlens") is None
+    usual = (
+        is_one_run and more.get("use_qk_l2norm_in_kernel") and not more.get("output_final_state")
+    )
+    fits = q.is_cuda and q.dtype.itemsize == 2 and q.dtype == k.dtype and k.shape[3] <= WIDEST_KEY
+    if rest or not (usual and fits and q.shape == k.shape and k.shape[:3] == v.shape[:3]):
+        return stock(q, k, v, *rest, **more)
+    return gated_delta_rule(q, k, v, more["g"], more["beta"]), None
 
 
 def _rms_norm(module: Any, x: Tensor) -> Tensor:
@@ -89,11 +123,16 @@ def _same_code(function: Any, reference: Any) -> bool:
             function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
         function = inspect.unwrap(function)
         code = getattr(function, "__code__", None)
-        return code and (
-            code.co_code,
-            code.co_names,
-            [constant for constant in code.co_consts if not isinstance(constant, str)],
-            function.__defaults__,
-        )
+        return code and (_steps(code), function.__defaults__)
 
     return body(reference) is not None and body(function) == body(reference)
+
+
+def _steps(code: CodeType) -> tuple[object, ...]:
+    """What code does, wherever it stands. A comprehension within it is code too."""
+    constants = (constant for constant in code.co_consts if not isinstance(constant, str))
+    return (
+        code.co_code,
+        code.co_names,
+        [_steps(x) if isinstance(x, CodeType) else x for x in constants],
+    )

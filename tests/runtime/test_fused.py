@@ -18,7 +18,8 @@ pytestmark = pytest.mark.gpu
         ("llama", {}, 6),
         ("qwen3", {"head_dim": 80}, 10),
         ("llama", {"hidden_act": "gelu"}, 4),
-        ("gemma2", {}, 0),
+        ("gemma2", {}, 8),
+        ("gemma3_text", {"hidden_size": 136}, 12),
     ],
 )
 def test_same_logits_and_nothing_left_behind(
