@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -32,6 +33,15 @@ def without_repeats(rows: Sequence[NDArray[np.int32]]) -> list[NDArray[np.int32]
         ]
         for n, row in enumerate(rows)
     ]
+
+
+def repeated_starts(rows: Sequence[NDArray[np.int32]]) -> list[int]:
+    """How many of each row's first tokens another row has too. One of those rows keeps them."""
+    order, counts = sorted(range(len(rows)), key=lambda n: rows[n].tobytes()), [0] * len(rows)
+    for before, own in pairwise(order):
+        both = min(len(rows[before]), len(rows[own]))
+        counts[own] = int(np.cumprod(rows[before][:both] == rows[own][:both]).sum())
+    return counts
 
 
 def _runs(row: NDArray[np.int32], before: int) -> list[bytes]:

@@ -20,6 +20,7 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from kvcalib.data.held_out import HeldOut
+from kvcalib.data.novelty import repeated_starts
 from kvcalib.results import KindQuality, Limits, PositionQuality
 
 # All are multiples of the limit. The cap keeps a few odd tokens from failing a part, and the
@@ -69,6 +70,13 @@ class Tokens:
     def followed(self) -> Tensor:
         """The tokens whose next one tells a perplexity: not a row's last, nor one after a jump."""
         return (self.offsets < self.lengths[self.rows] - 1) & (self.offsets == self.positions)
+
+    @cached_property
+    def is_evidence(self) -> Tensor:
+        """Not a start that rows share, nor position 0, which reads no other token's cache."""
+        repeated = torch.tensor(repeated_starts(self.text.rows))[self.rows]
+        is_repeat = (self.offsets < repeated) & (self.offsets == self.positions)
+        return (self.positions > 0) & ~is_repeat
 
     @cached_property
     def kinds(self) -> dict[str, Tensor]:
@@ -172,7 +180,7 @@ class Parts:
     def _excess(self, limit: float) -> list[Tensor]:
         most = MOST_KL_A_TOKEN * limit
         capped = ((kl.nan_to_num(most).clamp(max=most), counted) for kl, counted in self.phases)
-        return [(kl - ALLOWANCE * limit) * counted for kl, counted in capped]
+        return [(kl - ALLOWANCE * limit) * (own & self.tokens.is_evidence) for kl, own in capped]
 
     def _excess_by_position(self, limit: float) -> list[Tensor]:
         return [torch.bincount(self.tokens.positions, e) for e in self._excess(limit)]

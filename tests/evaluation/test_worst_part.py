@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import kvcalib
 from kvcalib import attention
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.evaluation.figures import _largest_run
+from kvcalib.data.held_out import HeldOut
+from kvcalib.evaluation.figures import Parts, Tokens, _largest_run
 from kvcalib.evaluation.gates import judge_quality
 from kvcalib.evaluation.simulator import streams
 from testkit.models.tiny import edit_tensors, save_model
@@ -211,3 +213,22 @@ def test_the_largest_score_follows_the_weights(tiny_llama, sound, tmp_path):
         verified(x).quality.layers[0] for x in (calibrated(model, tmp_path / "out"), sound)
     )
     assert loud.largest_score == pytest.approx(64 * plain.largest_score, rel=1e-3)
+
+
+def bad_bands(rows, spoiled):
+    """Of a KL that is ruinous at these positions, in every row."""
+    tokens = Tokens(HeldOut(tuple(np.array(row, np.int32) for row in rows), "rows"))
+    kl = torch.isin(tokens.positions, torch.tensor(spoiled)).double()
+    bands = Parts(tokens, [(kl, kl >= 0)] * 2).bad_bands(0.05)
+    return [(band.start, band.end) for band in bands]
+
+
+def test_a_start_that_rows_share_is_evidence_once():
+    shared = [[7, 8, 9, row, row, *range(20)] for row in range(100, 132)]
+    assert bad_bands(shared, [1, 2]) == [] and bad_bands(shared, [3, 4]) == [(3, 5)]
+    assert bad_bands([[*range(20), row] for row in range(32)], range(5, 15)) == [(5, 15)]
+
+
+def test_first_tokens_alone_fail_no_band():
+    rows = [[row, *range(20)] for row in range(100, 132)]
+    assert bad_bands(rows, [0]) == [] and bad_bands(rows, [1]) == [(1, 2)]
