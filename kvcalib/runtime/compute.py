@@ -1,6 +1,7 @@
 """The device and precision that a model runs on."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import DeviceError, OptionError
+
+from .precision import by_onednn
 
 # More buys no speed, and other work may share the GPU.
 _MOST_ACTIVATION_BYTES = 4 << 30
@@ -53,11 +56,13 @@ class Compute:
         """Matrix products gain nothing from larger batches."""
         return 16384 if self.on_gpu else 2048
 
-    def products(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def products(self) -> Iterator[None]:
         """Enter this to multiply matrices. Without units for a dtype, a CPU is slow in it."""
         has_units = self.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
         is_native = self.on_gpu or self.dtype == torch.float32 or has_units
-        return nullcontext() if is_native else _ProductsInFloat32()
+        with by_onednn(), nullcontext() if is_native else _ProductsInFloat32():
+            yield
 
     def batch_tokens(self, bytes_per_token: int, weight_bytes: int) -> int:
         """How many tokens a batch should hold, given the memory that is free now.
