@@ -23,6 +23,8 @@ from .sensitivity import Sensitivity
 
 # The smallest float16: some loaders round a scale to the model's dtype, and it must not become 0.
 _SMALLEST_SCALE = 2.0**-24
+# An edit for NVFP4 is chosen by how it rounds at such scales, and no search follows it.
+_POWERS_OF_TWO: Mantissas = dict.fromkeys(KINDS, (1.0,))
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,8 @@ def measure_scales(
         seen = LayerRange(layer, dict(zip(KINDS, map(tuple, amax.tolist()), strict=True)))
         scales = _amax_scales(seen, recipe.headroom)
         calibration.ranges.append(seen)
-        calibration.scales.append(
-            searched_scales(scales, leader.mantissas) if leader.mantissas else scales
-        )
+        mantissas = _POWERS_OF_TWO if edits and not recipe.cache.is_fp8 else leader.mantissas
+        calibration.scales.append(searched_scales(scales, mantissas) if mantissas else scales)
     return calibration
 
 

@@ -1,6 +1,6 @@
 """Which rows, positions and queries the search looks at."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvcalib.data.rows import Row
 from kvcalib.options import DEFAULT_LENGTH
-from kvcalib.runtime.attention import Attention, Cached, output_weight
+from kvcalib.runtime.attention import Attention, output_weight
 
 from .sensitivity import Sensitivity
 
@@ -65,7 +65,7 @@ def output_directions(module: Any, attention: Attention, queries: int, seed: int
 def sensitivities(attention: Attention, directions: Tensor) -> list[Sensitivity]:
     """One for each row of the batch, on queries spread along it."""
     samples = []
-    for row, variant in zip(rows_of(attention), attention.variants, strict=True):
+    for row, variant in zip(attention.rows, attention.variants, strict=True):
         length = min(len(row.q), SAMPLE_TOKENS)
         count = min(length, len(directions))
         # Evenly spaced over a long row, they would neglect its start, which every request has.
@@ -75,9 +75,3 @@ def sensitivities(attention: Attention, directions: Tensor) -> list[Sensitivity]
         q, k, v = row.q[at], row.k[:length], row.v[:length]
         samples.append(Sensitivity.of(q, k, v, at, directions[:count], variant))
     return samples
-
-
-def rows_of(attention: Attention) -> Iterator[Cached]:
-    cached = attention.cached
-    rows = (x.split(attention.lengths) for x in (cached.q, cached.k, cached.v))
-    return (Cached(*row) for row in zip(*rows, strict=True))

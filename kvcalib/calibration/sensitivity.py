@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from kvcalib.attention import kernel_for
 from kvcalib.attention.call import Variant
@@ -42,13 +43,13 @@ class Sensitivity:
         weights = attention_weights(q, k, positions, variant)
         q, directions = (group(x.float(), k.shape[1]) for x in (q, directions))
         k, v = (x.float().transpose(0, 1).contiguous() for x in (k, v))
-        readings = directions @ v.mT
-        centred = readings - (weights * readings).sum(-1, keepdim=True)
-        by_score = weights * centred * variant.softmax_scale
+        readings = (directions * variant.softmax_scale) @ v.mT
+        by_score = readings.mul_(weights)
+        by_score.addcmul_(weights, by_score.sum(-1, keepdim=True), value=-1)
         # Ranking candidates needs few digits, and a GPU multiplies bfloat16 ten times as fast.
         coarse = torch.bfloat16 if q.is_cuda else torch.float32
         # Denormal weights carry nothing, and slow a CPU's products many times over.
-        weights, flushed = (x.where(x.abs() > 1e-20, 0).to(coarse) for x in (weights, by_score))
+        weights, flushed = (hardshrink(x, 1e-20).to(coarse) for x in (weights, by_score))
         return Sensitivity(q, k, v, directions, weights, flushed, by_score @ k)
 
     def k_effect(self, error: Tensor, q: Tensor) -> Tensor:

@@ -50,6 +50,10 @@ class Cached:
     k: Tensor
     v: Tensor
 
+    def rows(self, lengths: tuple[int, ...]) -> list["Cached"]:
+        parts = (x.split(lengths) for x in (self.q, self.k, self.v))
+        return [Cached(*row) for row in zip(*parts, strict=True)]
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -74,6 +78,10 @@ class Attention:
         if self.bias is None:
             return [self.variant] * len(self.lengths)
         return [replace(self.variant, bias=bias) for bias in self.bias]
+
+    @property
+    def rows(self) -> list[Cached]:
+        return self.cached.rows(self.lengths)
 
     @cached_property
     def cached(self) -> Cached:

@@ -81,7 +81,7 @@ def test_the_function_is_unchanged_and_only_q_and_k_are_edited(
         assert torch.allclose(ours, theirs, atol=2e-4)
 
 
-def test_only_the_shards_concerned_are_rewritten(tmp_path):
+def test_only_the_shards_concerned_are_rewritten(tmp_path, kept_edits):
     model = tmp_path / "model"
     load_stock(save_model(tmp_path / "whole")).save_pretrained(model, max_shard_size="140KB")
     out = aligned(model, tmp_path / "out")

@@ -153,10 +153,11 @@ def test_a_layer_keeps_no_fit_that_does_harm(source, tmp_path, monkeypatch):
 def test_a_bad_edit_fails_now_and_in_every_later_check(source, tmp_path, monkeypatch, quick_fit):
     real = Store.changes
 
-    def keys_twice(store, edit):
-        return {n: new for n, new in real(store, edit.then(*edit.maps)).items() if "k_proj" in n}
+    def weak_keys(store, edit):
+        same = torch.eye(32).expand(2, -1, -1)
+        return real(store, edit.then(HeadMap(edit.maps[0].sites, same, same / 16)))
 
-    monkeypatch.setattr(Store, "changes", keys_twice)
+    monkeypatch.setattr(Store, "changes", weak_keys)
     result = fitted(source, tmp_path / "out", max_kl=0.003)
     assert "high-weights-kl" in codes(result)
     assert result.quality.kl_cache < 0.003  # so that measured from itself, it would pass

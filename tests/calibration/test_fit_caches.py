@@ -1,6 +1,7 @@
 """`--align` and `--fit` for the 4-bit caches: what is written, printed, proved and recorded."""
 
 import json
+import math
 
 import pytest
 
@@ -84,6 +85,8 @@ def test_an_exact_edit_is_served_with_its_cache(tmp_path, cache):
     result = kvcalib.verify(output, static=True)
     assert not codes(result) and result.engines["vllm"].kv_cache_dtype == cache
     assert result.engines["vllm"].has_scales is (cache == "nvfp4")
+    # The sink's key was settled for such scales.
+    assert all(math.log2(layer["k_scale"][0]).is_integer() for layer in record(output)["layers"])
 
 
 @pytest.mark.slow

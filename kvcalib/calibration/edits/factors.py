@@ -21,6 +21,8 @@ from .sites import Target
 # Rounding repeats with every doubling and every right angle, so one of each covers all.
 GAINS = 24
 ANGLES = 12
+# A few pairs have most of the error, and only their channels are nearly constant.
+_SHARE_SEARCHED = 1 / 4
 # Most candidates show early that they are poor. After each of these many keys, so many are kept.
 _ROUNDS = {"cpu": ((1200, 40), (5000, 8)), "cuda": ((5000, 48), (16000, 12))}
 
@@ -28,39 +30,50 @@ _ROUNDS = {"cpu": ((1200, 40), (5000, 8)), "cuda": ((5000, 48), (16000, 12))}
 def choose_factors(target: Target, samples: Sequence[Sensitivity]) -> HeadMap:
     """For scales that are powers of two. A factor of 1 is among the candidates."""
     device, heads = samples[0].k.device, len(samples[0].k)
-    gains = 2 ** (torch.arange(GAINS) / GAINS - 0.5) if target.gains else torch.ones(1)
-    angles = torch.arange(ANGLES if target.angles else 1) * (math.pi / 2 / ANGLES)
-    grid = torch.polar(*torch.cartesian_prod(gains, angles).unbind(1)).to(device)
-    candidates = grid[:, None, None].expand(-1, heads, target.pairs.shape[1])
-    cost = torch.zeros(candidates.shape, device=device)
-
+    pairs = target.pairs.T.to(device).expand(heads, -1, 2)
+    factors = torch.ones(pairs.shape[:2], dtype=torch.complex64, device=device)
     # Short rows have the most queries for their keys.
     ordered = sorted(samples, key=lambda sample: sample.k.shape[1])
-    for sample, keys in zip(ordered, accumulate(s.k.shape[1] for s in ordered), strict=True):
-        chunks = candidates.split(candidates_at_once(sample))
-        paired = _paired(sample, target.pairs)
-        costs = torch.cat([_costs(paired, some) for some in chunks])
-        cost += costs.sum(1, keepdim=True) if target.shared else costs
-        keep = min([len(cost), *(count for after, count in _ROUNDS[device.type] if keys >= after)])
+
+    costs = [_costs(target, _of_pairs(s, pairs), factors[None])[0] for s in ordered[::2]]
+    searched = math.ceil(pairs.shape[1] * _SHARE_SEARCHED)
+    costliest = torch.stack(costs).sum(0).argsort(descending=True, stable=True)[:, :searched]
+    best = _best_factors(target, ordered, pairs.take_along_dim(costliest[..., None], 1))
+    return target.multiplying(factors.scatter(1, costliest, best).cpu())
+
+
+def _best_factors(target: Target, samples: Sequence[Sensitivity], pairs: Tensor) -> Tensor:
+    gains = 2 ** (torch.arange(GAINS) / GAINS - 0.5) if target.gains else torch.ones(1)
+    angles = torch.arange(ANGLES if target.angles else 1) * (math.pi / 2 / ANGLES)
+    grid = torch.polar(*torch.cartesian_prod(gains, angles).unbind(1)).to(pairs.device)
+    candidates, rounds = grid[:, None, None].expand(-1, *pairs.shape[:2]), _ROUNDS[grid.device.type]
+    cost = torch.zeros(candidates.shape, device=grid.device)
+    for sample, keys in zip(samples, accumulate(s.k.shape[1] for s in samples), strict=True):
+        paired = _of_pairs(sample, pairs)
+        chunks = candidates.split(candidates_at_once(paired))
+        cost += torch.cat([_costs(target, paired, some) for some in chunks])
+        keep = min([len(cost), *(count for after, count in rounds if keys >= after)])
         best = cost.argsort(dim=0, stable=True)[:keep]
         candidates, cost = candidates.gather(0, best), cost.gather(0, best)
-    return target.multiplying(candidates.gather(0, cost.argmin(0, keepdim=True))[0].cpu())
+    return candidates[0]
 
 
-def _paired(sample: Sensitivity, pairs: Tensor) -> Sensitivity:
-    """With each pair's channels side by side, so that they can be viewed as a complex number."""
-    order = pairs.T.flatten().to(sample.k.device)
-    q, k, by_query = (x[..., order].contiguous() for x in (sample.q, sample.k, sample.by_query))
+def _of_pairs(sample: Sensitivity, pairs: Tensor) -> Sensitivity:
+    """Only `pairs` [kv_heads, pairs, 2], side by side, so that each views as a complex number."""
+    channels = pairs.flatten(1)[:, None]
+    parts = sample.q, sample.k, sample.by_query
+    q, k, by_query = (x.gather(2, channels.expand(-1, x.shape[1], -1)) for x in parts)
     return replace(sample, q=q, k=k, by_query=by_query)
 
 
-def _costs(sample: Sensitivity, factors: Tensor) -> Tensor:
+def _costs(target: Target, sample: Sensitivity, factors: Tensor) -> Tensor:
     """[candidates, kv_heads, pairs]. Each pair is chosen by itself: jointly gains nothing."""
     factors, one = factors[:, :, None], torch.ones(())
     q, k = _times(sample.q, 1 / factors.conj()), _times(sample.k, factors)
     by_channel = sample.k_effect(rounding_error(k, one), q)
     by_channel.addcmul_(rounding_error(q, one), _times(sample.by_query, factors))
-    return (by_channel[..., ::2] + by_channel[..., 1::2]).square_().sum(2)
+    costs = (by_channel[..., ::2] + by_channel[..., 1::2]).square_().sum(2)
+    return costs.sum(1, keepdim=True).expand_as(costs) if target.shared else costs
 
 
 def _times(paired: Tensor, factors: Tensor) -> Tensor:

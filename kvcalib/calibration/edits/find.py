@@ -1,13 +1,12 @@
 """One pass of some calibration rows through the source model, which finds every layer's edit."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, compress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from kvcalib.cache_format import CacheDtype
 from kvcalib.calibration import sampling
@@ -24,8 +23,10 @@ from .bench import Bench
 from .factors import choose_factors
 from .fit import EFFORT, Effort, fit
 from .maps import LayerEdit
+from .replay import Replayer
 from .rope import Rope, probe_positions
 from .rounding import ROUNDINGS
+from .sink import settle_sink
 from .sites import find_target
 from .store import choose_stores
 
@@ -126,14 +127,14 @@ def _benches(
     job: Job, batches: _Batches, method: Method, seed: int, scratch: Path, layers: Collection[int]
 ) -> Iterator[Iterator[Bench]]:
     """Each of `layers` that can be edited, while it is loaded."""
-    stores = choose_stores(job.checkpoint, scratch)
+    stores, replayer = choose_stores(job.checkpoint, scratch), Replayer(job.compute.device)
     # All the queries that read a shared cache would need one edit.
     layers = set(layers) - job.checkpoint.decoder.sharing_a_cache
 
     def each(forward: ForwardPass) -> Iterator[Bench]:
         for layer in forward.layers():
             if layer.index in layers:
-                yield Bench(layer, seed, stores[layer.index], ROUNDINGS[method.cache])
+                yield Bench(layer, seed, stores[layer.index], ROUNDINGS[method.cache], replayer)
             elif layer.index > max(layers, default=-1):
                 return
             layer.run()
@@ -153,15 +154,24 @@ def _edit_layer(
     still, sampled = probe.with_one_hidden_state().attention(), [*batches.plain, *batches.stretched]
     rope = Rope.measured(still, batches.probe.positions[0], target.pairs)
 
+    def settled(edit: LayerEdit) -> LayerEdit:
+        """With 4 bits, two edits compare only once neither's sink is left to luck."""
+        if bench.rounding.has_fixed_grid:
+            return edit
+        samples = bench.samples(sampled, edit)
+        return edit.then(settle_sink(target, samples, bench.rounding, bench.seed))
+
     if target.gains:
         edit = edit.then(equalise(target, Sizes.of(bench.rows(batches.plain, edit), rope)))
     if target.takes_any_matrix and not rope.frequencies.all():
         balanced = edit.then(balance(target, rope, bench.samples(sampled, edit), still.variant))
-        edit = _first_better(bench, edit, [balanced], [sampled]) or edit
+        edit = balanced if bench.prefers(balanced, edit, [sampled]) else edit
+    edit = settled(edit)
     if (context := method.fitted_context) and target.projections:
         fits = fit(bench, edit, target, rope, [*batches.plain, *batches.joined], context, effort)
         unseen = [batches.unseen_near, batches.unseen_far]
-        kept = _first_better(bench, edit, [edit.then(*maps) for maps in fits], unseen)
+        candidates = (settled(edit.then(*maps)) for maps in fits)
+        kept = next((each for each in candidates if bench.prefers(each, edit, unseen)), None)
         edit = kept or edit
     if bench.rounding.has_fixed_grid:
         edit = edit.then(choose_factors(target, bench.samples(sampled, edit)))
@@ -169,17 +179,8 @@ def _edit_layer(
 
 
 def _gains_once_stored(bench: Bench, edit: LayerEdit, batches: _Batches) -> bool:
-    settled = bench.store.settled(edit, bench.layer, batches.plain)
-    return _first_better(bench, LayerEdit(), [settled], [batches.trial]) is not None
-
-
-def _first_better(
-    bench: Bench, edit: LayerEdit, candidates: list[LayerEdit], trials: Sequence[list[Batch]]
-) -> LayerEdit | None:
-    """The first candidate that has less error than `edit` in every trial."""
-    errors = torch.stack([bench.errors(some, [edit, *candidates]) for some in trials if some])
-    better = (errors[:, 1:] < errors[:, :1]).all(0).tolist()
-    return next(compress(candidates, better), None)
+    stored = bench.store.settled(edit, bench.layer, batches.plain)
+    return bench.prefers(stored, LayerEdit(), [batches.trial])
 
 
 def _batches(job: Job, rows: Rows, method: Method, seed: int) -> _Batches:

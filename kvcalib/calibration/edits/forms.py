@@ -18,6 +18,8 @@ from .maps import HeadMap, LayerEdit
 from .rope import Rope
 from .sites import Target
 
+_SQUARINGS = 5
+
 
 class Change(NamedTuple):
     """Before RoPE, queries become `q @ self.q`, and keys `(k - k_mean) @ self.k`."""
@@ -89,10 +91,6 @@ class _Mixing:
         own, turned = self.learned, self.quarter_turn @ self.learned @ self.quarter_turn
         return ((own - turned) * self.turning + (own + turned) * self.mirroring) / math.sqrt(2)
 
-    @property
-    def identity(self) -> Tensor:
-        return torch.eye(self.learned.shape[1], device=self.learned.device)
-
 
 @dataclass(frozen=True)
 class _Invertible:
@@ -111,9 +109,10 @@ class _Invertible:
         return [x for x in (self.mixing.learned, self.shift) if x.requires_grad]
 
     def change(self) -> Change:
-        k = self.mixing.identity + self.mixing.matrix()
+        mixing = self.mixing.matrix()
+        q, k = _exponential(torch.cat([-mixing.mT, mixing])).chunk(2)
         mean = self.shift * self.shift_unit if self.shift.requires_grad else None
-        return Change(torch.linalg.inv_ex(k).inverse.mT, k, mean)
+        return Change(q, k, mean)
 
     def maps(self) -> list[HeadMap]:
         parts = (x.detach().cpu() for x in self.change() if x is not None)
@@ -159,17 +158,23 @@ class _Orthogonal:
         ]
 
     def _rotation(self) -> Tensor:
-        """Cayley's: (I - S)^-1 (I + S) is orthogonal for any skew S."""
-        mixing, identity = self.mixing.matrix(), self.mixing.identity
-        skew = (mixing - mixing.mT) * self.likeness / 4
-        rotation: Tensor = torch.linalg.inv_ex(identity - skew).inverse @ (identity + skew)
-        return rotation
+        mixing = self.mixing.matrix()
+        return _exponential((mixing - mixing.mT) * self.likeness / 2)
 
     def _gains(self) -> tuple[Tensor, Tensor]:
         """Q's and K's. A gain that Q does not undo changes scores, so it moves slowly."""
         shared, alone = self.log_gains.chunk(2, 1)
         shared = (shared + shared @ self.mixing.quarter_turn.abs()) / 2  # the same for a pair
         return (-shared).exp(), (shared + alone / 20).exp()
+
+
+def _exponential(matrices: Tensor) -> Tensor:
+    """exp(-A) undoes exp(A), which is a rotation if A is skew. torch's own waits for the GPU."""
+    small = matrices.double() / 2**_SQUARINGS
+    power = torch.baddbmm(small, small, small, alpha=0.5)  # each is less the identity
+    for _ in range(_SQUARINGS):
+        power = torch.baddbmm(power, power, power, beta=2)
+    return power.float() + torch.eye(matrices.shape[1], device=matrices.device)
 
 
 def _likeness(q_weights: Tensor, k_weights: Tensor, error: float) -> Tensor:

@@ -12,18 +12,16 @@ Shapes: h KV heads, n sampled queries times the heads of a group, t keys, d chan
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group, ungroup
-from kvcalib.data.positions import stands_for
-from kvcalib.data.rows import Row
 from kvcalib.runtime.attention import Cached
 from kvcalib.runtime.batches import Batch
 
 from .bench import Bench
+from .draws import Draw
 from .forms import Change
 from .maps import LayerEdit
 from .rounding import FP8_NOISE
@@ -33,20 +31,18 @@ from .store import input_moments
 # A change of the scores costs more on other text than on the rows that it was learned from.
 _CHANGE_WEIGHT = 1.5
 _LEFT_BY_FEEDBACK = 1 / 3  # of the noise of rounding weights plainly
-_MOST_COPIES = 16
-_SINK_TOKENS = 4  # a row has only one start, however long it is
 
 
 @dataclass(frozen=True)
 class Turner:
-    """RoPE on [tokens, heads, d], in a few operations: `x * cos + (x @ quarter_turn) * sin`."""
+    """RoPE on [heads, tokens, d], in a few operations: `x * cos + (x @ quarter_turn) * sin`."""
 
     frequencies: Tensor
     quarter_turn: Tensor
 
     def waves(self, positions: Tensor) -> Tensor:
-        """The cosines and the sines, [2, tokens, 1, d]."""
-        angles = positions[:, None, None] * self.frequencies
+        """The cosines and the sines, [2, tokens, d]."""
+        angles = positions[:, None] * self.frequencies
         return torch.stack([angles.cos(), angles.sin()])
 
     def turn(self, x: Tensor, waves: Tensor) -> Tensor:
@@ -54,36 +50,9 @@ class Turner:
 
     def unturned(self, row: Cached) -> Cached:
         waves = self.waves(-torch.arange(len(row.k), device=row.k.device))
-        q, k = (self.turn(x.float(), waves).to(x.dtype) for x in (row.q, row.k))
-        return Cached(q, k, row.v)
-
-
-@dataclass(frozen=True)
-class Draw:
-    """One step's positions for a row, and the tokens that are its `queries`.
-
-    A key from before a jump counts as several, `copies` [queries, keys]. Otherwise a query would
-    meet far fewer distant keys than in a long row, and the fit would neglect them.
-    """
-
-    positions: Tensor
-    queries: Tensor
-    copies: Tensor
-
-    @staticmethod
-    def of(places: Row, count: int, random: np.random.Generator, device: torch.device) -> "Draw":
-        by_key = stands_for(places).clip(max=_MOST_COPIES).astype(np.float32)
-        by_key[:_SINK_TOKENS] = 1
-        arrays = places, random.choice(len(places), count, replace=False), by_key
-        positions, queries, copies = (
-            torch.from_numpy(x).to(device, non_blocking=True) for x in arrays
-        )
-        shifts = positions - torch.arange(len(places), device=device)
-        return Draw(positions, queries, copies.where(shifts < shifts[queries, None], 1))
-
-    def weights(self, q: Tensor, k: Tensor, variant: Variant) -> Tensor:
-        """[h, n, t]."""
-        return attention_weights(q, k, self.queries, variant, copies=self.copies)
+        q, k, v = map(_by_head, (row.q, row.k, row.v))
+        parts = self.turn(q, waves), self.turn(k, waves), v
+        return Cached(*(x.to(row.k.dtype).transpose(0, 1) for x in parts))
 
 
 @dataclass(frozen=True)
@@ -130,50 +99,55 @@ class Loss:
     turner: Turner
     variant: Variant
     stored: StoredNoise | None
-    random: torch.Generator
 
-    def of(self, change: Change, row: Cached, draw: Draw) -> Tensor:
-        """`row` is before RoPE."""
-        q, k, v = row.q[draw.queries].float(), row.k.float(), row.v.float().transpose(0, 1)
-        at_keys = self.turner.waves(draw.positions)
-        at_queries, turn = at_keys[:, draw.queries], self.turner.turn
+    def of(self, change: Change, draw: Draw) -> Tensor:
+        q, k, v = map(_by_head, (draw.q, draw.k, draw.v))
+        at_keys, copies = self.turner.waves(draw.positions), draw.copies_by_query()
+        at_queries, turn = at_keys[:, draw.at], self.turner.turn
 
-        weights = draw.weights(turn(q, at_queries), turn(k, at_keys), self.variant)
+        def weigh(q: Tensor, k: Tensor) -> Tensor:
+            by_token = q.transpose(0, 1), k.transpose(0, 1)
+            return attention_weights(*by_token, draw.at, self.variant, copies=copies)
+
+        weights = weigh(turn(q, at_queries), turn(k, at_keys))
         truth = weights @ v
-        by_score = self._by_score(weights, v, truth, q.shape[1])
+        by_score = self._by_score(weights, v, truth, draw)
 
-        k = k if change.k_mean is None else k - change.k_mean
+        k = k if change.k_mean is None else k - change.k_mean[:, None]
         q, k = turn(_mapped(q, change.q), at_queries), turn(_mapped(k, change.k), at_keys)
-        moved = ungroup(draw.weights(q, k, self.variant) @ v - truth, q.shape[1])
-        changed = self.bench.projected(moved).square().sum()
+        changed = self.bench.projected(ungroup(weigh(q, k) @ v - truth, len(q))).square().sum()
         return _CHANGE_WEIGHT * changed + self._noise(change, q, k, by_score)
 
     def _noise(self, change: Change, q: Tensor, k: Tensor, by_score: Tensor) -> Tensor:
-        rounding, heads = self.bench.rounding, k.shape[1]
+        rounding, grouped = self.bench.rounding, (len(k), -1, k.shape[2])
         of_q, of_k = FP8_NOISE * rounding.rounds_q * q.square(), rounding.variance(k)
         if self.stored:
             of_q_weights, of_k_weights = self.stored.variances(change)
-            of_q, of_k = of_q + of_q_weights, of_k + of_k_weights
-        # A query's rounding is the same against all keys, and each key's is its own.
-        from_q = group(of_q, heads) * (by_score @ k.transpose(0, 1)).square()
-        from_k = group(q, heads).square() * (by_score.square() @ of_k.transpose(0, 1))
-        return (from_q + from_k).sum()
+            of_q, of_k = of_q + of_q_weights[:, None], of_k + of_k_weights[:, None]
+        # Each key's rounding is its own, and a query's is the same against all keys.
+        noise = q.square().view(grouped) * (by_score.square() @ of_k)
+        if rounding.rounds_q or self.stored:
+            noise = noise + of_q.view(grouped) * (by_score @ k).square()
+        return noise.sum()
 
-    def _by_score(self, weights: Tensor, v: Tensor, attended: Tensor, heads: int) -> Tensor:
+    def _by_score(self, weights: Tensor, v: Tensor, attended: Tensor, draw: Draw) -> Tensor:
         """[h, n, t]: the gradient in each score of the output, read along a random direction."""
-        weight, width = self.bench.weight, heads * v.shape[2]
-        shape = (weights.shape[1] * len(v) // heads, width if weight is None else len(weight))
-        readings = torch.randn(shape, generator=self.random, device=v.device)
-        directions = readings if weight is None else readings @ weight
-        directions = group(directions.view(len(readings), heads, -1), len(v))
-        directions *= self.variant.softmax_scale
+        weight = self.bench.weight
+        directions = draw.readings if weight is None else draw.readings @ weight
+        directions = group(directions.view(*draw.q.shape[:2], -1), len(v))
+        directions = directions * self.variant.softmax_scale
         centre = (directions * attended).sum(-1, keepdim=True)
         by_score = torch.baddbmm(-centre, directions, v.mT).mul_(weights)
+        by_score[..., 0] *= self.bench.rounding.left_of_sink
         # Their squares would be denormal, which slows a CPU's products many times over.
         return torch.nn.functional.hardshrink(by_score, 1e-15)
 
 
+def _by_head(x: Tensor) -> Tensor:
+    """From [tokens, heads, d]. With one layout throughout, no product needs a copy."""
+    return x.transpose(0, 1).float().contiguous()
+
+
 def _mapped(x: Tensor, matrices: Tensor) -> Tensor:
-    """[tokens, heads, d] times one matrix for each head, or for each group of heads."""
-    grouped = x.unflatten(1, (len(matrices), -1))
-    return torch.einsum("thgd,hde->thge", grouped, matrices).flatten(1, 2)
+    """[heads, tokens, d] times one matrix for each head, or for each group of heads."""
+    return (x.view(len(matrices), -1, x.shape[2]) @ matrices).view_as(x)

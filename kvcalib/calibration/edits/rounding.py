@@ -19,15 +19,19 @@ class Rounding:
     """`variance` is that of each channel's error, as a smooth function of K [..., head_dim].
 
     `error` is the usual relative error. A coarser cache repays a bolder edit: a fit moves at the
-    `learning_rate`, and mixes even channels that turn unalike at `least_mixing` of that.
+    `learning_rate`, for `patience` times the usual steps, and mixes even channels that turn unalike
+    at `least_mixing` of that rate. It counts `left_of_sink` of the first key's noise: see sink.py.
+    The defaults are those for 4 bits.
     """
 
     held: CacheFormat
     variance: Callable[[Tensor], Tensor]
     rounds_q: bool
-    error: float
-    learning_rate: float
-    least_mixing: float
+    error: float = 0.09
+    learning_rate: float = 0.07
+    least_mixing: float = 0.03
+    patience: int = 2
+    left_of_sink: float = 0.5
 
     @property
     def has_fixed_grid(self) -> bool:
@@ -37,7 +41,10 @@ class Rounding:
     def applied(self, row: Cached) -> Cached:
         """In float32, at scales that are powers of two."""
         q = _at_own_scale(row.q, E4M3) if self.rounds_q else row.q.float()
-        return Cached(q, _at_own_scale(row.k, self.held), _at_own_scale(row.v, self.held))
+        return Cached(q, self.of_cache(row.k), self.of_cache(row.v))
+
+    def of_cache(self, x: Tensor) -> Tensor:
+        return _at_own_scale(x, self.held)
 
 
 def _at_own_scale(x: Tensor, held: CacheFormat) -> Tensor:
@@ -66,11 +73,19 @@ def _of_nvfp4(k: Tensor) -> Tensor:
     return variance.flatten(-2)
 
 
-_FOUR_BITS = {"error": 0.09, "learning_rate": 0.08, "least_mixing": 0.03}
 ROUNDINGS = {
-    CacheDtype.FP8_E4M3: Rounding(E4M3, _of_fp8, True, FP8_NOISE**0.5, 0.03, 0.002),
-    CacheDtype.NVFP4: Rounding(FORMATS[CacheDtype.NVFP4], _of_nvfp4, True, **_FOUR_BITS),
+    CacheDtype.FP8_E4M3: Rounding(
+        E4M3,
+        _of_fp8,
+        rounds_q=True,
+        error=FP8_NOISE**0.5,
+        learning_rate=0.03,
+        least_mixing=0.002,
+        patience=1,
+        left_of_sink=1,
+    ),
+    CacheDtype.NVFP4: Rounding(FORMATS[CacheDtype.NVFP4], _of_nvfp4, rounds_q=True),
     CacheDtype.INT4_PER_TOKEN_HEAD: Rounding(
-        FORMATS[CacheDtype.INT4_PER_TOKEN_HEAD], _of_int4, False, **_FOUR_BITS
+        FORMATS[CacheDtype.INT4_PER_TOKEN_HEAD], _of_int4, rounds_q=False
     ),
 }
