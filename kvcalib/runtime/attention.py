@@ -197,12 +197,14 @@ class Attention:
 
     def exact(self) -> Tensor:
         """The model's result by way of `cached`, in float32 arithmetic."""
-        rows = (x.split(self.lengths) for x in (self.cached.q, self.cached.k, self.cached.v))
-        attended = [
-            exact_attention(q, k, v, torch.arange(len(q)), variant)
-            for q, k, v, variant in zip(*rows, self.variants, strict=True)
-        ]
-        return self.padded(self.expanded(torch.cat(attended).to(self.q.dtype)))
+        return self.padded(self.expanded(self.exactly(self.cached).to(self.q.dtype)))
+
+    def exactly(self, inputs: Cached) -> Tensor:
+        """The attention of `cached`, or of a rounded copy, row by row and in float32."""
+        rows = zip(inputs.rows(self.lengths), self.variants, strict=True)
+        return torch.cat(
+            [exact_attention(x.q, x.k, x.v, torch.arange(len(x.q)), own) for x, own in rows]
+        )
 
     @property
     def _up_projections(self) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,6 @@ from torch import Tensor
 from kvcalib import attention as kernels
 from kvcalib.attention import fp8, reference
 from kvcalib.attention.call import Call, Variant
-from kvcalib.attention.exact import exact_attention
 from kvcalib.attention.limits import WIDEST_IN_PREFILL, takes_heads
 from kvcalib.attention.rounding import rounded, to_e4m3
 from kvcalib.cache_format import E4M3, FORMATS, CacheDtype, CacheFormat
@@ -212,9 +211,7 @@ def _without_kernel(inputs: Cached, attention: Attention) -> Tensor:
     is_16_bit = inputs.q.is_cuda and inputs.q.dtype.itemsize == 2
     if is_plain and is_16_bit and 2 * inputs.k.shape[2] <= WIDEST_IN_PREFILL:
         return _in_two_terms(inputs, attention)
-    rows = (x.split(attention.lengths) for x in (inputs.q, inputs.k, inputs.v))
-    each = zip(*rows, attention.variants, strict=True)
-    return torch.cat([exact_attention(q, k, v, torch.arange(len(q)), own) for q, k, v, own in each])
+    return attention.exactly(inputs)
 
 
 def _in_two_terms(inputs: Cached, attention: Attention) -> Tensor:
