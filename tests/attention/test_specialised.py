@@ -72,6 +72,25 @@ def test_known_faults(launched, fault):
     assert launched
 
 
+def test_each_key_of_a_tile_gets_its_weight_as_nearly_as_fp8_can(launched):
+    problem = make_problem("cuda", [256], [128], heads=32, kv_heads=1, head_dim=128)
+    problem.q *= 2
+    problem.v[:, 0] = torch.eye(256, 128)  # so the output is the first tile's weights
+    actual, expected = (
+        problem.write().attend().flatten(0, 1),
+        pytorch_attention(problem).flatten(0, 1),
+    )
+    best, at = expected.max(1, keepdim=True)
+    actual, expected = actual.double() / actual.gather(1, at), expected / best
+    is_large = expected > 2**-12
+    errors = (actual / expected - 1).where(is_large, torch.nan)
+    assert errors[is_large].abs().max() < 0.08  # e4m3's own rounding reaches 1/17
+    assert errors.square().nanmean().sqrt() < 0.028
+    assert errors.nanmean(0).abs().max() < 0.004
+    assert (actual - expected)[~is_large].abs().max() < 2**-14
+    assert launched
+
+
 def test_calls_that_it_does_not_cover_take_the_plain_kernel(launched):
     for shape, changes in (
         ({"head_dim": 32}, {}),

@@ -90,6 +90,18 @@ def _next_block(ring: Ring, step: Value) -> Block:
 
 
 @gluon.jit
+def _stage_query(loaded: Value, q: Value, block: Block, scales: Value) -> Value:
+    """Round a block's Q into shared memory. Returns the factor for its scores."""
+    q_scale_ptr, q_scale_stride, k_scale_ptr, k_scale_stride, softmax_scale = scales
+    rounded, q_scale = round_query(loaded, q_scale_ptr, block.kv_head * q_scale_stride)
+    scale = softmax_scale * q_scale * gl.load(k_scale_ptr + block.kv_head * k_scale_stride)
+    q.store(rounded)
+    hopper.fence_async_shared()
+    barrier()
+    return scale
+
+
+@gluon.jit
 def _store_output(
     out_ptr: Value, out: Value, block: Block, row: Value, channel: Value, shape: Shape
 ) -> None:
@@ -108,20 +120,14 @@ def _attend(
     PART: gl.constexpr,
 ) -> None:  # fmt: skip
     """One warpgroup: its part of each block that is dealt to this program."""
-    query, out_ptr, scale_ptrs, strides, softmax_scale, queries, ones = job
+    query, scales, out_ptr, v_scale_ptr, v_scale_stride, queries, ones = job
     row: gl.constexpr = PART * ROWS
     width: gl.constexpr = min(ring.v.shape[1], CHANNELS)
     keys: gl.constexpr = shape.BLOCK_N
     each_row: gl.constexpr = gl.SliceLayout(1, product_layout(keys))
     q, step, block = queries.index(PART), 0, _next_block(ring, 0)
-    upcoming = load_query(query, block, row, 0, q, shape, COALESCED)
+    scale = _stage_query(load_query(query, block, row, 0, q, shape, COALESCED), q, block, scales)
     while block.queries > 0:
-        rounded, q_scale = round_query(upcoming, scale_ptrs[0], block.kv_head * strides[0])
-        scale = softmax_scale * q_scale * gl.load(scale_ptrs[1] + block.kv_head * strides[1])
-        q.store(rounded)
-        hopper.fence_async_shared()
-        barrier()
-
         # Only the tiles at the window's edge and on the diagonal need a mask.
         first, last = tiles_seen(block, reach, shape)
         low_first, low_last = keys_seen(block, reach, row, shape)
@@ -143,15 +149,17 @@ def _attend(
         )
         pass_over(ring, origin, end, last)
 
-        # The next block's Q is on its way while this one's output is stored.
+        # The next block's Q is on its way while this one's output is scaled.
         step = origin + last
         following = _next_block(ring, step)
         upcoming = load_query(query, following, row, 0, q, shape, COALESCED)
         total = add_sinks(total, base, sinks_ptr, place_rows(block, rows, shape)[1])
-        factor = gl.load(scale_ptrs[2] + block.kv_head * strides[2]) / total
-        _store_output(out_ptr, acc * by_row(factor, acc), block, row, 0, shape)
+        factor = by_row(gl.load(v_scale_ptr + block.kv_head * v_scale_stride) / total, acc)
+        out = (acc * factor).to(out_ptr.dtype.element_ty)
+        scale = _stage_query(upcoming, q, following, scales)
+        _store_output(out_ptr, out, block, row, 0, shape)
         if ring.v.shape[1] > width:
-            _store_output(out_ptr, upper * by_row(factor, acc), block, row, width, shape)
+            _store_output(out_ptr, upper * factor, block, row, width, shape)
         block = following
 
 
@@ -177,9 +185,9 @@ def _prefill(
     batch = (tickets_ptr, cu_seqlens_ptr, seq_lens_ptr, blocks, sequences, heads_at_once)
     reach = (window, chunk)
     job = (
-        (q_ptr, q_token_stride, q_head_stride, head_dim), out_ptr,
-        (q_scale_ptr, k_scale_ptr, v_scale_ptr),
-        (q_scale_stride, k_scale_stride, v_scale_stride), softmax_scale, queries, ones,
+        (q_ptr, q_token_stride, q_head_stride, head_dim),
+        (q_scale_ptr, q_scale_stride, k_scale_ptr, k_scale_stride, softmax_scale),
+        out_ptr, v_scale_ptr, v_scale_stride, queries, ones,
     )  # fmt: skip
     source = (k_tiles, v_tiles, tiles)
     if warpgroups == 3:

@@ -7,9 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from .common import Value, cap_scores
-from .gather import interleave_keys
 from .ring import Ring, free_stage, in_shared_memory, wait_for_tiles
 from .softmax import weigh
+from .weights import quick_weights, round_weights
 
 ROWS = gl.constexpr(64)  # of a warpgroup
 CHANNELS = gl.constexpr(128)  # the most of V in one product
@@ -98,8 +98,11 @@ def attend_tiles(
         if lasts is not None:
             scores = _mask(scores, tile, firsts, lasts)
         p, carry, base, top = weigh(scores, gl.max(scores, 1), factor, base, top)
-        p = interleave_keys(p.to(gl.float8e4nv))
         width: gl.constexpr = acc.shape[1]
+        if lasts is None:  # the shares that keep all units busy, as measured on an H100
+            p = quick_weights(p, scores, factor, base, 96 if values.shape[0] > width else 48)
+        else:  # the mask has left only the exp2 unit idle
+            p = round_weights(p)
         if values.shape[0] > width:
             product = _start_weighing(p, values.slice(width, width))
             upper = gl.fma(upper, by_row(carry, acc), hopper.warpgroup_mma_wait(0, [product]))
