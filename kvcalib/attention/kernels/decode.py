@@ -147,12 +147,14 @@ def _decode(
     kv_head = tl.program_id(0) // head_blocks % KV_HEADS
     sequence = (tl.program_id(0) // (head_blocks * KV_HEADS)).to(tl.int64)
     split, splits = tl.program_id(1), tl.num_programs(1)
+    k_scale = tl.load(k_scale_ptr + kv_head * k_scale_stride)
+    v_scale = tl.load(v_scale_ptr + kv_head * v_scale_stride)
     if STEPS == 1:
         token = tl.load(cu_seqlens_ptr + sequence).to(tl.int64)
-        length = tl.load(seq_lens_ptr + sequence).to(tl.int32)
-        if tl.load(cu_seqlens_ptr + sequence + 1) == token:
-            return
-        is_row, first = member < GROUP, first_visible(length - 1, window, chunk)
+        # Without a query there are no keys either. An early return would hold up the loads below.
+        has_query = tl.load(cu_seqlens_ptr + sequence + 1) > token
+        length = tl.where(has_query, tl.load(seq_lens_ptr + sequence), 0).to(tl.int32)
+        is_row, first = (member < GROUP) & has_query, first_visible(length - 1, window, chunk)
     else:
         own = sequence * STEPS + member // GROUP
         is_row, member = (member < STEPS * GROUP) & (own < sequences), member % GROUP
@@ -170,7 +172,7 @@ def _decode(
         in_rest = r < K_DIM
         real_rest = is_row[:, None] & in_rest
         q_rest, _ = _load_query(q_ptr + r, real_rest, q_scale_ptr, kv_head * q_scale_stride)
-    scale = softmax_scale * q_scale * tl.load(k_scale_ptr + kv_head * k_scale_stride)
+    scale = softmax_scale * q_scale * k_scale
 
     share = tl.cdiv(tl.cdiv(length, BLOCK_N) - first // BLOCK_N, splits)
     start = first // BLOCK_N + split * share
@@ -179,8 +181,10 @@ def _decode(
     # V is read as 16-bit pairs, which shared memory can transpose; bytes would go one at a time.
     # Its even and odd channels therefore sum apart.
     pair = tl.arange(0, BLOCK_V // 2)[None, :]
-    even, total = tl.zeros([BLOCK_M, BLOCK_V // 2], tl.float32), tl.zeros([BLOCK_M], tl.float32)
-    odd, top = even, total + NO_SCORE
+    even = tl.zeros([BLOCK_M, BLOCK_V // 2], tl.float32)
+    odd, top = even, tl.full([BLOCK_M], NO_SCORE, tl.float32)
+    # A tile's keys are spread over the warps, so their weights are summed only at the end.
+    totals = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for tile in range(start, tl.minimum(start + share, tl.cdiv(length, BLOCK_N))):
         positions = tile * BLOCK_N + tl.arange(0, BLOCK_N)
         live = (positions >= first) & (positions < length)
@@ -203,16 +207,15 @@ def _decode(
         top = peak
         # In units of 2**-14, float16 keeps weights down to 2**-38 of the largest.
         p = tl.exp2(logits - (top - 14.0)[:, None])
-        total = total * carry + tl.sum(p, 1)
+        totals = totals * carry[:, None] + p
         low, high = even_and_odd(v, k.dtype)
         even = tl.dot(p.to(q.dtype), low.to(q.dtype), even * carry[:, None])
         odd = tl.dot(p.to(q.dtype), high.to(q.dtype), odd * carry[:, None])
 
     row = token * (KV_HEADS * GROUP) + head
     sums_ptr = parts_ptr + tokens * splits * (KV_HEADS * GROUP * V_DIM)
-    factor = finish_rows(sums_ptr, total, top - 14.0, sinks_ptr, head, row, is_row)
-    factor *= tl.load(v_scale_ptr + kv_head * v_scale_stride)
-    out = tl.interleave(even, odd) * factor[:, None]
+    factor = finish_rows(sums_ptr, tl.sum(totals, 1), top - 14.0, sinks_ptr, head, row, is_row)
+    out = tl.interleave(even, odd) * (factor * v_scale)[:, None]
     store_rows(out_ptr, parts_ptr, out, row[:, None], d, real, V_DIM)
 
 
