@@ -200,7 +200,10 @@ def _attend(
         q, q_rest = _terms(staged, hidden), _terms(staged_rest, hidden)
         pairs: Value = ()
         for term in gl.static_range(len(q)):  # the small one first, or the sum would swallow it
-            pairs += ((q[term], entries),)
+            k = entries
+            if term and not shape.V_START:  # likewise for a latent's, from one term to the next
+                k = ring.k.index((step & 1) + (step >> 30))
+            pairs += ((q[term], k),)
             if shape.K_DIM > MAIN:
                 pairs += ((q_rest[term], _view(spare, FP8, [KEYS, REST], REST)),)
         scores = _multiply(pairs, gl.zeros([ROWS, KEYS], gl.float32, SCORES))
