@@ -28,7 +28,13 @@ class Site:
 
     def read(self, value: Tensor) -> Tensor:
         """[..., heads, head_dim]."""
-        return value.movedim(self.axis, -1)[..., self.channels.to(value.device)] + self.offset
+        rows = value.movedim(self.axis, 0)[self.channels.to(value.device)] + self.offset
+        return rows.movedim((0, 1), (-2, -1))
+
+    def write(self, value: Tensor, heads: Tensor) -> None:
+        """Undo `read`, in place. Both move whole rows of a weight, which lie in one piece."""
+        rows = heads.movedim((-2, -1), (0, 1)) - self.offset
+        value.movedim(self.axis, 0)[self.channels.to(value.device)] = rows
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,7 @@ class HeadMap:
             # A norm that all heads share has the channels of one, and takes the first matrix.
             count = len(site.channels)
             matrices = matrices.repeat_interleave(max(1, count // len(matrices)), 0)[:count]
-            mapped = torch.einsum("...hd,hde->...he", heads, matrices) - site.offset
-            value.movedim(site.axis, -1)[..., site.channels.to(value.device)] = mapped
+            site.write(value, torch.einsum("hde,...hd->...he", matrices, heads))
 
 
 @dataclass(frozen=True)
