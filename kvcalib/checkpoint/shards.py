@@ -182,3 +182,12 @@ def write_shard(stream: BinaryIO, tensors: Sequence[TensorInfo], files: Files) -
             for start in range(tensor.start, tensor.end, _CHUNK_BYTES)
         )
         stream.writelines([tensor.content()] if tensor.content else chunks)
+
+
+def patch_shard(stream: BinaryIO, tensors: Sequence[TensorInfo]) -> None:
+    """Write the edited tensors over their old values, in a copy of their `origin`."""
+    for tensor in tensors:
+        if tensor.content:
+            stream.seek(tensor.start)
+            stream.write(tensor.content())
+            assert stream.tell() == tensor.end

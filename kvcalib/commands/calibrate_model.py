@@ -61,23 +61,23 @@ def calibrate_model(
         proof = replace(proof, rows=held_out)
     fitted_context = options.context if options.fit else None
     method = Method(fitted_context, options.cache) if options.align or options.fit else None
+    edited, base = job, output.base
     if method:
         check_editable(job.checkpoint, method.flag, options.in_place)
-        if has_quantised_qk(job.checkpoint):
-            output = plan_again(output, *at_its_largest(output.base), options, ranks)
+        if method.adds_biases:
+            edited, base = job.on(with_zero_biases(job.checkpoint)), with_zero_biases(base)
+        if method.adds_biases or has_quantised_qk(job.checkpoint):
+            output = plan_again(output, *at_its_largest(base), options, ranks)
     if options.dry_run:
         return _dry_run(job, output, options, rows, proof)
 
     draft, alone, edits = Draft(output.source, output.destination), job.alone(), None
-    edited, base = job, output.base
-    if method and method.adds_biases:
-        edited, base = job.on(with_zero_biases(job.checkpoint)), with_zero_biases(base)
     if method:
         job.rehearse(measure_scales, edited, rows, options, {})
     if not options.no_verify:  # with the preview's made-up scales
         launches = (each.to_simulate for each in predict(proof, proof.launch))
         job.rehearse(rehearse_check, proof, list(filter(None, launches)))
-    with ranks.leader_holds(draft.copying(output.unchanged)):
+    with ranks.leader_holds(draft.copying(output.preview, output.edited)):
         if method:
             scratch = ranks.from_leader(draft.new_scratch)
             edits = ranks.from_leader(
@@ -102,7 +102,7 @@ def _write_and_check(
 ) -> Result:
     """Check the files as they are staged. Only then may they take the destination's place."""
     record = _record(job, options, rows, calibration)
-    base, entry = with_edits(base, edits) if edits else (base, {})
+    base, entry = with_edits(base, edits, job.compute.device) if edits else (base, {})
     entry["cache"] = options.cache_dtype
     record["alignments"] += [entry] if edits else []
     scaled, caveats = place_scales(

@@ -6,7 +6,7 @@ from pathlib import Path
 from kvcalib.checkpoint import edit, names
 from kvcalib.checkpoint.contents import Checkpoint, Json
 from kvcalib.checkpoint.record import alignments
-from kvcalib.checkpoint.write import Destination, Draft, check_space, unchanged_shards
+from kvcalib.checkpoint.write import Destination, Draft, check_space
 from kvcalib.data.sources import unnamed
 from kvcalib.engines import static_check
 from kvcalib.engines.judgement import predict_all
@@ -38,7 +38,7 @@ _FIGURES = (
 class Output:
     """`base` is what the output keeps of `source`, and `preview` that with made-up scales.
 
-    `unchanged` shards can be copied at once.
+    `edited` are the prefixes of the tensors that an edit may change.
     `expands_latent` says that the engines cache an MLA model's expanded K and V.
     """
 
@@ -47,7 +47,7 @@ class Output:
     base: Checkpoint
     preview: Checkpoint
     size: int
-    unchanged: dict[str, str]
+    edited: tuple[str, ...]
     expands_latent: bool = False
 
 
@@ -62,21 +62,18 @@ def plan_output(
     preview, edited = _preview(base, options), _edited_prefixes(source, options)
     expands_latent = _check_cached_alike(preview, options)
     size = ranks.from_leader(check_space, source, preview, destination, edited)
-    unchanged = unchanged_shards(source, preview, edited)
-    return Output(source, destination, base, preview, size, unchanged, expands_latent)
+    return Output(source, destination, base, preview, size, edited, expands_latent)
 
 
 def plan_again(
     output: Output, largest: Checkpoint, scratch_bytes: int, options: CalibrateOptions, ranks: Ranks
 ) -> Output:
-    """For an edit of quantised weights, which may make `base` into `largest`."""
-    source, preview = output.source, _preview(largest, options)
-    edited = _edited_prefixes(source, options)
+    """For an edit that may change the tensors' forms, and make `base` into `largest`."""
+    preview = _preview(largest, options)
     size = ranks.from_leader(
-        check_space, source, preview, output.destination, edited, scratch_bytes
+        check_space, output.source, preview, output.destination, output.edited, scratch_bytes
     )
-    unchanged = unchanged_shards(source, preview, edited)
-    return replace(output, preview=preview, size=size, unchanged=unchanged)
+    return replace(output, preview=preview, size=size)
 
 
 def _preview(base: Checkpoint, options: CalibrateOptions) -> Checkpoint:

@@ -60,7 +60,10 @@ def edited(source, output, device="cpu", **options):
     edit, values = known_edit(open_checkpoint(source)), {}
 
     def find_edits(job, rows, method, seed, scratch):
-        batches, stores = job.batches(rows.rows), store.choose_stores(job.checkpoint, scratch)
+        batches, stores = (
+            job.batches(rows.rows),
+            store.choose_stores(job.checkpoint, scratch, job.compute.device),
+        )
         with job.forward(batches, stage="Editing") as forward:
             settled = stores[0].settled(edit, next(forward.layers()), batches)
         values.update({name: value.float().cpu() for name, value in settled.values.items()})

@@ -20,7 +20,6 @@ from kvcalib.checkpoint.write import (
     choose_destination,
     reserved,
     staging,
-    unchanged_shards,
     writer,
 )
 from kvcalib.commands.output import deliver
@@ -180,7 +179,7 @@ def test_scales_verdict_and_card_arrive_together_or_not_at_all(tmp_path, interru
     def run():
         destination = choose_destination(source.files, OutputOptions(output=output, force=True))
         draft = Draft(source, destination)
-        with reserved(destination), draft.copying(unchanged_shards(source, edited)):
+        with reserved(destination), draft.copying(edited):
             given = CheckInput(draft.write(edited, {}), Launch(), VerifyOptions(checkpoint=output))
             deliver(draft, given, result, {"command": "calibrate"}, "given a new verdict")
 

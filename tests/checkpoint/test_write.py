@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import Queue
@@ -16,13 +17,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import kvcalib
 from kvcalib.checkpoint import shards
 from kvcalib.checkpoint.card import with_section
 from kvcalib.checkpoint.contents import open_checkpoint
-from kvcalib.checkpoint.edit import with_scale_tensors
+from kvcalib.checkpoint.edit import with_scale_tensors, with_tensors
 from kvcalib.checkpoint.write import Draft, check_space, choose_destination, reserved
 from kvcalib.commands import calibrate_model
 from kvcalib.errors import OptionError, OutputError
@@ -99,6 +100,32 @@ def test_nothing_done_to_an_output_reaches_its_source(model, tmp_path, no_reflin
     assert contents(model) == before
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("change", ["values", "size", "none"])
+def test_an_edit_reaches_only_its_own_copy_of_a_shard(model, tmp_path, change, in_place):
+    (model / FIRST).chmod(0o444)
+    os.link(model / FIRST, twin := tmp_path / "twin")
+    source, expected, old = open_checkpoint(model), load_file(twin), twin.read_bytes()
+    name, plan = "model.layers.0.self_attn.k_proj.weight", with_scale_tensors(source, [])
+    edited, header = plan, source.weights[name]
+    if change != "none":
+        rows = header.shape[0] + (change == "size")
+        expected[name] = torch.zeros(rows, header.shape[1], dtype=torch.bfloat16)
+        size = expected[name].nbytes
+        new = replace(header, shape=(rows, header.shape[1]), end=header.start + size)
+        edited = with_tensors(plan, {name: replace(new, content=partial(bytes, size))})
+
+    output = model if in_place else tmp_path / "out"
+    options = OutputOptions(output=None if in_place else output, in_place=in_place, link=True)
+    draft = Draft(source, choose_destination(source.files, options))
+    with reserved(draft.destination), draft.copying(plan, (name,)):
+        draft.write(edited, {})
+        draft.put_in_place({})
+    torch.testing.assert_close(load_file(output / FIRST), expected, rtol=0, atol=0)
+    assert twin.read_bytes() == old and (output / FIRST).samefile(twin) == (change == "none")
+    assert (output / FIRST).stat().st_mode == twin.stat().st_mode
+
+
 def test_link_does_not_go_with_copy(model, tmp_path):
     with pytest.raises(OptionError, match="--link and --copy"):
         kvcalib.apply(model, model, tmp_path / "out", link=True, copy=True)
@@ -127,10 +154,8 @@ def test_no_file_is_more_open_than_its_source(model, tmp_path, in_place):
     assert output.output.stat().st_mode & 0o027 == 0
 
 
-@pytest.mark.parametrize(("align", "expected"), [(False, 1), (True, 0)])
-def test_shards_are_copied_while_the_model_runs_unless_they_will_be_edited(
-    tiny_llama, tmp_path, monkeypatch, align, expected
-):
+@pytest.mark.parametrize("align", [False, True])
+def test_shards_are_copied_while_the_model_runs(tiny_llama, tmp_path, monkeypatch, align):
     copy, measure, copied = Draft._copy, calibrate_model.measure_scales, Queue()
 
     def watched(draft, origin, target):
@@ -140,8 +165,7 @@ def test_shards_are_copied_while_the_model_runs_unless_they_will_be_edited(
         return outcome
 
     def after_the_copies(*arguments):
-        for _ in range(expected):
-            copied.get(timeout=60)
+        copied.get(timeout=60)
         return measure(*arguments)
 
     monkeypatch.setattr(Draft, "_copy", watched)

@@ -127,7 +127,8 @@ def _benches(
     job: Job, batches: _Batches, method: Method, seed: int, scratch: Path, layers: Collection[int]
 ) -> Iterator[Iterator[Bench]]:
     """Each of `layers` that can be edited, while it is loaded."""
-    stores, replayer = choose_stores(job.checkpoint, scratch), Replayer(job.compute.device)
+    device = job.compute.device
+    stores, replayer = choose_stores(job.checkpoint, scratch, device), Replayer(device)
     # All the queries that read a shared cache would need one edit.
     layers = set(layers) - job.checkpoint.decoder.sharing_a_cache
 

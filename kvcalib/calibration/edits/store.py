@@ -39,7 +39,9 @@ Changes = dict[str, TensorInfo | None]
 _INT8_NOISE = (5 / 127) ** 2 / 12  # in a row that reaches five sigma
 
 
-def choose_stores(checkpoint: Checkpoint, scratch: Path) -> dict[int, "Store"]:
+def choose_stores(
+    checkpoint: Checkpoint, scratch: Path, device: torch.device
+) -> dict[int, "Store"]:
     """By layer. Settled weights wait in the folder `scratch` until they are written."""
     weights, stores = stored_weights(checkpoint), {}
     for layer, path in checkpoint.decoder.attention.items():
@@ -49,7 +51,7 @@ def choose_stores(checkpoint: Checkpoint, scratch: Path) -> dict[int, "Store"]:
             if (weight := weights.get(f"{path}.{parameter}")) and weight.matrix
         }
         kind = Store if not matrices else Requantised if _can_round(matrices) else Unpacked
-        stores[layer] = kind(checkpoint, path, matrices, scratch / f"{layer}.safetensors")
+        stores[layer] = kind(checkpoint, path, matrices, scratch / f"{layer}.safetensors", device)
     return stores
 
 
@@ -68,6 +70,7 @@ class Store:
     path: str
     matrices: Mapping[str, Matrix]
     file: Path
+    device: torch.device
 
     @property
     def noise(self) -> float:
@@ -116,13 +119,15 @@ class Store:
     def _read(self, name: str) -> Tensor:
         header = self.checkpoint.weights[name]
         if header.content:
-            return as_tensor(header, header.content())
-        size = header.end - header.start
-        return as_tensor(header, self.checkpoint.files.read(str(header.origin), header.start, size))
+            return as_tensor(header, header.content()).to(self.device)
+        data = self.checkpoint.files.read(
+            str(header.origin), header.start, header.end - header.start
+        )
+        return as_tensor(header, data).to(self.device)
 
     def _with(self, name: str, value: Callable[[], Tensor]) -> TensorInfo:
         def content() -> bytes:
-            return value().flatten().view(torch.uint8).numpy().tobytes()
+            return value().flatten().view(torch.uint8).cpu().numpy().tobytes()
 
         return replace(self.checkpoint.weights[name], content=content)
 
@@ -185,8 +190,7 @@ class Requantised(Store):
     def _new_scales(
         self, weights: Mapping[str, Tensor], changed: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
-        device = next(iter(weights.values())).device
-        old = {name: scale.to(device) for name, scale in self._old_scales.items()}
+        old = self._old_scales
         schemes, fused = {name: self.matrices[name].scheme for name in weights}, [*old.values()]
         scales = {
             name: encode.new_scale(schemes[name], weight, changed[name], old[name], fused)

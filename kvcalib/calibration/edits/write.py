@@ -61,15 +61,17 @@ def check_editable(checkpoint: Checkpoint, flag: str, in_place: bool) -> None:
 
 def at_its_largest(checkpoint: Checkpoint) -> tuple[Checkpoint, int]:
     """Its form if every layer's projections are edited, and the bytes of scratch space needed."""
-    stores = choose_stores(checkpoint, Path()).values()
+    stores = choose_stores(checkpoint, Path(), torch.device("cpu")).values()
     changes = {name: new for store in stores for name, new in store.new_forms().items()}
     return _with_changes(checkpoint, changes), sum(store.scratch_bytes for store in stores)
 
 
-def with_edits(checkpoint: Checkpoint, edits: Edits) -> tuple[Checkpoint, Json]:
+def with_edits(
+    checkpoint: Checkpoint, edits: Edits, device: torch.device
+) -> tuple[Checkpoint, Json]:
     """The checkpoint, edited as its shards are streamed out, and the entry for kvcalib.json."""
     flag, context = edits.method.flag, edits.method.fitted_context
-    stores, paths = choose_stores(checkpoint, edits.scratch), checkpoint.decoder.attention
+    stores, paths = choose_stores(checkpoint, edits.scratch, device), checkpoint.decoder.attention
     edited = {f"{paths[n]}.{p}" for n, edit in edits.by_layer.items() for p in edit.parameters}
     if not edits.by_layer or not edited <= stored_weights(checkpoint).keys():
         raise _refusal(flag, f"{flag} finds nothing to edit in {checkpoint.name}.")

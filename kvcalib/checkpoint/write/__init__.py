@@ -11,7 +11,7 @@ with reserved(destination):
 
 from .destination import Destination, check_local_path, choose_destination
 from .staging import reserved
-from .writer import Draft, check_space, unchanged_shards
+from .writer import Draft, check_space
 
 __all__ = [
     "Destination",
@@ -20,5 +20,4 @@ __all__ = [
     "check_space",
     "choose_destination",
     "reserved",
-    "unchanged_shards",
 ]

@@ -4,9 +4,10 @@ import fcntl
 import json
 import os
 import shutil
+import stat
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,7 +23,7 @@ from kvcalib.checkpoint.documents import encode_document
 from kvcalib.checkpoint.files import check_not_pointer, escaped
 from kvcalib.checkpoint.names import starts_with_any
 from kvcalib.checkpoint.record import encode_record, fingerprints
-from kvcalib.checkpoint.shards import write_shard
+from kvcalib.checkpoint.shards import patch_shard, write_shard
 from kvcalib.errors import CheckpointError, OutputError
 from kvcalib.findings import Code, Finding
 
@@ -40,7 +41,8 @@ class Draft:
 
     def __init__(self, source: Checkpoint, destination: Destination) -> None:
         self.source, self.destination = source, destination
-        self._copies: dict[str, Future[str]] = {}
+        self._shared: dict[str, Future[str]] = {}  # which may be the source's own bytes
+        self._to_patch: dict[str, Future[str]] = {}
         self._abandoned = Event()
         self._outcomes: Counter[str] = Counter()
         self._used: list[str] = []
@@ -62,13 +64,20 @@ class Draft:
         return self.source.files.fetch(())
 
     @contextmanager
-    def copying(self, shards: Mapping[str, str]) -> Iterator[None]:
-        """Copy `unchanged_shards` in the background, while the block works out the rest."""
+    def copying(self, plan: Checkpoint, edited_prefixes: tuple[str, ...] = ()) -> Iterator[None]:
+        """Copy the shards that keep their layout, while the block works out the rest.
+
+        Tensors under `edited_prefixes` are yet to be edited, so their shards are never linked.
+        """
         pool = ThreadPoolExecutor(_COPIES_AT_ONCE)
+        unchanged = _unchanged_shards(self.source, plan, edited_prefixes)
         try:
             with as_output_error(self.destination.name):
-                for file, origin in shards.items():
-                    self._copies[file] = pool.submit(self._share, origin, self.folder / file)
+                for file, origin in _shards_laid_out_alike(self.source, plan).items():
+                    if file in unchanged:
+                        self._shared[file] = pool.submit(self._share, origin, self.folder / file)
+                    else:
+                        self._to_patch[file] = pool.submit(self._copy, origin, self.folder / file)
             yield
         finally:
             self._abandoned.set()
@@ -117,16 +126,27 @@ class Draft:
         return Code.WEIGHT_FILES.finding(message, fix if self._outcomes["hard-linked"] else "")
 
     def _write_shards(self, edited: Checkpoint) -> None:
-        copied = {file: copy.result() for file, copy in self._copies.items()}
-        unchanged = unchanged_shards(self.source, edited)
-        assert copied.keys() <= unchanged.keys(), "a shard was edited that the plan did not name"
+        copied = {file: copy.result() for file, copy in (self._shared | self._to_patch).items()}
+        alike, unchanged = (
+            shards(self.source, edited) for shards in (_shards_laid_out_alike, _unchanged_shards)
+        )
+        assert self._shared.keys() <= unchanged.keys(), "the plan did not name an edited shard"
         for file, tensors in edited.shards.items():
-            if origin := unchanged.get(file):
-                self._outcomes[copied.get(file) or self._share(origin, self.folder / file)] += 1
+            target = self.folder / file
+            if file in self._shared:
+                self._outcomes[copied[file]] += 1
+            elif file in self._to_patch and file in alike and file not in unchanged:
+                with _reopen(target) as stream:
+                    patch_shard(stream, tensors)
+                self._outcomes["rewritten"] += 1
             elif tensors:
-                with self._create(self.folder / file, tensors[0].origin) as stream:
-                    write_shard(stream, tensors, self.source.files)
-                self._outcomes["rewritten"] += bool(tensors[0].origin)
+                target.unlink(missing_ok=True)  # a copy for an edit that turned out otherwise
+                if file in unchanged:
+                    self._outcomes[self._share(unchanged[file], target)] += 1
+                else:
+                    with self._create(target, tensors[0].origin) as stream:
+                        write_shard(stream, tensors, self.source.files)
+                    self._outcomes["rewritten"] += bool(tensors[0].origin)
 
     def _share(self, origin: str, target: Path) -> str:
         old = self.source.files.fetch([origin]) / origin
@@ -200,19 +220,26 @@ class Draft:
             yield 'The working folder was replaced: in a shell, run `cd "$PWD"`.'
 
 
-def unchanged_shards(
-    source: Checkpoint, edited: Checkpoint, edited_prefixes: tuple[str, ...] = ()
-) -> dict[str, str]:
-    """Each shard that is the source's byte for byte, and its name there.
-
-    Tensors under `edited_prefixes` are yet to be edited.
-    """
-    is_edited = starts_with_any(edited_prefixes)
+def _shards_laid_out_alike(source: Checkpoint, edited: Checkpoint) -> dict[str, str]:
+    """Each shard that differs from one of the source's in values at most, and its name there."""
     return {
         file: origin
         for file, tensors in edited.shards.items()
-        if tensors and (origin := tensors[0].origin) and tensors == source.shards[origin]
-        if not any(is_edited(tensor.name) for tensor in tensors)
+        if tensors and (origin := tensors[0].origin)
+        if tuple(replace(t, content=None) if t.content else t for t in tensors)
+        == source.shards[origin]
+    }
+
+
+def _unchanged_shards(
+    source: Checkpoint, edited: Checkpoint, edited_prefixes: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """Those that are the source's byte for byte, and will stay so."""
+    is_edited = starts_with_any(edited_prefixes)
+    return {
+        file: origin
+        for file, origin in _shards_laid_out_alike(source, edited).items()
+        if not any(tensor.content or is_edited(tensor.name) for tensor in edited.shards[file])
     }
 
 
@@ -220,6 +247,15 @@ def _companions(checkpoint: Checkpoint) -> list[str]:
     """The files to copy besides weights and configs."""
     files = (*checkpoint.other_files, *checkpoint.files.chat_templates())
     return [file for file in files if file != filenames.RECORD]
+
+
+def _reopen(copy: Path) -> BinaryIO:
+    """To write, though it has its source's permissions, which may be read-only."""
+    mode = copy.stat().st_mode
+    copy.chmod(mode | stat.S_IWUSR)
+    stream = copy.open("r+b")
+    copy.chmod(mode)
+    return stream
 
 
 def _reflink(old: BinaryIO, new: BinaryIO) -> bool:
@@ -238,7 +274,7 @@ def check_space(
     scratch_bytes: int = 0,
 ) -> int:
     """Returns the bytes to write, but for headers and kvcalib.json, of a few kilobytes each."""
-    folder, unchanged = source.files.fetch(()), unchanged_shards(source, edited, edited_prefixes)
+    folder, unchanged = source.files.fetch(()), _unchanged_shards(source, edited, edited_prefixes)
     sizes = {file: sum(t.end - t.start for t in tensors) for file, tensors in edited.shards.items()}
     rest = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
     rest += scratch_bytes + sum(size for file, size in sizes.items() if file not in unchanged)
