@@ -1,11 +1,12 @@
 """Run one command, and give its exit status. Status 1 means a failed check, and nothing else."""
 
 import atexit
+import ctypes
 import json
 import os
 import sys
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 import kvcalib
@@ -20,12 +21,14 @@ from .parse import Call, own_arguments, parse
 
 STATUSES = {"PASSED": 0, "NOT MEASURED": 0, "FAILED": 1, "UNCONFIRMED": 3}
 NO_VERDICT, INTERRUPTED = 2, 130
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def main() -> NoReturn:
     stdout, status = streams.guard(), NO_VERDICT
     # Exit handlers run last to first, so this one follows those of the job's libraries.
     atexit.register(lambda: _leave(status))
+    _keep_freed_memory()
     status = run(sys.argv[1:])
     sys.stdout.flush()
     if stdout and stdout.error and status in STATUSES.values():
@@ -33,6 +36,13 @@ def main() -> NoReturn:
         fix = "Only the printed result is lost: any checkpoint or report was written."
         status = _give_up(OutputError(message, fix), as_json=False)
     sys.exit(status)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a freed tensor's pages back. To get them again takes a tenth of a CPU's job."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def _leave(status: int) -> NoReturn:

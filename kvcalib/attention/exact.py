@@ -1,8 +1,10 @@
 """Float32 attention on plain tensors: the definition that every other path is held to."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.nn.functional import scaled_dot_product_attention
 
 from .call import Variant
 
@@ -34,15 +36,15 @@ def exact_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant:
 def _in_tiles(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, variant: Variant) -> Tensor:
     """torch's own kernel keeps a long row's scores in a CPU's cache, which halves the time."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    attend = partial(scaled_dot_product_attention, scale=variant.softmax_scale, enable_gqa=True)
+    if positions.tolist() == list(range(k.shape[2])) and not variant.first_visible(positions).any():
+        return attend(q, k, v, is_causal=True)[0].transpose(0, 1)
     parts = []
     for some, at in zip(q.split(_TILE, 2), positions[:, None].split(_TILE), strict=True):
         first = variant.first_visible(at)
         keys = torch.arange(int(first.min()), int(at.max()) + 1)
         seen = slice(int(keys[0]), int(keys[-1]) + 1)
-        visible, scale = (first <= keys) & (keys <= at), variant.softmax_scale
-        parts.append(
-            attend(some, k[:, :, seen], v[:, :, seen], visible, scale=scale, enable_gqa=True)
-        )
+        parts.append(attend(some, k[:, :, seen], v[:, :, seen], (first <= keys) & (keys <= at)))
     return torch.cat(parts, 2)[0].transpose(0, 1)
 
 

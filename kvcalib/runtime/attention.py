@@ -181,7 +181,8 @@ class Attention:
         return is_fused and is_alike and self.v.shape[3] <= q.shape[3] <= WIDEST_IN_PREFILL
 
     def _by_torch(self) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (self.q, self.k, self.v))
+        # A CPU's kernel takes twice as long in 16 bits.
+        q, k, v = ((x.float() if x.is_cpu else x).transpose(1, 2) for x in (self.q, self.k, self.v))
         # Beyond flash attention's reach, the one kernel with linear memory takes no grouped heads.
         in_reach = q.dtype != torch.float32 and v.shape[3] == q.shape[3] <= _WIDEST_FLASH_HEAD
         if q.is_cuda and not in_reach and k.shape[1] != q.shape[1]:
@@ -193,7 +194,7 @@ class Attention:
             out = scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=scale, enable_gqa=True
             )
-        return out.transpose(1, 2)
+        return out.transpose(1, 2).to(self.q.dtype)
 
     def exact(self) -> Tensor:
         """The model's result by way of `cached`, in float32 arithmetic."""

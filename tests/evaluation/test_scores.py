@@ -24,28 +24,29 @@ def test_both_match_torch(vocab, dtype, device):
     truth, guess, next_ids = logits(vocab, dtype, device)
     kept = slice(vocab // 2, None)  # some models rule tokens out
     truth[:, : kept.start] = guess[:, : kept.start] = -torch.inf
-    kl, loss = kl_and_loss(truth, guess, next_ids)
+    (kl, from_itself), (loss, _) = kl_and_loss(truth, [guess, truth], next_ids)
     logs = (x[:, kept].double().log_softmax(-1) for x in (guess, truth))
     expected = kl_div(*logs, reduction="none", log_target=True).sum(-1)
     torch.testing.assert_close(kl, expected.cpu(), atol=2e-6, rtol=1e-4)
     expected = cross_entropy(guess.double(), next_ids, reduction="none")
     torch.testing.assert_close(loss, expected.cpu(), atol=1e-5, rtol=0)
-    assert not kl_and_loss(truth, truth, next_ids)[0].any()
+    assert not from_itself.any()
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_one_bad_logit_spoils_its_token(fault, device):
     truth, guess, next_ids = logits(9000, torch.bfloat16, device)
     guess[3, 8500] = fault
-    spoiled = kl_and_loss(truth, guess, next_ids).isnan()
+    spoiled = kl_and_loss(truth, [guess], next_ids)[:, 0].isnan()
     assert spoiled.tolist() == [[token == 3 for token in range(9)]] * 2
 
 
 @pytest.mark.parametrize("variant", [{}, {"window": 300}, {"chunk": 700}], ids=str)
-def test_a_long_row_in_tiles_gives_what_the_definition_does(variant, monkeypatch):
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_long_row_in_tiles_gives_what_the_definition_does(variant, step, monkeypatch):
     torch.manual_seed(0)
-    q, k, v = torch.randn(700, 4, 64), torch.randn(1400, 2, 64), torch.randn(1400, 2, 32)
-    arguments = (q, k, v, torch.arange(1, 1400, 2), Variant(0.125, **variant))
+    q, k, v = torch.randn(1400, 4, 64), torch.randn(1400, 2, 64), torch.randn(1400, 2, 32)
+    arguments = (q[::step], k, v, torch.arange(step - 1, 1400, step), Variant(0.125, **variant))
     tiled = exact.exact_attention(*arguments)
     monkeypatch.setattr(exact, "_LONG_ROW", 1400)
     plain = exact.exact_attention(*arguments)

@@ -18,7 +18,7 @@ from .probes import Sums
 # The streams whose caches are not rounded: the checkpoint's own, and that of --reference.
 UNQUANTISED, REFERENCE = "the checkpoint", "the reference"
 AGAIN = "the checkpoint, run again"  # with its sums in another order, which gives the floor
-_LOGITS_IN_CACHE = 1 << 20  # a CPU takes five times as long over larger pieces
+_LOGITS_IN_CACHE = 1 << 19  # a CPU takes five times as long over larger pieces
 
 
 @dataclass(frozen=True)
@@ -65,32 +65,41 @@ class Scores(Tokens):
         tokens = self.index_of(rows, logits.positions)
         truth, own = logits.streams[self.truth], logits.streams[UNQUANTISED]
         best, next_ids = truth.max(-1).indices, self.next_ids[tokens].to(truth.device)
-        for name, scores in self.streams.items():
-            guess = logits.streams[name]
-            kl, loss = kl_and_loss(truth, guess, next_ids)
-            if name in (REFERENCE, UNQUANTISED) and loss.isnan().any():
+        guesses = [logits.streams[name] for name in self.streams]
+        kls, losses = kl_and_loss(truth, guesses, next_ids)
+        own_kls = kls if own is truth else kl_and_loss(own, guesses, next_ids)[0]
+        for n, (name, scores) in enumerate(self.streams.items()):
+            if name in (REFERENCE, UNQUANTISED) and losses[n].isnan().any():
                 raise ActivationError(
                     f"The logits of {name} hold nan, with no fp8 in use.",
                     "Check the last layer's weights. For a float16 model, try --dtype float32.",
                 )
-            scores.kl[tokens], scores.loss[tokens] = kl, loss
-            scores.own_kl[tokens] = kl if own is truth else kl_and_loss(own, guess, next_ids)[0]
-            scores.agrees[tokens] = (guess.max(-1).indices == best).cpu().double()
+            scores.kl[tokens], scores.own_kl[tokens] = kls[n], own_kls[n]
+            scores.loss[tokens] = losses[n]
+            scores.agrees[tokens] = (guesses[n].max(-1).indices == best).cpu().double()
 
 
-def kl_and_loss(truth: Tensor, guess: Tensor, next_ids: Tensor) -> Tensor:
-    """From [tokens, vocab] logits to [2, tokens] on the host. A NaN in `guess` spoils both."""
+def kl_and_loss(truth: Tensor, guesses: Sequence[Tensor], next_ids: Tensor) -> Tensor:
+    """From [tokens, vocab] logits to [2, guesses, tokens] on the host. A NaN spoils both."""
     if kernel_for(truth.device) == "triton":
         from . import kernel
 
-        return kernel.kl_and_loss(truth, guess, next_ids).cpu().double()
-    tokens = max(1, _LOGITS_IN_CACHE // truth.shape[1]) if truth.is_cpu else len(truth)
-    pieces = zip(truth.split(tokens), guess.split(tokens), next_ids.split(tokens), strict=True)
-    return torch.cat([_by_torch(*piece) for piece in pieces], 1)
+        scores = torch.stack([kernel.kl_and_loss(truth, guess, next_ids) for guess in guesses], 1)
+    else:
+        tokens = max(1, _LOGITS_IN_CACHE // truth.shape[1]) if truth.is_cpu else len(truth)
+        pieces = zip(*(x.split(tokens) for x in (truth, next_ids, *guesses)), strict=True)
+        scores = torch.cat([_by_torch(*piece) for piece in pieces], 2)
+    return scores.cpu().double()
 
 
-def _by_torch(truth: Tensor, guess: Tensor, next_ids: Tensor) -> Tensor:
-    truth, guess = (logits.float().log_softmax(-1) for logits in (truth, guess))
+def _by_torch(truth: Tensor, next_ids: Tensor, *guesses: Tensor) -> Tensor:
+    truth = truth.float().log_softmax(-1)
     weights = truth.exp()
-    kl = torch.where(weights > 0, weights * (truth - guess), 0).sum(-1)
-    return torch.stack([kl, -guess.gather(1, next_ids[:, None])[:, 0]]).cpu().double()
+    ruled_out, scores = (weights == 0).nonzero(as_tuple=True), []
+    for logits in guesses:
+        guess = logits.float().log_softmax(-1)
+        loss = -guess.gather(1, next_ids[:, None])[:, 0]
+        terms = torch.sub(truth, guess, out=guess).mul_(weights)
+        terms[ruled_out] = 0
+        scores.append(torch.stack([terms.sum(-1), loss]))
+    return torch.stack(scores, 1)
