@@ -30,7 +30,7 @@ PEER = (sys.executable, Path(__file__).with_name("peer_calibration.py"))
 AMAX_ONLY = ("--method", "amax", "--no-verify")
 VERDICTS = (0, 1, 3)  # a failed check has still done all the work
 ESTIMATE = re.compile(r"(?P<at>\S+) The whole job will take about (?P<count>\S+) (?P<unit>\w+)")
-# name: (shape, layers, rows, row length, calibrate's flags)
+# name: (shape, layers, rows, row length, calibrate's flags). With no rows, the text is built in.
 JOBS = {
     "amax-cold": ("8b", None, 512, 2048, AMAX_ONLY),
     "amax": ("8b", None, 512, 2048, AMAX_ONLY),
@@ -38,8 +38,8 @@ JOBS = {
     "search": ("8b", None, 512, 2048, ("--no-verify",)),
     "verify-131072": ("8b", None, 1, 131072, ()),
     "default": ("8b", None, 512, 2048, ()),
-    "align": ("8b", None, 512, 2048, ("--align",)),
-    "fit": ("8b", None, 512, 2048, ("--fit",)),
+    "align": ("8b", None, 0, 0, ("--align",)),
+    "fit": ("8b", None, 0, 0, ("--fit",)),
     "peer-tuned": ("8b", None, 512, 2048, ()),
     "peer-default": ("8b", None, 512, 2048, ()),
     "70b": ("70b-fp8", None, 128, 2048, ()),
@@ -75,7 +75,8 @@ def run_job(name: str, options: argparse.Namespace) -> Row:
         command = (*KVCALIB, "verify", calibrated, "--data", data, "--max-length", length)
     else:
         shutil.rmtree(output, ignore_errors=True)
-        command = (*KVCALIB, "calibrate", model, "-o", output, "--data", data, *flags)
+        command = (*KVCALIB, "calibrate", model, "-o", output, *flags)
+        command += ("--data", data) if rows else ()
     if not is_peer:
         command += ("--json", *shlex.split(options.flags))
     log = scratch / "logs" / name

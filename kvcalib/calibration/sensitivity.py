@@ -20,7 +20,7 @@ from kvcalib.attention.exact import attention_weights, group
 from kvcalib.cache_format import E4M3
 
 # Veltkamp's constant, which rounds float32's 23 mantissa bits to the cache's.
-_SPLITTER = 2.0 ** (23 - E4M3.mantissa_bits) + 1
+SPLITTER = 2.0 ** (23 - E4M3.mantissa_bits) + 1
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def rounding_error(x: Tensor, scale: Tensor) -> Tensor:
     its octave.
     """
     scaled = x / scale
-    spread = scaled * _SPLITTER
+    spread = scaled * SPLITTER
     return spread.sub_(spread - scaled).sub_(scaled).mul_(scale)
 
 
@@ -76,7 +76,7 @@ def rounding_errors(x: Tensor, scales: Tensor) -> Tensor:
         return rounding_error(x, scales)
     from . import kernel
 
-    return kernel.rounding_errors(x, scales, _SPLITTER)
+    return kernel.rounding_errors(x, scales)
 
 
 def _mix(matrix: Tensor, errors: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from kvcalib.attention import fp8
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import exact_attention
 from kvcalib.calibration import sampling
+from kvcalib.calibration.edits import factors
 from kvcalib.calibration.search import search_mantissas, searched_scales
 from kvcalib.calibration.sensitivity import Sensitivity, rounding_error, rounding_errors
 from kvcalib.scales import LayerScales
@@ -122,3 +123,20 @@ def test_the_kernel_gives_torchs_rounding_errors():
     scales = (1 + torch.arange(32) / 32)[5:12, None, None, None]
     expected = rounding_errors(x, scales).bfloat16()
     assert torch.equal(rounding_errors(x.cuda(), scales.cuda()).cpu(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("keys", "queries", "pairs"), [(2, 2, 1), (77, 50, 10), (700, 150, 16)])
+def test_the_kernel_gives_torchs_costs_of_factors(keys, queries, pairs):
+    from kvcalib.calibration import kernel
+
+    torch.manual_seed(0)
+    q, directions = torch.randn(2, queries, 6, 2 * pairs, device="cuda")
+    k, v = torch.randn(2, keys, 3, 2 * pairs, device="cuda")
+    at = torch.arange(keys - queries, keys, device="cuda")
+    sample = Sensitivity.of(q, k, v, at, directions, Variant(0.2))
+    candidates = torch.randn(13, 3, pairs, dtype=torch.complex64, device="cuda")
+    expected = factors._by_torch(sample, candidates)
+    torch.testing.assert_close(
+        kernel.factor_costs(sample, candidates), expected, rtol=0.01, atol=1e-12
+    )

@@ -12,6 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from kvcalib.attention import kernel_for
 from kvcalib.calibration.search import candidates_at_once
 from kvcalib.calibration.sensitivity import Sensitivity, rounding_error
 
@@ -49,9 +50,7 @@ def _best_factors(target: Target, samples: Sequence[Sensitivity], pairs: Tensor)
     candidates, rounds = grid[:, None, None].expand(-1, *pairs.shape[:2]), _ROUNDS[grid.device.type]
     cost = torch.zeros(candidates.shape, device=grid.device)
     for sample, keys in zip(samples, accumulate(s.k.shape[1] for s in samples), strict=True):
-        paired = _of_pairs(sample, pairs)
-        chunks = candidates.split(candidates_at_once(paired))
-        cost += torch.cat([_costs(target, paired, some) for some in chunks])
+        cost += _costs(target, _of_pairs(sample, pairs), candidates)
         keep = min([len(cost), *(count for after, count in rounds if keys >= after)])
         best = cost.argsort(dim=0, stable=True)[:keep]
         candidates, cost = candidates.gather(0, best), cost.gather(0, best)
@@ -68,12 +67,21 @@ def _of_pairs(sample: Sensitivity, pairs: Tensor) -> Sensitivity:
 
 def _costs(target: Target, sample: Sensitivity, factors: Tensor) -> Tensor:
     """[candidates, kv_heads, pairs]. Each pair is chosen by itself: jointly gains nothing."""
+    if kernel_for(factors.device) == "triton":
+        from kvcalib.calibration import kernel
+
+        costs = kernel.factor_costs(sample, factors)
+    else:
+        costs = torch.cat([_by_torch(sample, x) for x in factors.split(candidates_at_once(sample))])
+    return costs.sum(1, keepdim=True).expand_as(costs) if target.shared else costs
+
+
+def _by_torch(sample: Sensitivity, factors: Tensor) -> Tensor:
     factors, one = factors[:, :, None], torch.ones(())
     q, k = _times(sample.q, 1 / factors.conj()), _times(sample.k, factors)
     by_channel = sample.k_effect(rounding_error(k, one), q)
     by_channel.addcmul_(rounding_error(q, one), _times(sample.by_query, factors))
-    costs = (by_channel[..., ::2] + by_channel[..., 1::2]).square_().sum(2)
-    return costs.sum(1, keepdim=True).expand_as(costs) if target.shared else costs
+    return (by_channel[..., ::2] + by_channel[..., 1::2]).square_().sum(2)
 
 
 def _times(paired: Tensor, factors: Tensor) -> Tensor:
