@@ -17,14 +17,14 @@ _LEVELS, _CHANNELS = 4, 32  # a chunk has 2**_LEVELS tokens, and a program so ma
 
 def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
     """From an empty state. Q, K and V are [rows, tokens, heads, dim], and Q and K are normalised
-    here. `g`, the logarithm of the decay, and `beta` are [rows, tokens, heads]."""
+    here. V's heads may share theirs. `g`, the decay's logarithm, and `beta` lack V's last axis."""
     rows, tokens, heads, width = v.shape
     out = v.new_empty(v.shape)
     with torch.cuda.device(v.device):
         _delta_rule[(rows * heads, ceil_div(width, _CHANNELS))](
             *(x.contiguous() for x in (q, k, v, g, beta)), out, tokens,
-            HEADS=heads, K_DIM=k.shape[3], V_DIM=width, BLOCK_K=padded(k.shape[3]),
-            BLOCK_V=_CHANNELS, LEVELS=_LEVELS, num_stages=2, **FUSE,
+            HEADS=heads, GROUP=heads // k.shape[2], K_DIM=k.shape[3], V_DIM=width,
+            BLOCK_K=padded(k.shape[3]), BLOCK_V=_CHANNELS, LEVELS=_LEVELS, num_stages=2, **FUSE,
         )  # fmt: skip
     return out
 
@@ -49,8 +49,8 @@ def _invert(lower: Value, LEVELS: tl.constexpr) -> Value:
 @triton.jit(do_not_specialize=["tokens"])
 def _delta_rule(
     q_ptr: Value, k_ptr: Value, v_ptr: Value, g_ptr: Value, beta_ptr: Value, out_ptr: Value,
-    tokens: Value, HEADS: tl.constexpr, K_DIM: tl.constexpr, V_DIM: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, LEVELS: tl.constexpr,
+    tokens: Value, HEADS: tl.constexpr, GROUP: tl.constexpr, K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, LEVELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One head of one row. Its products are in tf32, where the engines' are in 16 bits."""
     row, head = (tl.program_id(0) // HEADS).to(tl.int64), tl.program_id(0) % HEADS
@@ -60,8 +60,8 @@ def _delta_rule(
     for start in range(0, tokens, 1 << LEVELS):
         at, real = (row * tokens + start + n) * HEADS + head, start + n < tokens
         in_k, in_v = real[:, None] & (d < K_DIM), real[:, None] & (channel < V_DIM)
-        q = tl.load(q_ptr + at[:, None] * K_DIM + d, in_k, 0.0)
-        k = tl.load(k_ptr + at[:, None] * K_DIM + d, in_k, 0.0)
+        q = tl.load(q_ptr + (at // GROUP)[:, None] * K_DIM + d, in_k, 0.0)
+        k = tl.load(k_ptr + (at // GROUP)[:, None] * K_DIM + d, in_k, 0.0)
         v = tl.load(v_ptr + at[:, None] * V_DIM + channel, in_v, 0.0)
         beta = tl.load(beta_ptr + at, real, 0.0).to(tl.float32)[:, None]
         g = tl.load(g_ptr + at, real, 0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""Triton kernels for RoPE, SwiGLU and Gemma's norm. Each is one pass, computing in float32."""
+"""Triton kernels for the steps between matrix products. Each is one pass, computing in float32."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvcalib.attention.kernels.common import FUSE, Value, ceil_div, padded
 
-_ELEMENTS_PER_PROGRAM = 4096
+_ELEMENTS_PER_PROGRAM, _CHANNELS_PER_PROGRAM = 4096, 128
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -40,6 +40,17 @@ def offset_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     _offset_norm[(ceil_div(count, rows),)](
         x, weight, out, count, epsilon, WIDTH=width, ROWS=rows, COLUMNS=padded(width),
         num_warps=8, **FUSE,
+    )  # fmt: skip
+    return out
+
+
+def causal_convolution(x: Tensor, weight: Tensor) -> Tensor:
+    """Each channel of [rows, tokens, channels] with its own [channels, taps], and then SiLU."""
+    out, (rows, tokens, channels) = x.new_empty(x.shape), x.shape
+    block = _ELEMENTS_PER_PROGRAM // _CHANNELS_PER_PROGRAM
+    _convolve[(ceil_div(rows * tokens, block), ceil_div(channels, _CHANNELS_PER_PROGRAM))](
+        x.contiguous(), weight.contiguous(), out, rows * tokens, tokens,
+        WIDTH=channels, TAPS=weight.shape[1], ROWS=block, COLUMNS=_CHANNELS_PER_PROGRAM, **FUSE,
     )  # fmt: skip
     return out
 
@@ -85,3 +96,18 @@ def _offset_norm(
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon)
     gain = 1.0 + tl.load(weight_ptr + d, d < WIDTH).to(tl.float32)
     tl.store(out_ptr + row * WIDTH + d, x * gain, real)
+
+
+@triton.jit(do_not_specialize=["count", "tokens"])
+def _convolve(
+    x_ptr: Value, weight_ptr: Value, out_ptr: Value, count: Value, tokens: Value,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    d = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, real = row.to(tl.int64) * WIDTH + d, (row < count) & (d < WIDTH)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for back in tl.static_range(TAPS):
+        x = tl.load(x_ptr + at - back * WIDTH, real & (row % tokens >= back), 0.0)
+        total += x.to(tl.float32) * tl.load(weight_ptr + d * TAPS + TAPS - 1 - back, d < WIDTH)
+    tl.store(out_ptr + at, total * tl.sigmoid(total), real)

@@ -4,9 +4,9 @@ transformers spells RMSNorm, RoPE and SwiGLU as chains of small operations, whic
 an 8B model's time. Most models carry copies of Llama's. A step is replaced only where its bytecode
 is the same as Llama's, so a model that differs in any way keeps its own.
 
-The same goes for Gemma's norm and Qwen3-Next's delta rule. That rule and RoPE are functions of the
-model's source file, not modules, so they are the two globals of transformers that kvcalib patches.
-`fused_steps` puts them back.
+The same goes for Gemma's norm and Qwen3-Next's linear attention. RoPE and two steps of that are
+functions of the model's source file, not modules, so they are the only globals of transformers
+that kvcalib patches. `fused_steps` puts them back.
 """
 
 import inspect
@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -34,24 +34,15 @@ def fused_steps(layers: nn.Module) -> Iterator[None]:
             if forward := _fused_forward(module):
                 module.forward = forward
                 undo.callback(delattr, module, "forward")
-        for name in {type(module).__module__ for module in layers.modules()}:
-            source: Any = sys.modules[name]
-            if all(
-                _same_code(getattr(source, function, None), getattr(llama, function))
-                for function in ("apply_rotary_pos_emb", "rotate_half")
-            ):
-                stock = source.apply_rotary_pos_emb
-                undo.callback(setattr, source, "apply_rotary_pos_emb", stock)
-                source.apply_rotary_pos_emb = wraps(stock, updated=())(partial(_rope, stock))
-            if _has_usual_delta_rule(source):
-                stock = source.torch_chunk_gated_delta_rule
-                undo.callback(setattr, source, "torch_chunk_gated_delta_rule", stock)
-                own = wraps(stock, updated=())(partial(_delta_rule, stock))
-                source.torch_chunk_gated_delta_rule = own
+        for source in {sys.modules[type(module).__module__] for module in layers.modules()}:
+            for name, own in _fused_functions(source):
+                stock = getattr(source, name)
+                setattr(source, name, wraps(stock, updated=())(partial(own, stock)))
+                undo.callback(setattr, source, name, stock)
         yield
 
 
-def _fused_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
+def _fused_forward(module: Any) -> Callable[..., Tensor] | None:
     forward = type(module).forward
     if _same_code(forward, llama.LlamaRMSNorm.forward):
         return partial(_rms_norm, module)
@@ -62,16 +53,39 @@ def _fused_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
 
         if _same_code(forward, Gemma.forward) and _same_code(type(module)._norm, Gemma._norm):
             return lambda x: elementwise.offset_norm(x, module.weight, module.eps)
+    if (
+        type(module).__name__.endswith("RMSNormGated")
+        and getattr(module, "activation", "") == "silu"
+    ):
+        from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated as Qwen
+
+        if _same_code(forward, Qwen.forward):
+            return partial(_gated_norm, module)
     return None
 
 
-def _has_usual_delta_rule(source: Any) -> bool:
-    if not hasattr(source, "torch_chunk_gated_delta_rule"):
-        return False
-    from transformers.models.qwen3_next import modeling_qwen3_next as usual
+def _fused_functions(source: ModuleType) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """By name. Each takes the stock function first, for the calls that it leaves to that."""
 
-    names = ("torch_chunk_gated_delta_rule", "l2norm")
-    return all(_same_code(getattr(source, name, None), getattr(usual, name)) for name in names)
+    def are_as_in(usual: ModuleType, *names: str) -> bool:
+        return all(_same_code(getattr(source, x, None), getattr(usual, x, None)) for x in names)
+
+    if are_as_in(llama, "apply_rotary_pos_emb", "rotate_half"):
+        yield "apply_rotary_pos_emb", _rope
+    if hasattr(source, "torch_chunk_gated_delta_rule"):
+        from transformers.models.qwen3_next import modeling_qwen3_next as qwen
+
+        if are_as_in(qwen, "torch_chunk_gated_delta_rule", "l2norm"):
+            yield "torch_chunk_gated_delta_rule", _delta_rule
+        if are_as_in(qwen, "causal_conv1d_fn"):
+            yield "causal_conv1d_fn", _convolution
+
+
+def _convolution(stock: Any, x: Tensor, weight: Tensor, bias: Any = None, **more: Any) -> Any:
+    usual = bias is None and more.get("activation") == "silu" and more.get("dilation", 1) == 1
+    if not (usual and x.is_cuda and x.dtype == weight.dtype):
+        return stock(x, weight, bias, **more)
+    return elementwise.causal_convolution(x.mT, weight).mT
 
 
 def _delta_rule(stock: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **more: Any) -> Any:
@@ -82,7 +96,7 @@ def _delta_rule(stock: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **more:
         is_one_run and more.get("use_qk_l2norm_in_kernel") and not more.get("output_final_state")
     )
     fits = q.is_cuda and q.dtype.itemsize == 2 and q.dtype == k.dtype and k.shape[3] <= WIDEST_KEY
-    if rest or not (usual and fits and q.shape == k.shape and k.shape[:3] == v.shape[:3]):
+    if rest or not (usual and fits and q.shape == k.shape and v.shape[2] % k.shape[2] == 0):
         return stock(q, k, v, *rest, **more)
     return gated_delta_rule(q, k, v, more["g"], more["beta"]), None
 
@@ -91,6 +105,12 @@ def _rms_norm(module: Any, x: Tensor) -> Tensor:
     if x.dtype != module.weight.dtype:
         return type(module).forward(module, x)  # type: ignore[no-any-return]
     return torch.nn.functional.rms_norm(x, x.shape[-1:], module.weight, module.variance_epsilon)
+
+
+def _gated_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
+    if x.dtype != module.weight.dtype:
+        return type(module).forward(module, x, gate)  # type: ignore[no-any-return]
+    return _rms_norm(module, x) * nn.functional.silu(gate)
 
 
 def _swiglu_mlp(module: Any, x: Tensor) -> Any:

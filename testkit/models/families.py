@@ -122,7 +122,7 @@ FAMILIES = {
         | EXPERTS
         | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 32}
         | {"layer_types": ["linear_attention"] * 2 + ["full_attention", "linear_attention"]}
-        | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
         | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
         layers=(2,),
     ),
