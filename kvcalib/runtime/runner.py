@@ -107,6 +107,9 @@ class Runner:
                 stack.enter_context(torch.cuda.device(compute.device))
                 torch.cuda.empty_cache()  # an earlier pass's blocks are of other sizes
                 stack.enter_context(sdpa_kernel(USUAL_BACKENDS))
+                # The host's tensors are small, and its threads would wait on those that read files.
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(1)
             if kernel_for(compute.device) == "triton" and compute.dtype != torch.float32:
                 from .fused import fused_steps  # Triton comes only with CUDA builds of torch
 

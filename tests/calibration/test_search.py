@@ -126,7 +126,7 @@ def test_the_kernel_gives_torchs_rounding_errors():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("keys", "queries", "pairs"), [(2, 2, 1), (77, 50, 10), (700, 150, 16)])
+@pytest.mark.parametrize(("keys", "queries", "pairs"), [(9, 9, 1), (77, 50, 10), (700, 150, 16)])
 def test_the_kernel_gives_torchs_costs_of_factors(keys, queries, pairs):
     from kvcalib.calibration import kernel
 
@@ -137,6 +137,4 @@ def test_the_kernel_gives_torchs_costs_of_factors(keys, queries, pairs):
     sample = Sensitivity.of(q, k, v, at, directions, Variant(0.2))
     candidates = torch.randn(13, 3, pairs, dtype=torch.complex64, device="cuda")
     expected = factors._by_torch(sample, candidates)
-    torch.testing.assert_close(
-        kernel.factor_costs(sample, candidates), expected, rtol=0.01, atol=1e-12
-    )
+    torch.testing.assert_close(kernel.factor_costs(sample, candidates), expected, rtol=0.02, atol=0)

@@ -126,7 +126,7 @@ def _change_and_noise(job: Job, edited: Checkpoint, row: Row) -> tuple[float, fl
 
     def kl(other: Job) -> float:
         actual = other.within_memory(_log_probabilities, row)
-        return (truth.exp() * (truth - actual)).sum(-1).mean().item()
+        return (truth.exp() * (truth - actual)).sum(-1).mean().clamp(min=0).item()
 
     noise = max(kl(job.on(source, source.decoder.dtype)), _FLOAT32_NOISE)
     return kl(job.on(edited, "float32")), noise
@@ -140,5 +140,4 @@ def _log_probabilities(job: Job, row: Row) -> Tensor:
     batches = job.batches([row[:_CHECKED_TOKENS]])
     with job.forward(batches, stage="Checking the edit", logits=True) as forward:
         forward.run()
-        chunks = (logits.streams[None].float().log_softmax(-1).cpu() for logits in forward.logits())
-        return torch.cat(list(chunks))
+        return torch.cat([each.streams[None].float().log_softmax(-1) for each in forward.logits()])
