@@ -21,7 +21,7 @@ Mantissas = dict[Kind, tuple[float, ...]]
 STEPS: dict[Kind, int] = {"q": 32, "k": 32, "v": 8}
 # How far above the smallest allowed scale 1.0 may lie, and still leave small values their digits.
 _UNIT_SCALE_REACH = 16
-_ELEMENTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 25}
 
 
 def search_mantissas(samples: Sequence[Sensitivity], per_head: bool, latent: bool) -> Mantissas:

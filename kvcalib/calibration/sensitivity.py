@@ -18,6 +18,7 @@ from kvcalib.attention import kernel_for
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group
 from kvcalib.cache_format import E4M3
+from kvcalib.runtime.precision import has_bfloat16_units
 
 # Veltkamp's constant, which rounds float32's 23 mantissa bits to the cache's.
 SPLITTER = 2.0 ** (23 - E4M3.mantissa_bits) + 1
@@ -46,8 +47,8 @@ class Sensitivity:
         readings = (directions * variant.softmax_scale) @ v.mT
         by_score = readings.mul_(weights)
         by_score.addcmul_(weights, by_score.sum(-1, keepdim=True), value=-1)
-        # Ranking candidates needs few digits, and a GPU multiplies bfloat16 ten times as fast.
-        coarse = torch.bfloat16 if q.is_cuda else torch.float32
+        # Ranking candidates needs few digits, and bfloat16 multiplies two to ten times as fast.
+        coarse = torch.bfloat16 if has_bfloat16_units(q.device) else torch.float32
         # Denormal weights carry nothing, and slow a CPU's products many times over.
         weights, flushed = (hardshrink(x, 1e-20).to(coarse) for x in (weights, by_score))
         return Sensitivity(q, k, v, directions, weights, flushed, by_score @ k)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import DeviceError, OptionError
 
-from .precision import by_onednn
+from .precision import by_onednn, has_bfloat16_units
 
 # More buys no speed, and other work may share the GPU.
 _MOST_ACTIVATION_BYTES = 4 << 30
@@ -59,7 +59,7 @@ class Compute:
     @contextmanager
     def products(self) -> Iterator[None]:
         """Enter this to multiply matrices. Without units for a dtype, a CPU is slow in it."""
-        has_units = self.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        has_units = self.dtype == torch.bfloat16 and has_bfloat16_units(self.device)
         is_native = self.on_gpu or self.dtype == torch.float32 or has_units
         with by_onednn(), nullcontext() if is_native else _ProductsInFloat32():
             yield

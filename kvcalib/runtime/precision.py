@@ -1,4 +1,4 @@
-"""Faster ways to multiply float32 matrices. Each is a setting of the process, and is put back."""
+"""Faster ways to multiply matrices. Those that are settings of the process are put back."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,6 +6,10 @@ from functools import cache
 from typing import Any
 
 import torch
+
+
+def has_bfloat16_units(device: torch.device) -> bool:
+    return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
 
 def in_tf32() -> AbstractContextManager[object]:
