@@ -8,7 +8,7 @@ import json
 import math
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
@@ -156,8 +156,8 @@ def _numbers(dtype: str, data: bytes) -> tuple[float, ...]:
     return tuple(float(value) for (value,) in struct.iter_unpack(f"<{_CODES[dtype]}", data))
 
 
-def write_shard(stream: BinaryIO, tensors: Sequence[TensorInfo], files: Files) -> None:
-    """Write new scales from memory, and stream every other tensor's bytes from `files`."""
+def shard_bytes(tensors: Sequence[TensorInfo], files: Files) -> Iterator[bytes]:
+    """In chunks. New scales come from memory, and every other tensor's bytes from `files`."""
     origin = tensors[0].origin
     old = _header(files, origin, files.size(origin))[0] if origin else {}
     header: dict[str, Any] = {_METADATA: old.get(_METADATA) or {"format": "pt"}}
@@ -172,16 +172,15 @@ def write_shard(stream: BinaryIO, tensors: Sequence[TensorInfo], files: Files) -
         position = offsets[1]
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    stream.write(len(text).to_bytes(8, "little") + text)
+    yield len(text).to_bytes(8, "little") + text
     for tensor in tensors:
         if tensor.origin is None:
-            stream.write(struct.pack(f"<{len(tensor.values)}f", *tensor.values))
-            continue
-        chunks = (
-            files.read(tensor.origin, start, min(_CHUNK_BYTES, tensor.end - start))
-            for start in range(tensor.start, tensor.end, _CHUNK_BYTES)
-        )
-        stream.writelines([tensor.content()] if tensor.content else chunks)
+            yield struct.pack(f"<{len(tensor.values)}f", *tensor.values)
+        elif tensor.content:
+            yield tensor.content()
+        else:
+            for start in range(tensor.start, tensor.end, _CHUNK_BYTES):
+                yield files.read(tensor.origin, start, min(_CHUNK_BYTES, tensor.end - start))
 
 
 def patch_shard(stream: BinaryIO, tensors: Sequence[TensorInfo]) -> None:

@@ -350,6 +350,6 @@ def test_the_space_for_16_bit_weights_is_checked_before_the_run(outputs, tmp_pat
     assert largest - plain == pytest.approx(2 * entry(output)["added_bytes"], rel=0.01)
     usage = type("Usage", (), {"free": largest - 1})
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage)
-    monkeypatch.setattr("kvcalib.checkpoint.write.writer._has_reflinks", lambda *_: False)
+    monkeypatch.setattr("kvcalib.checkpoint.write.space._has_reflinks", lambda *_: False)
     with pytest.raises(OutputError, match="needs"):
         kvcalib.calibrate(source, tmp_path / "out", align=True, **options)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from testkit.models.checkpoints import write_json
-from testkit.models.tiny import edit_json
+from testkit.models.tiny import edit_json, save_model
 from tests.checkpoint.folders import (
     CONFIG,
     FIRST,
@@ -131,6 +131,15 @@ def test_an_output_has_what_it_would_have_from_a_folder(hub, run):
     assert contents("out").keys() == contents("local").keys() > set(kept)
     asked = {path.partition(f"/resolve/{COMMIT}/")[2] for _, path, _ in hub.requests} - {""}
     assert asked <= contents("out").keys()  # nothing is guessed, or downloaded in vain
+
+
+def test_a_model_is_edited_from_the_hub_as_from_a_folder(hub, run):
+    save_model(hub.root / "tiny")
+    flags = "align=True, samples=2, max_length=64, no_verify=True, device='cpu'"
+    answers = run(*(f"calibrate('{at}/tiny', '{at}-out', {flags})" for at in ("org", "remote")))
+    assert all("1 rewritten" in answer for answer in answers)
+    shard = "model-00001-of-00001.safetensors"
+    assert contents("org-out")[shard] == contents("remote-out")[shard]
 
 
 @pytest.mark.parametrize("lists", [True, False])

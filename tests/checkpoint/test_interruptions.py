@@ -18,6 +18,7 @@ from kvcalib.checkpoint.edit import with_scale_tensors
 from kvcalib.checkpoint.write import (
     Draft,
     choose_destination,
+    copier,
     reserved,
     staging,
     writer,
@@ -204,7 +205,7 @@ def test_a_disk_that_fills_during_the_background_copy_is_named(tiny_llama, tmp_p
         assert threading.current_thread() is not threading.main_thread()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(writer, "_reflink", full)
+    monkeypatch.setattr(copier, "reflink", full)
     with pytest.raises(OutputError, match="No space left"):
         runs.calibrated(tiny_llama, tmp_path / "out")
     assert contents(tmp_path) == {}

@@ -25,6 +25,7 @@ from kvcalib.checkpoint.card import with_section
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.checkpoint.edit import with_scale_tensors, with_tensors
 from kvcalib.checkpoint.write import Draft, check_space, choose_destination, reserved
+from kvcalib.checkpoint.write.copier import Copier
 from kvcalib.commands import calibrate_model
 from kvcalib.errors import OptionError, OutputError
 from kvcalib.options import OutputOptions
@@ -156,10 +157,10 @@ def test_no_file_is_more_open_than_its_source(model, tmp_path, in_place):
 
 @pytest.mark.parametrize("align", [False, True])
 def test_shards_are_copied_while_the_model_runs(tiny_llama, tmp_path, monkeypatch, align):
-    copy, measure, copied = Draft._copy, calibrate_model.measure_scales, Queue()
+    copy, measure, copied = Copier.copy, calibrate_model.measure_scales, Queue()
 
-    def watched(draft, origin, target):
-        outcome = copy(draft, origin, target)
+    def watched(copier, origin, target):
+        outcome = copy(copier, origin, target)
         if origin.endswith(".safetensors"):
             copied.put(origin)
         return outcome
@@ -168,7 +169,7 @@ def test_shards_are_copied_while_the_model_runs(tiny_llama, tmp_path, monkeypatc
         copied.get(timeout=60)
         return measure(*arguments)
 
-    monkeypatch.setattr(Draft, "_copy", watched)
+    monkeypatch.setattr(Copier, "copy", watched)
     monkeypatch.setattr(calibrate_model, "measure_scales", after_the_copies)
     runs.calibrated(tiny_llama, tmp_path / "out", method="search", align=align, samples=2)
     assert copied.empty()

@@ -10,8 +10,9 @@ with reserved(destination):
 """
 
 from .destination import Destination, check_local_path, choose_destination
+from .space import check_space
 from .staging import reserved
-from .writer import Draft, check_space
+from .writer import Draft
 
 __all__ = [
     "Destination",
