@@ -29,6 +29,8 @@ MOST_KL_A_TOKEN = 10
 ALLOWANCE = 1.25
 MOST_EXCESS = 80
 
+SPARE = 1.15  # in a limit that is suggested, for another run's noise
+
 # Positions are reported in bands: the first 256, and then each doubling.
 _BAND_EDGES = (0, *(256 << doubling for doubling in range(20)))
 _MOST_BAD_BANDS = 3
@@ -170,12 +172,12 @@ class Parts:
         return within and not self.bad_kinds(limit) and not self.bad_bands(limit)
 
     def lowest_limit(self, at_least: float = 0.0) -> float | None:
-        """One that is met, in two digits, with a tenth to spare for another run's noise."""
+        """One that is met with some to `SPARE`, in two digits."""
         means = (*self.figures()[1:], at_least, 1e-6)
         if not all(map(math.isfinite, means)):
             return None
         lowest = next(limit for n in count() if self.meet(limit := max(means) * 1.1**n))
-        return float(f"{lowest * 1.15:.2g}")
+        return float(f"{lowest * SPARE:.2g}")
 
     def _excess(self, limit: float) -> list[Tensor]:
         most = MOST_KL_A_TOKEN * limit

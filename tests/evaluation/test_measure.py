@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import kvcalib
 from kvcalib.errors import OptionError
 from kvcalib.evaluation.figures import confidence_interval
 from kvcalib.evaluation.simulator import cache
+from kvcalib.evaluation.simulator.advice import fewest
 from kvcalib.evaluation.simulator.streams import Streams
 from testkit.models.families import stock_logits
 from testkit.models.tiny import edit_tensors, save_model
@@ -120,6 +122,22 @@ def test_advice_is_the_fewest_layers_that_meet_the_limit_as_measured(tmp_path, d
     assert followed.quality.kl == pytest.approx(advice.kl, rel=0.01) and advice.kl <= limit
     assert followed.engines["vllm"].serve_command == advice.serve_command
     assert verified(out, skip_layer=ranked[: count - 1], device=device).quality.kl > limit
+
+
+@pytest.mark.parametrize("layers", [1, 2, 24, 80])
+def test_the_search_for_the_fewest_layers_is_right_from_any_guess_and_short_from_a_good_one(layers):
+    for answer, guess in product(range(1, layers + 1), repeat=2):
+        passes = []
+
+        def meeting(counts, answer=answer, passes=passes):
+            assert all(0 < count < layers for count in counts)
+            passes.append(counts)
+            return [count for count in counts if count >= answer]
+
+        assert fewest(meeting, guess, layers) == answer
+        assert len(passes) <= (
+            1 if answer - guess in (0, 1) else 3 if abs(answer - guess) < 5 else 6
+        )
 
 
 def test_the_ranking_follows_each_layer_s_true_cost(tmp_path):

@@ -1,12 +1,14 @@
 """Which layers to leave in 16 bits, when an fp8 cache in all of them costs too much."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable
 from itertools import accumulate
 from operator import sub
 
+import numpy as np
+
 from kvcalib.data.rows import Rows
 from kvcalib.engines.launch import skipping
-from kvcalib.evaluation.figures import Parts
+from kvcalib.evaluation.figures import SPARE, Parts
 from kvcalib.evaluation.inputs import CheckInput
 from kvcalib.prediction import Prediction
 from kvcalib.results import Advice, LayerCost, Quality
@@ -29,22 +31,20 @@ def advise(given: CheckInput, prediction: Prediction, quality: Quality) -> Advic
     def launch(count: int) -> Prediction:
         return skipping(prediction, decoder, [cost.layer for cost in ranking[:count]])
 
-    # The estimates say where to look; only measurements close the bracket.
-    left = accumulate((cost.estimated_kl for cost in ranking), sub, initial=quality.kl)
-    guess = next((count for count, rest in enumerate(left) if rest <= max_kl), len(ranking))
-    fails, meets = 0, len(ranking)
     measured: dict[int, Parts] = {}
-    counts: Sequence[int] = range(guess - 1, guess - 1 + _SETS_PER_PASS)
-    while meets - fails > 1:
-        counts = sorted({min(max(count, fails + 1), meets - 1) for count in counts})
+
+    def meeting(counts: Collection[int]) -> list[int]:
         launches = {count: PhaseCaches.of(launch(count)) for count in counts}
         caches = dict.fromkeys(cache for each in launches.values() for cache in each.phases)
         scores, _ = run_streams(job, text, Streams(list(caches), given.reference_job), "Comparing")
-        measured |= {count: scores.parts(each) for count, each in launches.items()}
-        meets = min([meets, *(count for count in counts if measured[count].meet(max_kl))])
-        fails = max([fails, *(count for count in counts if count < meets)])
-        step = (meets - fails) / (_SETS_PER_PASS + 1)
-        counts = [fails + round(step * (index + 1)) for index in range(_SETS_PER_PASS)]
+        measured.update({count: scores.parts(each) for count, each in launches.items()})
+        return [count for count in counts if measured[count].meet(max_kl)]
+
+    # The worst part is taken to shrink in step with the whole text's KL.
+    worst = quality.passing_max_kl / SPARE if quality.passing_max_kl else quality.kl
+    left = accumulate((cost.estimated_kl for cost in ranking), sub, initial=quality.kl)
+    enough = (count for count, kl in enumerate(left) if kl * worst <= max_kl * quality.kl)
+    meets = fewest(meeting, max(1, next(enough, len(ranking))), len(ranking))
     advised = launch(meets)
     if not advised.layers:
         return None
@@ -57,6 +57,23 @@ def advise(given: CheckInput, prediction: Prediction, quality: Quality) -> Advic
         serve_command=advised.serve_command,
         ranking=tuple(ranking),
     )
+
+
+def fewest(meeting: Callable[[Collection[int]], list[int]], guess: int, most: int) -> int:
+    """The count that is enough where one less is not. Zero is not enough, and `most` is.
+
+    `meeting` says which of some counts are. Each call is a pass through the model, so they lie
+    close together near the `guess`, and ever further apart away from it.
+    """
+    fails, meets = 0, most
+    counts: Iterable[float] = (guess - 1, guess, guess + 1)
+    while meets - fails > 1:
+        tried = sorted({min(max(round(count), fails + 1), meets - 1) for count in counts})
+        meets = min([meets, *meeting(tried)])
+        fails = max([fails, *(count for count in tried if count < meets)])
+        low, high = np.arcsinh([fails - guess, meets - guess])
+        counts = guess + np.sinh(np.linspace(low, high, _SETS_PER_PASS + 2)[1:-1])
+    return meets
 
 
 def rank_layers(job: Job, cache: QuantisedCache, rows: Rows, kl: float) -> list[LayerCost]:
