@@ -10,6 +10,8 @@ from kvcalib.cache_format import BLOCK, E2M1_LARGEST, E4M3, CacheFormat
 
 from . import fp8
 
+# Veltkamp's constant, which rounds float32's 23 mantissa bits to e4m3's.
+SPLITTER = 2.0 ** (23 - E4M3.mantissa_bits) + 1
 _LEAST_TOKEN_SCALE = 1e-6
 _ROTATION_SEED = 0x9E3779B9
 

@@ -6,8 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvcalib.attention.kernels.common import Value, ceil_div
-
-from .sensitivity import SPLITTER, Sensitivity
+from kvcalib.attention.rounding import SPLITTER
 
 _ELEMENTS_PER_PROGRAM = 1024
 _QUERIES, _KEYS, _FACTORS = 128, 64, 32  # in a tile
@@ -39,14 +38,16 @@ def _errors(
         tl.store(out_ptr + candidate * WIDTH, _error(tl.div_rn(x, scale)) * scale, at < count)
 
 
-def factor_costs(sample: Sensitivity, factors: Tensor) -> Tensor:
+def factor_costs(
+    q: Tensor, k: Tensor, by_score: Tensor, by_query: Tensor, factors: Tensor
+) -> Tensor:
     """As in edits/factors.py, but no candidate's Q or K reaches memory."""
-    (heads, queries, keys), (candidates, _, pairs) = sample.by_score.shape, factors.shape
+    (heads, queries, keys), (candidates, _, pairs) = by_score.shape, factors.shape
     blocks, count = ceil_div(queries, _QUERIES), candidates * pairs
     by_head = torch.view_as_real(factors.transpose(0, 1).contiguous())
     out = by_head.new_empty(blocks, heads, candidates, pairs)
     _factor_costs[(ceil_div(count, _FACTORS), blocks, heads)](
-        *(x.contiguous() for x in (sample.q, sample.k, sample.by_score, sample.by_query)),
+        *(x.contiguous() for x in (q, k, by_score, by_query)),
         by_head, out, queries, keys, count, pairs,
         QUERIES=_QUERIES, KEYS=_KEYS, FACTORS=_FACTORS, num_warps=8, num_stages=1, **_UNFUSED,
     )  # fmt: skip

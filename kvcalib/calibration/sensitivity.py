@@ -17,11 +17,8 @@ from torch.nn.functional import hardshrink
 from kvcalib.attention import kernel_for
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group
-from kvcalib.cache_format import E4M3
+from kvcalib.attention.rounding import SPLITTER
 from kvcalib.runtime.precision import has_bfloat16_units
-
-# Veltkamp's constant, which rounds float32's 23 mantissa bits to the cache's.
-SPLITTER = 2.0 ** (23 - E4M3.mantissa_bits) + 1
 
 
 @dataclass(frozen=True)

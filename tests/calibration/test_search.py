@@ -137,4 +137,9 @@ def test_the_kernel_gives_torchs_costs_of_factors(keys, queries, pairs):
     sample = Sensitivity.of(q, k, v, at, directions, Variant(0.2))
     candidates = torch.randn(13, 3, pairs, dtype=torch.complex64, device="cuda")
     expected = factors._by_torch(sample, candidates)
-    torch.testing.assert_close(kernel.factor_costs(sample, candidates), expected, rtol=0.02, atol=0)
+    torch.testing.assert_close(
+        kernel.factor_costs(sample.q, sample.k, sample.by_score, sample.by_query, candidates),
+        expected,
+        rtol=0.02,
+        atol=0,
+    )

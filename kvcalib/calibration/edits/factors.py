@@ -70,7 +70,7 @@ def _costs(target: Target, sample: Sensitivity, factors: Tensor) -> Tensor:
     if kernel_for(factors.device) == "triton":
         from kvcalib.calibration import kernel
 
-        costs = kernel.factor_costs(sample, factors)
+        costs = kernel.factor_costs(sample.q, sample.k, sample.by_score, sample.by_query, factors)
     else:
         costs = torch.cat([_by_torch(sample, x) for x in factors.split(candidates_at_once(sample))])
     return costs.sum(1, keepdim=True).expand_as(costs) if target.shared else costs
