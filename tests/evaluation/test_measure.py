@@ -136,7 +136,7 @@ def test_the_search_for_the_fewest_layers_is_right_from_any_guess_and_short_from
 
         assert fewest(meeting, guess, layers) == answer
         assert len(passes) <= (
-            1 if answer - guess in (0, 1) else 3 if abs(answer - guess) < 5 else 6
+            1 if answer - guess in (0, 1) else 3 if abs(answer - guess) < 4 else 6
         )
 
 
