@@ -117,13 +117,9 @@ class Store:
         return [name for name in edit.parameters if name in self.matrices]
 
     def _read(self, name: str) -> Tensor:
-        header = self.checkpoint.weights[name]
-        if header.content:
-            return as_tensor(header, header.content()).to(self.device)
-        data = self.checkpoint.files.read(
-            str(header.origin), header.start, header.end - header.start
-        )
-        return as_tensor(header, data).to(self.device)
+        header, files = self.checkpoint.weights[name], self.checkpoint.files
+        stored = partial(files.read, str(header.origin), header.start, header.end - header.start)
+        return as_tensor(header, (header.content or stored)()).to(self.device)
 
     def _with(self, name: str, value: Callable[[], Tensor]) -> TensorInfo:
         def content() -> bytes:
