@@ -42,10 +42,10 @@ class Copier:
 
         Tensors under `edited_prefixes` are yet to be edited, so their shards are never linked.
         """
-        unchanged = unchanged_shards(self.source, plan, edited_prefixes)
+        alike, unchanged = reusable_shards(self.source, plan, edited_prefixes)
         with self._threads() as pool:
             with as_output_error(self.destination.name):
-                for file, origin in _shards_laid_out_alike(self.source, plan).items():
+                for file, origin in alike.items():
                     if file in unchanged:
                         self._shared[file] = pool.submit(self._share, origin, self.folder / file)
                     else:
@@ -55,15 +55,15 @@ class Copier:
     def write_shards(self, edited: Checkpoint) -> Counter[str]:
         """Returns how many of the source's were copied, how many rewritten, and so on."""
         copied = {file: copy.result() for file, copy in (self._shared | self._to_patch).items()}
-        unchanged = unchanged_shards(self.source, edited)
+        alike, unchanged = reusable_shards(self.source, edited)
         assert self._shared.keys() <= unchanged.keys(), "the plan did not name an edited shard"
-        patched = self._to_patch.keys() & _shards_laid_out_alike(self.source, edited)
+        patched = (self._to_patch.keys() & alike.keys()) - unchanged.keys()
 
         def write(file: str) -> str:
             target, tensors = self.folder / file, edited.shards[file]
             if file in self._shared:
                 return copied[file]
-            if file in patched and file not in unchanged:
+            if file in patched:
                 with _reopen(target) as stream:
                     patch_shard(stream, tensors)
                 return "rewritten"
@@ -121,27 +121,27 @@ class Copier:
             stream.write(chunk)
 
 
-def _shards_laid_out_alike(source: Checkpoint, edited: Checkpoint) -> dict[str, str]:
-    """Each shard that differs from one of the source's in values at most, and its name there."""
-    return {
+def reusable_shards(
+    source: Checkpoint, edited: Checkpoint, edited_prefixes: tuple[str, ...] = ()
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The shards that keep a source's layout, and those of them that also keep its bytes.
+
+    Each comes with its name there. Tensors under `edited_prefixes` are yet to be edited.
+    """
+    alike = {
         file: origin
         for file, tensors in edited.shards.items()
         if tensors and (origin := tensors[0].origin)
         if tuple(replace(t, content=None) if t.content else t for t in tensors)
         == source.shards[origin]
     }
-
-
-def unchanged_shards(
-    source: Checkpoint, edited: Checkpoint, edited_prefixes: tuple[str, ...] = ()
-) -> dict[str, str]:
-    """Those that are the source's byte for byte, and will stay so."""
     is_edited = starts_with_any(edited_prefixes)
-    return {
+    unchanged = {
         file: origin
-        for file, origin in _shards_laid_out_alike(source, edited).items()
+        for file, origin in alike.items()
         if not any(tensor.content or is_edited(tensor.name) for tensor in edited.shards[file])
     }
+    return alike, unchanged
 
 
 def companions(checkpoint: Checkpoint) -> list[str]:

@@ -9,7 +9,7 @@ from kvcalib.checkpoint import filenames
 from kvcalib.checkpoint.contents import Checkpoint
 from kvcalib.errors import OutputError
 
-from .copier import companions, reflink, unchanged_shards
+from .copier import companions, reflink, reusable_shards
 from .destination import Destination, as_output_error
 
 
@@ -21,7 +21,8 @@ def check_space(
     scratch_bytes: int = 0,
 ) -> int:
     """Returns the bytes to write, but for headers and kvcalib.json, of a few kilobytes each."""
-    folder, unchanged = source.files.fetch(()), unchanged_shards(source, edited, edited_prefixes)
+    folder = source.files.fetch(())
+    _, unchanged = reusable_shards(source, edited, edited_prefixes)
     sizes = {file: sum(t.end - t.start for t in tensors) for file, tensors in edited.shards.items()}
     rest = sum(len(json.dumps(document, indent=2)) for document in edited.documents.values())
     rest += scratch_bytes + sum(size for file, size in sizes.items() if file not in unchanged)

@@ -66,7 +66,7 @@ def fewest(meeting: Callable[[Collection[int]], list[int]], guess: int, most: in
     close together near the `guess`, and ever further apart away from it.
     """
     fails, meets = 0, most
-    counts: Iterable[float] = (guess - 1, guess, guess + 1)
+    counts: Iterable[float] = range(guess - 1, guess - 1 + _SETS_PER_PASS)
     while meets - fails > 1:
         tried = sorted({min(max(round(count), fails + 1), meets - 1) for count in counts})
         meets = min([meets, *meeting(tried)])
