@@ -4,12 +4,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kvcalib.attention.kernels.common import Value, ceil_div
 from kvcalib.attention.rounding import SPLITTER
 
 _ELEMENTS_PER_PROGRAM = 1024
-_QUERIES, _KEYS, _FACTORS = 128, 64, 32  # in a tile
+_FACTORS, _QUERIES, _KEYS = 64, 128, 32  # in a tile
+_LAUNCH = {"num_warps": 4, "num_stages": 3}
 _SPLITTER = tl.constexpr(SPLITTER)
 _UNFUSED = {"enable_fp_fusion": False}  # the split rests on each step's own rounding
 
@@ -42,52 +44,60 @@ def factor_costs(
     q: Tensor, k: Tensor, by_score: Tensor, by_query: Tensor, factors: Tensor
 ) -> Tensor:
     """As in edits/factors.py, but no candidate's Q or K reaches memory."""
-    (heads, queries, keys), (candidates, _, pairs) = by_score.shape, factors.shape
-    blocks, count = ceil_div(queries, _QUERIES), candidates * pairs
+    candidates, heads, pairs = factors.shape
+    q, by_query = (_in_whole_tiles(x.mT, 1, _QUERIES) for x in (q, by_query))
+    k, by_score = _in_whole_tiles(k.mT, 1, _KEYS), _in_whole_tiles(by_score, _QUERIES, _KEYS)
+    blocks, tiles = by_score.shape[1] // _QUERIES, by_score.shape[2] // _KEYS
     by_head = torch.view_as_real(factors.transpose(0, 1).contiguous())
     out = by_head.new_empty(blocks, heads, candidates, pairs)
-    _factor_costs[(ceil_div(count, _FACTORS), blocks, heads)](
-        *(x.contiguous() for x in (q, k, by_score, by_query)),
-        by_head, out, queries, keys, count, pairs,
-        QUERIES=_QUERIES, KEYS=_KEYS, FACTORS=_FACTORS, num_warps=8, num_stages=1, **_UNFUSED,
+    _factor_costs[(ceil_div(candidates * pairs, _FACTORS), blocks, heads)](
+        q, k, by_score, by_query, by_head, out, tiles, candidates * pairs, pairs,
+        QUERIES=_QUERIES, KEYS=_KEYS, FACTORS=_FACTORS, **_LAUNCH, **_UNFUSED,
     )  # fmt: skip
     return out.sum(0).transpose(0, 1)
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "count", "pairs"])
+def _in_whole_tiles(x: Tensor, rows: int, columns: int) -> Tensor:
+    """Padded with zeros, which cost nothing. Loads without a mask are several times as fast."""
+    padding = (0, -x.shape[2] % columns, 0, -x.shape[1] % rows)
+    return (pad(x, padding) if any(padding) else x).contiguous()
+
+
+@triton.jit(do_not_specialize=["tiles", "count", "pairs"])
 def _factor_costs(
     q_ptr: Value, k_ptr: Value, by_score_ptr: Value, by_query_ptr: Value, factors_ptr: Value,
-    out_ptr: Value, queries: Value, keys: Value, count: Value, pairs: Value,
+    out_ptr: Value, tiles: Value, count: Value, pairs: Value,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, FACTORS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some of a head's `count` factors, on some of its queries. Each pair is x + iy."""
-    column = tl.program_id(0) * FACTORS + tl.arange(0, FACTORS)
-    query = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)[:, None]
-    head, pair = tl.program_id(2).to(tl.int64), (column % pairs)[None, :]
-    x, y = _load_pairs(factors_ptr, (head * count + column)[None, :], (column < count)[None, :])
-    by_score_ptr += head * queries * keys
-    k_ptr += head * keys * pairs * 2
-    is_query = query < queries
-    of_x = tl.zeros([QUERIES, FACTORS], tl.float32)
+    head, keys, queries = tl.program_id(2).to(tl.int64), tiles * KEYS, tl.num_programs(1) * QUERIES
+    factor = tl.program_id(0) * FACTORS + tl.arange(0, FACTORS)
+    query, key = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, KEYS)
+    factors_ptr += 2 * (head * count + factor % count)[:, None]
+    x, y = tl.load(factors_ptr), tl.load(factors_ptr + 1)
+    pair = (head * pairs + factor % pairs)[:, None]
+    by_score_ptr += (head * queries + query[None, :]) * keys + key[:, None]
+    of_x = tl.zeros([FACTORS, QUERIES], tl.float32)
     of_y = of_x
     for start in range(0, keys, KEYS):
-        key = start + tl.arange(0, KEYS)
-        by_score = tl.load(by_score_ptr + query * keys + key, is_query & (key < keys), 0.0)
-        k = _load_pairs(k_ptr, key[:, None] * pairs + pair, key[:, None] < keys)
-        k_x, k_y = _times(k, x, y)
-        of_x = tl.dot(by_score, _error(k_x).to(by_score.dtype), of_x)
-        of_y = tl.dot(by_score, _error(k_y).to(by_score.dtype), of_y)
-    at, size = (head * queries + query) * pairs + pair, x * x + y * y
-    q_x, q_y = _times(_load_pairs(q_ptr, at, is_query), tl.div_rn(x, size), tl.div_rn(y, size))
-    by_x, by_y = _times(_load_pairs(by_query_ptr, at, is_query), x, y)
+        by_score = tl.load(by_score_ptr + start)
+        k_x, k_y = _times(_load_pairs(k_ptr + start, pair, key, keys), x, y)
+        of_x = tl.dot(_error(k_x).to(by_score.dtype), by_score, of_x)
+        of_y = tl.dot(_error(k_y).to(by_score.dtype), by_score, of_y)
+    size = x * x + y * y
+    q = _load_pairs(q_ptr, pair, query, queries)
+    q_x, q_y = _times(q, tl.div_rn(x, size), tl.div_rn(y, size))
+    by_x, by_y = _times(_load_pairs(by_query_ptr, pair, query, queries), x, y)
     reading = of_x * q_x + of_y * q_y + _error(q_x) * by_x + _error(q_y) * by_y
     out_ptr += (tl.program_id(1) * tl.num_programs(2) + head) * count
-    tl.store(out_ptr + column, tl.sum(reading * reading, 0), column < count)
+    tl.store(out_ptr + factor, tl.sum(reading * reading, 1), factor < count)
 
 
 @triton.jit
-def _load_pairs(ptr: Value, at: Value, mask: Value) -> tuple[Value, Value]:
-    return tl.load(ptr + 2 * at, mask, 0.0), tl.load(ptr + 2 * at + 1, mask, 0.0)
+def _load_pairs(ptr: Value, pair: Value, token: Value, tokens: Value) -> tuple[Value, Value]:
+    """From [pairs, 2, tokens]."""
+    ptr += 2 * pair * tokens + token[None, :]
+    return tl.load(ptr), tl.load(ptr + tokens)
 
 
 @triton.jit

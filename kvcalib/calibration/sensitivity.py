@@ -41,20 +41,28 @@ class Sensitivity:
         weights = attention_weights(q, k, positions, variant)
         q, directions = (group(x.float(), k.shape[1]) for x in (q, directions))
         k, v = (x.float().transpose(0, 1).contiguous() for x in (k, v))
-        readings = (directions * variant.softmax_scale) @ v.mT
-        by_score = readings.mul_(weights)
-        by_score.addcmul_(weights, by_score.sum(-1, keepdim=True), value=-1)
+        by_score = gradient_by_score(weights, v, directions, variant)
         # Ranking candidates needs few digits, and bfloat16 multiplies two to ten times as fast.
         coarse = torch.bfloat16 if has_bfloat16_units(q.device) else torch.float32
-        # Denormal weights carry nothing, and slow a CPU's products many times over.
-        weights, flushed = (hardshrink(x, 1e-20).to(coarse) for x in (weights, by_score))
-        return Sensitivity(q, k, v, directions, weights, flushed, by_score @ k)
+        weights = _without_specks(weights).to(coarse)
+        return Sensitivity(q, k, v, directions, weights, by_score.to(coarse), by_score @ k)
 
     def k_effect(self, error: Tensor, q: Tensor) -> Tensor:
         return _mix(self.by_score, error) * q
 
     def v_effect(self, error: Tensor) -> Tensor:
         return _mix(self.weights, error) * self.directions[..., : error.shape[-1]]
+
+
+def gradient_by_score(weights: Tensor, v: Tensor, directions: Tensor, variant: Variant) -> Tensor:
+    """[h, n, t]: the gradient in q·k of `weights @ v`, read along `directions`."""
+    by_weight = (directions * variant.softmax_scale) @ v.mT
+    return _without_specks(torch._softmax_backward_data(by_weight, weights, -1, weights.dtype))
+
+
+def _without_specks(x: Tensor) -> Tensor:
+    """They carry nothing. They or their squares are denormal, which slows a CPU many times over."""
+    return hardshrink(x, 1e-15) if x.is_cpu else x
 
 
 def rounding_error(x: Tensor, scale: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from kvcalib.attention.call import Variant
-from kvcalib.attention.exact import exact_attention
+from kvcalib.attention.exact import attention_weights, exact_attention
 from kvcalib.cache_format import CacheDtype
-from kvcalib.calibration.edits.draws import draws
-from kvcalib.calibration.edits.forms import _exponential
+from kvcalib.calibration.edits.draws import Draw, draws
+from kvcalib.calibration.edits.forms import Change, _exponential
+from kvcalib.calibration.edits.loss import _CHANGE_WEIGHT, Loss, Turner
 from kvcalib.calibration.edits.replay import Replayer
-from kvcalib.calibration.edits.rounding import ROUNDINGS
+from kvcalib.calibration.edits.rope import Rope, multiply_pairs
+from kvcalib.calibration.edits.rounding import FP8_NOISE, ROUNDINGS
 from kvcalib.calibration.edits.sink import settle_sink
 from kvcalib.calibration.edits.sites import Target
 from kvcalib.calibration.sensitivity import Sensitivity
@@ -48,6 +50,41 @@ def test_a_draw_has_a_power_of_two_of_keys_and_no_query_in_its_padding():
         assert draw.k[draw.at].min() >= 1 and draw.copies[draw.at].min() >= 1
         assert len(draw.q) == len(draw.at) == len(draw.readings)
     assert 2048 < max(draw.positions.max() for draw in drawn) < 4096
+
+
+@pytest.mark.parametrize("cache", ROUNDINGS)
+def test_the_loss_is_the_change_plus_the_noise_to_first_order(device, cache):
+    random, rounding, at = seeded(0), ROUNDINGS[cache], torch.arange(KEYS)
+    rope = Rope(torch.arange(DIM).view(2, -1), 0.8 ** torch.arange(DIM // 2))
+    q, k, v, readings = random(4, KEYS, HEADS, DIM)
+    k = k * random(DIM).exp()  # so that it matters which channels share a scale
+    change = Change(*(torch.eye(DIM) + random(2, HEADS, DIM, DIM) / 500), random(HEADS, DIM) / 50)
+
+    def turned(x, positions):
+        angles = positions[:, None, None] * rope.frequencies
+        return multiply_pairs(x, rope.pairs, torch.exp(1j * angles))
+
+    far = at + 100 * (at // 16)
+    new_q, new_k = (
+        turned(torch.einsum("thd,hde->the", x, matrices), far)
+        for x, matrices in ((q, change.q), (k - change.k_mean, change.k))
+    )
+    scores = attention_weights(turned(q, far), turned(k, far), at, VARIANT).log().requires_grad_()
+    truth = torch.einsum("hnt,thd->nhd", scores.softmax(-1), v)
+    by_score = torch.autograd.grad(truth, scores, readings)[0] * VARIANT.softmax_scale
+    by_score[..., 0] *= rounding.left_of_sink
+    of_k = torch.einsum("hnt,nhd,thd->", by_score**2, new_q**2, rounding.variance(new_k))
+    of_q = FP8_NOISE * (new_q * torch.einsum("hnt,thd->nhd", by_score, new_k)).square().sum()
+    changed = (exact_attention(new_q, new_k, v, at, VARIANT) - truth).square().sum()
+    expected = _CHANGE_WEIGHT * changed + of_k + rounding.rounds_q * of_q
+
+    turner = Turner.of(rope, torch.device(device))
+    row = turner.unturned(Cached(*(x.to(device) for x in (turned(q, at), turned(k, at), v))))
+    rest = (x.to(device) for x in (far, torch.ones(KEYS), at, readings.flatten(1)))
+    bench = SimpleNamespace(rounding=rounding, weight=None, projected=lambda x: x)
+    loss = Loss(bench, turner, VARIANT, stored=None)
+    actual = loss.of(Change(*(x.to(device) for x in change)), Draw(row.q, row.k, row.v, *rest))
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))

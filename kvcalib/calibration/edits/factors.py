@@ -17,6 +17,7 @@ from kvcalib.calibration.search import candidates_at_once
 from kvcalib.calibration.sensitivity import Sensitivity, rounding_error
 
 from .maps import HeadMap
+from .rope import multiply_adjacent
 from .sites import Target
 
 # Rounding repeats with every doubling and every right angle, so one of each covers all.
@@ -78,12 +79,7 @@ def _costs(target: Target, sample: Sensitivity, factors: Tensor) -> Tensor:
 
 def _by_torch(sample: Sensitivity, factors: Tensor) -> Tensor:
     factors, one = factors[:, :, None], torch.ones(())
-    q, k = _times(sample.q, 1 / factors.conj()), _times(sample.k, factors)
+    q, k = multiply_adjacent(sample.q, 1 / factors.conj()), multiply_adjacent(sample.k, factors)
     by_channel = sample.k_effect(rounding_error(k, one), q)
-    by_channel.addcmul_(rounding_error(q, one), _times(sample.by_query, factors))
+    by_channel.addcmul_(rounding_error(q, one), multiply_adjacent(sample.by_query, factors))
     return (by_channel[..., ::2] + by_channel[..., 1::2]).square_().sum(2)
-
-
-def _times(paired: Tensor, factors: Tensor) -> Tensor:
-    numbers = torch.view_as_complex(paired.unflatten(-1, (-1, 2)))
-    return torch.view_as_real(numbers * factors).flatten(-2)

@@ -47,13 +47,13 @@ def fit(
 ) -> list[list[HeadMap]]:
     """What to add to `edit`: the fit, and one of half its strength. `batches` have no jumps."""
     seen = bench.attention(batches, edit)
-    device, variant = seen[0].q.device, seen[0].variant
-    turner = Turner(rope.by_channel.float().to(device), rope.quarter_turn.to(device))
-    rows = [turner.unturned(row) for attention in seen for row in attention.rows]
+    turner, variant = Turner.of(rope, seen[0].q.device), seen[0].variant
+    rows = [row for attention in seen for row in attention.rows]
+    sizes, rows = Sizes.of(rows, rope), list(map(turner.unturned, rows))
     del seen
     # Only the distance between a query and a key counts, and a window bounds that.
     context = min(context, variant.window or context, variant.chunk or context)
-    form = form_for(bench, edit, target, rope, context, Sizes.of(rows, rope))
+    form = form_for(bench, edit, target, rope, context, sizes)
     loss = Loss(bench, turner, variant, StoredNoise.of(bench, edit, target, turner, batches))
     moments = [(torch.zeros_like(x), torch.zeros_like(x)) for x in form.learned]
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kvcalib.attention.call import Variant
 from kvcalib.attention.exact import attention_weights, group, ungroup
+from kvcalib.calibration.sensitivity import gradient_by_score
 from kvcalib.runtime.attention import Cached
 from kvcalib.runtime.batches import Batch
 
@@ -24,6 +25,7 @@ from .bench import Bench
 from .draws import Draw
 from .forms import Change
 from .maps import LayerEdit
+from .rope import Rope, multiply_adjacent
 from .rounding import FP8_NOISE
 from .sites import Target
 from .store import input_moments
@@ -35,24 +37,33 @@ _LEFT_BY_FEEDBACK = 1 / 3  # of the noise of rounding weights plainly
 
 @dataclass(frozen=True)
 class Turner:
-    """RoPE on [heads, tokens, d], in a few operations: `x * cos + (x @ quarter_turn) * sin`."""
+    """RoPE as one complex product. For that, the loss keeps each pair's channels side by side.
+
+    `x @ pairing` puts a head's channels in that order.
+    """
 
     frequencies: Tensor
-    quarter_turn: Tensor
+    pairing: Tensor
+
+    @staticmethod
+    def of(rope: Rope, device: torch.device) -> "Turner":
+        pairing = torch.eye(rope.pairs.numel())[:, rope.pairs.T.flatten()]
+        return Turner(rope.frequencies.float().to(device), pairing.to(device))
 
     def waves(self, positions: Tensor) -> Tensor:
-        """The cosines and the sines, [2, tokens, d]."""
+        """[tokens, pairs]: each pair's factor."""
         angles = positions[:, None] * self.frequencies
-        return torch.stack([angles.cos(), angles.sin()])
-
-    def turn(self, x: Tensor, waves: Tensor) -> Tensor:
-        return torch.addcmul(x * waves[0], x @ self.quarter_turn, waves[1])
+        return torch.complex(angles.cos(), angles.sin())
 
     def unturned(self, row: Cached) -> Cached:
+        """In the loss's order, and as it was before RoPE."""
         waves = self.waves(-torch.arange(len(row.k), device=row.k.device))
-        q, k, v = map(_by_head, (row.q, row.k, row.v))
-        parts = self.turn(q, waves), self.turn(k, waves), v
-        return Cached(*(x.to(row.k.dtype).transpose(0, 1) for x in parts))
+        q, k = (multiply_adjacent(_by_head(x) @ self.pairing, waves) for x in (row.q, row.k))
+        return Cached(*(x.to(row.k.dtype).transpose(0, 1) for x in (q, k, _by_head(row.v))))
+
+    def paired(self, change: Change) -> Change:
+        q, k = (self.pairing.T @ matrices @ self.pairing for matrices in (change.q, change.k))
+        return Change(q, k, None if change.k_mean is None else change.k_mean @ self.pairing)
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,6 @@ class StoredNoise:
 
     q: Tensor
     k: Tensor
-    partner: Tensor
 
     @staticmethod
     def of(
@@ -77,9 +87,9 @@ class StoredNoise:
         inputs = input_moments(bench.layer, sites["k"].parameter, batches).mean_squares
         inputs, products = inputs * bench.store.noise * _LEFT_BY_FEEDBACK, []
         for site in (sites["q"], sites["k"]):
-            rows = site.read(bench.parameter(site.parameter, edit))
+            rows = site.read(bench.parameter(site.parameter, edit)) @ turner.pairing
             products.append(torch.einsum("i,ihd,ihe->hde", inputs, rows, rows))
-        return StoredNoise(products[0], products[1], turner.quarter_turn.abs())
+        return StoredNoise(*products)
 
     def variances(self, change: Change) -> tuple[Tensor, Tensor]:
         """Q's and K's, [heads, d], after RoPE has shared them within each pair."""
@@ -90,7 +100,7 @@ class StoredNoise:
     def _variance(self, products: Tensor, matrices: Tensor) -> Tensor:
         matrices = matrices.repeat_interleave(len(products) // len(matrices), 0)
         variance = (matrices * (products @ matrices)).sum(1)
-        return (variance + variance @ self.partner) / 2
+        return variance.unflatten(1, (-1, 2)).mean(2).repeat_interleave(2, 1)
 
 
 @dataclass(frozen=True)
@@ -102,25 +112,27 @@ class Loss:
 
     def of(self, change: Change, draw: Draw) -> Tensor:
         q, k, v = map(_by_head, (draw.q, draw.k, draw.v))
-        at_keys, copies = self.turner.waves(draw.positions), draw.copies_by_query()
-        at_queries, turn = at_keys[:, draw.at], self.turner.turn
+        waves, copies = self.turner.waves(draw.positions), draw.copies_by_query()
+
+        def turned(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+            return multiply_adjacent(q, waves[draw.at]), multiply_adjacent(k, waves)
 
         def weigh(q: Tensor, k: Tensor) -> Tensor:
             by_token = q.transpose(0, 1), k.transpose(0, 1)
             return attention_weights(*by_token, draw.at, self.variant, copies=copies)
 
-        weights = weigh(turn(q, at_queries), turn(k, at_keys))
-        truth = weights @ v
-        by_score = self._by_score(weights, v, truth, draw)
+        weights = weigh(*turned(q, k))
+        truth, by_score = weights @ v, self._by_score(weights, v, draw)
 
+        change = self.turner.paired(change)
         k = k if change.k_mean is None else k - change.k_mean[:, None]
-        q, k = turn(_mapped(q, change.q), at_queries), turn(_mapped(k, change.k), at_keys)
+        q, k = turned(_mapped(q, change.q), _mapped(k, change.k))
         changed = self.bench.projected(ungroup(weigh(q, k) @ v - truth, len(q))).square().sum()
         return _CHANGE_WEIGHT * changed + self._noise(change, q, k, by_score)
 
     def _noise(self, change: Change, q: Tensor, k: Tensor, by_score: Tensor) -> Tensor:
         rounding, grouped = self.bench.rounding, (len(k), -1, k.shape[2])
-        of_q, of_k = FP8_NOISE * rounding.rounds_q * q.square(), rounding.variance(k)
+        of_q, of_k = FP8_NOISE * rounding.rounds_q * q.square(), self._variance(k)
         if self.stored:
             of_q_weights, of_k_weights = self.stored.variances(change)
             of_q, of_k = of_q + of_q_weights[:, None], of_k + of_k_weights[:, None]
@@ -130,17 +142,20 @@ class Loss:
             noise = noise + of_q.view(grouped) * (by_score @ k).square()
         return noise.sum()
 
-    def _by_score(self, weights: Tensor, v: Tensor, attended: Tensor, draw: Draw) -> Tensor:
-        """[h, n, t]: the gradient in each score of the output, read along a random direction."""
+    def _variance(self, k: Tensor) -> Tensor:
+        """Where channels share a scale, they must be in the cache's own order."""
+        rounding, pairing = self.bench.rounding, self.turner.pairing
+        if rounding.has_fixed_grid:
+            return rounding.variance(k)
+        return rounding.variance(k @ pairing.T) @ pairing
+
+    def _by_score(self, weights: Tensor, v: Tensor, draw: Draw) -> Tensor:
         weight = self.bench.weight
         directions = draw.readings if weight is None else draw.readings @ weight
         directions = group(directions.view(*draw.q.shape[:2], -1), len(v))
-        directions = directions * self.variant.softmax_scale
-        centre = (directions * attended).sum(-1, keepdim=True)
-        by_score = torch.baddbmm(-centre, directions, v.mT).mul_(weights)
+        by_score = gradient_by_score(weights, v, directions, self.variant)
         by_score[..., 0] *= self.bench.rounding.left_of_sink
-        # Their squares would be denormal, which slows a CPU's products many times over.
-        return torch.nn.functional.hardshrink(by_score, 1e-15)
+        return by_score
 
 
 def _by_head(x: Tensor) -> Tensor:

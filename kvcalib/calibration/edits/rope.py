@@ -29,6 +29,12 @@ def multiply_pairs(x: Tensor, pairs: Tensor, factors: Tensor) -> Tensor:
     return halves[..., torch.cat([first, second]).argsort()]
 
 
+def multiply_adjacent(x: Tensor, factors: Tensor) -> Tensor:
+    """As `multiply_pairs`, but in one pass: each pair's channels lie side by side."""
+    numbers = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(numbers * factors).flatten(-2)
+
+
 def probe_positions(context: int) -> Row:
     """0, each power of two, and the last position."""
     doublings = (1 << n for n in range(context.bit_length()))
