@@ -11,7 +11,6 @@ from kvcalib.attention.rounding import SPLITTER
 
 _ELEMENTS_PER_PROGRAM = 1024
 _FACTORS, _QUERIES, _KEYS = 64, 128, 32  # in a tile
-_LAUNCH = {"num_warps": 4, "num_stages": 3}
 _SPLITTER = tl.constexpr(SPLITTER)
 _UNFUSED = {"enable_fp_fusion": False}  # the split rests on each step's own rounding
 
@@ -52,7 +51,7 @@ def factor_costs(
     out = by_head.new_empty(blocks, heads, candidates, pairs)
     _factor_costs[(ceil_div(candidates * pairs, _FACTORS), blocks, heads)](
         q, k, by_score, by_query, by_head, out, tiles, candidates * pairs, pairs,
-        QUERIES=_QUERIES, KEYS=_KEYS, FACTORS=_FACTORS, **_LAUNCH, **_UNFUSED,
+        QUERIES=_QUERIES, KEYS=_KEYS, FACTORS=_FACTORS, num_warps=4, num_stages=4, **_UNFUSED,
     )  # fmt: skip
     return out.sum(0).transpose(0, 1)
 
