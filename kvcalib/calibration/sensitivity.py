@@ -56,7 +56,7 @@ class Sensitivity:
 
 def gradient_by_score(weights: Tensor, v: Tensor, directions: Tensor, variant: Variant) -> Tensor:
     """[h, n, t]: the gradient in q·k of `weights @ v`, read along `directions`."""
-    by_weight = (directions * variant.softmax_scale) @ v.mT
+    by_weight, weights = (directions * variant.softmax_scale) @ v.mT, weights.contiguous()
     return _without_specks(torch._softmax_backward_data(by_weight, weights, -1, weights.dtype))
 
 

@@ -57,6 +57,16 @@ def test_the_linear_estimate_is_the_true_error():
         assert estimate == pytest.approx(true_error(0, mantissa, mantissa), rel=0.3)
 
 
+def test_the_gradient_in_q_is_autograd_s_where_sinks_take_some_weight():
+    draw = torch.Generator().manual_seed(0)
+    q, k, v, directions = torch.randn(4, 200, 2, 16, generator=draw)
+    variant = Variant(0.25, sinks=torch.tensor([1.0, 4.0]))
+    sample = Sensitivity.of(q, k, v, AT, directions, variant)
+    attended = exact_attention(q.requires_grad_(), k, v, AT, variant)
+    (expected,) = torch.autograd.grad(attended, q, directions)
+    assert torch.allclose(sample.by_query.transpose(0, 1), expected, atol=1e-5)
+
+
 def test_the_search_beats_the_usual_scale_on_other_data_and_heads_do_better_still():
     samples = [problem(seed)[3] for seed in range(4)]
     whole, by_head = (
