@@ -100,7 +100,7 @@ class StoredNoise:
     def _variance(self, products: Tensor, matrices: Tensor) -> Tensor:
         matrices = matrices.repeat_interleave(len(products) // len(matrices), 0)
         variance = (matrices * (products @ matrices)).sum(1)
-        return variance.unflatten(1, (-1, 2)).mean(2).repeat_interleave(2, 1)
+        return variance.view(len(variance), -1, 2).mean(2).repeat_interleave(2, 1)
 
 
 @dataclass(frozen=True)
