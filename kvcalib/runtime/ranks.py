@@ -92,3 +92,4 @@ def joined() -> Iterator[Ranks]:
         yield Ranks(distributed.get_rank(), size, local_rank, local_size, exchange)
     finally:
         distributed.destroy_process_group(group)
+        group = None  # only now do its threads end; one that outlives Python aborts the process

@@ -67,7 +67,7 @@ def test_two_ranks_measure_the_same_as_one(sound, tmp_path):
 
 # A host with 1 GB free, whose second rank has a device that does not start.
 ON_A_FAULTY_NODE = """
-import json, sys
+import json, os, sys
 import torch
 from kvcalib.checkpoint.contents import open_checkpoint
 from kvcalib.errors import DeviceError
@@ -95,8 +95,10 @@ def start():
 compute.start_device, offload.available_bytes = start_device, lambda: 10**9
 with joined() as ranks:
     seen = {"budgets": ranks.gather(host_budget), "errors": ranks.gather(start)}
-    if ranks.leads:
-        print(json.dumps(seen))
+    threads = len(os.listdir("/proc/self/task"))
+seen["threads_ended"] = threads - len(os.listdir("/proc/self/task"))
+if ranks.leads:
+    print(json.dumps(seen))
 """
 
 
@@ -109,6 +111,10 @@ def faulty_node(tiny_llama, tmp_path_factory):
 
 def test_the_ranks_of_a_node_share_half_its_free_memory(faulty_node):
     assert faulty_node["budgets"] == [250_000_000, 250_000_000]
+
+
+def test_the_ranks_threads_end_with_the_job_though_the_ranks_are_still_held(faulty_node):
+    assert faulty_node["threads_ended"] >= 2  # gloo's workers
 
 
 def test_the_leader_hears_of_another_ranks_failed_device(faulty_node):
