@@ -57,7 +57,7 @@ def factor_costs(
 
 
 def _in_whole_tiles(x: Tensor, rows: int, columns: int) -> Tensor:
-    """Padded with zeros, which cost nothing. Loads without a mask are several times as fast."""
+    """Padded with zeros, which add to no sum. Loads without a mask are several times as fast."""
     padding = (0, -x.shape[2] % columns, 0, -x.shape[1] % rows)
     return (pad(x, padding) if any(padding) else x).contiguous()
 

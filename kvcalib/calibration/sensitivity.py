@@ -56,7 +56,8 @@ class Sensitivity:
 
 def gradient_by_score(weights: Tensor, v: Tensor, directions: Tensor, variant: Variant) -> Tensor:
     """[h, n, t]: the gradient in q·k of `weights @ v`, read along `directions`."""
-    by_weight, weights = (directions * variant.softmax_scale) @ v.mT, weights.contiguous()
+    by_weight = (directions * variant.softmax_scale) @ v.mT
+    weights = weights.contiguous()  # as autograd would pass them; sinks leave a gap in each row
     return _without_specks(torch._softmax_backward_data(by_weight, weights, -1, weights.dtype))
 
 
